@@ -1,0 +1,4 @@
+# Sourced from the checkout's root: makes .venv if need be, installs menndl with the extras in $extras, and activates it.
+[ -x .venv/bin/pip ] || python3 -m venv .venv
+. .venv/bin/activate
+pip install --quiet --constraint constraints.txt --editable ".[$extras]"

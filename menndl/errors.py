@@ -1,0 +1,35 @@
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from numbers import Integral
+from typing import TypeVar
+
+from ensemble.errors import EnsembleError
+
+Choice = TypeVar("Choice")
+
+
+class MenndlError(Exception):
+    """A problem that the user can fix. The message gives its cause and the remedy."""
+
+
+def look_up(table: Mapping[str, Choice], name: str, what: str) -> Choice:
+    if name not in table:
+        raise MenndlError(f"Unknown {what} {name!r}. Choose from: {', '.join(table)}.")
+    return table[name]
+
+
+def require_positive(value: int | None, flag: str) -> None:
+    if value is not None and (not isinstance(value, Integral) or value < 1):
+        raise MenndlError(f"{flag} is {value!r}, and must be a whole number of at least 1.")
+
+
+@contextmanager
+def user_errors() -> Iterator[None]:
+    """Give callers one exception to catch for what they can fix."""
+    try:
+        yield
+    except EnsembleError as error:
+        raise MenndlError(str(error)) from None
+    except OSError as error:
+        where = f" {error.filename}" if error.filename else " a file"
+        raise MenndlError(f"Cannot use{where}: {error.strerror or error}.") from error
