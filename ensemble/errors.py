@@ -1,0 +1,2 @@
+class EnsembleError(ValueError):
+    """The pool cannot give the ensemble that was asked for."""

@@ -1,0 +1,81 @@
+"""Measure a chosen ensemble. This is the only place that reads test labels."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ensemble.calibration import fit_temperature, tempered
+from ensemble.combination import COMBINERS
+from ensemble.diversity import disagreement_matrix, diversity, pairwise_diversity
+from ensemble.metrics import accuracy, calibration_error, log_loss, union_accuracy
+from ensemble.pool import Ensemble, Pool, Split
+
+
+@dataclass(frozen=True)
+class NetworkReport:
+    id: str
+    file: str
+    fitness: float
+    test_accuracy: float | None
+
+
+@dataclass(frozen=True)
+class EnsembleReport:
+    """Accuracies are 0..1, and None where the data cannot give them.
+
+    The measures from `union_accuracy` to `disagreement` are taken on `measured_on`.
+    """
+
+    members: list[str]
+    weights: list[float]
+    combine: str
+    temperature: float
+    validation_accuracy: float | None
+    test_accuracy: float | None
+    measured_on: Split | None
+    union_accuracy: float | None
+    log_loss: float | None
+    calibration_error: float | None
+    diversity: float | None
+    pairwise_diversity: float | None
+    disagreement: list[list[float]] | None
+    member_details: list[NetworkReport]
+    best_single: NetworkReport
+
+
+def evaluate(pool: Pool, chosen: Ensemble, combine: str) -> EnsembleReport:
+    known: dict[Split, np.ndarray | None] = {"test": pool.test_labels, "validation": pool.validation_labels}
+    labels = {split: values for split, values in known.items() if values is not None}
+    logits = {split: chosen.logits(split) for split in labels}
+    combined = {split: COMBINERS[combine](logits[split], chosen.weights) for split in labels}
+    accuracies = {split: accuracy(combined[split], labels[split]) for split in labels}
+    temperature = fit_temperature(combined["validation"], labels["validation"]) if "validation" in labels else 1.0
+    measured_on = next(iter(labels), None)
+    calibrated = (tempered(combined[measured_on], temperature), labels[measured_on]) if measured_on else None
+    matrix = disagreement_matrix(logits[measured_on]) if measured_on else None
+    best_single, *details = (
+        NetworkReport(
+            entry.id,
+            entry.source,
+            entry.fitness,
+            accuracy(entry.logits("test"), labels["test"]) if "test" in labels else None,
+        )
+        for entry in (pool.ranking()[0], *chosen.members)
+    )
+    return EnsembleReport(
+        members=[member.id for member in chosen.members],
+        weights=list(chosen.weights),
+        combine=combine,
+        temperature=temperature,
+        validation_accuracy=accuracies.get("validation"),
+        test_accuracy=accuracies.get("test"),
+        measured_on=measured_on,
+        union_accuracy=union_accuracy(logits[measured_on], labels[measured_on]) if measured_on else None,
+        log_loss=log_loss(*calibrated) if calibrated else None,
+        calibration_error=calibration_error(*calibrated) if calibrated else None,
+        diversity=None if matrix is None else diversity(matrix),
+        pairwise_diversity=None if matrix is None else pairwise_diversity(matrix),
+        disagreement=None if matrix is None else matrix.tolist(),
+        member_details=details,
+        best_single=best_single,
+    )

@@ -1,0 +1,58 @@
+"""The stored predictions that ensembles are drawn from."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+
+Split = Literal["validation", "test"]
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One network. Its logits are read only when asked for, so a pool can be far larger than memory."""
+
+    id: str
+    fitness: float
+    source: str
+    training_id: str
+    logits: Callable[[Split], np.ndarray] = field(compare=False, repr=False)
+    copy_of: str | None = None
+
+
+@dataclass(frozen=True)
+class Pool:
+    """`validation_labels` is None unless every entry was validated on the same images."""
+
+    entries: tuple[Entry, ...]
+    validation_labels: np.ndarray | None
+    test_labels: np.ndarray | None
+
+    def ranking(self) -> list[Entry]:
+        """The fittest state of each training, best first, without retrained copies."""
+        best_states: dict[str, Entry] = {}
+        for entry in by_fitness(entry for entry in self.entries if entry.copy_of is None):
+            best_states.setdefault(entry.training_id, entry)
+        return list(best_states.values())
+
+    def copies_of(self, original: Entry) -> list[Entry]:
+        return sorted((entry for entry in self.entries if entry.copy_of == original.id), key=lambda entry: entry.id)
+
+
+@dataclass(frozen=True)
+class Ensemble:
+    members: tuple[Entry, ...]
+    weights: tuple[float, ...]
+
+    @classmethod
+    def uniform(cls, members: list[Entry]) -> "Ensemble":
+        return cls(tuple(members), (1 / len(members),) * len(members))
+
+    def logits(self, split: Split) -> np.ndarray:
+        """Shaped (members, images, classes)."""
+        return np.stack([member.logits(split) for member in self.members])
+
+
+def by_fitness(entries: Iterable[Entry]) -> list[Entry]:
+    return sorted(entries, key=lambda entry: (-entry.fitness, entry.id))
