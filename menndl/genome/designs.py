@@ -1,0 +1,82 @@
+"""Known good ways to build a small CNN, scaled to any image size and cost. They are ordinary points of the space."""
+
+import math
+from dataclasses import dataclass, replace
+
+from menndl.genome.genes import Gene, Genome, Setting, Training
+from menndl.genome.repair import repair, within_limits
+from menndl.genome.space import Problem
+
+_WIDTHS = (8, 12, 16, 24, 32, 40, 48, 64, 80, 96, 128)
+_FINAL_SIDE = 4
+
+Layer = tuple[str, dict[str, Setting]]
+
+
+@dataclass(frozen=True)
+class Design:
+    """Three stages, each twice as wide and half as large as the last.
+
+    `coarse` leaves the first halving to the whitening layer, which is cheaper and loses fine detail.
+    """
+
+    depths: tuple[int, int, int]
+    coarse: bool
+    readout: str = "max"
+    activation: str = "relu"
+    residual: bool = False
+
+
+DESIGNS = (
+    Design((1, 2, 2), coarse=False),
+    Design((2, 2, 2), coarse=True),
+    Design((1, 2, 2), coarse=True, readout="flatten"),
+    Design((1, 2, 3), coarse=False, activation="gelu", residual=True),
+    Design((1, 3, 3), coarse=True, readout="mean", activation="silu", residual=True),
+    Design((1, 1, 2), coarse=False, readout="flatten"),
+)
+
+
+def reference_width(problem: Problem) -> int:
+    """Tiny images are seldom halved, so the usual width would cost as much on them as on large ones."""
+    return 32 if max(problem.image_shape[1:]) > 22 else 16
+
+
+def at_cost(design: Design, macs: float, training: Training, problem: Problem) -> Genome:
+    """The design at the allowed width whose multiply-adds are nearest to `macs`."""
+    widths = [at_width(design, width, training, problem) for width in _WIDTHS]
+    allowed = [genome for genome in widths if within_limits(genome, problem)] or widths[:1]
+    return repair(min(allowed, key=lambda genome: abs(math.log(problem.cost(genome).macs / macs))), problem)
+
+
+def at_width(design: Design, width: int, training: Training, problem: Problem) -> Genome:
+    """Within the space's choices, but not yet within its limits on cost."""
+    layers = _features(design, width, max(problem.image_shape[1:]))
+    features = tuple(Gene(position, kind, settings) for position, (kind, settings) in enumerate(layers))
+    head = (Gene(len(features), "dropout", {"dropout": 0.2}),) if design.readout == "flatten" else ()
+    unlimited = problem.space.model_copy(update={"max_macs": None, "max_parameters": math.inf})
+    return repair(Genome(features, design.readout, head, training), replace(problem, space=unlimited))
+
+
+def _features(design: Design, width: int, side: int) -> list[Layer]:
+    halvings = max(0, round(math.log2(side / _FINAL_SIDE)))
+    activation: Layer = ("activation", {"activation": design.activation})
+
+    def block(channels: int, stride: int = 1, pool: bool = False) -> list[Layer]:
+        # Pooling first leaves a quarter as much to normalise.
+        pooling: list[Layer] = [("pool", {"pooling": "max"})] if pool else []
+        convolution: Layer = ("conv", {"channels": channels, "kernel": 3, "stride": stride})
+        return [convolution, *pooling, ("norm", {"norm": "batch"}), activation]
+
+    strided_stem = halvings > 3 or (design.coarse and halvings == 3)
+    halvings -= strided_stem
+    layers: list[Layer] = [("whiten", {"patch": 2, "stride": 1 + strided_stem}), activation]
+    for _ in range(halvings - 3):
+        layers += block(width, stride=2)
+    for stage, depth in enumerate(design.depths):
+        layers += block(width << stage, pool=halvings >= 3 - stage)
+        if design.residual and depth > 2:
+            layers.append(("residual", {"span": depth - 1}))
+        for _ in range(depth - 1):
+            layers += block(width << stage)
+    return layers

@@ -1,0 +1,61 @@
+"""What a genome stands for: a graph of operations, and a line of text."""
+
+from dataclasses import replace
+
+from menndl.genome.builder import GraphBuilder
+from menndl.genome.genes import Gene, Genome
+from menndl.genome.layers import LAYER_TYPES, READOUTS
+from menndl.graph.graph import Graph
+from menndl.graph.operations import Shape
+
+CLASSIFIER = "classifier"
+# Maxima and long flat vectors give large first logits, which would waste the early steps.
+_LOGIT_SCALES = {"max": 0.25, "mean": 1.0, "flatten": 0.25}
+
+
+def node_name(gene: Gene) -> str:
+    return f"{gene.kind}_{gene.id}"
+
+
+def to_graph(genome: Genome, image_shape: Shape, classes: int) -> Graph:
+    builder = GraphBuilder(image_shape)
+    for gene in genome.features:
+        LAYER_TYPES[gene.kind].emit(builder, node_name(gene), **gene.settings)
+    builder.close_link()
+    builder.add("readout", READOUTS[genome.readout])
+    for gene in genome.head:
+        LAYER_TYPES[gene.kind].emit(builder, node_name(gene), **gene.settings)
+    builder.add(CLASSIFIER, "linear", units=classes)
+    builder.add("logits", "scale", factor=_LOGIT_SCALES[genome.readout])
+    return _without_cancelled_biases(builder.finish())
+
+
+def _without_cancelled_biases(graph: Graph) -> Graph:
+    """Batch normalisation subtracts a convolution's bias again, even through pooling."""
+    normalised: set[str] = set()
+    for node in reversed(graph.nodes):
+        if node.operation == "batch_norm" or (node.operation.endswith("_pool") and node.name in normalised):
+            normalised.update(node.inputs)
+    nodes = (
+        replace(node, arguments={**node.arguments, "bias": False})
+        if node.operation == "conv" and node.name in normalised
+        else node
+        for node in graph.nodes
+    )
+    return replace(graph, nodes=tuple(nodes))
+
+
+def describe(genome: Genome) -> str:
+    """One line that shows every setting and no gene id, so equal lines mean equal trainings."""
+    features, head = (
+        [LAYER_TYPES[gene.kind].label.format(**gene.settings).removesuffix("/1") for gene in section]
+        for section in (genome.features, genome.head)
+    )
+    training = genome.training
+    return (
+        f"{' '.join([*features, READOUTS[genome.readout], *head])} | {training.optimiser}"
+        f" lr*{training.learning_rate:g} decay*{training.weight_decay:g} batch{training.batch_size}"
+        f" smooth{training.label_smoothing:g}"
+        + (f" shift{training.shift:g}" if training.shift else "")
+        + (" flip" if training.flip else "")
+    )

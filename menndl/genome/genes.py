@@ -1,0 +1,80 @@
+"""The genome and its JSON form."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from pydantic import TypeAdapter
+
+Setting = bool | int | float | str
+
+
+@dataclass(frozen=True)
+class Gene:
+    """One layer. Its id is unique in its genome, and survives mutation."""
+
+    id: int
+    kind: str
+    settings: Mapping[str, Setting]
+
+    def having(self, **settings: Setting) -> "Gene":
+        return replace(self, settings={**self.settings, **settings})
+
+
+@dataclass(frozen=True)
+class Training:
+    """`learning_rate` and `weight_decay` multiply the optimiser's usual values, so they survive a change of it."""
+
+    optimiser: str
+    learning_rate: float
+    weight_decay: float
+    batch_size: int
+    label_smoothing: float
+    shift: float
+    flip: bool
+
+
+@dataclass(frozen=True)
+class Genome:
+    """Layers on images, a readout to one vector, layers on that vector, and an implied classifier."""
+
+    features: tuple[Gene, ...]
+    readout: str
+    head: tuple[Gene, ...]
+    training: Training
+
+    @property
+    def genes(self) -> tuple[Gene, ...]:
+        return self.features + self.head
+
+    @property
+    def depth(self) -> int:
+        """Trained layers, the classifier included."""
+        return self.count("conv") + self.count("dense") + 1
+
+    def count(self, kind: str) -> int:
+        return sum(gene.kind == kind for gene in self.genes)
+
+    def next_id(self) -> int:
+        return max((gene.id for gene in self.genes), default=-1) + 1
+
+    def with_gene(self, new: Gene) -> "Genome":
+        features, head = (
+            tuple(new if gene.id == new.id else gene for gene in section) for section in (self.features, self.head)
+        )
+        return replace(self, features=features, head=head)
+
+    def without(self, *unwanted: Gene) -> "Genome":
+        features, head = (
+            tuple(gene for gene in section if gene not in unwanted) for section in (self.features, self.head)
+        )
+        return replace(self, features=features, head=head)
+
+    def to_json(self) -> str:
+        return _CODEC.dump_json(self).decode()
+
+    @classmethod
+    def from_json(cls, text: str) -> "Genome":
+        return _CODEC.validate_json(text)
+
+
+_CODEC = TypeAdapter(Genome)

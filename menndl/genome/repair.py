@@ -1,0 +1,94 @@
+"""Make any genome valid for a problem, before it costs a worker anything."""
+
+import math
+from dataclasses import asdict, replace
+
+from menndl.errors import MenndlError
+from menndl.genome.genes import Gene, Genome, Training
+from menndl.genome.layers import LAYER_TYPES
+from menndl.genome.shrinking import smaller
+from menndl.genome.space import Problem, SearchSpace
+
+# Values held for one image in a forward pass. At batch 128 in float32, this is 2 GB.
+_AFFORDABLE_ACTIVATIONS = 4_000_000
+
+
+def repair(genome: Genome, problem: Problem) -> Genome:
+    """Leaves a valid genome as it is."""
+    genome = _tidy(_fit_depth(_clamp(genome, problem.space), problem.space), problem)
+    while not (within_limits(genome, problem) and _affordable(genome, problem)):
+        shrunk = smaller(genome, problem)
+        if shrunk is None:
+            break
+        genome = _tidy(shrunk, problem)
+    if not within_limits(genome, problem):
+        cost = problem.cost(genome)
+        raise MenndlError(
+            f"The space holds no network within max_parameters and max_macs: shrinking ends at {cost.parameters:,} "
+            f"parameters and {cost.macs:,} multiply-adds for these images. Raise the limit, or allow fewer channels."
+        )
+    return genome
+
+
+def within_limits(genome: Genome, problem: Problem) -> bool:
+    cost = problem.cost(genome)
+    return cost.parameters <= problem.space.max_parameters and cost.macs <= (problem.space.max_macs or math.inf)
+
+
+def _affordable(genome: Genome, problem: Problem) -> bool:
+    cost = problem.cost(genome)
+    return cost.macs <= problem.affordable_macs and cost.activations <= _AFFORDABLE_ACTIVATIONS
+
+
+def _clamp(genome: Genome, space: SearchSpace) -> Genome:
+    features, head = (
+        tuple(
+            gene.having(**{name: space.nearest(name, value) for name, value in gene.settings.items()})
+            for gene in section
+            if space.allows(gene.kind)
+        )
+        for section in (genome.features, genome.head)
+    )
+    training = Training(**{name: space.nearest(name, value) for name, value in asdict(genome.training).items()})
+    return Genome(features, space.nearest("readout", genome.readout), head, training)
+
+
+def _fit_depth(genome: Genome, space: SearchSpace) -> Genome:
+    for kind, most in (("conv", space.max_convolutions), ("dense", space.max_dense)):
+        genome = genome.without(*[gene for gene in genome.genes if gene.kind == kind][most:])
+    while genome.count("conv") < space.min_convolutions:
+        usual = {"channels": 32, "kernel": 3, "stride": 1}
+        block = (
+            Gene(genome.next_id(), "conv", usual),
+            Gene(genome.next_id() + 1, "activation", {"activation": "relu"}),
+        )
+        genome = _clamp(replace(genome, features=genome.features + block), space)
+    return genome
+
+
+def _tidy(genome: Genome, problem: Problem) -> Genome:
+    """Drop the layers that would do nothing, so that they cannot pile up or pass for a new genome."""
+    side = max(problem.image_shape[1:])
+    convolutions_ahead = genome.count("conv")
+    features: list[Gene] = []
+    for gene in genome.features:
+        convolutions_ahead -= gene.kind == "conv"
+        useless = {"pool": side == 1, "whiten": bool(features), "residual": convolutions_ahead == 0}
+        if not useless.get(gene.kind) and not _repeats(gene, features):
+            features.append(gene)
+            side = math.ceil(side / (2 if gene.kind == "pool" else int(gene.settings.get("stride", 1))))
+    head: list[Gene] = []
+    for gene in genome.head:
+        if not _repeats(gene, head):
+            head.append(gene)
+    return replace(genome, features=tuple(features), head=tuple(head))
+
+
+def _repeats(gene: Gene, earlier: list[Gene]) -> bool:
+    """Whether the gene's kind has already appeared since the last layer that changes the shape."""
+    for other in reversed(earlier):
+        if LAYER_TYPES[other.kind].stacks:
+            return False
+        if other.kind == gene.kind:
+            return True
+    return False

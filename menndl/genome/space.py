@@ -1,0 +1,86 @@
+"""The limits of the search, and the problem that they are applied to."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PositiveInt, model_validator
+
+from menndl.genome.expression import to_graph
+from menndl.genome.genes import Genome, Setting
+from menndl.graph.graph import Cost, Graph
+from menndl.graph.operations import Shape
+
+Value = TypeVar("Value")
+# Sorted, so that a neighbour in the list is a small mutation.
+Choices = Annotated[tuple[Value, ...], Field(min_length=1), AfterValidator(lambda values: tuple(sorted(set(values))))]
+Share = Annotated[float, Field(ge=0, lt=1)]
+Factor = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+OptionalLayer = Literal["whiten", "pool", "norm", "activation", "dropout", "dense", "residual"]
+Layers = Annotated[tuple[OptionalLayer | Literal["conv"], ...], AfterValidator(lambda kinds: tuple(sorted(set(kinds))))]
+
+
+class SearchSpace(BaseModel):
+    """The `[space]` table of a settings file. A list holds the values that a setting may take."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", validate_default=True)
+
+    min_convolutions: Annotated[int, Field(ge=1, le=100)] = 1
+    max_convolutions: Annotated[int, Field(ge=1, le=100)] = 12
+    max_dense: Annotated[int, Field(ge=0, le=100)] = 2
+    max_parameters: PositiveInt = 30_000_000
+    max_macs: PositiveInt | None = None
+    layers: Layers = ("whiten", "conv", "pool", "norm", "activation", "dropout", "dense", "residual")
+
+    channels: Choices[PositiveInt] = (8, 16, 32, 48, 64, 96, 128, 160, 192, 256, 384, 512)
+    kernel: Choices[Literal[1, 3, 5, 7, 9, 11]] = (1, 3, 5)
+    stride: Choices[Literal[1, 2]] = (1, 2)
+    patch: Choices[Literal[2, 3, 4]] = (2, 3)
+    pooling: Choices[Literal["max", "mean"]] = ("max", "mean")
+    norm: Choices[Literal["batch", "layer"]] = ("batch", "layer")
+    activation: Choices[Literal["relu", "gelu", "silu"]] = ("relu", "gelu", "silu")
+    dropout: Choices[Share] = (0.05, 0.1, 0.2, 0.3, 0.5)
+    units: Choices[PositiveInt] = (32, 64, 128, 256, 512)
+    span: Choices[PositiveInt] = (1, 2, 3)
+    readout: Choices[Literal["max", "mean", "flatten"]] = ("max", "mean", "flatten")
+
+    optimiser: Choices[Literal["sgd", "adamw", "muon"]] = ("sgd", "adamw", "muon")
+    learning_rate: Choices[Annotated[Factor, Field(gt=0)]] = (0.25, 0.5, 0.7, 1, 1.4, 2, 3)
+    weight_decay: Choices[Factor] = (0, 0.25, 0.5, 1, 2, 4)
+    batch_size: Choices[Annotated[int, Field(ge=2)]] = (32, 64, 128, 256, 512)
+    label_smoothing: Choices[Share] = (0, 0.05, 0.1, 0.2)
+    shift: Choices[Annotated[float, Field(ge=0, le=0.5)]] = (0, 0.04, 0.07, 0.125)
+    flip: Choices[bool] = (False, True)
+
+    @model_validator(mode="after")
+    def _depths_in_order(self) -> Self:
+        if self.min_convolutions > self.max_convolutions:
+            raise ValueError("min_convolutions is above max_convolutions")
+        return self
+
+    def allows(self, kind: str) -> bool:
+        return kind == "conv" or kind in self.layers
+
+    def choices(self, setting: str) -> tuple[Any, ...]:
+        return getattr(self, setting)
+
+    def nearest(self, setting: str, value: Setting) -> Any:
+        choices = self.choices(setting)
+        if isinstance(value, str):
+            return value if value in choices else choices[0]
+        return min(choices, key=lambda choice: abs(choice - value))
+
+
+@dataclass(frozen=True)
+class Problem:
+    """`affordable_macs` is the plan's wish, not the user's limit: a genome that cannot meet it is still valid."""
+
+    image_shape: Shape
+    classes: int
+    space: SearchSpace
+    affordable_macs: float = float("inf")
+
+    def graph(self, genome: Genome) -> Graph:
+        return to_graph(genome, self.image_shape, self.classes)
+
+    def cost(self, genome: Genome) -> Cost:
+        return self.graph(genome).cost()

@@ -1,0 +1,53 @@
+"""A network's structure, apart from its weights and from torch."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from menndl.errors import look_up
+from menndl.graph.operations import OPERATIONS, Footprint, Shape
+
+INPUT = "input"
+Argument = bool | int | float
+
+
+@dataclass(frozen=True)
+class Node:
+    name: str
+    operation: str
+    inputs: tuple[str, ...]
+    arguments: Mapping[str, Argument]
+
+    def footprint(self, input_shape: Shape) -> Footprint:
+        return look_up(OPERATIONS, self.operation, "operation")(input_shape, **self.arguments)
+
+
+@dataclass(frozen=True)
+class Cost:
+    """For one image. `macs` counts the multiply-adds of convolutions and dense layers."""
+
+    parameters: int
+    macs: int
+    activations: int
+
+
+@dataclass(frozen=True)
+class Graph:
+    """Nodes in the order they run; the last gives the logits. `input_shape` is (channels, height, width)."""
+
+    input_shape: Shape
+    nodes: tuple[Node, ...]
+
+    def footprints(self) -> dict[str, Footprint]:
+        known = {INPUT: Footprint(self.input_shape)}
+        for node in self.nodes:
+            known[node.name] = node.footprint(known[node.inputs[0]].shape)
+        return known
+
+    def cost(self) -> Cost:
+        footprints = self.footprints().values()
+        return Cost(
+            parameters=sum(footprint.parameters for footprint in footprints),
+            macs=sum(footprint.macs for footprint in footprints),
+            activations=sum(math.prod(footprint.shape) for footprint in footprints),
+        )

@@ -1,0 +1,70 @@
+"""The allow-listed operations, with the shape and cost of each. Shapes leave out the batch axis."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+Shape = tuple[int, ...]
+
+
+class Footprint(NamedTuple):
+    shape: Shape
+    parameters: int = 0
+    macs: int = 0
+
+
+def _reduced(size: Shape, stride: int) -> Shape:
+    # Rounding up keeps every pixel and never reaches zero, whatever the image size.
+    return tuple(math.ceil(side / stride) for side in size)
+
+
+def _conv(shape: Shape, channels: int, kernel: int, stride: int, bias: bool) -> Footprint:
+    size = _reduced(shape[1:], stride)
+    weights = channels * shape[0] * kernel * kernel
+    return Footprint((channels, *size), weights + bias * channels, weights * math.prod(size))
+
+
+def _whiten(shape: Shape, kernel: int, stride: int) -> Footprint:
+    """One filter for each direction of the patches' variance, and its negative. They are fitted, not trained."""
+    convolution = _conv(shape, 2 * shape[0] * kernel * kernel, kernel, stride, bias=False)
+    return convolution._replace(parameters=0)
+
+
+def _linear(shape: Shape, units: int) -> Footprint:
+    return Footprint((units,), (shape[0] + 1) * units, shape[0] * units)
+
+
+def _norm(shape: Shape) -> Footprint:
+    return Footprint(shape, 2 * shape[0])
+
+
+def _pool(shape: Shape, size: int) -> Footprint:
+    return Footprint((shape[0], *_reduced(shape[1:], size)))
+
+
+def _global_pool(shape: Shape) -> Footprint:
+    return Footprint(shape[:1])
+
+
+def _elementwise(shape: Shape, **_: float) -> Footprint:
+    return Footprint(shape)
+
+
+OPERATIONS: dict[str, Callable[..., Footprint]] = {
+    "conv": _conv,
+    "whiten": _whiten,
+    "linear": _linear,
+    "batch_norm": _norm,
+    "layer_norm": _norm,
+    "max_pool": _pool,
+    "mean_pool": _pool,
+    "global_max": _global_pool,
+    "global_mean": _global_pool,
+    "flatten": lambda shape: Footprint((math.prod(shape),)),
+    "relu": _elementwise,
+    "gelu": _elementwise,
+    "silu": _elementwise,
+    "dropout": _elementwise,
+    "scale": _elementwise,
+    "add": _elementwise,
+}

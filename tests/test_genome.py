@@ -1,0 +1,155 @@
+import random
+import subprocess
+import sys
+from dataclasses import replace
+from random import Random
+
+import pytest
+import torch
+from helpers import NORM, POOL, RELU, conv, genome_of
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.utils.flop_counter import FlopCounterMode
+
+from menndl import MenndlError
+from menndl.evolution.plan import usual_training
+from menndl.genome.designs import DESIGNS, at_cost
+from menndl.genome.expression import describe
+from menndl.genome.genes import Genome
+from menndl.genome.layers import LAYER_TYPES
+from menndl.genome.repair import repair
+from menndl.genome.sampling import random_genome
+from menndl.genome.space import Problem, SearchSpace
+from menndl.genome.variation import vary
+from menndl.training.network import Network
+
+SPACES = (
+    SearchSpace(max_macs=3_000_000),
+    SearchSpace(max_parameters=20_000, min_convolutions=2, max_convolutions=3, max_dense=0),
+    SearchSpace(layers=["conv", "activation"], channels=[4, 6], kernel=[3], stride=[1], readout=["mean"]),
+)
+problems = st.builds(
+    Problem,
+    st.tuples(st.integers(1, 5), st.integers(1, 33), st.integers(1, 33)),
+    st.integers(2, 40),
+    st.sampled_from(SPACES),
+)
+rngs = st.integers(0, 2**32).map(Random)
+PROBLEM = Problem((3, 16, 16), 10, SearchSpace())
+
+
+def descendant(problem, rng):
+    genome = random_genome(problem, rng)
+    for _ in range(rng.randrange(6)):
+        parents = [genome, random_genome(problem, rng)][: rng.randint(1, 2)]
+        genome = vary(parents, rng.randint(0, 4), problem, rng).genome
+    return genome
+
+
+@settings(max_examples=100)
+@given(problems, rngs)
+def test_every_descendant_trains_traces_and_costs_what_was_computed(problem, rng):
+    genome = descendant(problem, rng)
+    network, cost = Network(problem.graph(genome)), problem.cost(genome)
+    images = torch.randn(2, *problem.image_shape)
+    network.initialise(images)
+    with FlopCounterMode(display=False) as counter:
+        logits = network(images)
+    logits.sum().backward()
+    assert logits.shape == (2, problem.classes)
+    assert all(parameter.grad is not None for parameter in network.parameters())
+    assert cost.parameters == sum(parameter.numel() for parameter in network.parameters())
+    assert cost.macs == counter.get_total_flops() / 2 / len(images)
+    assert torch.equal(torch.fx.symbolic_trace(network.eval())(images), network(images))
+
+
+@given(problems, rngs)
+def test_descendants_keep_to_the_space(problem, rng):
+    genome, space = descendant(problem, rng), problem.space
+    assert repair(genome, problem) == genome
+    assert space.min_convolutions <= genome.count("conv") <= space.max_convolutions
+    assert genome.count("dense") <= space.max_dense
+    assert problem.cost(genome).parameters <= space.max_parameters
+    assert problem.cost(genome).macs <= (space.max_macs or float("inf"))
+    assert len({gene.id for gene in genome.genes}) == len(genome.genes)
+    for gene in genome.genes:
+        assert gene.kind in space.layers
+        assert all(value in space.choices(name) for name, value in gene.settings.items())
+
+
+@given(problems, rngs)
+def test_json_round_trip(problem, rng):
+    genome = descendant(problem, rng)
+    again = Genome.from_json(genome.to_json())
+    assert again == genome
+    assert describe(again) == describe(genome)
+    assert problem.graph(again) == problem.graph(genome)
+
+
+@given(problems, rngs)
+def test_layer_map_links_layers_of_one_kind(problem, rng):
+    parents = [descendant(problem, rng), descendant(problem, rng)][: rng.randint(1, 2)]
+    child = vary(parents, 3, problem, rng)
+    before, after = ({gene.id: gene.kind for gene in genome.genes} for genome in (parents[0], child.genome))
+    assert all(before[old] == after[new] for old, new in child.layer_map.items())
+    assert vary(parents[:1], 0, problem, rng).layer_map == {gene_id: gene_id for gene_id in before}
+
+
+def test_everything_evolves():
+    rng, genome, seen = Random(0), genome_of(conv(16), RELU), []
+    for _ in range(1500):
+        genome = vary([genome], 1, PROBLEM, rng).genome
+        seen.append(genome)
+    assert {gene.kind for genome in seen for gene in genome.genes} == set(LAYER_TYPES)
+    assert len({genome.depth for genome in seen}) >= 5
+    assert len({genome.readout for genome in seen}) == 3
+    for setting in vars(genome.training):
+        assert len({getattr(genome.training, setting) for genome in seen}) > 1, setting
+
+
+def test_crossover_takes_early_stages_from_one_parent_and_late_ones_from_the_other():
+    first, second = (genome_of(conv(width), POOL, conv(width), POOL, conv(width)) for width in (8, 16))
+    children = [vary([first, second], 0, PROBLEM, Random(seed)).genome for seed in range(20)]
+    widths = {tuple(gene.settings["channels"] for gene in child.genes if gene.kind == "conv") for child in children}
+    assert widths == {(8, 16, 16), (8, 8, 16)}
+
+
+def test_variation_depends_on_its_own_generator_alone():
+    parents = [random_genome(PROBLEM, Random(seed)) for seed in (1, 2)]
+    state = random.getstate()
+    first = vary(parents, 2, PROBLEM, Random(3))
+    assert random.getstate() == state
+    random.seed(99)
+    assert vary(parents, 2, PROBLEM, Random(3)) == first
+
+
+def test_a_genome_reads_as_one_line():
+    genome = genome_of(conv(16, 5, 2), NORM, RELU, ("residual", {"span": 1}), conv(16), POOL)
+    assert describe(genome) == (
+        "conv5x16/2 batchnorm relu skip1 conv3x16 maxpool global_mean | adamw lr*1 decay*1 batch64 smooth0"
+    )
+
+
+def test_repair_drops_layers_that_do_nothing():
+    untidy = genome_of(conv(8), RELU, NORM, RELU, *[POOL] * 6, ("residual", {"span": 1}))
+    assert describe(repair(untidy, PROBLEM)) == describe(genome_of(conv(8), RELU, NORM, *[POOL] * 4))
+
+
+def test_limits_that_nothing_meets_are_named():
+    with pytest.raises(MenndlError, match="max_parameters"):
+        random_genome(replace(PROBLEM, space=SearchSpace(max_parameters=10)), Random(0))
+
+
+@pytest.mark.parametrize("shape", [(1, 8, 8), (3, 32, 32), (1, 28, 100), (3, 224, 224), (20, 1, 64)])
+@pytest.mark.parametrize("design", DESIGNS)
+def test_designs_scale_to_a_cost(design, shape):
+    problem = Problem(shape, 7, SearchSpace())
+    cheap, dear = (at_cost(design, macs, usual_training(5000), problem) for macs in (1e6, 2e8))
+    assert problem.cost(cheap).macs < problem.cost(dear).macs < 4e8
+    assert repair(dear, problem) == dear
+    assert Network(problem.graph(cheap))(torch.randn(2, *shape)).shape == (2, 7)
+
+
+def test_importing_the_package_loads_neither_torch_nor_mpi():
+    script = "import sys, menndl.cli.app; print(sorted({'torch', 'mpi4py', 'sklearn'} & set(sys.modules)))"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "[]"
