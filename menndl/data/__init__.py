@@ -1,0 +1,1 @@
+"""Read labelled images, check them, and split them."""

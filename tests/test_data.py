@@ -1,0 +1,173 @@
+import gzip
+import struct
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from menndl import MenndlError
+from menndl.data.loading import load_dataset
+
+RNG = np.random.default_rng(0)
+GREY, COLOUR = RNG.integers(0, 256, (40, 6, 7), np.uint8), RNG.integers(0, 256, (40, 32, 32, 3), np.uint8)
+LABELS = np.arange(40) % 2
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load_arrays(**arrays):
+        np.savez(tmp_path / "data.npz", **arrays)
+        return load_dataset(tmp_path / "data.npz")
+
+    return load_arrays
+
+
+def write_idx(path, array):
+    content = struct.pack(f">HBB{array.ndim}I", 0, 8, array.ndim, *array.shape) + array.astype("u1").tobytes()
+    path.write_bytes(gzip.compress(content) if path.suffix == ".gz" else content)
+
+
+def write_folders(root, images, names):
+    for number, (image, name) in enumerate(zip(images, names, strict=True)):
+        (root / name).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(image).save(root / name / f"{number:03d}.{'PNG' if number % 3 else 'png'}")
+
+
+def test_channels_may_come_first_or_last(load):
+    last, first = (load(x_train=images, y_train=LABELS) for images in (COLOUR, COLOUR.transpose(0, 3, 1, 2)))
+    np.testing.assert_array_equal(first.train_images, COLOUR)
+    assert first.description.fingerprint == last.description.fingerprint
+    np.testing.assert_allclose(last.description.preprocessing.mean, COLOUR.mean((0, 1, 2)))
+    np.testing.assert_allclose(last.description.preprocessing.std, COLOUR.std((0, 1, 2)))
+    assert last.test_images is None
+
+
+@pytest.mark.parametrize(
+    ("labels", "names"),
+    [
+        (LABELS * 8 + 2, (2, 10)),
+        (LABELS.astype(float)[:, None], (0, 1)),
+        (np.eye(2)[LABELS], (0, 1)),
+        (np.array(["cat", "zèbre"])[LABELS], ("cat", "zèbre")),
+        (np.array([b"a", b"b"])[LABELS], ("a", "b")),
+    ],
+)
+def test_labels_keep_the_users_names_and_a_class_may_be_missing_from_the_test_set(load, labels, names):
+    description = load(x_train=GREY, y_train=labels, x_test=GREY[1::2], y_test=labels[1::2]).description
+    assert description.preprocessing.class_names == names
+    assert description.train_labels.tolist() == LABELS.tolist()
+    assert description.test_labels.tolist() == [1] * 20
+
+
+def test_the_shared_split_is_stratified_and_ignores_order_and_the_test_set(load, digits):
+    order = RNG.permutation(1400)
+    plain, shuffled = load(**digits), load(x_train=digits["x_train"][order], y_train=digits["y_train"][order])
+    chosen, chosen_again = (each.train_images[each.description.validation_indices] for each in (plain, shuffled))
+    np.testing.assert_array_equal(chosen, chosen_again)
+    assert plain.description.preprocessing == shuffled.description.preprocessing
+    counts = np.bincount(digits["y_train"][plain.description.validation_indices])
+    np.testing.assert_allclose(counts, np.bincount(digits["y_train"]) / 10, atol=0.5)
+
+
+@pytest.mark.parametrize(
+    ("arrays", "cause"),
+    [
+        ({"images": GREY}, "lacks x_train and y_train; it holds: images"),
+        ({"x_train": GREY, "y_train": LABELS, "x_test": GREY}, "lacks y_test"),
+        ({"x_train": GREY, "y_train": LABELS[:5]}, "there are 40 images"),
+        ({"x_train": GREY.reshape(40, -1), "y_train": LABELS}, r"shape \(40, 42\)"),
+        ({"x_train": GREY, "y_train": LABELS * 0}, "at least two"),
+        ({"x_train": GREY[:0], "y_train": LABELS[:0]}, "at least two"),
+        ({"x_train": GREY[:2], "y_train": LABELS[:2]}, "none for validation"),
+        ({"x_train": GREY, "y_train": LABELS / 3}, "whole numbers or text"),
+        ({"x_train": GREY, "y_train": LABELS.astype(object)}, "Cannot read y_train"),
+        ({"x_train": np.where(GREY > 250, np.nan, GREY), "y_train": LABELS}, "NaN or infinite"),
+        ({"x_train": GREY, "y_train": LABELS, "x_test": COLOUR, "y_test": LABELS}, "training images are 6×7"),
+        ({"x_train": GREY, "y_train": LABELS, "x_test": GREY, "y_test": LABELS + 1}, "training set lacks: 2"),
+    ],
+)
+def test_bad_arrays_are_refused_with_their_cause(load, arrays, cause):
+    with pytest.raises(MenndlError, match=cause):
+        load(**arrays)
+
+
+@pytest.mark.parametrize("name", ["{}-{}-idx{}-ubyte", "{}-{}-idx{}-ubyte.gz", "{}-{}.idx{}-ubyte"])
+def test_idx(tmp_path, name):
+    for split, part in (("train", slice(30)), ("t10k", slice(30, None))):
+        write_idx(tmp_path / name.format(split, "images", 3), GREY[part])
+        write_idx(tmp_path / name.format(split, "labels", 1), LABELS[part])
+    dataset = load_dataset(tmp_path)
+    np.testing.assert_array_equal(np.concatenate([dataset.train_images, dataset.test_images])[..., 0], GREY)
+    assert dataset.description.test_labels.tolist() == LABELS[30:].tolist()
+
+    images = tmp_path / name.format("train", "images", 3)
+    images.write_bytes(images.read_bytes()[:-9])
+    with pytest.raises(MenndlError, match=f"{images.name} is not a whole IDX file"):
+        load_dataset(tmp_path)
+
+
+def test_cifar_batches(tmp_path):
+    records = np.column_stack([LABELS, COLOUR.transpose(0, 3, 1, 2).reshape(40, -1)]).astype("u1")
+    for name, part in zip(("data_batch_1", "data_batch_2", "test_batch"), np.split(records, [15, 30]), strict=True):
+        part.tofile(tmp_path / f"{name}.bin")
+    (tmp_path / "batches.meta.txt").write_bytes(b"\xef\xbb\xbfbird\r\ncat \r\n\r\n")
+    dataset = load_dataset(tmp_path)
+    np.testing.assert_array_equal(dataset.train_images, COLOUR[:30])
+    np.testing.assert_array_equal(dataset.test_images, COLOUR[30:])
+    assert dataset.description.preprocessing.class_names == ("bird", "cat")
+
+    records.ravel()[:-1].tofile(tmp_path / "data_batch_2.bin")
+    with pytest.raises(MenndlError, match=r"data_batch_2\.bin is not a whole number"):
+        load_dataset(tmp_path)
+
+
+@pytest.mark.parametrize("split", [False, True])
+def test_class_folders(tmp_path, split):
+    root = tmp_path / "Train" if split else tmp_path
+    write_folders(root, COLOUR[:30], ["a b"] * 15 + ["train"] * 15)
+    (root / "a b" / "._000.png").write_bytes(b"not an image")
+    (root / "a b" / "notes.txt").write_text("not an image")
+    if split:
+        write_folders(tmp_path / "test", COLOUR[30:], ["train"] * 10)
+        write_folders(tmp_path / "val", COLOUR[:1], ["train"])
+    dataset = load_dataset(tmp_path)
+    np.testing.assert_array_equal(dataset.train_images, COLOUR[:30])
+    assert dataset.description.preprocessing.class_names == ("a b", "train")
+    if split:
+        np.testing.assert_array_equal(dataset.test_images, COLOUR[30:])
+        assert dataset.description.test_labels.tolist() == [1] * 10
+        assert "Not used: val" in dataset.notes[0]
+
+
+def test_grey_and_colour_files_mix_and_sixteen_bits_keep_their_range(tmp_path):
+    write_folders(tmp_path / "mixed", [COLOUR[0, ..., 0], *COLOUR[1:4]], "aabb")
+    np.testing.assert_array_equal(load_dataset(tmp_path / "mixed").train_images[0], COLOUR[0, ..., :1].repeat(3, 2))
+    deep = GREY[:4].astype(np.uint16) * 257
+    write_folders(tmp_path / "deep", deep, "aabb")
+    np.testing.assert_array_equal(load_dataset(tmp_path / "deep").train_images[..., 0], deep)
+
+
+def test_a_bad_image_file_is_named(tmp_path):
+    write_folders(tmp_path, [*COLOUR[:3], GREY[0]], "aabb")
+    with pytest.raises(MenndlError, match=r"003\.png is 7×6"):
+        load_dataset(tmp_path)
+    (tmp_path / "b" / "003.png").write_bytes((tmp_path / "a" / "000.png").read_bytes()[:200])
+    with pytest.raises(MenndlError, match=r"Cannot decode .*003\.png"):
+        load_dataset(tmp_path)
+
+
+def test_the_built_in_digits():
+    dataset = load_dataset(Path("digits"))
+    assert (dataset.train_images.shape, dataset.test_images.shape) == ((1437, 8, 8, 1), (360, 8, 8, 1))
+
+
+def test_paths_without_data(tmp_path):
+    (tmp_path / "text.npz").write_text("hello")
+    for path, cause in (
+        (tmp_path / "gone", "does not exist"),
+        (tmp_path, "no labelled"),
+        (tmp_path / "text.npz", "whole"),
+    ):
+        with pytest.raises(MenndlError, match=cause):
+            load_dataset(path)
