@@ -1,0 +1,108 @@
+"""The settings that define a run, from a TOML file and from flags."""
+
+import secrets
+import tomllib
+from collections.abc import Mapping
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from menndl.errors import MenndlError
+from menndl.genome.space import SearchSpace
+
+Protocol = Literal["fast", "paper"]
+Augment = Literal["auto", "none"]
+PAPER_BATCH_SIZE = 64
+
+
+class Settings(BaseModel):
+    """Fixed when a run is created. The budget and the hardware are not settings: they may change on a resume."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    protocol: Protocol = "fast"
+    augment: Augment = "auto"
+    seed: Annotated[int, Field(ge=0, lt=2**63, default_factory=lambda: secrets.randbelow(2**31))]
+    metric: Literal["accuracy", "balanced_accuracy", "log_loss"] = "accuracy"
+    epochs: Annotated[float, Field(gt=0, le=100_000)] | None = None
+    population: Annotated[int, Field(ge=2)] | None = None
+    inherit: bool = False
+    space: SearchSpace = SearchSpace()
+
+    @model_validator(mode="after")
+    def _paper_ranks_by_accuracy(self) -> Self:
+        if self.protocol == "paper" and self.metric != "accuracy":
+            raise ValueError("the paper protocol ranks by accuracy; remove `metric`, or use the fast protocol")
+        return self
+
+    @property
+    def shares_validation(self) -> bool:
+        return self.protocol == "fast"
+
+    @property
+    def inherits(self) -> bool:
+        """Without a shared split, a parent has trained on its child's validation images."""
+        return self.inherit and self.shares_validation
+
+    def searched_space(self) -> SearchSpace:
+        """`space`, less what the protocol and `augment` rule out."""
+        fixed: dict[str, tuple[Any, ...]] = {}
+        if self.protocol == "paper" or self.augment == "none":
+            fixed |= {"shift": (0.0,), "flip": (False,)}
+        if self.protocol == "paper":
+            fixed["batch_size"] = (PAPER_BATCH_SIZE,)
+        return self.space.model_copy(update=fixed)
+
+
+def resolve_settings(config: Path | None, flags: Mapping[str, object], stored: Settings | None) -> Settings:
+    """Flags override the file. Whatever neither gives comes from the stored run, which they must not contradict."""
+    given = (_read_toml(config) if config else {}) | {name: value for name, value in flags.items() if value is not None}
+    base = stored.model_dump() if stored else {}
+    if stored and isinstance(given.get("space"), dict):
+        given["space"] = base["space"] | given["space"]
+    try:
+        settings = Settings.model_validate(base | given)
+    except ValidationError as error:
+        problems = dict.fromkeys(_explain(problem) for problem in error.errors())
+        raise MenndlError(f"Bad settings{f' (with {config})' if config else ''}: {'; '.join(problems)}.") from None
+    if stored and (conflicts := _differences(stored, settings)):
+        raise MenndlError(f"This run was started with {'; '.join(conflicts)}. Keep its settings, or use another --out.")
+    return settings
+
+
+def _read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise MenndlError(f"Cannot read the settings file {path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise MenndlError(f"The settings file {path} is not UTF-8 text. Save it with the encoding UTF-8.") from None
+    except tomllib.TOMLDecodeError as error:
+        raise MenndlError(f"The settings file {path} is not valid TOML: {error}.") from None
+
+
+def _explain(problem: Mapping[str, Any]) -> str:
+    location = [part for part in problem["loc"][:2] if isinstance(part, str)]
+    name = ".".join(location)
+    if problem["type"] == "extra_forbidden":
+        known = [*Settings.model_fields, *(f"space.{field}" for field in SearchSpace.model_fields)]
+        if name in ("time", "networks", "workers", "device"):
+            return f"{name} belongs on the command line, as --{name}"
+        guesses = get_close_matches(name.lower(), known, n=1)
+        return f"{name} is not a setting " + (f"(did you mean {guesses[0]}?)" if guesses else "(see docs/commands.md)")
+    if problem["type"] == "tuple_type":
+        return f"{name} should be a list, such as [{problem['input']!r}]"
+    message = problem["msg"].removeprefix("Value error, ")
+    return f"{name}: {message}" if name else message
+
+
+def _differences(old: BaseModel, new: BaseModel) -> list[str]:
+    found = []
+    for (name, before), (_, after) in zip(old, new, strict=True):
+        if isinstance(before, BaseModel):
+            found += _differences(before, after)
+        elif before != after:
+            found.append(f"{name} = {before}, not {after}")
+    return found

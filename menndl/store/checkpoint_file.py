@@ -1,0 +1,46 @@
+"""A training in progress: enough to go on from the same step with the same random numbers."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from menndl.store.codec import from_json, to_json
+from menndl.store.files import Arrays, read_arrays, reading_hdf5, write_arrays, writing_hdf5
+from menndl.trial import Candidate
+
+
+@dataclass
+class Position:
+    """`progress` is the share of the schedule that is done. `flip` is None until validation has decided."""
+
+    step: int
+    progress: float
+    flip: bool | None
+    learning_curve: list[tuple[int, float]]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    position: Position
+    weights: Arrays
+    optimiser: Arrays
+    random: Arrays
+
+
+_GROUPS = ("weights", "optimiser", "random")
+
+
+def write_checkpoint(path: Path, candidate: Candidate, checkpoint: Checkpoint) -> None:
+    with writing_hdf5(path) as file:
+        file.attrs.update(candidate=to_json(candidate), position=to_json(checkpoint.position))
+        for group in _GROUPS:
+            write_arrays(file, group, getattr(checkpoint, group))
+
+
+def read_checkpoint(path: Path, candidate: Candidate) -> Checkpoint | None:
+    """None unless this very candidate left one."""
+    if not path.exists():
+        return None
+    with reading_hdf5(path, "checkpoint") as file:
+        if from_json(Candidate, file.attrs["candidate"]) != candidate:
+            return None
+        return Checkpoint(from_json(Position, file.attrs["position"]), *(read_arrays(file[group]) for group in _GROUPS))

@@ -1,0 +1,63 @@
+"""`data.h5`, and the decoded images that workers map into memory."""
+
+import h5py
+import numpy as np
+
+from menndl.data.dataset import Dataset, Description, Preprocessing
+from menndl.errors import MenndlError
+from menndl.store.codec import from_json, to_json
+from menndl.store.files import reading_hdf5, replacing, writing_hdf5
+from menndl.store.run import Run
+
+
+def store_dataset(run: Run, dataset: Dataset) -> None:
+    """Write whatever the run lacks, after checking that it is this data's run."""
+    description = dataset.description
+    if run.data.exists():
+        _require_same(read_description(run), description, run)
+    else:
+        _write_description(run, description)
+    for split, images in (("train", dataset.train_images), ("test", dataset.test_images)):
+        if images is not None and not run.cache(split).exists():
+            with replacing(run.cache(split)) as path, path.open("wb") as file:
+                np.save(file, images, allow_pickle=False)
+
+
+def _require_same(stored: Description, given: Description, run: Run) -> None:
+    if stored.fingerprint != given.fingerprint:
+        raise MenndlError(f"{run.folder} is a run on different data. Give the same data, or use another --out.")
+    if stored.order != given.order:
+        raise MenndlError(f"{run.folder} is a run on these images in another order. Keep it, or use another --out.")
+
+
+def _write_description(run: Run, description: Description) -> None:
+    with writing_hdf5(run.data) as file:
+        file.attrs.update(
+            preprocessing=to_json(description.preprocessing),
+            fingerprint=description.fingerprint,
+            order=description.order,
+        )
+        names = [str(name) for name in description.preprocessing.class_names]
+        file.create_dataset("class_names", data=names, dtype=h5py.string_dtype())
+        file["validation_indices"] = description.validation_indices
+        file["labels/train"] = description.train_labels
+        if description.test_labels is not None:
+            file["labels/test"] = description.test_labels
+
+
+def read_description(run: Run) -> Description:
+    with reading_hdf5(run.data, "data file") as file:
+        return Description(
+            from_json(Preprocessing, file.attrs["preprocessing"]),
+            file["labels/train"][:],
+            file["labels/test"][:] if "labels/test" in file else None,
+            file["validation_indices"][:],
+            file.attrs["fingerprint"],
+            file.attrs["order"],
+        )
+
+
+def map_images(run: Run, split: str) -> np.ndarray:
+    if not run.cache(split).exists():
+        raise MenndlError(f"{run.cache(split)} is gone. Repeat the run's `search` or `fit` command to restore it.")
+    return np.load(run.cache(split), mmap_mode="r", allow_pickle=False)

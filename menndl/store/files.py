@@ -1,0 +1,65 @@
+"""Write files atomically, and open HDF5 files of a known format version."""
+
+import os
+import secrets
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+import h5py
+import numpy as np
+
+from menndl.errors import MenndlError
+
+FORMAT_VERSION = 1
+Arrays = Mapping[str, np.ndarray]
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields a temporary path, which takes the place of `path` once it is written and on disk."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    temporary = path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
+    try:
+        yield temporary
+        with temporary.open("r+b") as written:
+            os.fsync(written.fileno())
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+@contextmanager
+def writing_hdf5(path: Path) -> Iterator[h5py.File]:
+    with replacing(path) as temporary, h5py.File(temporary, "w", locking=False) as file:
+        file.attrs["format_version"] = FORMAT_VERSION
+        yield file
+
+
+@contextmanager
+def reading_hdf5(path: Path, what: str) -> Iterator[h5py.File]:
+    if not path.is_file():
+        raise MenndlError(f"There is no {what} at {path}.")
+    try:
+        with h5py.File(path, "r", locking=False) as file:
+            require_known_version(int(file.attrs["format_version"]), path)
+            yield file
+    except (OSError, KeyError, ValueError) as error:
+        raise MenndlError(f"{path} is damaged, or is not a {what} of menndl's: {error}") from None
+
+
+def require_known_version(version: int, path: Path) -> None:
+    if version > FORMAT_VERSION:
+        raise MenndlError(
+            f"{path} has format version {version}, and this menndl reads up to {FORMAT_VERSION}. Upgrade menndl."
+        )
+
+
+def write_arrays(parent: h5py.Group, name: str, arrays: Arrays) -> None:
+    group = parent.create_group(name)
+    for key, array in arrays.items():
+        group[key] = array
+
+
+def read_arrays(group: h5py.Group) -> dict[str, np.ndarray]:
+    return {key: np.asarray(dataset) for key, dataset in group.items()}

@@ -1,0 +1,89 @@
+"""The master's record of a run, one JSON object to a line. Times are seconds since the epoch."""
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import Field, TypeAdapter, ValidationError
+
+from menndl.trial import Candidate, Role, Trial
+
+HEARTBEAT_SECONDS = 10.0
+
+
+@dataclass(frozen=True)
+class Budget:
+    """Totals across restarts. The search ends at whichever comes first."""
+
+    seconds: float | None = None
+    networks: int | None = None
+
+
+@dataclass(frozen=True)
+class Began:
+    at: float
+    role: Role
+    budget: Budget
+    slots: int
+    host: str
+    pid: int
+    event: Literal["began"] = "began"
+
+
+@dataclass(frozen=True)
+class Dispatched:
+    at: float
+    candidate: Candidate
+    event: Literal["dispatched"] = "dispatched"
+
+
+@dataclass(frozen=True)
+class Reported:
+    at: float
+    trial: Trial
+    event: Literal["reported"] = "reported"
+
+
+@dataclass(frozen=True)
+class Heartbeat:
+    at: float
+    event: Literal["heartbeat"] = "heartbeat"
+
+
+@dataclass(frozen=True)
+class Ended:
+    at: float
+    complete: bool
+    event: Literal["ended"] = "ended"
+
+
+Event = Began | Dispatched | Reported | Heartbeat | Ended
+_CODEC: TypeAdapter[Event] = TypeAdapter(Annotated[Event, Field(discriminator="event")])
+
+
+def read_journal(path: Path) -> Iterator[Event]:
+    if path.exists():
+        with path.open("rb") as lines:
+            for line in lines:
+                # A kill can tear a line. Whatever it said of a trained network is in that network's file.
+                with suppress(ValidationError):
+                    yield _CODEC.validate_json(line)
+
+
+class Journal:
+    def __init__(self, path: Path) -> None:
+        self._file = path.open("a+b")
+        if self._file.tell():
+            self._file.seek(-1, os.SEEK_END)
+            if self._file.read(1) != b"\n":
+                self._file.write(b"\n")
+
+    def append(self, event: Event) -> None:
+        self._file.write(_CODEC.dump_json(event) + b"\n")
+        self._file.flush()
+
+    def close(self) -> None:
+        self._file.close()

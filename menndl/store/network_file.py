@@ -1,0 +1,72 @@
+"""One trained network, in one HDF5 file."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from menndl.data.dataset import Preprocessing
+from menndl.genome.expression import describe
+from menndl.graph.graph import Graph
+from menndl.store.codec import from_json, to_json
+from menndl.store.files import Arrays, read_arrays, reading_hdf5, write_arrays, writing_hdf5
+from menndl.trial import Candidate, Success, Trial
+
+
+@dataclass(frozen=True)
+class Trained:
+    """`learning_curve` has a row of (step, mean training loss) for each epoch."""
+
+    graph: Graph
+    weights: Arrays
+    logits: Arrays
+    validation_indices: np.ndarray
+    learning_curve: np.ndarray
+    flipped: bool
+
+
+def write_network(
+    path: Path, candidate: Candidate, trial: Trial, trained: Trained, preprocessing: Preprocessing
+) -> None:
+    assert isinstance(trial.outcome, Success)
+    with writing_hdf5(path) as file:
+        # `candidate` and `trial` rebuild the journal. The plain attributes repeat them for readers with h5py alone.
+        file.attrs.update(
+            candidate=to_json(candidate),
+            trial=to_json(trial),
+            graph=to_json(trained.graph),
+            preprocessing=to_json(preprocessing),
+            id=candidate.id,
+            genome=candidate.genome.to_json(),
+            description=describe(candidate.genome),
+            fitness=trial.outcome.fitness,
+            role=candidate.role,
+            training_id=candidate.training_id,
+            cumulative_steps=trial.outcome.cumulative_steps,
+            parents=" ".join(candidate.parents),
+            seed=candidate.seed,
+            parameters=trial.outcome.cost.parameters,
+            macs=trial.outcome.cost.macs,
+            seconds=trial.seconds,
+            host=trial.host,
+            flipped=trained.flipped,
+        )
+        write_arrays(file, "weights", trained.weights)
+        write_arrays(file, "logits", trained.logits)
+        file["validation_indices"] = trained.validation_indices
+        file["learning_curve"] = trained.learning_curve
+
+
+def read_record(path: Path) -> tuple[Candidate, Trial]:
+    with reading_hdf5(path, "network file") as file:
+        return from_json(Candidate, file.attrs["candidate"]), from_json(Trial, file.attrs["trial"])
+
+
+def read_logits(path: Path, split: str) -> np.ndarray:
+    with reading_hdf5(path, "network file") as file:
+        return file["logits"][split][:]
+
+
+def read_weights(path: Path) -> Arrays:
+    with reading_hdf5(path, "network file") as file:
+        return read_arrays(file["weights"])

@@ -1,0 +1,58 @@
+"""Gather the networks of one or more runs into a pool, without opening their files."""
+
+from collections.abc import Sequence
+from functools import partial
+
+from ensemble.pool import Entry, Pool
+from menndl.errors import MenndlError
+from menndl.store.data_file import read_description
+from menndl.store.history import load_history
+from menndl.store.network_file import read_logits
+from menndl.store.run import Run
+
+
+def load_pool(runs: Sequence[Run]) -> Pool:
+    if not runs:
+        raise MenndlError("Give at least one run.")
+    settings = [run.read_settings() for run in runs]
+    descriptions = [read_description(run) for run in runs]
+    for run, description, each in zip(runs, descriptions, settings, strict=True):
+        if description.fingerprint != descriptions[0].fingerprint:
+            raise MenndlError(f"{runs[0].folder} and {run.folder} are runs on different data, and cannot be pooled.")
+        if each.metric != settings[0].metric:
+            raise MenndlError(
+                f"{runs[0].folder} ranks by {settings[0].metric} and {run.folder} by {each.metric}, "
+                "so their fitnesses cannot be compared. Pool runs with the same metric."
+            )
+    entries = _entries(runs)
+    if not any(entry.copy_of is None for entry in entries):
+        raise MenndlError(f"No network has finished training in {runs[0].folder}. See `menndl status` for why.")
+    data = descriptions[0]
+    shared = all(each.shares_validation for each in settings)
+    return Pool(entries, data.train_labels[data.validation_indices] if shared else None, data.test_labels)
+
+
+def _entries(runs: Sequence[Run]) -> tuple[Entry, ...]:
+    """A network that is in two runs counts once. Two networks with one id differ by their run's position."""
+    entries: dict[str, Entry] = {}
+    earlier_runs: dict[str, str] = {}
+    for position, run in enumerate(runs, start=1):
+        trained = list(load_history(run).trained())
+        names = {
+            candidate.id: earlier_runs.get(success.digest)
+            or (f"{position}:{candidate.id}" if candidate.id in entries else candidate.id)
+            for candidate, success in trained
+        }
+        for candidate, success in trained:
+            path, original = run.network(candidate.id), candidate.parents[0] if candidate.role == "retrain" else None
+            entry = Entry(
+                names[candidate.id],
+                success.fitness,
+                str(path),
+                names.get(candidate.training_id, candidate.training_id),
+                partial(read_logits, path),
+                original and names.get(original, original),
+            )
+            entries.setdefault(entry.id, entry)
+        earlier_runs |= {success.digest: names[candidate.id] for candidate, success in trained}
+    return tuple(entries.values())

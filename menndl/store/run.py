@@ -1,0 +1,79 @@
+"""Where things are in a run's folder, and the settings that mark it as one."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+from menndl.errors import MenndlError
+from menndl.settings import Settings
+from menndl.store.files import FORMAT_VERSION, replacing, require_known_version
+
+_OWN_NAMES = ("data.h5", "model.h5", "journal.jsonl", "networks", "checkpoints", "cache")
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: Path
+
+    @property
+    def data(self) -> Path:
+        return self.folder / "data.h5"
+
+    @property
+    def model(self) -> Path:
+        return self.folder / "model.h5"
+
+    @property
+    def journal(self) -> Path:
+        return self.folder / "journal.jsonl"
+
+    @property
+    def _settings(self) -> Path:
+        return self.folder / "settings.json"
+
+    def cache(self, split: str) -> Path:
+        return self.folder / "cache" / f"{split}.npy"
+
+    def checkpoint(self, network_id: str) -> Path:
+        return self.folder / "checkpoints" / f"{network_id}.h5"
+
+    def network(self, network_id: str) -> Path:
+        """A thousand networks to a folder."""
+        return self.folder / "networks" / network_id.rpartition("-")[2][:-3] / f"{network_id}.h5"
+
+    def stored_networks(self) -> set[str]:
+        return {path.stem for path in self.folder.glob("networks/*/*.h5") if path == self.network(path.stem)}
+
+    def exists(self) -> bool:
+        return self._settings.is_file()
+
+    def read_settings(self) -> Settings:
+        if not self.exists():
+            raise MenndlError(f"{self.folder} is not a run. Give the folder that was --out for `fit` or `search`.")
+        try:
+            stored = json.loads(self._settings.read_bytes())
+            require_known_version(stored["format_version"], self._settings)
+            return Settings.model_validate(stored["settings"])
+        except (ValueError, KeyError, TypeError):
+            raise MenndlError(f"{self._settings} is damaged, or is not menndl's. Use another folder.") from None
+
+    def require_room(self) -> None:
+        if self.folder.exists() and not self.folder.is_dir():
+            raise MenndlError(f"{self.folder} is a file. Give a folder for --out.")
+        if taken := [name for name in _OWN_NAMES if (self.folder / name).exists()]:
+            raise MenndlError(f"{self.folder} is not a run, and already holds {', '.join(taken)}. Use another --out.")
+
+    def create(self, settings: Settings) -> None:
+        with replacing(self._settings) as path:
+            stored = {"format_version": FORMAT_VERSION, "settings": settings.model_dump(mode="json")}
+            path.write_text(json.dumps(stored, indent=1) + "\n", encoding="utf-8")
+
+
+def network_id(settings: Settings, number: int) -> str:
+    """The prefix tells runs apart in a pool, and is the same when a seeded run is repeated."""
+    return f"{hashlib.sha256(f'{settings.protocol} {settings.seed}'.encode()).hexdigest()[:6]}-{number:06d}"
+
+
+def network_number(network_id: str) -> int:
+    return int(network_id.rpartition("-")[2])

@@ -1,0 +1,42 @@
+"""The messages between the master and its workers. They hold paths, never weights or images."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from menndl.genome.genes import Genome
+from menndl.trial import Candidate, Failure, Speed, Trial
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """Answered with a `Trial`. `time_left` is a duration, since the hosts' clocks may differ."""
+
+    run: Path
+    candidate: Candidate
+    time_left: float | None
+
+
+@dataclass(frozen=True)
+class Probe:
+    """Answered with a `Speed` or a `Failure`."""
+
+    run: Path
+    small: Genome
+    large: Genome
+
+
+Task = Assignment | Probe
+Reply = Trial | Speed | Failure
+
+
+class Workers(Protocol):
+    """Numbered slots, each of which takes one task at a time."""
+
+    @property
+    def slots(self) -> int: ...
+
+    def send(self, slot: int, task: Task) -> None: ...
+
+    def receive(self, timeout: float) -> list[tuple[int, Reply]]:
+        """Returns as soon as there is a reply, or with none after `timeout` seconds."""

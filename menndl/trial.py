@@ -1,0 +1,81 @@
+"""What to train, and what came of it."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from menndl.genome.genes import Genome
+from menndl.graph.graph import Cost
+
+Role = Literal["search", "retrain"]
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """The learning rate anneals over the steps or the seconds, whichever run out first."""
+
+    steps: int
+    seconds: float | None = None
+
+
+@dataclass(frozen=True)
+class Start:
+    """A stored network whose weights a training begins with. `steps` is what they have been trained for."""
+
+    network: str
+    layer_map: dict[int, int]
+    steps: int
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """Trains from step `start.steps`, or from scratch, to the end of its schedule."""
+
+    id: str
+    role: Role
+    genome: Genome
+    seed: int
+    schedule: Schedule
+    training_id: str
+    start: Start | None = None
+    generation: int = 0
+    parents: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Success:
+    """`digest` is a hash of the validation logits: it tells the same network in two runs from two networks."""
+
+    fitness: float
+    validation_accuracy: float
+    cumulative_steps: int
+    cost: Cost
+    digest: str
+
+
+@dataclass(frozen=True)
+class Failure:
+    cause: str
+    traceback: str = ""
+
+
+@dataclass(frozen=True)
+class Trial:
+    id: str
+    host: str
+    device: str
+    seconds: float
+    outcome: Success | Failure
+
+
+@dataclass(frozen=True)
+class Speed:
+    """What training on one image costs a worker."""
+
+    overhead_seconds: float
+    seconds_per_mac: float
+
+    def seconds(self, macs: float) -> float:
+        return self.overhead_seconds + self.seconds_per_mac * macs
+
+    def macs(self, seconds: float) -> float:
+        return (seconds - self.overhead_seconds) / self.seconds_per_mac

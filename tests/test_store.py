@@ -1,0 +1,94 @@
+import json
+import shutil
+
+import h5py
+import numpy as np
+import pytest
+from helpers import network_files, stored
+
+import menndl
+from menndl import MenndlError
+from menndl.store.files import writing_hdf5
+
+
+def test_the_layout_is_the_documented_one(fitted, digits):
+    run, _ = fitted
+    with h5py.File(run / "data.h5") as data:
+        np.testing.assert_array_equal(data["labels/train"], digits["y_train"])
+        np.testing.assert_array_equal(data["labels/test"], digits["y_test"])
+        assert list(data["class_names"].asstr()) == list("0123456789")
+    networks = stored(run)
+    assert len(networks) == 6
+    for network in networks.values():
+        right = network["validation"].argmax(1) == digits["y_train"][network["validation_indices"]]
+        assert network["fitness"] == right.mean()
+        assert (network["format_version"], network["role"], network["test"].shape) == (1, "search", (397, 10))
+        assert json.loads(network["genome"])["features"]
+        assert set(network["parents"].split()) <= set(networks)
+    assert not [path for path in run.rglob("*") if path.name.startswith(".") or path.parent.name == "checkpoints"]
+
+
+def test_every_network_reloads_and_reproduces_its_logits(fitted, digits):
+    for network in stored(fitted[0]).values():
+        model = menndl.load_model(network["path"], device="cpu")
+        np.testing.assert_allclose(model.member_logits(digits["x_test"])[0], network["test"], atol=1e-4)
+
+
+def test_the_model_needs_no_run_and_scores_what_fit_reported(fitted, digits, tmp_path):
+    run, report = fitted
+    model = menndl.load_model(shutil.copy(run / "model.h5", tmp_path))
+    assert model.members == report.members
+    assert (model.predict(digits["x_test"]) == digits["y_test"]).mean() == report.test_accuracy
+    probabilities = model.predict_proba(digits["x_test"][:, None].astype(float))
+    assert -np.log(probabilities[np.arange(397), digits["y_test"]]).mean() == pytest.approx(report.log_loss, abs=1e-4)
+    assert model.predict(digits["x_test"][:0]).shape == (0,)
+    with pytest.raises(MenndlError, match="training images are 8×8"):
+        model.predict(np.zeros((2, 9, 9)))
+
+
+def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path):
+    path = tmp_path / "file.h5"
+    path.write_text("old")
+    with pytest.raises(ZeroDivisionError), writing_hdf5(path) as file:
+        file["half"] = 1 / 0
+    assert (list(tmp_path.iterdir()), path.read_text()) == ([path], "old")
+
+
+def test_files_open_while_another_program_holds_them(run):
+    fcntl = pytest.importorskip("fcntl")
+    with (run / "data.h5").open("rb") as held:
+        fcntl.flock(held, fcntl.LOCK_EX)
+        assert len(menndl.ensemble(run, k=2).members) == 2
+
+
+def test_the_journal_is_rebuilt_from_the_network_files(run):
+    before = menndl.ensemble(run, k=4)
+    (run / "journal.jsonl").unlink()
+    assert menndl.status(run).trained == 6
+    assert menndl.ensemble(run, k=4) == before
+
+
+def test_a_torn_journal_loses_nothing(run, digits_file, quick):
+    journal = run / "journal.jsonl"
+    journal.write_bytes(journal.read_bytes()[:-150])
+    assert menndl.status(run).trained == 6
+    assert menndl.search(digits_file, run, networks=7, **quick).trained == len(network_files(run)) == 7
+
+
+def test_newer_and_damaged_files_are_named(run):
+    with h5py.File(run / "model.h5", "r+") as file:
+        file.attrs["format_version"] = 99
+    with pytest.raises(MenndlError, match=r"version 99.*Upgrade"):
+        menndl.load_model(run)
+    damaged = network_files(run)[0]
+    damaged.write_bytes(damaged.read_bytes()[:3000])
+    with pytest.raises(MenndlError, match=f"{damaged.name} is damaged"):
+        menndl.ensemble(run)
+
+
+def test_a_saved_ensemble_replaces_a_model_and_nothing_else(run, digits):
+    report = menndl.ensemble(run, k=3, combine="vote", out=run / "model.h5")
+    assert (menndl.load_model(run).predict(digits["x_test"]) == digits["y_test"]).mean() == report.test_accuracy
+    for precious in (run / "data.h5", network_files(run)[0], run / "journal.jsonl", run):
+        with pytest.raises(MenndlError, match="is not a model"):
+            menndl.ensemble(run, out=precious)
