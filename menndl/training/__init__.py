@@ -1,0 +1,1 @@
+"""Build a genome's network, train it, and store it."""

@@ -1,0 +1,51 @@
+"""Shifts and flips for a whole batch on its device, and the check that a flip keeps the labels."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from menndl.training.images import ImageSource
+from menndl.training.inference import predict_logits
+from menndl.training.network import Network
+
+_SHIFT_GROUPS = 8
+_FLIP_CHECK_IMAGES = 1500
+_SIGNIFICANT_DEVIATIONS = 3
+
+
+def augmented(images: Tensor, shift: float, flip: bool, rng: np.random.Generator) -> Tensor:
+    """The batch is in random order, so whole slices of it can share an offset, and its first half be the mirrored."""
+    height, width = images.shape[2:]
+    rows, columns = round(shift * height), round(shift * width)
+    if flip:
+        half = len(images) // 2
+        images[:half] = mirrored(images[:half])
+    if rows or columns:
+        groups = functional.pad(images, (columns, columns, rows, rows), mode="replicate").chunk(_SHIFT_GROUPS)
+        offsets = rng.integers((2 * rows + 1, 2 * columns + 1), size=(len(groups), 2)).tolist()
+        crops = [
+            group[..., top : top + height, left : left + width]
+            for group, (top, left) in zip(groups, offsets, strict=True)
+        ]
+        images = torch.cat(crops).contiguous(memory_format=torch.channels_last)
+    return images
+
+
+def mirrored(images: Tensor) -> Tensor:
+    return images.flip(3)
+
+
+def flips_are_harmless(network: Network, source: ImageSource, positions: np.ndarray, labels: np.ndarray) -> bool | None:
+    """Whether a network that has seen no flips does as well on mirrored images. None while it knows too little."""
+    positions = positions[:: math.ceil(len(positions) / _FLIP_CHECK_IMAGES)]
+    truth = labels[positions]
+    right = predict_logits(network, source, positions).argmax(axis=1) == truth
+    by_guessing = np.bincount(truth).max()
+    if right.sum() < by_guessing + _SIGNIFICANT_DEVIATIONS * math.sqrt(len(truth)) / 2:
+        return None
+    right_mirrored = predict_logits(network, source, positions, mirrored).argmax(axis=1) == truth
+    lost, gained = (right & ~right_mirrored).sum(), (right_mirrored & ~right).sum()
+    return bool(lost - gained <= _SIGNIFICANT_DEVIATIONS * math.sqrt(lost + gained))

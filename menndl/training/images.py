@@ -1,0 +1,49 @@
+"""Normalised, channels-last batches from stored images."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from menndl.data.dataset import Preprocessing
+
+_RESIDENT_SHARE_OF_FREE_MEMORY = 0.4
+
+
+class ImageSource:
+    """On a GPU with room for them, the images move there once. Otherwise each batch is read from the array."""
+
+    def __init__(self, images: np.ndarray, preprocessing: Preprocessing, device: torch.device) -> None:
+        self.device = device
+        self._images = images
+        self._resident = _tensor(np.array(images)).to(device) if _fits(images, device) else None
+        # Repeated along a row: broadcasting over a last axis of three would not vectorise.
+        width = preprocessing.image_shape[2]
+        self._mean, self._std = (
+            torch.tensor(values, dtype=torch.float32, device=device).repeat(width, 1)
+            for values in (preprocessing.mean, preprocessing.std)
+        )
+
+    def __len__(self) -> int:
+        return len(self._images)
+
+    def indices(self, positions: np.ndarray) -> Tensor:
+        """Positions, placed where `batch` can use them with no transfer."""
+        return torch.tensor(positions, device="cpu" if self._resident is None else self.device)
+
+    def batch(self, indices: Tensor) -> Tensor:
+        if self._resident is None:
+            pixels = _tensor(self._images[indices.numpy()]).to(self.device, non_blocking=True)
+        else:
+            pixels = self._resident[indices]
+        return pixels.float().sub_(self._mean).div_(self._std).permute(0, 3, 1, 2)
+
+
+def _fits(images: np.ndarray, device: torch.device) -> bool:
+    if device.type != "cuda":
+        return False
+    needed = images.size * (1 if images.dtype == np.uint8 else 4)
+    return needed < _RESIDENT_SHARE_OF_FREE_MEMORY * torch.cuda.mem_get_info(device)[0]
+
+
+def _tensor(pixels: np.ndarray) -> Tensor:
+    return torch.from_numpy(pixels if pixels.dtype == np.uint8 else pixels.astype(np.float32, copy=False))

@@ -1,0 +1,45 @@
+"""Start a child from its parent's weights."""
+
+from collections.abc import Mapping
+
+import torch
+
+from menndl.store.files import Arrays
+from menndl.training.network import Network
+
+
+@torch.no_grad()
+def inherit(network: Network, parent: Arrays, layer_map: Mapping[int, int]) -> None:
+    """Copy what each mapped layer has in common with the parent's.
+
+    Inputs and kernel taps that the parent lacked start at zero in the inherited units, so a wider child computes what
+    its parent did. New units keep their fresh weights, and so can learn.
+    """
+    state = network.state_dict()
+    for name, array in parent.items():
+        target = state.get(_name_in_child(name, layer_map))
+        source = torch.tensor(array)
+        if target is None or target.ndim != source.ndim or name.startswith("whiten"):
+            continue
+        sizes = list(zip(source.shape, target.shape, strict=True))
+        # Channels align at the start, and kernels at the centre.
+        common = [(min(pair), axis >= 2) for axis, pair in enumerate(sizes)]
+        source_part, target_part = (
+            tuple(
+                slice(start := (side - size) // 2 * centred, start + size)
+                for side, (size, centred) in zip(tensor.shape, common, strict=True)
+            )
+            for tensor in (source, target)
+        )
+        target[target_part[:1]] = 0
+        target[target_part] = source[source_part].to(target.device)
+
+
+def _name_in_child(name: str, layer_map: Mapping[int, int]) -> str:
+    """Names are `<kind>_<gene id>[_projection].<parameter>`, or have no gene at all, as the classifier's."""
+    node, _, parameter = name.partition(".")
+    kind, *rest = node.split("_")
+    if not rest:
+        return name
+    gene = layer_map.get(int(rest[0]))
+    return "" if gene is None else f"{'_'.join([kind, str(gene), *rest[1:]])}.{parameter}"

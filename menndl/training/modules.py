@@ -1,0 +1,75 @@
+"""The torch module for each allow-listed operation."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from menndl.graph.operations import Shape
+
+# Keeps the filters for directions in which the patches hardly vary from amplifying noise.
+_VARIANCE_FLOOR = 5e-4
+_MOST_PATCHES = 200_000
+
+
+class Whiten(nn.Module):
+    """A fixed convolution that decorrelates the image's patches, so that later layers learn in fewer steps."""
+
+    weight: Tensor
+
+    def __init__(self, shape: Shape, kernel: int, stride: int) -> None:
+        super().__init__()
+        self.kernel, self.stride = kernel, stride
+        rows, columns = (max(0, kernel - stride + -side % stride) for side in shape[1:])
+        self.padding = (columns // 2, columns - columns // 2, rows // 2, rows - rows // 2)
+        self.register_buffer("weight", torch.zeros(2 * shape[0] * kernel**2, shape[0], kernel, kernel))
+
+    def fit(self, images: Tensor) -> None:
+        patches = functional.unfold(self._padded(images), self.kernel, stride=self.stride).transpose(1, 2).flatten(0, 1)
+        patches = patches[:: 1 + len(patches) // _MOST_PATCHES].double()
+        variances, directions = torch.linalg.eigh(patches.T @ patches / len(patches))
+        filters = (directions / (variances.clamp(min=0) + _VARIANCE_FLOOR).sqrt()).T
+        self.weight.copy_(torch.cat([filters, -filters]).reshape(self.weight.shape))
+
+    def forward(self, images: Tensor) -> Tensor:
+        return functional.conv2d(self._padded(images), self.weight, stride=self.stride)
+
+    def _padded(self, images: Tensor) -> Tensor:
+        return functional.pad(images, self.padding, mode="replicate") if any(self.padding) else images
+
+
+class Function(nn.Module):
+    def __init__(self, function: Callable[..., Tensor]) -> None:
+        super().__init__()
+        self.function = function
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        return self.function(*inputs)
+
+
+def _flat(images: Tensor) -> Tensor:
+    # Channels last, as they lie in memory.
+    return images.permute(0, 2, 3, 1).flatten(1)
+
+
+MODULES: dict[str, Callable[..., nn.Module]] = {
+    "conv": lambda shape, channels, kernel, stride, bias: nn.Conv2d(
+        shape[0], channels, kernel, stride, kernel // 2, bias=bias
+    ),
+    "whiten": Whiten,
+    "linear": lambda shape, units: nn.Linear(shape[0], units),
+    "batch_norm": lambda shape: (nn.BatchNorm2d if len(shape) == 3 else nn.BatchNorm1d)(shape[0]),
+    "layer_norm": lambda shape: nn.GroupNorm(1, shape[0]) if len(shape) == 3 else nn.LayerNorm(shape[0]),
+    "max_pool": lambda shape, size: nn.MaxPool2d(size, ceil_mode=True),
+    "mean_pool": lambda shape, size: nn.AvgPool2d(size, ceil_mode=True),
+    "global_max": lambda shape: Function(lambda images: images.amax((2, 3))),
+    "global_mean": lambda shape: Function(lambda images: images.mean((2, 3))),
+    "flatten": lambda shape: Function(_flat),
+    "relu": lambda shape: nn.ReLU(),
+    "gelu": lambda shape: nn.GELU(),
+    "silu": lambda shape: nn.SiLU(),
+    "dropout": lambda shape, rate: nn.Dropout(rate),
+    "scale": lambda shape, factor: Function(lambda values: values * factor),
+    "add": lambda shape: Function(torch.add),
+}

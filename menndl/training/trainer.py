@@ -1,0 +1,89 @@
+"""Train one network to the end of its schedule."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from menndl.store.checkpoint_file import Checkpoint, Position
+from menndl.training.augmentation import augmented, flips_are_harmless
+from menndl.training.images import ImageSource
+from menndl.training.network import Network, to_arrays
+from menndl.training.pacing import Pace, learning_rate
+from menndl.training.step import Stepper
+from menndl.trial import Candidate
+
+CHECKPOINT_SECONDS = 60.0
+
+
+class DivergedError(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class TrainingData:
+    """`labels` cover the whole source; `train` and `validation` are positions in it."""
+
+    source: ImageSource
+    labels: np.ndarray
+    train: np.ndarray
+    validation: np.ndarray
+
+
+class Trainer:
+    def __init__(self, network: Network, candidate: Candidate, data: TrainingData) -> None:
+        self._network, self._candidate, self._data = network, candidate, data
+        self._training = candidate.genome.training
+        self._stepper = Stepper(network, self._training, data.source.device)
+        self.position = Position(0, 0.0, None if self._training.flip else False, [])
+
+    def train(self, seconds: float | None, save: Callable[[Checkpoint], None]) -> None:
+        """Takes at least one step, however little time there is."""
+        pace = Pace(self._candidate.schedule.steps, self.position.progress, seconds)
+        saved = time.monotonic()
+        while self.position.progress < 1:
+            self._train_epoch(pace)
+            if self.position.flip is None and self.position.progress < 0.5:
+                data = self._data
+                self.position.flip = flips_are_harmless(self._network, data.source, data.validation, data.labels)
+            if self.position.progress < 1 and time.monotonic() - saved > CHECKPOINT_SECONDS:
+                save(self.checkpoint())
+                saved = time.monotonic()
+
+    def _train_epoch(self, pace: Pace) -> None:
+        position, data = self.position, self._data
+        rng = np.random.default_rng([self._candidate.seed, len(position.learning_curve)])
+        size = min(self._training.batch_size, len(data.train))
+        order = rng.permutation(data.train)[: len(data.train) // size * size].reshape(-1, size)
+        all_labels = torch.from_numpy(data.labels[order]).to(data.source.device)
+        first_step, total_loss = position.step, torch.zeros((), device=data.source.device)
+        for indices, labels in zip(data.source.indices(order), all_labels, strict=True):
+            images = augmented(data.source.batch(indices), self._training.shift, bool(position.flip), rng)
+            total_loss += self._stepper(images, labels, learning_rate(position.progress))
+            position.step += 1
+            position.progress = pace.progress(position.step)
+            if position.progress >= 1:
+                break
+        # The epoch's only wait for the device.
+        loss = total_loss.item() / (position.step - first_step)
+        if not math.isfinite(loss):
+            raise DivergedError(f"the loss was {loss} by step {position.step}")
+        position.learning_curve.append((position.step, loss))
+
+    def checkpoint(self) -> Checkpoint:
+        device = self._data.source.device
+        random = {"cpu": torch.get_rng_state()} | (
+            {"cuda": torch.cuda.get_rng_state(device)} if device.type == "cuda" else {}
+        )
+        return Checkpoint(self.position, self._network.weights(), self._stepper.state(), to_arrays(random))
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        self.position = checkpoint.position
+        self._network.load_weights(checkpoint.weights)
+        self._stepper.load_state(checkpoint.optimiser)
+        torch.set_rng_state(torch.tensor(checkpoint.random["cpu"]))
+        if self._data.source.device.type == "cuda" and "cuda" in checkpoint.random:
+            torch.cuda.set_rng_state(torch.tensor(checkpoint.random["cuda"]), self._data.source.device)

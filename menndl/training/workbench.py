@@ -1,0 +1,110 @@
+"""A worker's hold on one run: its data on the device, and the making of one stored network."""
+
+import hashlib
+import socket
+import time
+from functools import partial
+
+import numpy as np
+import torch
+
+from ensemble.metrics import FITNESS_METRICS, accuracy
+from menndl.data.splits import random_split
+from menndl.genome.expression import to_graph
+from menndl.genome.genes import Genome
+from menndl.store.checkpoint_file import read_checkpoint, write_checkpoint
+from menndl.store.data_file import map_images, read_description
+from menndl.store.network_file import Trained, read_weights, write_network
+from menndl.store.run import Run
+from menndl.training.images import ImageSource
+from menndl.training.inference import batch_size, predict_logits
+from menndl.training.inheritance import inherit
+from menndl.training.network import Network
+from menndl.training.trainer import DivergedError, Trainer, TrainingData
+from menndl.trial import Candidate, Success, Trial
+
+_WHITENING_SAMPLE_VALUES = 1_500_000
+
+
+class Workbench:
+    """Keeps the test images, and not their labels."""
+
+    def __init__(self, run: Run, device: torch.device) -> None:
+        self.run, self._device = run, device
+        self._settings = run.read_settings()
+        description = read_description(run)
+        self._preprocessing = description.preprocessing
+        self._labels, self._shared_validation = description.train_labels, description.validation_indices
+        splits = ("train",) if description.test_labels is None else ("train", "test")
+        self._sources = {split: ImageSource(map_images(run, split), self._preprocessing, device) for split in splits}
+
+    def data(self, seed: int) -> TrainingData:
+        count = len(self._labels)
+        validation = self._shared_validation if self._settings.shares_validation else random_split(count, seed)
+        return TrainingData(self._sources["train"], self._labels, np.delete(np.arange(count), validation), validation)
+
+    def fresh_network(self, genome: Genome, seed: int, data: TrainingData) -> Network:
+        torch.manual_seed(seed)
+        shape = self._preprocessing.image_shape
+        network = Network(to_graph(genome, shape, len(self._preprocessing.class_names))).tuned_for(self._device)
+        sample = np.random.default_rng(seed).permutation(data.train)[: 1 + _WHITENING_SAMPLE_VALUES // np.prod(shape)]
+        network.initialise(data.source.batch(data.source.indices(sample[:1000])))
+        return network
+
+    def train_and_store(self, candidate: Candidate, began: float, deadline: float | None) -> Trial:
+        """`began` and `deadline` are on this host's `time.time`."""
+        data = self.data(candidate.seed)
+        network = self.fresh_network(candidate.genome, candidate.seed, data)
+        if start := candidate.start:
+            inherit(network, read_weights(self.run.network(start.network)), start.layer_map)
+        trainer = Trainer(network, candidate, data)
+        checkpoint_path = self.run.checkpoint(candidate.id)
+        if checkpoint := read_checkpoint(checkpoint_path, candidate):
+            trainer.restore(checkpoint)
+
+        ends = [] if deadline is None else [deadline]
+        if ends and candidate.schedule.seconds is not None:
+            ends.append(began + candidate.schedule.seconds * (1 - trainer.position.progress))
+        seconds = min(ends) - self._scoring_seconds(network, data) - time.time() if ends else None
+        trainer.train(seconds, partial(write_checkpoint, checkpoint_path, candidate))
+
+        trained = Trained(
+            network.description,
+            network.weights(),
+            self._logits(network, data),
+            data.validation,
+            np.array(trainer.position.learning_curve),
+            bool(trainer.position.flip),
+        )
+        success = self._score(trained, steps=trainer.position.step + (start.steps if start else 0))
+        trial = Trial(candidate.id, socket.gethostname(), str(self._device), time.time() - began, success)
+        write_network(self.run.network(candidate.id), candidate, trial, trained, self._preprocessing)
+        checkpoint_path.unlink(missing_ok=True)
+        return trial
+
+    def _logits(self, network: Network, data: TrainingData) -> dict[str, np.ndarray]:
+        logits = {"validation": predict_logits(network, data.source, data.validation)}
+        if not np.isfinite(logits["validation"]).all():
+            raise DivergedError("its validation logits are not finite")
+        if test := self._sources.get("test"):
+            logits["test"] = predict_logits(network, test, np.arange(len(test)))
+        return logits
+
+    def _score(self, trained: Trained, steps: int) -> Success:
+        logits, labels = trained.logits["validation"], self._labels[trained.validation_indices]
+        return Success(
+            FITNESS_METRICS[self._settings.metric](logits, labels),
+            accuracy(logits, labels),
+            steps,
+            trained.graph.cost(),
+            hashlib.sha256(logits.tobytes()).hexdigest()[:16],
+        )
+
+    def _scoring_seconds(self, network: Network, data: TrainingData) -> float:
+        """How long the logits will take, from the quickest of a few batches."""
+        sample, timings = data.validation[: batch_size(network, self._device)], []
+        for _ in range(3):
+            began = time.perf_counter()
+            predict_logits(network, data.source, sample)
+            timings.append(time.perf_counter() - began)
+        return 1.1 * min(timings) / len(sample) * (len(data.validation) + len(self._sources.get("test", ())))
