@@ -1,0 +1,69 @@
+"""The next genome: a founder at first, then a child, and never one that has been tried."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from random import Random
+
+from menndl.errors import MenndlError
+from menndl.evolution.population import Individual, Population
+from menndl.genome.expression import describe
+from menndl.genome.genes import Genome
+from menndl.genome.sampling import random_genome
+from menndl.genome.space import Problem
+from menndl.genome.variation import vary
+
+_CROSSOVER_CHANCE = 0.3
+_ATTEMPTS = 100
+
+
+@dataclass(frozen=True)
+class Offspring:
+    genome: Genome
+    parents: tuple[str, ...] = ()
+    layer_map: dict[int, int] = field(default_factory=dict)
+
+
+class Breeder:
+    """Ask with `propose`, say what was really started with `born`, and tell with `report`."""
+
+    def __init__(self, problem: Problem, size: int, workers: int, founders: Iterator[Genome | None]) -> None:
+        """`founders` gives a genome, or None for a random one."""
+        self._problem, self._size, self._founders = problem, size, founders
+        self._population = Population(size, workers)
+        self._tried: set[str] = set()
+        self.births = 0
+
+    def propose(self, rng: Random) -> Offspring | None:
+        """None if the space seems to hold nothing new."""
+        refusal: MenndlError | None = None
+        for attempt in range(_ATTEMPTS):
+            try:
+                offspring = self._attempt(attempt, rng)
+            except MenndlError as error:
+                # This genome cannot shrink to the limits. Another may.
+                refusal = error
+                continue
+            if describe(offspring.genome) not in self._tried:
+                return offspring
+        if refusal and not self._tried:
+            raise refusal
+        return None
+
+    def _attempt(self, attempt: int, rng: Random) -> Offspring:
+        if self.births < self._size or self._population.best is None:
+            return Offspring(next(self._founders, None) or random_genome(self._problem, rng))
+        first = self._population.choose(rng)
+        second = self._population.choose(rng) if rng.random() < _CROSSOVER_CHANCE else first
+        parents = [first] if second is first else [first, second]
+        # The longer only old genomes come up, the further afield it looks.
+        mutations = rng.choice((1, 2, 2, 3)) + attempt // 10
+        child = vary([parent.genome for parent in parents], mutations, self._problem, rng)
+        return Offspring(child.genome, tuple(parent.id for parent in parents), child.layer_map)
+
+    def born(self, network_id: str, genome: Genome) -> None:
+        self._population.born(Individual(network_id, genome))
+        self._tried.add(describe(genome))
+        self.births += 1
+
+    def report(self, network_id: str, fitness: float | None) -> None:
+        self._population.report(network_id, fitness)

@@ -1,0 +1,149 @@
+"""The real master loop and search, on simulated workers and a simulated clock."""
+
+import heapq
+import statistics
+from pathlib import Path
+from random import Random
+
+import pytest
+from helpers import RELU, conv, genome_of
+
+from menndl import MenndlError
+from menndl.evolution.master import Master
+from menndl.evolution.plan import Clocked, make_plan
+from menndl.evolution.population import Individual, Population
+from menndl.evolution.search import Search
+from menndl.genome.expression import describe
+from menndl.genome.space import Problem, SearchSpace
+from menndl.graph.graph import Cost
+from menndl.settings import Settings
+from menndl.store.history import History
+from menndl.store.journal import Began, Budget
+from menndl.trial import Failure, Speed, Success, Trial
+
+CORE = Speed(2e-4, 3e-11)
+
+
+class SimulatedWorkers:
+    def __init__(self, slots, fitness, duration):
+        self.slots, self._fitness, self._duration = slots, fitness, duration
+        self.now, self._running = 0.0, []
+
+    def send(self, slot, task):
+        candidate = task.candidate
+        seconds, fitness = self._duration(candidate), self._fitness(candidate.genome)
+        outcome = Failure("broken") if fitness is None else Success(fitness, fitness, 1, Cost(1, 1, 1), "")
+        heapq.heappush(self._running, (self.now + seconds, slot, Trial(candidate.id, "", "", seconds, outcome)))
+
+    def receive(self, timeout):
+        self.now, slot, trial = heapq.heappop(self._running)
+        return [(slot, trial)]
+
+
+def simulate(networks, fitness, duration=lambda candidate: 1, slots=4, history=None, seconds=None, **chosen):
+    settings = Settings(**{"seed": 0, "protocol": "paper", **chosen})
+    problem, history = Problem((1, 8, 8), 10, settings.searched_space()), history or History()
+    workers = SimulatedWorkers(slots, fitness, duration)
+    history.apply(Began(0, "search", Budget(), slots, "", 0))
+    plan = make_plan(settings, problem, 1000, slots, 0, networks, seconds and Clocked(seconds, CORE))
+    search = Search(settings, problem, plan, history, networks, slots)
+    Master(Path(), workers, history.apply, lambda: workers.now).work_through(search, seconds)
+    return history
+
+
+def near_six_layers(genome):
+    return -abs(genome.depth - 6) + (genome.training.optimiser == "adamw") + (genome.readout == "max")
+
+
+def test_evolution_climbs():
+    history = simulate(200, near_six_layers, population=20)
+    fitnesses = [success.fitness for _, success in history.trained()]
+    assert max(fitnesses) == 2
+    assert statistics.mean(fitnesses[-50:]) > statistics.mean(fitnesses[:20]) + 1.5
+    assert {len(candidate.parents) for candidate in history.candidates.values()} == {0, 1, 2}
+    assert max(candidate.generation for candidate in history.candidates.values()) == 9
+
+
+def test_no_genome_is_tried_twice_even_across_a_resume():
+    history = simulate(150, near_six_layers, history=simulate(75, near_six_layers))
+    assert len({describe(candidate.genome) for candidate in history.candidates.values()}) == 150
+
+
+def test_no_worker_waits_for_a_slow_one():
+    history = simulate(41, near_six_layers, lambda candidate: 40 if candidate.id.endswith("000000") else 1, slots=2)
+    assert history.sessions[0].seconds == 40
+
+
+def test_failures_never_rank_and_do_not_count_towards_the_budget():
+    history = simulate(60, lambda genome: None if genome.readout == "flatten" else -5.0, slots=1)
+    failed = {trial.id for trial, _ in history.failures()}
+    assert failed
+    assert len(list(history.trained())) == 60
+    assert history.best()[0].id not in failed
+    assert not failed & {parent for candidate in history.candidates.values() for parent in candidate.parents}
+
+
+def test_a_search_in_which_everything_fails_stops_with_the_cause():
+    with pytest.raises(MenndlError, match=r"in a row.*broken"):
+        simulate(1000, lambda genome: None)
+
+
+def test_a_used_up_space_ends_the_search():
+    single = {"kernel": [3], "stride": [1], "readout": ["mean"], "optimiser": ["sgd"], "learning_rate": [1]}
+    space = SearchSpace(
+        layers=[], max_convolutions=1, channels=[8, 16], weight_decay=[0], label_smoothing=[0], **single
+    )
+    assert len(simulate(10, near_six_layers, space=space).trials) == 2
+
+
+def share_of_slow_lineage(seed, workers=16):
+    """Two lineages of equal fitness, one ten times slower than the other."""
+    rng, population, running, born = Random(seed), Population(20, workers), [], []
+    slow, fast = genome_of(conv(8), RELU, conv(8)), genome_of(conv(8))
+    now = 0.0
+    for birth in range(400):
+        if len(running) == workers:
+            now, finished = heapq.heappop(running)
+            population.report(finished, rng.random())
+        genome = (slow, fast)[birth % 2] if birth < 48 else population.choose(rng).genome
+        population.born(Individual(str(birth), genome))
+        heapq.heappush(running, (now + rng.uniform(0.8, 1.2) * (10 if genome is slow else 1), str(birth)))
+        born.append(genome is slow)
+    return statistics.mean(born[-100:])
+
+
+def test_quick_networks_do_not_take_over_by_returning_first():
+    assert 0.38 < statistics.mean(map(share_of_slow_lineage, range(150))) < 0.62
+
+
+def test_the_paper_protocol_keeps_to_the_slides():
+    candidates = simulate(150, near_six_layers, inherit=True).candidates.values()
+    assert {(each.genome.training.batch_size, each.genome.training.shift) for each in candidates} == {(64, 0)}
+    assert not any(each.genome.training.flip or each.start for each in candidates)
+    assert sum(each.generation == 0 for each in candidates) == 45
+
+
+def test_augment_none_rules_out_shifts_and_flips():
+    candidates = simulate(40, near_six_layers, protocol="fast", augment="none").candidates.values()
+    assert {(each.genome.training.shift, each.genome.training.flip) for each in candidates} == {(0, False)}
+
+
+@pytest.mark.parametrize("seconds", [5, 100, 3000])
+def test_timed_trainings_fill_the_budget_and_end_on_it(seconds):
+    history = simulate(None, near_six_layers, lambda each: each.schedule.seconds, seconds=seconds, protocol="fast")
+    session = history.sessions[0]
+    assert session.seconds == pytest.approx(seconds)
+    assert session.busy_seconds == pytest.approx(4 * seconds)
+
+
+def test_more_time_buys_more_and_larger_networks_and_more_workers_a_wider_search():
+    problem = Problem((3, 32, 32), 10, SearchSpace())
+
+    def plan(seconds, workers):
+        return make_plan(Settings(), problem, 45_000, workers, 0, None, Clocked(seconds, CORE))
+
+    short, long, wide = plan(300, 2), plan(30_000, 2), plan(300, 1000)
+    assert short.networks <= 4 < long.networks
+    assert short.macs < long.macs
+    assert short.epochs < long.epochs
+    assert wide.networks >= 1000
