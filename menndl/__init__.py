@@ -1,0 +1,23 @@
+"""Labelled images and a compute budget in, an ensemble of evolved CNNs out.
+
+The names in `__all__` are the public interface. Everything in the submodules may change.
+"""
+
+from ensemble.evaluation import EnsembleReport
+from menndl.api.commands import ensemble, fit, retrain, search, status
+from menndl.api.status import RunStatus
+from menndl.errors import MenndlError
+from menndl.model import Model, load_model
+
+__all__ = [
+    "EnsembleReport",
+    "MenndlError",
+    "Model",
+    "RunStatus",
+    "ensemble",
+    "fit",
+    "load_model",
+    "retrain",
+    "search",
+    "status",
+]

@@ -1,0 +1,3 @@
+from menndl.cli.app import main
+
+main()

@@ -1,0 +1,135 @@
+"""One typed function for each command. Under MPI, call `fit`, `search` and `retrain` on every rank."""
+
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from time import time as now
+from typing import Literal, TypeVar
+
+from ensemble.evaluation import EnsembleReport
+from menndl.api.ensembling import build_ensemble
+from menndl.api.retraining import run_retraining
+from menndl.api.searching import SearchRequest, run_search
+from menndl.api.status import RunStatus, read_status
+from menndl.durations import Duration, to_seconds
+from menndl.errors import require_positive, user_errors
+from menndl.progress import Reporter
+from menndl.runtime.launch import launch
+from menndl.runtime.slots import Hardware
+from menndl.settings import Augment, Protocol
+from menndl.store.journal import Budget
+from menndl.store.run import Run
+from menndl.tasks import Workers
+
+PathName = str | os.PathLike[str]
+Method = Literal["top-k", "top1x", "greedy"]
+Combine = Literal["softmax", "vote", "logits"]
+Result = TypeVar("Result")
+
+
+def fit(
+    data: PathName,
+    out: PathName,
+    *,
+    time: Duration | None = None,
+    networks: int | None = None,
+    workers: int | None = None,
+    seed: int | None = None,
+    protocol: Protocol | None = None,
+    augment: Augment | None = None,
+    device: str = "auto",
+    config: PathName | None = None,
+    debug: bool = False,
+    quiet: bool = False,
+) -> EnsembleReport:
+    """Search, choose an ensemble and write `model.h5` in `out`, all within `time`."""
+    request = _request(data, out, time, networks, config, seed=seed, protocol=protocol, augment=augment)
+    hardware, run = Hardware(workers, device, debug, useful=networks), request.run
+    return _search_then(lambda: build_ensemble([run], None, None, "softmax", run.model), request, hardware, quiet)
+
+
+def search(
+    data: PathName,
+    out: PathName,
+    *,
+    time: Duration | None = None,
+    networks: int | None = None,
+    workers: int | None = None,
+    seed: int | None = None,
+    protocol: Protocol | None = None,
+    augment: Augment | None = None,
+    device: str = "auto",
+    config: PathName | None = None,
+    debug: bool = False,
+    quiet: bool = False,
+) -> RunStatus:
+    """Evolve networks into `out`. Called again it resumes, and with a larger budget it extends."""
+    request = _request(data, out, time, networks, config, seed=seed, protocol=protocol, augment=augment)
+    hardware = Hardware(workers, device, debug, useful=networks)
+    return _search_then(lambda: read_status(request.run), request, hardware, quiet)
+
+
+@user_errors()
+def status(run: PathName) -> RunStatus:
+    """The progress of a live or finished run."""
+    return read_status(Run(_path(run)))
+
+
+def retrain(
+    runs: PathName | Sequence[PathName],
+    *,
+    copies: int = 8,
+    workers: int | None = None,
+    device: str = "auto",
+    debug: bool = False,
+    quiet: bool = False,
+) -> list[str]:
+    """Train the best genome afresh until it has this many copies, and return their ids."""
+    require_positive(copies, "--copies")
+
+    @user_errors()
+    def job(pool: Workers) -> list[str]:
+        return run_retraining(_runs(runs), copies, pool, Reporter(quiet))
+
+    return launch(job, Hardware(workers, device, debug, useful=copies))
+
+
+@user_errors()
+def ensemble(
+    runs: PathName | Sequence[PathName],
+    *,
+    method: Method = "top-k",
+    k: int | None = None,
+    combine: Combine = "softmax",
+    out: PathName | None = None,
+) -> EnsembleReport:
+    """Choose and measure an ensemble from stored logits, and save it as a model if `out` is given.
+
+    `k` is 8 by default, or as many as there are.
+    """
+    return build_ensemble(_runs(runs), method, k, combine, None if out is None else _path(out))
+
+
+def _search_then(finish: Callable[[], Result], request: SearchRequest, hardware: Hardware, quiet: bool) -> Result:
+    @user_errors()
+    def job(workers: Workers) -> Result:
+        run_search(request, workers, Reporter(quiet))
+        return finish()
+
+    return launch(job, hardware)
+
+
+def _request(
+    data: PathName, out: PathName, time: Duration | None, networks: int | None, config: PathName | None, **flags: object
+) -> SearchRequest:
+    require_positive(networks, "--networks")
+    budget = Budget(None if time is None else to_seconds(time), networks)
+    return SearchRequest(_path(data), Run(_path(out)), budget, None if config is None else _path(config), flags, now())
+
+
+def _path(name: PathName) -> Path:
+    return Path(name).expanduser()
+
+
+def _runs(names: PathName | Sequence[PathName]) -> list[Run]:
+    return [Run(_path(name)) for name in ([names] if isinstance(names, str | os.PathLike) else names)]

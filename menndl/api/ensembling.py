@@ -1,0 +1,34 @@
+"""Choose an ensemble from stored runs, measure it, and save it as a model."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from ensemble.combination import COMBINERS
+from ensemble.evaluation import EnsembleReport, evaluate
+from ensemble.selection import SELECTORS
+from menndl.errors import look_up, require_positive
+from menndl.store.model_file import Mixture, require_replaceable, write_model
+from menndl.store.pooling import load_pool
+from menndl.store.run import Run
+
+DEFAULT_MEMBERS = 8
+
+
+def build_ensemble(
+    runs: Sequence[Run], method: str | None, k: int | None, combine: str, out: Path | None
+) -> EnsembleReport:
+    """With no `method`, the best one that the pool allows."""
+    require_positive(k, "-k")
+    look_up(COMBINERS, combine, "way to combine")
+    if out:
+        require_replaceable(out)
+    pool = load_pool(runs)
+    method = method or ("top-k" if pool.validation_labels is None else "greedy")
+    ranking = pool.ranking()
+    available = len(pool.copies_of(ranking[0]) if method == "top1x" else ranking)
+    chosen = look_up(SELECTORS, method, "method")(pool, k or min(DEFAULT_MEMBERS, available) or DEFAULT_MEMBERS)
+    report = evaluate(pool, chosen, combine)
+    if out:
+        files = [Path(member.source) for member in chosen.members]
+        write_model(out, files, Mixture(chosen.weights, combine, report.temperature))
+    return report

@@ -1,0 +1,98 @@
+"""The progress of a live or finished run, from its journal."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from menndl.genome.expression import describe
+from menndl.store.history import History, load_history
+from menndl.store.run import Run
+from menndl.trial import Candidate, Success
+
+State = Literal["running", "finished", "stopped"]
+_LATEST_FAILURES = 20
+
+
+@dataclass(frozen=True)
+class BestNetwork:
+    id: str
+    fitness: float
+    validation_accuracy: float
+    description: str
+    parameters: int
+    macs: int
+    file: str
+
+
+@dataclass(frozen=True)
+class FailedNetwork:
+    id: str
+    cause: str
+    host: str
+    description: str
+    traceback: str
+
+
+@dataclass(frozen=True)
+class RunStatus:
+    """`trained`, `generations`, `seconds` and `utilisation` are of the search; retrained `copies` count apart.
+
+    `utilisation` is the workers' time on candidates over all their time, start-up included.
+    """
+
+    state: State
+    protocol: str
+    seed: int
+    trained: int
+    copies: int
+    failed: int
+    running: int
+    generations: int
+    seconds: float
+    utilisation: float
+    best: BestNetwork | None
+    failures: list[FailedNetwork]
+
+
+def read_status(run: Run) -> RunStatus:
+    settings, history = run.read_settings(), load_history(run)
+    trained, failures, best = list(history.trained("search")), history.failures(), history.best()
+    searches, state = history.searches(), _state(history)
+    available = sum(each.seconds * each.began.slots for each in searches)
+    return RunStatus(
+        state=state,
+        protocol=settings.protocol,
+        seed=settings.seed,
+        trained=len(trained),
+        copies=sum(1 for _ in history.trained("retrain")),
+        failed=len(failures),
+        running=len(history.sessions[-1].running_since) if state == "running" else 0,
+        generations=max((candidate.generation + 1 for candidate, _ in trained), default=0),
+        seconds=sum(each.seconds for each in searches),
+        utilisation=min(1.0, sum(each.busy_seconds for each in searches) / available) if available > 0 else 0.0,
+        best=_best_network(run, *best) if best else None,
+        failures=[
+            FailedNetwork(
+                trial.id, failure.cause, trial.host, describe(history.candidates[trial.id].genome), failure.traceback
+            )
+            for trial, failure in failures[-_LATEST_FAILURES:]
+        ],
+    )
+
+
+def _state(history: History) -> State:
+    last = next(reversed(history.sessions), None)
+    if last and last.is_live():
+        return "running"
+    return "finished" if last and last.ended and last.ended.complete else "stopped"
+
+
+def _best_network(run: Run, candidate: Candidate, success: Success) -> BestNetwork:
+    return BestNetwork(
+        candidate.id,
+        success.fitness,
+        success.validation_accuracy,
+        describe(candidate.genome),
+        success.cost.parameters,
+        success.cost.macs,
+        str(run.network(candidate.id)),
+    )

@@ -1,0 +1,130 @@
+"""Each command calls the function of the same name, and prints its result."""
+
+import json
+import sys
+from collections.abc import Callable
+from dataclasses import asdict
+from importlib import metadata
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from menndl.api import commands
+from menndl.cli import options
+from menndl.cli.summaries import ensemble_summary, status_summary
+from menndl.errors import MenndlError
+from menndl.runtime.launch import is_master
+
+_USER_ERROR_STATUS = 2
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"menndl {metadata.version('menndl')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _menndl(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Labelled images and a compute budget in, an ensemble of evolved CNNs out."""
+
+
+def _show(as_json: bool, fields: dict[str, Any], summary: str) -> None:
+    if is_master():
+        print(json.dumps(fields) if as_json else summary, flush=True)
+
+
+def _searching_command(function: Callable[..., Any], summarise: Callable[[Any, Path], str]) -> Callable[..., None]:
+    def command(
+        data: options.Data,
+        out: options.Out,
+        time: options.Time = None,
+        networks: options.Networks = None,
+        workers: options.Workers = None,
+        seed: options.Seed = None,
+        protocol: options.Protocol = None,
+        augment: options.Augment = None,
+        device: options.Device = "auto",
+        config: options.Config = None,
+        debug: options.Debug = False,
+        quiet: options.Quiet = False,
+        as_json: options.Json = False,
+    ) -> None:
+        result = function(
+            data,
+            out,
+            time=time,
+            networks=networks,
+            workers=workers,
+            seed=seed,
+            protocol=protocol,
+            augment=augment,
+            device=device,
+            config=config,
+            debug=debug,
+            quiet=quiet,
+        )
+        _show(as_json, asdict(result), summarise(result, out))
+
+    return command
+
+
+app.command("fit", help="Search, choose an ensemble and write RUN/model.h5, all within the time.")(
+    _searching_command(commands.fit, lambda report, out: f"{ensemble_summary(report)}\nThe model is {out / 'model.h5'}")
+)
+app.command("search", help="Evolve networks, and keep every one.")(
+    _searching_command(commands.search, lambda status, out: status_summary(status))
+)
+
+
+@app.command()
+def status(run: options.RunFolder, as_json: options.Json = False) -> None:
+    """Show the progress of a live or finished run."""
+    result = commands.status(run)
+    _show(as_json, asdict(result), status_summary(result))
+
+
+@app.command()
+def retrain(
+    runs: options.RunFolders,
+    copies: Annotated[int, typer.Option(help="How many copies there should be in all.")] = 8,
+    workers: options.Workers = None,
+    device: options.Device = "auto",
+    debug: options.Debug = False,
+    quiet: options.Quiet = False,
+    as_json: options.Json = False,
+) -> None:
+    """Train the best genome afresh, in parallel, and store the copies."""
+    ids = commands.retrain(runs, copies=copies, workers=workers, device=device, debug=debug, quiet=quiet)
+    _show(as_json, {"copies": ids}, f"Copies: {' '.join(ids)}")
+
+
+@app.command()
+def ensemble(
+    runs: options.RunFolders,
+    method: Annotated[commands.Method, typer.Option(help="How to choose the members.")] = "top-k",
+    k: Annotated[int | None, typer.Option("-k", help="Members. By default 8, or as many as there are.")] = None,
+    combine: Annotated[commands.Combine, typer.Option(help="Mean softmax, majority vote or mean logits.")] = "softmax",
+    out: Annotated[Path | None, typer.Option(metavar="MODEL.h5", help="Also save the ensemble as a model.")] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Choose and measure an ensemble, offline, from stored logits."""
+    report = commands.ensemble(runs, method=method, k=k, combine=combine, out=out)
+    _show(as_json, asdict(report), ensemble_summary(report))
+
+
+def main() -> None:
+    speaks = True
+    try:
+        # Joining first means that no rank can exit, and so end the job, before the master has said why.
+        speaks = is_master()
+        app(prog_name="menndl")
+    except MenndlError as error:
+        if speaks:
+            print(f"Error: {error}", file=sys.stderr, flush=True)
+        sys.exit(_USER_ERROR_STATUS)

@@ -1,0 +1,29 @@
+"""The arguments and flags that commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from menndl import settings
+
+Data = Annotated[
+    Path,
+    Argument(metavar="DATA", help="A .npz file, class folders, IDX files, CIFAR-10's binary batches, or `digits`."),
+]
+RunFolder = Annotated[Path, Argument(metavar="RUN", help="A run's folder.")]
+RunFolders = Annotated[list[Path], Argument(metavar="RUN...", help="One or more runs on the same data.")]
+Out = Annotated[Path, Option(metavar="RUN", help="The run's folder. Use it again to resume or extend.")]
+Time = Annotated[str | None, Option(help="Wall time, in total across restarts: 90s, 10m, 1h30m or 02:00:00.")]
+Networks = Annotated[int | None, Option(help="Networks to train, in total across restarts. 12 if no budget is given.")]
+Workers = Annotated[
+    int | None, Option(help="Trainers for each rank. By default one to a GPU, or one to a core up to 8.")
+]
+Seed = Annotated[int | None, Option(help="By default a random one, which is printed and stored.")]
+Protocol = Annotated[settings.Protocol | None, Option(help="`fast` by default; `paper` follows the MENNDL slides.")]
+Augment = Annotated[settings.Augment | None, Option(help="`auto` by default: shifts and flips where they help.")]
+Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]
+Config = Annotated[Path | None, Option(metavar="FILE.toml", help="Settings, and the limits of the search space.")]
+Debug = Annotated[bool, Option("--debug", help="Train in this process, and let exceptions through.")]
+Quiet = Annotated[bool, Option("--quiet", help="Print no progress.")]
+Json = Annotated[bool, Option("--json", help="Print one JSON object on stdout.")]

@@ -1,0 +1,60 @@
+"""Progress on stderr: a bar on a terminal, plain lines in a batch log."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+
+from menndl.durations import readable
+from menndl.genome.expression import describe
+from menndl.store.journal import Budget, Dispatched, Event, Reported
+from menndl.trial import Failure, Success
+
+
+class Reporter:
+    def __init__(self, quiet: bool) -> None:
+        self._console = Console(stderr=True, quiet=quiet, markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self._bar = Progress(
+            TextColumn("{task.description}"),
+            BarColumn(),
+            TimeElapsedColumn(),
+            console=self._console,
+            transient=True,
+            refresh_per_second=1,
+            disable=not self._console.is_terminal,
+        )
+        self._task = self._bar.add_task("starting", total=1)
+        self._budget, self._began, self._trained = Budget(), 0.0, 0
+
+    def say(self, line: str) -> None:
+        self._console.print(line)
+
+    @contextmanager
+    def tracking(self, budget: Budget, began: float, trained: int) -> Iterator[None]:
+        """`began` is when the budget's clock would have started, had the run never stopped."""
+        self._budget, self._began, self._trained = budget, began, trained
+        if self._console.is_terminal:
+            with self._bar:
+                yield
+        else:
+            yield
+
+    def observe(self, event: Event) -> None:
+        elapsed = event.at - self._began
+        if isinstance(event, Dispatched):
+            self.say(f"{readable(elapsed):>7} {event.candidate.id} starts: {describe(event.candidate.genome)}")
+        elif isinstance(event, Reported):
+            trial = event.trial
+            self._trained += isinstance(trial.outcome, Success)
+            where = f"{readable(trial.seconds)} on {trial.host}"
+            self.say(f"{readable(elapsed):>7} {trial.id} {_verdict(trial.outcome)} ({where})")
+        limits = ((elapsed, self._budget.seconds), (self._trained, self._budget.networks))
+        done = max((used / limit for used, limit in limits if limit), default=0)
+        self._bar.update(self._task, completed=min(done, 0.999), description=f"{self._trained} trained")
+
+
+def _verdict(outcome: Success | Failure) -> str:
+    if isinstance(outcome, Failure):
+        return f"failed: {outcome.cause}"
+    return f"reached {outcome.validation_accuracy:.2%} on validation in {outcome.cumulative_steps:,} steps"

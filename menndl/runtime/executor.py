@@ -1,0 +1,40 @@
+"""Carry out tasks on one slot, turning whatever goes wrong into a reply."""
+
+import time
+import traceback
+
+import torch
+
+from menndl.runtime.replies import failed
+from menndl.runtime.slots import Slot
+from menndl.store.run import Run
+from menndl.tasks import Probe, Reply, Task
+from menndl.training.probe import measure_speed
+from menndl.training.trainer import DivergedError
+from menndl.training.workbench import Workbench
+from menndl.trial import Failure
+
+
+class Executor:
+    def __init__(self, slot: Slot) -> None:
+        self._slot, self._device = slot, torch.device(slot.device)
+        self._bench: Workbench | None = None
+        torch.set_num_threads(slot.threads)
+        if self._device.type == "cuda":
+            torch.cuda.set_device(self._device)
+
+    def execute(self, task: Task, sent_at: float, catch: type[Exception] = Exception) -> Reply:
+        """`sent_at` is on this host's clock: the task may have waited while this process started."""
+        began = time.time()
+        try:
+            if self._bench is None or self._bench.run.folder != task.run:
+                self._bench = Workbench(Run(task.run), self._device)
+            if isinstance(task, Probe):
+                return measure_speed(self._bench, task.small, task.large)
+            deadline = None if task.time_left is None else sent_at + task.time_left
+            return self._bench.train_and_store(task.candidate, began, deadline)
+        except DivergedError as error:
+            failure = Failure(f"diverged: {error}")
+        except catch as error:
+            failure = Failure(f"{type(error).__name__}: {error}", traceback.format_exc())
+        return failed(task, self._slot, time.time() - began, failure)

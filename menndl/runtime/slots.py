@@ -1,0 +1,95 @@
+"""Share a node's cores and GPUs among its ranks, and a rank's among its workers."""
+
+import os
+import re
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import joblib
+
+from menndl.errors import MenndlError, require_positive
+
+# Beyond this, more threads to a network serve better than more networks, and cost less memory.
+_MOST_DEFAULT_CPU_WORKERS = 8
+
+
+@dataclass(frozen=True)
+class Slot:
+    device: str
+    threads: int
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """What the user asked for. `workers` is for each rank; `useful` is how many the whole job has work for."""
+
+    workers: int | None = None
+    device: str = "auto"
+    debug: bool = False
+    useful: int | None = None
+
+
+@dataclass(frozen=True)
+class Allocation:
+    """What one rank may use. `usable_cores` is below the size of the mask under a container's quota."""
+
+    mask: frozenset[int]
+    usable_cores: int
+    cores_per_task: int | None
+    gpus: int
+    visible_gpus: str | None
+
+
+def find_allocation(hardware: Hardware) -> Allocation:
+    mask = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
+    per_task = os.environ.get("SLURM_CPUS_PER_TASK", "")
+    gpus = 0
+    if hardware.device != "cpu":
+        import torch
+
+        gpus = torch.cuda.device_count()
+    return Allocation(
+        frozenset(mask),
+        joblib.cpu_count(),
+        int(per_task) if per_task.isdigit() else None,
+        gpus,
+        os.environ.get("CUDA_VISIBLE_DEVICES"),
+    )
+
+
+def share_out(hardware: Hardware, node: Sequence[Allocation], position: int) -> list[Slot]:
+    """The slots of the rank at `position` among the ranks of a node."""
+    cores, devices = _cores(node, position), _devices(hardware.device, node, position)
+    require_positive(hardware.workers, "--workers")
+    usual = min(cores, _MOST_DEFAULT_CPU_WORKERS) if devices == ["cpu"] else len(devices)
+    count = 1 if hardware.debug else min(hardware.workers or usual, hardware.useful or sys.maxsize)
+    return [
+        Slot(devices[slot % len(devices)], max(1, cores // count + (slot < cores % count))) for slot in range(count)
+    ]
+
+
+def _cores(node: Sequence[Allocation], position: int) -> int:
+    own = node[position]
+    share = sum(1 / sum(core in rank.mask for rank in node) for core in own.mask)
+    cores = int(share * min(1, own.usable_cores / len(own.mask)) + 1e-6)
+    return max(1, min(cores, own.cores_per_task or cores))
+
+
+def _devices(wanted: str, node: Sequence[Allocation], position: int) -> list[str]:
+    own = node[position]
+    if wanted == "cpu" or (wanted == "auto" and not own.gpus):
+        return ["cpu"]
+    match = re.fullmatch(r"auto|cuda(?::([0-9]+))?", wanted)
+    if not match:
+        raise MenndlError(f"Unknown device {wanted!r}. Choose from: auto, cpu, cuda, cuda:N.")
+    if int(match[1] or 0) >= own.gpus:
+        raise MenndlError(
+            f"--device is {wanted}, but torch sees {own.gpus} GPU(s) here. "
+            "Check the job's GPU request and that torch is a CUDA build, or use --device cpu."
+        )
+    if match[1]:
+        return [f"cuda:{int(match[1])}"]
+    peers = [rank for rank, other in enumerate(node) if other.visible_gpus == own.visible_gpus]
+    turn = peers.index(position)
+    return [f"cuda:{gpu}" for gpu in range(turn, own.gpus, len(peers)) or [turn % own.gpus]]

@@ -1,0 +1,78 @@
+"""The only module that imports MPI, and only under a launcher: a worker that imported it would hang the job."""
+
+import os
+from functools import cache
+from typing import Any, TypeVar
+
+from menndl.errors import MenndlError
+
+Value = TypeVar("Value")
+
+# Not SLURM_NTASKS: a batch script has that, and may well run one plain process.
+_SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
+# Set by launchers that give no size, such as jsrun and Cray's PALS.
+_RANK_VARIABLES = ("PMIX_RANK", "PALS_RANKID")
+_INSTALL = "Load the cluster's MPI module, or on a laptop run `pip install 'menndl[mpich]'`."
+
+
+class World:
+    """Messages between ranks that never block: a blocking `recv` spins a core, and `send` waits for its receiver."""
+
+    def __init__(self, mpi: Any) -> None:
+        self._mpi = mpi
+        # Our own communicator, so that a program which calls us can use MPI too.
+        self._comm = mpi.COMM_WORLD.Dup()
+        self._sending: list[Any] = []
+        self.rank: int = self._comm.rank
+        self.size: int = self._comm.size
+
+    def gather(self, value: Value) -> list[Value]:
+        return self._comm.allgather(value)
+
+    def gather_on_node(self, value: Value) -> tuple[list[Value], int]:
+        """The values of this node's ranks, and this rank's position among them."""
+        node = self._comm.Split_type(self._mpi.COMM_TYPE_SHARED)
+        gathered = node.allgather(value), node.rank
+        node.Free()
+        return gathered
+
+    def send(self, rank: int, message: object) -> None:
+        self._sending.append(self._comm.isend(message, rank))
+
+    def poll(self) -> list[tuple[int, Any]]:
+        self._sending = [request for request in self._sending if not request.Test()]
+        status, messages = self._mpi.Status(), []
+        # The first probe may only drive progress. Probing also gives the size, without which `irecv` truncates.
+        while found := self._comm.improbe(status=status) or self._comm.improbe(status=status):
+            messages.append((status.source, found.recv()))
+        return messages
+
+    def flush(self) -> None:
+        self._mpi.Request.Waitall(self._sending)
+        self._sending.clear()
+
+    def abort(self, status: int) -> None:
+        self._mpi.COMM_WORLD.Abort(status)
+
+
+@cache
+def join_world() -> World | None:
+    """None if this is the job's only rank."""
+    sizes = {name: int(os.environ[name]) for name in _SIZE_VARIABLES if os.environ.get(name, "").isdigit()}
+    larger = [name for name, size in sizes.items() if size > 1]
+    if not larger and (sizes or not os.environ.keys() & _RANK_VARIABLES):
+        return None
+    try:
+        from mpi4py import MPI
+    except (ImportError, RuntimeError) as error:
+        cause = str(error).partition("\n")[0]
+        raise MenndlError(f"An MPI launcher started this, but mpi4py cannot load MPI ({cause}). {_INSTALL}") from None
+    if MPI.COMM_WORLD.size > 1:
+        return World(MPI)
+    if larger:
+        raise MenndlError(
+            f"Wrong launcher: {larger[0]} says that {sizes[larger[0]]} ranks were started, but this one is alone in "
+            f"its MPI world, so each would run a search of its own. mpi4py uses {MPI.get_vendor()[0]}. Use that "
+            "library's own mpiexec, or `srun --mpi=pmi2` for MPICH and `srun --mpi=pmix` for Open MPI."
+        )
+    return None

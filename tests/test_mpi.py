@@ -1,0 +1,102 @@
+"""Real MPI ranks."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import h5py
+import numpy as np
+from helpers import BIN, command, command_json, stored
+
+
+def mpiexec(ranks):
+    launcher = shutil.which("mpiexec", path=os.pathsep.join([str(BIN), os.environ["PATH"]]))
+    assert launcher, "no mpiexec: install the mpich extra"
+    return [launcher, "-n", str(ranks)]
+
+
+def on_ranks(ranks, script, tmp_path):
+    (tmp_path / "script.py").write_text(script)
+    line = [*mpiexec(ranks), sys.executable, tmp_path / "script.py"]
+    return subprocess.run(line, capture_output=True, text=True, timeout=120, cwd=tmp_path)
+
+
+def test_a_search_on_two_ranks_and_a_reader_with_only_h5py_and_numpy(digits_file, tmp_path):
+    status = command_json("search", digits_file, "--out", tmp_path, "--networks", 12, "--seed", 0, launcher=mpiexec(2))
+    networks = stored(tmp_path)
+    assert status["trained"] == len(networks) == 12
+    assert len({each["description"].count("conv") for each in networks.values()}) >= 3
+
+    report = command_json("ensemble", tmp_path, "--method", "top-k", "-k", 4)
+    top = sorted(networks.values(), key=lambda each: (-each["fitness"], each["id"]))[:4]
+    assert report["members"] == [each["id"] for each in top]
+    with h5py.File(tmp_path / "data.h5") as data:
+        labels = data["labels/test"][:]
+    exponentials = np.exp([each["test"] for each in top])
+    probabilities = exponentials / exponentials.sum(axis=2, keepdims=True)
+    predictions = probabilities.argmax(axis=2)
+    assert report["test_accuracy"] == (probabilities.mean(axis=0).argmax(axis=1) == labels).mean() > 0.93
+    assert np.isclose(report["diversity"], np.mean([a != b for a in predictions for b in predictions]))
+
+
+def test_rank_0_trains_too_and_every_rank_gets_the_result(digits_file, quick_config, tmp_path):
+    script = f"""
+import menndl
+report = menndl.fit({str(digits_file)!r}, "run", networks=3, workers=1, device="cpu", config={str(quick_config)!r})
+print(len(menndl.retrain("run", copies=2, device="cpu")), end="")
+assert report.test_accuracy > 0.5
+"""
+    done = on_ranks(3, script, tmp_path)
+    assert (done.returncode, done.stdout) == (0, "222"), done.stderr
+    events = [json.loads(line)["event"] for line in (tmp_path / "run" / "journal.jsonl").read_text().splitlines()]
+    assert [event for event in events if event != "heartbeat"][:5] == ["began", *["dispatched"] * 3, "reported"]
+
+
+def test_large_messages_arrive_whole_and_an_idle_rank_sleeps(tmp_path):
+    script = """
+import time
+from menndl.runtime.launch import launch
+from menndl.runtime.slots import Hardware
+from menndl.runtime.world import join_world
+
+def job(workers):
+    time.sleep(3)
+    return bytes(range(256)) * 200_000
+
+join_world()
+began = time.process_time()
+assert launch(job, Hardware(workers=1, device="cpu")) == bytes(range(256)) * 200_000
+if join_world().rank == 1:
+    print(time.process_time() - began)
+"""
+    done = on_ranks(2, script, tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert float(done.stdout) < 1
+
+
+def test_an_exception_on_one_rank_ends_the_job(tmp_path):
+    script = """
+from menndl.runtime.launch import launch
+from menndl.runtime.slots import Hardware
+launch(lambda workers: 1 / 0, Hardware(device="cpu"))
+"""
+    done = on_ranks(2, script, tmp_path)
+    assert done.returncode != 0
+    assert "ZeroDivisionError" in done.stderr
+
+
+def test_a_mistake_is_reported_once(tmp_path):
+    for flags, cause in ((["--device", "cpu"], "does not exist"), (["--debug"], "without the MPI launcher")):
+        done = command("search", tmp_path / "gone", "--out", tmp_path / "run", *flags, launcher=mpiexec(2))
+        assert (done.returncode, done.stderr.count(cause)) == (2, 1)
+        assert "Traceback" not in done.stderr
+
+
+def test_the_wrong_launcher_is_refused(tmp_path):
+    for variable in ("OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS"):
+        done = command("search", "digits", "--out", tmp_path / "run", env=os.environ | {variable: "4"})
+        assert done.returncode == 2
+        assert f"Wrong launcher: {variable}" in done.stderr
+        assert not (tmp_path / "run").exists()

@@ -1,0 +1,116 @@
+"""The command line, with real worker processes."""
+
+import os
+import signal
+import subprocess
+import sys
+
+import psutil
+import pytest
+from helpers import MENNDL, command, command_json, network_files, wait_until
+
+import menndl
+from menndl.runtime.executor import Executor
+from menndl.runtime.slots import Slot
+from menndl.store.history import load_history
+from menndl.store.run import Run
+from menndl.tasks import Assignment
+
+
+@pytest.fixture
+def searching(digits_file, quick_config, tmp_path):
+    """A live search that would go on for a long time."""
+    line = ["search", digits_file, "--out", tmp_path, "--config", quick_config, "--workers", "1", "--device", "cpu"]
+    with subprocess.Popen([*MENNDL, *line, "--networks", "5000"], stderr=subprocess.PIPE, text=True) as process:
+        wait_until(lambda: network_files(tmp_path))
+        yield process
+        process.kill()
+
+
+def test_fit_works_with_no_mpi_installed(quick_config, tmp_path):
+    (tmp_path / "mpi4py.py").write_text("raise ImportError('not installed')")
+    run, environment = tmp_path / "my [red] run", os.environ | {"PYTHONPATH": str(tmp_path), "SLURM_NTASKS": "4"}
+    report = command_json(
+        "fit", "digits", "--out", run, "--networks", 3, "--workers", 2, "--config", quick_config, env=environment
+    )
+    assert report.keys() >= {
+        "members",
+        "weights",
+        "validation_accuracy",
+        "test_accuracy",
+        "union_accuracy",
+        "diversity",
+    }
+    assert menndl.load_model(run).members == report["members"]
+    status = command_json("status", run)
+    assert (status["trained"], status["failed"], status["generations"], status["state"]) == (3, 0, 1, "finished")
+    assert 0 < status["utilisation"] <= 1
+    assert status["best"]["id"] in command("status", run).stdout
+    assert f"{report['test_accuracy']:.2%}" in command("ensemble", run, "--method", "greedy").stdout
+
+
+def test_a_script_needs_no_main_guard(digits_file, quick_config, tmp_path):
+    script = tmp_path / "script.py"
+    script.write_text(
+        "import sys, menndl\nprint(menndl.search(*sys.argv[1:3], networks=1, config=sys.argv[3]).trained)"
+    )
+    done = subprocess.run(
+        [sys.executable, script, digits_file, tmp_path / "run", quick_config], capture_output=True, text=True
+    )
+    assert done.stdout == "1\n"
+    assert "on validation" in done.stderr
+    assert "\x1b" not in done.stderr
+
+
+def test_a_killed_worker_costs_one_candidate(searching, tmp_path):
+    [worker] = psutil.Process(searching.pid).children()
+    worker.send_signal(signal.SIGKILL)
+    trained = wait_until(lambda: (status := menndl.status(tmp_path)).failed and status).trained
+    status = wait_until(lambda: (status := menndl.status(tmp_path)).trained > trained + 1 and status)
+    assert status.state == "running"
+    assert sum("signal 9" in failure.cause for failure in status.failures) <= 1 <= status.failed
+
+
+@pytest.mark.parametrize(("sent", "exit_status"), [(signal.SIGKILL, -9), (signal.SIGINT, 130)])
+def test_a_stopped_master_leaves_no_worker_and_resumes(searching, digits_file, quick, tmp_path, sent, exit_status):
+    with pytest.raises(menndl.MenndlError, match=f"in use by process {searching.pid}"):
+        menndl.search(digits_file, tmp_path, **quick)
+    [worker] = psutil.Process(searching.pid).children()
+    searching.send_signal(sent)
+    assert "Traceback" not in searching.communicate(timeout=60)[1]
+    assert searching.returncode == exit_status
+    wait_until(lambda: not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE)
+    stopped = menndl.status(tmp_path)
+    assert (stopped.state, stopped.trained) == ("stopped", len(network_files(tmp_path)))
+    assert menndl.search(digits_file, tmp_path, networks=stopped.trained + 2, **quick).trained == stopped.trained + 2
+    assert not load_history(Run(tmp_path)).unfinished("search")
+
+
+def test_a_candidate_that_raises_is_a_failure_with_its_traceback(run):
+    (run / "cache" / "train.npy").write_bytes(b"")
+    candidate = next(iter(load_history(Run(run)).candidates.values()))
+    failure = Executor(Slot("cpu", 2)).execute(Assignment(run, candidate, None), 0).outcome
+    assert failure.cause.startswith("EOFError")
+    assert "map_images" in failure.traceback
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("search missing.npz --out new --device cpu", "missing.npz does not exist"),
+        ("search digits --out new --time soon", "--time is 'soon'"),
+        ("search digits --out new --networks 0", "--networks is 0"),
+        ("search digits --out new --protocol slow", "--protocol"),
+        ("fit digits --out new --config missing.toml --device cpu", "missing.toml"),
+        ("fit digits --out run/journal.jsonl/new --device cpu", "journal.jsonl"),
+        ("status new", "new is not a run"),
+        ("ensemble run -k 7", "only 6"),
+        ("ensemble run -k 0", "-k is 0"),
+    ],
+)
+def test_a_mistake_gets_one_message_and_status_2(run, line, cause):
+    done = command(*line.split(), cwd=run.parent)
+    assert (done.returncode, done.stdout) == (2, "")
+    assert cause in done.stderr
+    assert "Traceback" not in done.stderr
+    assert not (run.parent / "new").exists()

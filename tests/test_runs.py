@@ -1,0 +1,139 @@
+"""Whole runs through the Python functions."""
+
+import shutil
+
+import numpy as np
+import pytest
+from helpers import network_files, stored
+
+import menndl
+from menndl import MenndlError
+
+
+def fitnesses(run):
+    return {name: (network["genome"], network["fitness"]) for name, network in stored(run).items()}
+
+
+def test_a_seeded_run_repeats_and_test_labels_change_no_choice(fitted, digits, quick, tmp_path):
+    np.savez(tmp_path / "shuffled.npz", **digits | {"y_test": np.random.default_rng(0).permutation(digits["y_test"])})
+    report = menndl.fit(tmp_path / "shuffled.npz", tmp_path / "run", networks=6, seed=1, **quick)
+    run, original = fitted
+    assert fitnesses(tmp_path / "run") == fitnesses(run)
+    assert (report.members, report.weights, report.temperature) == (
+        original.members,
+        original.weights,
+        original.temperature,
+    )
+    assert report.test_accuracy < 0.2 < 0.85 < original.test_accuracy
+
+
+def test_a_rerun_does_nothing_and_a_larger_budget_extends(run, digits_file, quick):
+    before = {path: path.stat().st_mtime_ns for path in network_files(run)}
+    assert menndl.search(digits_file, run, **quick).trained == 6
+    assert menndl.search(digits_file, run, networks=9, **quick).trained == 9
+    assert before.items() < {path: path.stat().st_mtime_ns for path in network_files(run)}.items()
+    assert len({network["description"] for network in stored(run).values()}) == 9
+
+
+def test_time_is_a_total_across_restarts(digits_file, tmp_path):
+    options = {"debug": True, "quiet": True, "device": "cpu"}
+    first = menndl.search(digits_file, tmp_path, time="1s", **options)
+    assert first.trained >= 1
+    assert menndl.search(digits_file, tmp_path, time="1s", **options) == first
+    assert menndl.search(digits_file, tmp_path, time=first.seconds + 3, **options).trained > first.trained
+
+
+def test_other_data_or_settings_are_refused_and_change_nothing(run, digits, digits_file, quick, tmp_path):
+    np.savez(tmp_path / "other.npz", **digits | {"x_train": digits["x_train"] + 1})
+    np.savez(tmp_path / "reversed.npz", **digits | {name: digits[name][::-1] for name in ("x_train", "y_train")})
+    before = {path: path.read_bytes() for path in run.rglob("*") if path.is_file()}
+    for data, options, cause in (
+        (tmp_path / "other.npz", {}, "different data"),
+        (tmp_path / "reversed.npz", {}, "another order"),
+        (digits_file, {"protocol": "paper"}, "protocol = fast, not paper"),
+    ):
+        with pytest.raises(MenndlError, match=cause):
+            menndl.search(data, run, networks=7, **quick, **options)
+    assert {path: path.read_bytes() for path in run.rglob("*") if path.is_file()} == before
+
+
+def test_a_folder_of_other_things_is_not_written_over(digits_file, quick, tmp_path):
+    (tmp_path / "model.h5").write_text("mine")
+    with pytest.raises(MenndlError, match=r"already holds model\.h5"):
+        menndl.fit(digits_file, tmp_path, **quick)
+    assert (tmp_path / "model.h5").read_text() == "mine"
+
+
+def test_the_paper_protocol(digits_file, quick, tmp_path):
+    report = menndl.fit(digits_file, tmp_path, networks=3, seed=0, protocol="paper", **quick)
+    networks = stored(tmp_path)
+    assert len({tuple(network["validation_indices"]) for network in networks.values()}) == 3
+    assert {len(network["validation_indices"]) for network in networks.values()} == {140}
+    assert {network["cumulative_steps"] for network in networks.values()} == {2 * (1260 // 64)}
+    assert (report.validation_accuracy, report.weights) == (None, [1 / 3] * 3)
+    with pytest.raises(MenndlError, match="share a validation split"):
+        menndl.ensemble(tmp_path, method="greedy")
+
+
+def test_data_without_a_test_set_and_with_named_classes(digits, quick, tmp_path):
+    names = np.array(["even", "odd"])[digits["y_train"] % 2]
+    np.savez(tmp_path / "data.npz", x_train=digits["x_train"] / 16, y_train=names)
+    report = menndl.fit(tmp_path / "data.npz", tmp_path / "run", networks=2, seed=0, **quick)
+    assert (report.test_accuracy, report.measured_on) == (None, "validation")
+    assert (menndl.load_model(tmp_path / "run").predict(digits["x_train"] / 16) == names).mean() > 0.85
+
+
+def test_retraining_and_top_1x(run):
+    before, options = menndl.ensemble(run, k=6), {"debug": True, "quiet": True, "device": "cpu"}
+    with pytest.raises(MenndlError, match="menndl retrain"):
+        menndl.ensemble(run, method="top1x")
+    first = menndl.retrain(run, copies=2, **options)
+    copies = menndl.retrain(run, copies=3, **options)
+    assert copies[:2] == first
+    assert menndl.ensemble(run, method="top1x").members == copies
+    assert menndl.ensemble(run, k=6) == before
+    assert (menndl.status(run).trained, menndl.status(run).copies) == (6, 3)
+    networks = stored(run)
+    winner = networks[before.members[0]]
+    assert len({networks[name]["test"].tobytes() for name in [*copies, winner["id"]]}) == 4
+    for name in copies:
+        assert [networks[name][key] for key in ("genome", "cumulative_steps")] == [
+            winner["genome"],
+            winner["cumulative_steps"],
+        ]
+        assert networks[name]["role"] == "retrain"
+
+
+def test_pooling(run, digits, digits_file, quick, tmp_path):
+    menndl.search(digits_file, tmp_path / "second", networks=2, seed=2, **quick)
+    pooled = menndl.ensemble([run, tmp_path / "second"], k=8)
+    assert set(pooled.members) == set(stored(run)) | set(stored(tmp_path / "second"))
+    assert pooled.validation_accuracy is not None
+
+    with pytest.raises(MenndlError, match="only 6"):
+        menndl.ensemble([run, run, shutil.copytree(run, tmp_path / "copy")], k=7)
+
+    (tmp_path / "short.toml").write_text("epochs = 0.5")
+    menndl.search(
+        digits_file, tmp_path / "same seed", networks=1, seed=1, **quick | {"config": tmp_path / "short.toml"}
+    )
+    assert len(set(menndl.ensemble([run, tmp_path / "same seed"], k=7).members)) == 7
+
+    np.savez(tmp_path / "other.npz", **digits | {"x_test": digits["x_test"][::-1]})
+    menndl.search(tmp_path / "other.npz", tmp_path / "other", networks=1, **quick)
+    with pytest.raises(MenndlError, match="different data"):
+        menndl.ensemble([run, tmp_path / "other"])
+
+
+def test_diverging_candidates_are_recorded_and_never_rank(digits_file, quick, tmp_path):
+    config = tmp_path / "wild.toml"
+    config.write_text("epochs = 1\n[space]\nmax_macs = 300_000\noptimiser = ['sgd']\nlearning_rate = [1, 1e30]")
+    status = menndl.search(
+        digits_file, tmp_path / "run", networks=4, seed=0, protocol="paper", **quick | {"config": config}
+    )
+    assert status.trained == len(network_files(tmp_path / "run")) == 4
+    assert status.failed > 0
+    assert all(
+        failure.cause.startswith("diverged") and "lr*1e+30" in failure.description for failure in status.failures
+    )
+    assert "lr*1 " in status.best.description

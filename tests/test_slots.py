@@ -1,0 +1,70 @@
+import os
+import subprocess
+import sys
+
+import pytest
+
+from menndl import MenndlError
+from menndl.runtime.slots import Allocation, Hardware, share_out
+
+
+def rank(cores, gpus=0, visible=None, usable=None, per_task=None):
+    return Allocation(frozenset(cores), usable or len(cores), per_task, gpus, visible)
+
+
+def shares(node, field, **asked):
+    return [[getattr(slot, field) for slot in share_out(Hardware(**asked), node, n)] for n in range(len(node))]
+
+
+@pytest.mark.parametrize(
+    ("node", "asked", "threads"),
+    [
+        ([rank(range(4))], {}, [[1, 1, 1, 1]]),
+        ([rank(range(32))], {}, [[4] * 8]),
+        ([rank(range(5))], {"workers": 2}, [[3, 2]]),
+        ([rank(range(4))], {"useful": 1}, [[4]]),
+        ([rank(range(4))], {"debug": True}, [[4]]),
+        ([rank(range(6))] * 3, {"workers": 1}, [[2], [2], [2]]),
+        ([rank([0]), rank([1, 2, 3])], {"workers": 1}, [[1], [3]]),
+        ([rank(range(2))] * 4, {}, [[1]] * 4),
+        ([rank(range(64), usable=4)] * 2, {"workers": 1}, [[2], [2]]),
+        ([rank(range(64), per_task=3)], {"workers": 1}, [[3]]),
+    ],
+)
+def test_threads_come_from_the_allocation(node, asked, threads):
+    assert shares(node, "threads", **asked) == threads
+
+
+@pytest.mark.parametrize(
+    ("node", "asked", "gpus"),
+    [
+        ([rank([0], 3)] * 3, {}, ["0", "1", "2"]),
+        ([rank([0], 4)] * 2, {}, ["02", "13"]),
+        ([rank([0], 2)] * 3, {}, ["0", "1", "0"]),
+        ([rank([0], 2, "0,1"), rank([0], 2, "2,3")] * 2, {}, ["0", "0", "1", "1"]),
+        ([rank([0], 2)] * 2, {"workers": 2}, ["00", "11"]),
+        ([rank([0], 2)] * 2, {"device": "cuda:1"}, ["1", "1"]),
+    ],
+)
+def test_ranks_share_a_gpu_only_when_asked_to_or_short_of_them(node, asked, gpus):
+    assert shares(node, "device", **asked) == [[f"cuda:{gpu}" for gpu in own] for own in gpus]
+
+
+@pytest.mark.parametrize(
+    ("asked", "cause"),
+    [({"device": "cuda"}, "sees 0 GPU"), ({"device": "tpu"}, "Unknown"), ({"workers": 0}, "least 1")],
+)
+def test_impossible_hardware_is_refused(asked, cause):
+    with pytest.raises(MenndlError, match=cause):
+        share_out(Hardware(**asked), [rank([0])], 0)
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="this system has no affinity masks")
+def test_a_real_affinity_mask_is_respected():
+    script = (
+        "import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))]); from menndl.runtime.slots import *;"
+        "hardware = Hardware(device='cpu'); print(share_out(hardware, [find_allocation(hardware)], 0))"
+    )
+    assert (
+        subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "[Slot(device='cpu', threads=1)]"
+    )
