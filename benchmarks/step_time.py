@@ -1,0 +1,95 @@
+"""Time menndl's training step beside a plain float32 PyTorch loop, on the same network, in turns."""
+
+import argparse
+import statistics
+import time
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from machine import describe_machine
+from torch import nn
+
+from menndl.data.dataset import Preprocessing
+from menndl.genome.expression import to_graph
+from menndl.genome.genes import Gene, Genome, Training
+from menndl.training.images import ImageSource
+from menndl.training.network import Network
+from menndl.training.step import Stepper
+
+SHAPE, CLASSES, IMAGES, BATCH = (3, 32, 32), 10, 4096, 64
+Step = Callable[[torch.Tensor], None]
+
+
+def four_convolutions(width: int) -> Genome:
+    layers: list[tuple[str, dict]] = []
+    for position, channels in enumerate((width, width, 2 * width, 2 * width)):
+        layers.append(("conv", {"channels": channels, "kernel": 3, "stride": 1}))
+        layers += [("norm", {"norm": "batch"}), ("activation", {"activation": "relu"})]
+        layers += [("pool", {"pooling": "max"})] * (position % 2)
+    genes = tuple(Gene(position, *layer) for position, layer in enumerate(layers))
+    return Genome(genes, "flatten", (), Training("adamw", 1, 1, BATCH, 0, 0, flip=False))
+
+
+def plain_step(genome: Genome, pixels: np.ndarray, labels: torch.Tensor) -> Step:
+    """PyTorch's defaults. Its data is normalised and on the device beforehand, and it never reads the loss."""
+    network = Network(to_graph(genome, SHAPE, CLASSES)).to(labels.device)
+    optimiser = torch.optim.AdamW(network.parameters(), 3e-3)
+    images = ((torch.tensor(pixels).float() - 128) / 64).permute(0, 3, 1, 2).contiguous().to(labels.device)
+
+    def step(indices: torch.Tensor) -> None:
+        optimiser.zero_grad()
+        nn.functional.cross_entropy(network(images[indices]), labels[indices]).backward()
+        optimiser.step()
+
+    return step
+
+
+def tuned_step(genome: Genome, pixels: np.ndarray, labels: torch.Tensor) -> Step:
+    source = ImageSource(pixels, Preprocessing(SHAPE, (128,) * 3, (64,) * 3, tuple(range(CLASSES))), labels.device)
+    stepper = Stepper(Network(to_graph(genome, SHAPE, CLASSES)), genome.training, labels.device)
+
+    def step(indices: torch.Tensor) -> None:
+        stepper(source.batch(indices), labels[indices], 1.0)
+
+    return step
+
+
+def images_a_second(step: Step, seconds: float, device: torch.device) -> float:
+    began, steps = time.perf_counter(), 0
+    while steps == 0 or time.perf_counter() - began < seconds:
+        step(torch.randint(IMAGES, (BATCH,), device=device))
+        steps += 1
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    return steps * BATCH / (time.perf_counter() - began)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", type=torch.device, default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--threads", type=int, default=1, help="a worker has one by default")
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--seconds", type=float, default=1.0, help="for each side of each round")
+    arguments = parser.parse_args()
+    device = arguments.device
+    torch.set_num_threads(arguments.threads)
+    pixels = np.random.default_rng(0).integers(0, 256, (IMAGES, *SHAPE[1:], SHAPE[0]), np.uint8)
+    labels = torch.randint(CLASSES, (IMAGES,), device=device)
+
+    print(f"{describe_machine(device)}; {arguments.threads} thread(s)\n")
+    print("| Width | Plain, images/s | menndl, images/s | Speed-up | Range over rounds |\n|---|---|---|---|---|")
+    for width in (16, 32, 64):
+        steps = [make(four_convolutions(width), pixels, labels) for make in (plain_step, tuned_step)]
+        # The first round only warms up.
+        _, *rounds = (
+            [images_a_second(step, arguments.seconds, device) for step in steps] for _ in range(arguments.rounds + 1)
+        )
+        plain, tuned = (statistics.median(side) for side in zip(*rounds, strict=True))
+        ratios = [fast / slow for slow, fast in rounds]
+        spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
+        print(f"| {width} | {plain:,.0f} | {tuned:,.0f} | {statistics.median(ratios):.2f}× | {spread} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
