@@ -14,7 +14,7 @@ from menndl.genome.space import SearchSpace
 
 Protocol = Literal["fast", "paper"]
 Augment = Literal["auto", "none"]
-PAPER_BATCH_SIZE = 64
+_PAPER_BATCH_SIZE = 64
 
 
 class Settings(BaseModel):
@@ -52,7 +52,7 @@ class Settings(BaseModel):
         if self.protocol == "paper" or self.augment == "none":
             fixed |= {"shift": (0.0,), "flip": (False,)}
         if self.protocol == "paper":
-            fixed["batch_size"] = (PAPER_BATCH_SIZE,)
+            fixed["batch_size"] = (_PAPER_BATCH_SIZE,)
         return self.space.model_copy(update=fixed)
 
 

@@ -13,7 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from menndl import MenndlError
 from menndl.evolution.plan import usual_training
-from menndl.genome.designs import DESIGNS, at_cost
+from menndl.genome.designs import DESIGNS, at_cost, at_width
 from menndl.genome.expression import describe
 from menndl.genome.genes import Genome
 from menndl.genome.layers import LAYER_TYPES
@@ -148,6 +148,13 @@ def test_designs_scale_to_a_cost(design, shape):
     assert problem.cost(cheap).macs < problem.cost(dear).macs < 4e8
     assert repair(dear, problem) == dear
     assert Network(problem.graph(cheap))(torch.randn(2, *shape)).shape == (2, 7)
+
+
+@pytest.mark.parametrize("shape", [(3, 1024, 1024), (1, 512, 512), (100, 64, 64)])
+def test_large_images_do_not_shrink_a_design_to_nothing(shape):
+    problem = Problem(shape, 7, SearchSpace())
+    design = at_width(DESIGNS[0], 32, usual_training(5000), problem)
+    assert max(gene.settings.get("channels", 0) for gene in design.genes) >= 128
 
 
 def test_importing_the_package_loads_neither_torch_nor_mpi():

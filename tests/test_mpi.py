@@ -88,8 +88,9 @@ launch(lambda workers: 1 / 0, Hardware(device="cpu"))
 
 
 def test_a_mistake_is_reported_once(tmp_path):
-    for flags, cause in ((["--device", "cpu"], "does not exist"), (["--debug"], "without the MPI launcher")):
-        done = command("search", tmp_path / "gone", "--out", tmp_path / "run", *flags, launcher=mpiexec(2))
+    mistakes = {"--device=cpu": "does not exist", "--debug": "without the MPI launcher", "--tiem=1": "No such option"}
+    for flag, cause in mistakes.items():
+        done = command("search", tmp_path / "gone", "--out", tmp_path / "run", flag, launcher=mpiexec(2))
         assert (done.returncode, done.stderr.count(cause)) == (2, 1)
         assert "Traceback" not in done.stderr
 

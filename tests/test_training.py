@@ -74,7 +74,11 @@ def test_divergence_is_caught(digits):
         trainer.train(None, discard)
 
 
-def test_an_epoch_reads_one_value_back_from_the_device(digits):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_an_epoch_reads_one_value_back_from_the_device(digits, dtype, monkeypatch):
+    """In float16, as on a Volta GPU, the loss is scaled."""
+    monkeypatch.setattr("menndl.training.step.training_dtype", lambda device: dtype)
+
     class CountReads(TorchDispatchMode):
         reads = 0
 
@@ -86,6 +90,7 @@ def test_an_epoch_reads_one_value_back_from_the_device(digits):
     with CountReads() as counter:
         trainer.train(None, discard)
     assert counter.reads == 2
+    assert trainer.position.learning_curve[-1][1] < 1.9
 
 
 @pytest.mark.parametrize("symmetric", [False, True])

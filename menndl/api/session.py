@@ -10,7 +10,7 @@ from menndl.errors import MenndlError
 from menndl.evolution.master import Master
 from menndl.progress import Reporter
 from menndl.store.history import History, load_history
-from menndl.store.journal import HEARTBEAT_SECONDS, Began, Budget, Ended, Event, Journal
+from menndl.store.journal import HEARTBEAT_SECONDS, Began, Budget, Ended, Event, Journal, Reported
 from menndl.store.run import Run
 from menndl.tasks import Workers
 from menndl.trial import Role
@@ -42,6 +42,8 @@ def session(
         def record(event: Event) -> None:
             journal.append(event)
             reporter.observe(event)
+            if isinstance(event, Reported):
+                run.checkpoint(event.trial.id).unlink(missing_ok=True)
 
         journal.append(Began(began, role, budget, workers.slots, socket.gethostname(), os.getpid()))
         complete = False

@@ -1,8 +1,10 @@
 """Each command calls the function of the same name, and prints its result."""
 
+import io
 import json
 import sys
 from collections.abc import Callable
+from contextlib import ExitStack, redirect_stderr, redirect_stdout
 from dataclasses import asdict
 from importlib import metadata
 from pathlib import Path
@@ -35,8 +37,7 @@ def _menndl(
 
 
 def _show(as_json: bool, fields: dict[str, Any], summary: str) -> None:
-    if is_master():
-        print(json.dumps(fields) if as_json else summary, flush=True)
+    print(json.dumps(fields) if as_json else summary, flush=True)
 
 
 def _searching_command(function: Callable[..., Any], summarise: Callable[[Any, Path], str]) -> Callable[..., None]:
@@ -119,12 +120,13 @@ def ensemble(
 
 
 def main() -> None:
-    speaks = True
-    try:
-        # Joining first means that no rank can exit, and so end the job, before the master has said why.
-        speaks = is_master()
-        app(prog_name="menndl")
-    except MenndlError as error:
-        if speaks:
+    with ExitStack() as muted:
+        try:
+            # Joining first means that no rank can exit, and so end the job, before the master has said why.
+            if not is_master():
+                muted.enter_context(redirect_stdout(io.StringIO()))
+                muted.enter_context(redirect_stderr(io.StringIO()))
+            app(prog_name="menndl")
+        except MenndlError as error:
             print(f"Error: {error}", file=sys.stderr, flush=True)
-        sys.exit(_USER_ERROR_STATUS)
+            sys.exit(_USER_ERROR_STATUS)

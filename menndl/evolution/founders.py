@@ -10,7 +10,7 @@ from menndl.genome.genes import Genome
 from menndl.genome.space import Problem
 
 # Shifts slow a network's learning, and pay that back only in a long training.
-_EPOCHS_FOR_SHIFTS = 12
+_EPOCHS_FOR_SHIFTS = 10
 _SHIFT = 0.07
 # Below this, a random network is too large a share of the budget to risk.
 _NETWORKS_FOR_RANDOM_FOUNDERS = 12

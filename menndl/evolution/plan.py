@@ -6,15 +6,23 @@ from dataclasses import dataclass
 from menndl.genome.designs import DESIGNS, at_width, reference_width
 from menndl.genome.genes import Genome, Training
 from menndl.genome.space import Problem
-from menndl.settings import PAPER_BATCH_SIZE, Settings
+from menndl.settings import Settings
 from menndl.trial import Schedule, Speed
 
 _PAPER_POPULATION = 45
-_SMALLEST_POPULATION = 4
-_EPOCHS = 10
+_PAPER_EPOCHS = 10
+_FEWEST_NETWORKS = 4
+# For a fixed time, a large network seen through this often beats a small one seen through more often.
+_EPOCHS = 4
+_MORE_EPOCHS_IF_AUGMENTED = 1.4
 # Small data needs more passes to get enough steps.
 _FEWEST_STEPS = 400
-_LARGEST_OVER_REFERENCE = 16
+# Sizes and lengths, over those of the reference training.
+_SMALLEST, _LARGEST, _LONGEST = 0.1, 16, 32
+# The part of a longer training that goes to a larger network, as an exponent. The rest goes to more epochs.
+_GROWTH = 0.8
+# A child may outgrow the planned cost by this much.
+_ROOM_TO_GROW = 2
 # A network that is much cheaper than planned ends here, and hands back the rest of its time.
 _MOST_EPOCHS_OVER_PLANNED = 3
 
@@ -34,6 +42,7 @@ class Plan:
     networks: int
     population: int
     macs: float
+    largest_macs: float
     epochs: float
     images: int
     seconds: float | None = None
@@ -69,30 +78,39 @@ def make_plan(
 ) -> Plan:
     """`images` is the size of the training split; `done` and `most` count networks."""
     reference = probe_genomes(problem, images)[1]
-    macs: float = problem.cost(reference).macs
-    batch_size = PAPER_BATCH_SIZE if settings.protocol == "paper" else reference.training.batch_size
-    epochs = settings.epochs or max(_EPOCHS, math.ceil(_FEWEST_STEPS / max(1, images // batch_size)))
+    limit = problem.space.max_macs
+    macs: float = min(problem.cost(reference).macs, limit or math.inf)
+    epochs = settings.epochs or _usual_epochs(settings, max(1, images // reference.training.batch_size))
     networks, seconds = most or math.inf, None
     if clocked:
         rounds = clocked.seconds / (epochs * images * clocked.speed.seconds(macs))
         if settings.protocol == "fast" and settings.epochs is None:
-            rounds, macs = _share_out(rounds, macs, clocked.speed)
-            macs = min(macs, problem.space.max_macs or math.inf)
+            rounds, macs = _share_out(rounds, workers, macs, clocked.speed)
+            macs = min(macs, limit or math.inf)
             seconds = clocked.seconds / rounds
             epochs = seconds / (images * clocked.speed.seconds(macs))
         networks = min(networks, done + workers * math.ceil(rounds))
-    population = settings.population or min(_PAPER_POPULATION, max(_SMALLEST_POPULATION, int(networks) // 3))
-    return Plan(int(networks), population, macs, epochs, images, seconds)
+    population = settings.population or min(_PAPER_POPULATION, max(_FEWEST_NETWORKS, int(networks) // 3))
+    # With no share of the time to keep to, a limit that the user set is the only one.
+    largest = limit if limit and seconds is None else _ROOM_TO_GROW * macs
+    return Plan(int(networks), population, macs, largest, epochs, images, seconds)
 
 
-def _share_out(trainings: float, macs: float, speed: Speed) -> tuple[int, float]:
+def _usual_epochs(settings: Settings, steps_in_epoch: int) -> float:
+    for_small_data = math.ceil(_FEWEST_STEPS / steps_in_epoch)
+    if settings.protocol == "paper":
+        return max(_PAPER_EPOCHS, for_small_data)
+    return max(_EPOCHS, for_small_data) * (_MORE_EPOCHS_IF_AUGMENTED if settings.augment == "auto" else 1)
+
+
+def _share_out(trainings: float, workers: int, macs: float, speed: Speed) -> tuple[int, float]:
     """From how many reference trainings a worker has time for, to how many it will do and of what size.
 
-    More time goes partly to more networks and partly to longer trainings, and a longer training partly to a larger
-    network and partly to more epochs.
+    More time goes equally to more trainings and to longer ones.
     """
-    longest = _LARGEST_OVER_REFERENCE * 2
-    rounds = max(1, round(math.sqrt(trainings)), round(trainings / longest))
-    growth = (trainings / rounds) ** (2 / 3)
-    scaled = speed.macs(growth * speed.seconds(macs))
-    return rounds, min(max(scaled, macs * min(1, growth) / 2), macs * _LARGEST_OVER_REFERENCE)
+    for_an_ensemble = math.ceil(min(_FEWEST_NETWORKS, 2 * trainings * workers) / workers)
+    rounds = max(for_an_ensemble, round(math.sqrt(trainings)), round(trainings / _LONGEST))
+    growth = (trainings / rounds) ** _GROWTH
+    # Where the overhead is most of an image's time, a much smaller network would save little.
+    scaled = max(speed.macs(growth * speed.seconds(macs)), macs * min(1, growth) / 2)
+    return rounds, min(max(scaled, _SMALLEST * macs), _LARGEST * macs)

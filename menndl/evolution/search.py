@@ -14,8 +14,6 @@ from menndl.store.history import History
 from menndl.store.run import network_id
 from menndl.trial import Candidate, Start, Success, Trial
 
-# A child may outgrow the planned cost by this much.
-_ROOM_TO_GROW = 2
 # With less than this share of a usual training's time left, a new one is not worth starting.
 _SHORTEST_TRAINING = 0.2
 
@@ -25,7 +23,7 @@ class Search:
         self, settings: Settings, problem: Problem, plan: Plan, history: History, most: int | None, workers: int
     ) -> None:
         self._settings, self._plan, self._most = settings, plan, most
-        problem = replace(problem, affordable_macs=_ROOM_TO_GROW * plan.macs)
+        problem = replace(problem, affordable_macs=plan.largest_macs)
         first = founders(plan, problem) if settings.protocol == "fast" else iter(())
         self._breeder = Breeder(problem, plan.population, workers, first)
         self._number, self._generation = history.next_number(), 0

@@ -7,7 +7,7 @@ from menndl.genome.genes import Gene, Genome, Setting, Training
 from menndl.genome.repair import repair, within_limits
 from menndl.genome.space import Problem
 
-_WIDTHS = (8, 12, 16, 24, 32, 40, 48, 64, 80, 96, 128)
+_WIDTHS = (8, 13, 16, 25, 32, 40, 48, 56, 64, 80, 96, 112, 128)
 _FINAL_SIDE = 4
 
 Layer = tuple[str, dict[str, Setting]]
@@ -15,25 +15,25 @@ Layer = tuple[str, dict[str, Setting]]
 
 @dataclass(frozen=True)
 class Design:
-    """Three stages, each twice as wide and half as large as the last.
+    """Three stages of convolutions, by relative width. A stage's first convolution is followed by a halving.
 
     `coarse` leaves the first halving to the whitening layer, which is cheaper and loses fine detail.
     """
 
-    depths: tuple[int, int, int]
-    coarse: bool
+    stages: tuple[tuple[float, ...], ...]
     readout: str = "max"
     activation: str = "relu"
     residual: bool = False
+    coarse: bool = False
 
 
 DESIGNS = (
-    Design((1, 2, 2), coarse=False),
-    Design((2, 2, 2), coarse=True),
-    Design((1, 2, 2), coarse=True, readout="flatten"),
-    Design((1, 2, 3), coarse=False, activation="gelu", residual=True),
-    Design((1, 3, 3), coarse=True, readout="mean", activation="silu", residual=True),
-    Design((1, 1, 2), coarse=False, readout="flatten"),
+    Design(((1, 1), (2, 2), (3, 3))),
+    Design(((1,), (2, 2), (4, 4)), activation="gelu"),
+    Design(((0.5, 1), (2, 2), (4, 4)), readout="mean"),
+    Design(((0.5, 1), (2, 2, 2), (2,)), readout="flatten", residual=True),
+    Design(((1, 1), (1.5, 1.5), (3, 3, 3)), activation="silu", residual=True, coarse=True),
+    Design(((1,), (2,), (4, 4)), readout="flatten"),
 )
 
 
@@ -73,10 +73,10 @@ def _features(design: Design, width: int, side: int) -> list[Layer]:
     layers: list[Layer] = [("whiten", {"patch": 2, "stride": 1 + strided_stem}), activation]
     for _ in range(halvings - 3):
         layers += block(width, stride=2)
-    for stage, depth in enumerate(design.depths):
-        layers += block(width << stage, pool=halvings >= 3 - stage)
-        if design.residual and depth > 2:
-            layers.append(("residual", {"span": depth - 1}))
-        for _ in range(depth - 1):
-            layers += block(width << stage)
+    for stage, (first, *rest) in enumerate(design.stages):
+        layers += block(round(first * width), pool=halvings >= 3 - stage)
+        if design.residual and len(rest) > 1:
+            layers.append(("residual", {"span": len(rest)}))
+        for relative in rest:
+            layers += block(round(relative * width))
     return layers

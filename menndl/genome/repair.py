@@ -11,6 +11,8 @@ from menndl.genome.space import Problem, SearchSpace
 
 # Values held for one image in a forward pass. At batch 128 in float32, this is 2 GB.
 _AFFORDABLE_ACTIVATIONS = 4_000_000
+# Large images need more than that before any network has halved them.
+_AFFORDABLE_ACTIVATIONS_PER_VALUE = 20
 
 
 def repair(genome: Genome, problem: Problem) -> Genome:
@@ -37,7 +39,9 @@ def within_limits(genome: Genome, problem: Problem) -> bool:
 
 def _affordable(genome: Genome, problem: Problem) -> bool:
     cost = problem.cost(genome)
-    return cost.macs <= problem.affordable_macs and cost.activations <= _AFFORDABLE_ACTIVATIONS
+    channels, height, width = problem.image_shape
+    activations = max(_AFFORDABLE_ACTIVATIONS, _AFFORDABLE_ACTIVATIONS_PER_VALUE * max(3, channels) * height * width)
+    return cost.macs <= problem.affordable_macs and cost.activations <= activations
 
 
 def _clamp(genome: Genome, space: SearchSpace) -> Genome:

@@ -31,7 +31,8 @@ class SearchSpace(BaseModel):
     max_macs: PositiveInt | None = None
     layers: Layers = ("whiten", "conv", "pool", "norm", "activation", "dropout", "dense", "residual")
 
-    channels: Choices[PositiveInt] = (8, 16, 32, 48, 64, 96, 128, 160, 192, 256, 384, 512)
+    # In bfloat16 a processor works on 32 channels at a time, and a remainder can double a layer's time.
+    channels: Choices[PositiveInt] = (8, 16, 32, 64, 96, 128, 160, 192, 256, 320, 384, 512)
     kernel: Choices[Literal[1, 3, 5, 7, 9, 11]] = (1, 3, 5)
     stride: Choices[Literal[1, 2]] = (1, 2)
     patch: Choices[Literal[2, 3, 4]] = (2, 3)

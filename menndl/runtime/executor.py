@@ -22,6 +22,7 @@ class Executor:
         torch.set_num_threads(slot.threads)
         if self._device.type == "cuda":
             torch.cuda.set_device(self._device)
+            torch.backends.cudnn.benchmark = True
 
     def execute(self, task: Task, sent_at: float, catch: type[Exception] = Exception) -> Reply:
         """`sent_at` is on this host's clock: the task may have waited while this process started."""

@@ -44,7 +44,7 @@ def _launch_on_ranks(job: Callable[[Workers], Result], hardware: Hardware, world
         # The other ranks would wait for this one for ever.
         interrupted = isinstance(error, KeyboardInterrupt)
         if not interrupted:
-            print(f"Rank {world.rank} failed:\n{traceback.format_exc()}", file=sys.stderr, flush=True)
+            print(f"Rank {world.rank} failed:\n{traceback.format_exc()}", file=sys.__stderr__, flush=True)
         world.abort(INTERRUPTED_STATUS if interrupted else 1)
         raise
     if isinstance(outcome, MenndlError):

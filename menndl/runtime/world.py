@@ -62,17 +62,31 @@ def join_world() -> World | None:
     larger = [name for name, size in sizes.items() if size > 1]
     if not larger and (sizes or not os.environ.keys() & _RANK_VARIABLES):
         return None
+    mpi = _load_mpi()
+    library = mpi.get_vendor()[0]
+    # MPICH would abort in its start-up, with no word of the cause.
+    if not (library == "MPICH" and "OMPI_COMM_WORLD_SIZE" in larger):
+        if not mpi.Is_initialized():
+            mpi.Init_thread()
+        if mpi.COMM_WORLD.size > 1:
+            return World(mpi)
+    if larger:
+        raise MenndlError(
+            f"Wrong launcher: {larger[0]} says that {sizes[larger[0]]} ranks were started, but {library}, which "
+            "mpi4py uses, cannot join them. Use that library's own mpiexec, or `srun --mpi=pmi2` for MPICH and "
+            "`srun --mpi=pmix` for Open MPI."
+        )
+    return None
+
+
+def _load_mpi() -> Any:
+    """Loaded, but not yet started."""
     try:
+        import mpi4py
+
+        mpi4py.rc(initialize=False, finalize=True)
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
         cause = str(error).partition("\n")[0]
-        raise MenndlError(f"An MPI launcher started this, but mpi4py cannot load MPI ({cause}). {_INSTALL}") from None
-    if MPI.COMM_WORLD.size > 1:
-        return World(MPI)
-    if larger:
-        raise MenndlError(
-            f"Wrong launcher: {larger[0]} says that {sizes[larger[0]]} ranks were started, but this one is alone in "
-            f"its MPI world, so each would run a search of its own. mpi4py uses {MPI.get_vendor()[0]}. Use that "
-            "library's own mpiexec, or `srun --mpi=pmi2` for MPICH and `srun --mpi=pmix` for Open MPI."
-        )
-    return None
+        raise MenndlError(f"An MPI launcher started this, but mpi4py is not usable: {cause}. {_INSTALL}") from None
+    return MPI

@@ -13,6 +13,11 @@ _QUINTIC = (3.4445, -4.7750, 2.0315)
 class Muon(torch.optim.Optimizer):
     """Holds each layer's filters at unit length on average, in place of weight decay."""
 
+    # Tells GradScaler to hand over its scale and verdict as tensors, and not to wait for the device to read them.
+    _step_supports_amp_scaling = True
+    grad_scale: Tensor
+    found_inf: Tensor
+
     def __init__(self, parameters: Iterable[Tensor], lr: float, dtype: torch.dtype) -> None:
         super().__init__(parameters, {"lr": lr})
         # float16 has too little range for the iteration.
@@ -24,9 +29,12 @@ class Muon(torch.optim.Optimizer):
             for weight in group["params"]:
                 if "momentum" not in self.state[weight]:
                     self.state[weight]["momentum"] = torch.zeros_like(weight)
-                momentum = self.state[weight]["momentum"].mul_(_MOMENTUM).add_(weight.grad)
+                gradient = weight.grad
+                if hasattr(self, "grad_scale"):
+                    gradient = torch.where(self.found_inf > 0, 0, gradient / self.grad_scale)
+                momentum = self.state[weight]["momentum"].mul_(_MOMENTUM).add_(gradient)
                 # Flattening in memory order is free, and the order of the columns does not matter.
-                direction = weight.grad.add(momentum, alpha=_MOMENTUM).permute(0, 2, 3, 1)
+                direction = gradient.add(momentum, alpha=_MOMENTUM).permute(0, 2, 3, 1)
                 update = _orthogonalised(direction.flatten(1).to(self._dtype)).reshape(direction.shape)
                 weight.mul_(len(weight) ** 0.5 / weight.norm()).sub_(update.permute(0, 3, 1, 2), alpha=group["lr"])
 

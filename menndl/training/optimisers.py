@@ -20,7 +20,7 @@ def _adamw(parameters: list[Tensor], training: Training, dtype: torch.dtype) -> 
 
 
 def _muon(parameters: list[Tensor], training: Training, dtype: torch.dtype) -> list[Optimizer]:
-    filters = Muon([each for each in parameters if each.ndim == 4], 0.05 * training.learning_rate, dtype)
+    filters = Muon([each for each in parameters if each.ndim == 4], 0.06 * training.learning_rate, dtype)
     return [filters, *_adamw([each for each in parameters if each.ndim != 4], training, dtype)]
 
 

@@ -79,7 +79,6 @@ class Workbench:
         success = self._score(trained, steps=trainer.position.step + (start.steps if start else 0))
         trial = Trial(candidate.id, socket.gethostname(), str(self._device), time.time() - began, success)
         write_network(self.run.network(candidate.id), candidate, trial, trained, self._preprocessing)
-        checkpoint_path.unlink(missing_ok=True)
         return trial
 
     def _logits(self, network: Network, data: TrainingData) -> dict[str, np.ndarray]:
