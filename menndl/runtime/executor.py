@@ -20,6 +20,8 @@ class Executor:
         self._slot, self._device = slot, torch.device(slot.device)
         self._bench: Workbench | None = None
         torch.set_num_threads(slot.threads)
+        # The first optimiser imports for seconds. Here that overlaps with the master's reading of the data.
+        torch.optim.SGD([torch.zeros(1)])
         if self._device.type == "cuda":
             torch.cuda.set_device(self._device)
             torch.backends.cudnn.benchmark = True

@@ -5,6 +5,7 @@ import re
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
+from importlib.metadata import version
 
 import joblib
 
@@ -45,7 +46,8 @@ def find_allocation(hardware: Hardware) -> Allocation:
     mask = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
     per_task = os.environ.get("SLURM_CPUS_PER_TASK", "")
     gpus = 0
-    if hardware.device != "cpu":
+    # Importing torch takes seconds, in which no worker has started.
+    if hardware.device != "cpu" and not version("torch").endswith("+cpu"):
         import torch
 
         gpus = torch.cuda.device_count()
