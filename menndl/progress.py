@@ -57,4 +57,5 @@ class Reporter:
 def _verdict(outcome: Success | Failure) -> str:
     if isinstance(outcome, Failure):
         return f"failed: {outcome.cause}"
-    return f"reached {outcome.validation_accuracy:.2%} on validation in {outcome.cumulative_steps:,} steps"
+    verb = "stopped early at" if outcome.stopped_early else "reached"
+    return f"{verb} {outcome.validation_accuracy:.2%} on validation in {outcome.cumulative_steps:,} steps"

@@ -28,7 +28,10 @@ class Settings(BaseModel):
     metric: Literal["accuracy", "balanced_accuracy", "log_loss"] = "accuracy"
     epochs: Annotated[float, Field(gt=0, le=100_000)] | None = None
     population: Annotated[int, Field(ge=2)] | None = None
-    inherit: bool = False
+    founders: Literal["designs", "random"] = "designs"
+    inherit: Literal["auto", "always", "never"] = "auto"
+    stop_early: bool = True
+    breed_for: Literal["fitness", "ensemble"] = "fitness"
     space: SearchSpace = SearchSpace()
 
     @model_validator(mode="after")
@@ -42,9 +45,17 @@ class Settings(BaseModel):
         return self.protocol == "fast"
 
     @property
-    def inherits(self) -> bool:
+    def starts_from_designs(self) -> bool:
+        return self.founders == "designs" and self.protocol == "fast"
+
+    @property
+    def breeds_for_ensemble(self) -> bool:
+        return self.breed_for == "ensemble" and self.shares_validation
+
+    @property
+    def children_inherit(self) -> bool:
         """Without a shared split, a parent has trained on its child's validation images."""
-        return self.inherit and self.shares_validation
+        return self.inherit == "always" and self.shares_validation
 
     def searched_space(self) -> SearchSpace:
         """`space`, less what the protocol and `augment` rule out."""
@@ -52,7 +63,7 @@ class Settings(BaseModel):
         if self.protocol == "paper" or self.augment == "none":
             fixed |= {"shift": (0.0,), "flip": (False,)}
         if self.protocol == "paper":
-            fixed["batch_size"] = (_PAPER_BATCH_SIZE,)
+            fixed |= {"batch_size": (_PAPER_BATCH_SIZE,), "resize": (False,)}
         return self.space.model_copy(update=fixed)
 
 

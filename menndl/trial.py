@@ -10,11 +10,20 @@ Role = Literal["search", "retrain"]
 
 
 @dataclass(frozen=True)
+class Rung:
+    """At this share of its schedule a training is scored on validation images, and it stops if that is below `bar`."""
+
+    progress: float
+    bar: float | None
+
+
+@dataclass(frozen=True)
 class Schedule:
     """The learning rate anneals over the steps or the seconds, whichever run out first."""
 
     steps: int
     seconds: float | None = None
+    rungs: tuple[Rung, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -50,6 +59,8 @@ class Success:
     cumulative_steps: int
     cost: Cost
     digest: str
+    rung_scores: tuple[float, ...] = ()
+    stopped_early: bool = False
 
 
 @dataclass(frozen=True)

@@ -2,12 +2,16 @@
 
 import heapq
 import statistics
+from dataclasses import replace
 from pathlib import Path
 from random import Random
 
+import numpy as np
 import pytest
 from helpers import RELU, conv, genome_of
 
+from ensemble.contribution import Contributions
+from ensemble.metrics import accuracy
 from menndl import MenndlError
 from menndl.evolution.master import Master
 from menndl.evolution.plan import Clocked, make_plan
@@ -33,6 +37,11 @@ class SimulatedWorkers:
         candidate = task.candidate
         seconds, fitness = self._duration(candidate), self._fitness(candidate.genome)
         outcome = Failure("broken") if fitness is None else Success(fitness, fitness, 1, Cost(1, 1, 1), "")
+        for reached, rung in enumerate(candidate.schedule.rungs, start=1):
+            outcome = replace(outcome, rung_scores=(fitness,) * reached)
+            if rung.bar is not None and fitness < rung.bar:
+                outcome, seconds = replace(outcome, stopped_early=True), seconds * rung.progress
+                break
         heapq.heappush(self._running, (self.now + seconds, slot, Trial(candidate.id, "", "", seconds, outcome)))
 
     def receive(self, timeout):
@@ -117,7 +126,7 @@ def test_quick_networks_do_not_take_over_by_returning_first():
 
 
 def test_the_paper_protocol_keeps_to_the_slides():
-    candidates = simulate(150, near_six_layers, inherit=True).candidates.values()
+    candidates = simulate(150, near_six_layers, inherit="always").candidates.values()
     assert {(each.genome.training.batch_size, each.genome.training.shift) for each in candidates} == {(64, 0)}
     assert not any(each.genome.training.flip or each.start for each in candidates)
     assert sum(each.generation == 0 for each in candidates) == 45
@@ -128,12 +137,66 @@ def test_augment_none_rules_out_shifts_and_flips():
     assert {(each.genome.training.shift, each.genome.training.flip) for each in candidates} == {(0, False)}
 
 
-@pytest.mark.parametrize("seconds", [5, 100, 3000])
-def test_timed_trainings_fill_the_budget_and_end_on_it(seconds):
-    history = simulate(None, near_six_layers, lambda each: each.schedule.seconds, seconds=seconds, protocol="fast")
+def timed(seconds, fitness=near_six_layers, **chosen):
+    return simulate(None, fitness, lambda each: each.schedule.seconds, seconds=seconds, protocol="fast", **chosen)
+
+
+@pytest.mark.parametrize("slots", [1, 2, 3, 4])
+@pytest.mark.parametrize("seconds", [1, 5, 100, 1000])
+def test_timed_trainings_fill_the_budget_and_end_on_it(seconds, slots):
+    history = timed(seconds, slots=slots)
     session = history.sessions[0]
     assert session.seconds == pytest.approx(seconds)
-    assert session.busy_seconds == pytest.approx(4 * seconds)
+    assert session.busy_seconds == pytest.approx(slots * seconds)
+    assert len(history.trials) >= 4
+
+
+@pytest.mark.parametrize("slots", [1, 2])
+def test_in_a_short_budget_each_founder_hands_its_weights_to_one_wider_heir(slots):
+    candidates = timed(3, slots=slots).candidates
+    heirs = [each for each in candidates.values() if each.start]
+    assert len({each.start.network for each in heirs}) == len(heirs) == len(candidates) / 2 == 2
+    problem = Problem((1, 8, 8), 10, SearchSpace())
+    for each in heirs:
+        parent = candidates[each.start.network]
+        assert problem.cost(each.genome).macs > problem.cost(parent.genome).macs
+        assert each.schedule.seconds == pytest.approx(parent.schedule.seconds / 2)
+    for history in (timed(3, slots=slots, inherit="never"), timed(300, slots=slots)):
+        assert not any(each.start for each in history.candidates.values())
+
+
+def test_stopping_early_tries_more_candidates_and_stops_only_weak_ones():
+    def fitness(genome):
+        return Random(describe(genome)).random()
+
+    halved, whole = (timed(600, fitness, stop_early=chosen) for chosen in (True, False))
+    assert len(halved.trials) > 1.3 * len(whole.trials)
+    stopped, finished = (
+        [success.fitness for _, success in halved.trained() if success.stopped_early is early]
+        for early in (True, False)
+    )
+    assert statistics.mean(stopped) < 0.5 < statistics.mean(finished)
+    assert not any(success.stopped_early for _, success in whole.trained())
+
+
+def test_breeding_for_the_ensemble_prefers_a_weaker_network_with_other_mistakes():
+    labels = np.zeros(100, int)
+
+    def wrong_on(start, stop):
+        logits = np.tile([2.0, 0.0], (100, 1))
+        logits[start:stop] = (0, 2)
+        return logits
+
+    logits = {"a": wrong_on(0, 10), "b": wrong_on(0, 11), "c": wrong_on(0, 12), "other": wrong_on(50, 65)}
+
+    def favourite(contributions):
+        population, rng = Population(4, 1, contributions), Random(0)
+        for name, values in logits.items():
+            population.born(Individual(name, genome_of(conv(8))))
+            population.report(name, accuracy(values, labels))
+        return statistics.mode(population.choose(rng).id for _ in range(200))
+
+    assert (favourite(None), favourite(Contributions(logits.get, labels))) == ("a", "other")
 
 
 def test_more_time_buys_more_and_larger_networks_and_more_workers_a_wider_search():

@@ -22,6 +22,7 @@ from menndl.genome.sampling import random_genome
 from menndl.genome.space import Problem, SearchSpace
 from menndl.genome.variation import vary
 from menndl.training.network import Network
+from menndl.training.resizing import resized
 
 SPACES = (
     SearchSpace(max_macs=3_000_000),
@@ -60,6 +61,8 @@ def test_every_descendant_trains_traces_and_costs_what_was_computed(problem, rng
     assert all(parameter.grad is not None for parameter in network.parameters())
     assert cost.parameters == sum(parameter.numel() for parameter in network.parameters())
     assert cost.macs == counter.get_total_flops() / 2 / len(images)
+    if genome.training.resize:
+        assert network(resized(images, 0)).shape == logits.shape
     assert torch.equal(torch.fx.symbolic_trace(network.eval())(images), network(images))
 
 

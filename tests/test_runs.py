@@ -75,6 +75,21 @@ def test_the_paper_protocol(digits_file, quick, tmp_path):
         menndl.ensemble(tmp_path, method="greedy")
 
 
+def test_children_can_inherit_weights_and_be_bred_for_the_ensemble(digits_file, quick, tmp_path):
+    config = tmp_path / "settings.toml"
+    config.write_text("inherit = 'always'\nbreed_for = 'ensemble'\npopulation = 2\n" + quick["config"].read_text())
+    menndl.search(digits_file, tmp_path / "run", networks=5, seed=0, **quick | {"config": config})
+    networks = stored(tmp_path / "run")
+    children = [each for each in networks.values() if each["parents"]]
+    assert len(children) == 3
+    for child in children:
+        parent = networks[child["parents"].split()[0]]
+        assert child["cumulative_steps"] == parent["cumulative_steps"] + child["learning_curve"][-1, 0]
+    assert min(each["learning_curve"][0, 1] for each in children) < min(
+        each["learning_curve"][0, 1] for each in networks.values() if not each["parents"]
+    )
+
+
 def test_data_without_a_test_set_and_with_named_classes(digits, quick, tmp_path):
     names = np.array(["even", "odd"])[digits["y_train"] % 2]
     np.savez(tmp_path / "data.npz", x_train=digits["x_train"] / 16, y_train=names)

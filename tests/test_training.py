@@ -1,4 +1,3 @@
-import copy
 from dataclasses import replace
 
 import numpy as np
@@ -9,7 +8,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from menndl.data.dataset import Preprocessing
 from menndl.genome.expression import to_graph
-from menndl.genome.genes import Gene
 from menndl.store.checkpoint_file import read_checkpoint, write_checkpoint
 from menndl.training import trainer as trainer_module
 from menndl.training.augmentation import augmented
@@ -18,8 +16,9 @@ from menndl.training.inference import predict_logits
 from menndl.training.inheritance import inherit
 from menndl.training.network import Network
 from menndl.training.pacing import Pace, learning_rate
+from menndl.training.resizing import resized
 from menndl.training.trainer import DivergedError, Trainer, TrainingData
-from menndl.trial import Candidate, Schedule
+from menndl.trial import Candidate, Rung, Schedule
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU"))]
 SMALL = (conv(16), NORM, RELU, ("dropout", {"dropout": 0.1}), conv(32), POOL, NORM, RELU)
@@ -31,11 +30,11 @@ def data_of(images, labels, device="cpu"):
     return TrainingData(source, labels, np.arange(200, len(labels)), np.arange(200))
 
 
-def trainer_for(data, steps, **training):
+def trainer_for(data, steps, rungs=(), **training):
     genome = genome_of(*SMALL, readout="flatten", training=replace(TRAINING, **training))
     torch.manual_seed(0)
     network = Network(to_graph(genome, (1, 8, 8), 10))
-    candidate = Candidate("a-000000", "search", genome, 0, Schedule(steps), "a-000000")
+    candidate = Candidate("a-000000", "search", genome, 0, Schedule(steps, rungs=rungs), "a-000000")
     return Trainer(network, candidate, data), network, candidate
 
 
@@ -66,6 +65,21 @@ def test_a_training_resumed_from_its_checkpoint_ends_with_the_same_weights(digit
     resumed.train(None, discard)
     np.testing.assert_equal(network.weights(), whole_network.weights())
     assert read_checkpoint(tmp_path / "last.h5", replace(candidate, seed=1)) is None
+
+
+@pytest.mark.parametrize(("bars", "steps"), [((1.1, 0), 10), ((0, 1.1), 20), ((None, 0.2), 40)])
+def test_a_training_stops_at_the_first_rung_that_it_misses(digits, bars, steps):
+    rungs = (Rung(0.25, bars[0]), Rung(0.5, bars[1]))
+    trainer, *_ = trainer_for(data_of(digits["x_train"], digits["y_train"]), 40, rungs)
+    trainer.train(None, discard)
+    assert (trainer.position.step, trainer.position.progress) == (steps, steps / 40)
+    assert len(trainer.position.rung_scores) == min(2, steps // 10)
+
+
+def test_resizing_ends_at_full_size_and_spares_short_sides():
+    images = torch.zeros(2, 3, 10, 40).contiguous(memory_format=torch.channels_last)
+    assert [resized(images, progress).shape[2:] for progress in (0, 0.3, 0.5)] == [(10, 20), (10, 30), (10, 40)]
+    assert resized(images, 0).is_contiguous(memory_format=torch.channels_last)
 
 
 def test_divergence_is_caught(digits):
@@ -129,10 +143,12 @@ def test_whitening_decorrelates_patches():
     assert torch.allclose(outputs @ outputs.T / outputs.shape[1], torch.eye(8), atol=0.02)
 
 
+@pytest.mark.parametrize("readout", ["mean", "flatten"])
+@pytest.mark.parametrize("layer", [0, 4])
 @pytest.mark.parametrize("change", [{"channels": 48}, {"kernel": 5}])
-def test_a_widened_child_computes_what_its_parent_did(change):
-    genome = genome_of(*SMALL)
-    child_genome = genome.with_gene(Gene(0, "conv", copy.copy(genome.features[0].settings) | change))
+def test_a_widened_child_computes_what_its_parent_did(change, layer, readout):
+    genome = genome_of(*SMALL, readout=readout)
+    child_genome = genome.with_gene(genome.features[layer].having(**change))
     parent, child = (Network(to_graph(each, (1, 8, 8), 10)) for each in (genome, child_genome))
     images = torch.randn(16, 1, 8, 8)
     parent(images)

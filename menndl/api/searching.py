@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from ensemble.contribution import Contributions
 from menndl.api.session import idle_history, session
 from menndl.data.dataset import Description
 from menndl.data.loading import load_dataset
@@ -17,6 +18,7 @@ from menndl.settings import Settings, resolve_settings
 from menndl.store.data_file import store_dataset
 from menndl.store.history import History
 from menndl.store.journal import Budget
+from menndl.store.network_file import read_logits
 from menndl.store.run import Run
 from menndl.tasks import Probe, Workers
 
@@ -56,11 +58,17 @@ def run_search(request: SearchRequest, workers: Workers, reporter: Reporter) -> 
             clocked = Clocked(max(deadline - time.time(), 0.001), speed)
         plan = make_plan(settings, problem, images, workers.slots, trained, budget.networks, clocked)
         reporter.say(_plan_line(plan, settings, workers.slots))
-        search = Search(settings, problem, plan, history, budget.networks, workers.slots)
+        contributions = _contributions(run, description) if settings.breeds_for_ensemble else None
+        search = Search(settings, problem, plan, history, budget.networks, workers.slots, contributions)
         with reporter.tracking(budget, request.began - spent, trained):
             master.work_through(search, deadline)
         if search.exhausted:
             reporter.say("The search ended early: it found no untried genome in the space.")
+
+
+def _contributions(run: Run, description: Description) -> Contributions:
+    labels = description.train_labels[description.validation_indices]
+    return Contributions(lambda network_id: read_logits(run.network(network_id), "validation"), labels)
 
 
 def _search_seconds(budget: float) -> float:
@@ -120,7 +128,10 @@ def _plan_line(plan: Plan, settings: Settings, slots: int) -> str:
         if plan.seconds is None
         else f"{readable(plan.seconds)} (about {plan.epochs:.3g} epochs)"
     )
+    each = "each parent and its heir together" if plan.heirs else "each"
+    halving = " Weak ones stop early, which makes room for more." if plan.stops_early else ""
     return (
-        f"Plan: about {plan.networks:,} networks of about {plan.macs / 1e6:.3g}M multiply-adds, each for {length}, "
-        f"on {slots} worker(s). Population {plan.population}, {settings.protocol} protocol, seed {settings.seed}."
+        f"Plan: about {plan.networks:,} networks of about {plan.macs / 1e6:.3g}M multiply-adds, {each} for {length}, "
+        f"on {slots} worker(s).{halving} "
+        f"Population {plan.population}, {settings.protocol} protocol, seed {settings.seed}."
     )

@@ -26,10 +26,9 @@ class Offspring:
 class Breeder:
     """Ask with `propose`, say what was really started with `born`, and tell with `report`."""
 
-    def __init__(self, problem: Problem, size: int, workers: int, founders: Iterator[Genome | None]) -> None:
-        """`founders` gives a genome, or None for a random one."""
-        self._problem, self._size, self._founders = problem, size, founders
-        self._population = Population(size, workers)
+    def __init__(self, problem: Problem, size: int, population: Population, founders: Iterator[Genome | None]) -> None:
+        """The first `size` births come from `founders`, which gives a genome, or None for a random one."""
+        self._problem, self._size, self._population, self._founders = problem, size, population, founders
         self._tried: set[str] = set()
         self.births = 0
 

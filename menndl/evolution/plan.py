@@ -17,14 +17,19 @@ _EPOCHS = 4
 _MORE_EPOCHS_IF_AUGMENTED = 1.4
 # Small data needs more passes to get enough steps.
 _FEWEST_STEPS = 400
-# Sizes and lengths, over those of the reference training.
-_SMALLEST, _LARGEST, _LONGEST = 0.1, 16, 32
+# Short of both of these, a reference network gains more from further training than an ensemble from another member.
+_AMPLE_EPOCHS, _AMPLE_STEPS = 8, 200
+# Sizes and lengths, over those of the reference training. Narrower layers than the smallest save little time.
+_SMALLEST, _LARGEST, _LONGEST = 0.7, 16, 32
 # The part of a longer training that goes to a larger network, as an exponent. The rest goes to more epochs.
 _GROWTH = 0.8
 # A child may outgrow the planned cost by this much.
 _ROOM_TO_GROW = 2
 # A network that is much cheaper than planned ends here, and hands back the rest of its time.
 _MOST_EPOCHS_OVER_PLANNED = 3
+_HEIR_SHARE = 1 / 3
+# Stopping early trades finished networks for candidates, and an ensemble needs its members first.
+_NETWORKS_TO_STOP_EARLY, _ROUNDS_TO_STOP_EARLY = 24, 3
 
 
 @dataclass(frozen=True)
@@ -37,7 +42,10 @@ class Clocked:
 
 @dataclass(frozen=True)
 class Plan:
-    """`networks` is an estimate. `seconds` is one training's share of the time, if trainings run by the clock."""
+    """`networks` is an estimate. `seconds` is one training's share of the time, if trainings run by the clock.
+
+    With `heirs`, a network splits that share, and its `epochs`, with a child that goes on from its weights.
+    """
 
     networks: int
     population: int
@@ -46,19 +54,25 @@ class Plan:
     epochs: float
     images: int
     seconds: float | None = None
+    heirs: bool = False
+    stops_early: bool = False
 
-    def schedule(self, genome: Genome, time_left: float | None) -> Schedule:
+    def schedule(self, genome: Genome, time_left: float | None, is_heir: bool = False) -> Schedule:
         steps = self.epochs * max(1, self.images // genome.training.batch_size)
         if self.seconds is None or time_left is None:
             return Schedule(max(1, round(steps)))
         # Whole shares of what is left, so that the last training ends at the deadline.
-        seconds = max(0.0, time_left) / max(1, round(time_left / self.seconds))
-        return Schedule(math.ceil(_MOST_EPOCHS_OVER_PLANNED * steps), seconds)
+        shares = max(0.0, time_left) / self.seconds
+        if is_heir:
+            share = shares - max(0, math.floor(shares - _HEIR_SHARE / 2))
+        else:
+            share = shares / max(1, round(shares)) * (1 - _HEIR_SHARE * self.heirs)
+        return Schedule(math.ceil(_MOST_EPOCHS_OVER_PLANNED * steps), share * self.seconds)
 
 
 def usual_training(images: int) -> Training:
     batch_size = 128 if images >= 10_000 else 64 if images >= 1000 else 32
-    return Training("muon", 1.0, 1.0, batch_size, label_smoothing=0.1, shift=0.0, flip=True)
+    return Training("muon", 1.0, 1.0, batch_size, label_smoothing=0.1, shift=0.0, flip=True, resize=False)
 
 
 def probe_genomes(problem: Problem, images: int) -> tuple[Genome, Genome]:
@@ -78,39 +92,45 @@ def make_plan(
 ) -> Plan:
     """`images` is the size of the training split; `done` and `most` count networks."""
     reference = probe_genomes(problem, images)[1]
-    limit = problem.space.max_macs
+    limit, fast = problem.space.max_macs, settings.protocol == "fast"
     macs: float = min(problem.cost(reference).macs, limit or math.inf)
-    epochs = settings.epochs or _usual_epochs(settings, max(1, images // reference.training.batch_size))
-    networks, seconds = most or math.inf, None
+    steps_in_epoch = max(1, images // reference.training.batch_size)
+    usual = _epochs(settings, _EPOCHS if fast else _PAPER_EPOCHS, _FEWEST_STEPS / steps_in_epoch)
+    epochs = settings.epochs or usual
+    networks, seconds, heirs, stops_early = most or math.inf, None, False, False
     if clocked:
-        rounds = clocked.seconds / (epochs * images * clocked.speed.seconds(macs))
-        if settings.protocol == "fast" and settings.epochs is None:
-            rounds, macs = _share_out(rounds, workers, macs, clocked.speed)
-            macs = min(macs, limit or math.inf)
+        affordable_epochs = clocked.seconds / (images * clocked.speed.seconds(macs))
+        rounds = math.ceil(affordable_epochs / epochs)
+        if fast and settings.epochs is None:
+            ample = affordable_epochs / _epochs(settings, _AMPLE_EPOCHS, _AMPLE_STEPS / steps_in_epoch)
+            room_for_heirs = networks - done >= max(_FEWEST_NETWORKS, 2 * workers)
+            heirs = settings.inherit != "never" and room_for_heirs and _too_short(ample, workers)
+            fewest = math.ceil(_FEWEST_NETWORKS / (1 + heirs) / workers)
+            # More time goes equally to more trainings and to longer ones.
+            rounds = max(fewest, round(math.sqrt(ample)), round(affordable_epochs / usual / _LONGEST))
+            macs = min(_scaled(macs, affordable_epochs / usual / rounds, clocked.speed), limit or math.inf)
             seconds = clocked.seconds / rounds
             epochs = seconds / (images * clocked.speed.seconds(macs))
-        networks = min(networks, done + workers * math.ceil(rounds))
+        networks = min(networks, done + workers * rounds * (1 + heirs))
+        wide = rounds >= _ROUNDS_TO_STOP_EARLY and networks >= _NETWORKS_TO_STOP_EARLY
+        stops_early = fast and settings.stop_early and most is None and wide
     population = settings.population or min(_PAPER_POPULATION, max(_FEWEST_NETWORKS, int(networks) // 3))
     # With no share of the time to keep to, a limit that the user set is the only one.
     largest = limit if limit and seconds is None else _ROOM_TO_GROW * macs
-    return Plan(int(networks), population, macs, largest, epochs, images, seconds)
+    return Plan(int(networks), population, macs, largest, epochs, images, seconds, heirs, stops_early)
 
 
-def _usual_epochs(settings: Settings, steps_in_epoch: int) -> float:
-    for_small_data = math.ceil(_FEWEST_STEPS / steps_in_epoch)
-    if settings.protocol == "paper":
-        return max(_PAPER_EPOCHS, for_small_data)
-    return max(_EPOCHS, for_small_data) * (_MORE_EPOCHS_IF_AUGMENTED if settings.augment == "auto" else 1)
+def _epochs(settings: Settings, epochs: int, for_small_data: float) -> float:
+    augmented = settings.protocol == "fast" and settings.augment == "auto"
+    return max(epochs, math.ceil(for_small_data)) * (_MORE_EPOCHS_IF_AUGMENTED if augmented else 1)
 
 
-def _share_out(trainings: float, workers: int, macs: float, speed: Speed) -> tuple[int, float]:
-    """From how many reference trainings a worker has time for, to how many it will do and of what size.
+def _too_short(ample_trainings: float, workers: int) -> bool:
+    """Whether the fewest networks would mean cutting a worker's time into pieces that are less than ample."""
+    return workers < _FEWEST_NETWORKS and ample_trainings < math.ceil(_FEWEST_NETWORKS / workers)
 
-    More time goes equally to more trainings and to longer ones.
-    """
-    for_an_ensemble = math.ceil(min(_FEWEST_NETWORKS, 2 * trainings * workers) / workers)
-    rounds = max(for_an_ensemble, round(math.sqrt(trainings)), round(trainings / _LONGEST))
-    growth = (trainings / rounds) ** _GROWTH
-    # Where the overhead is most of an image's time, a much smaller network would save little.
-    scaled = max(speed.macs(growth * speed.seconds(macs)), macs * min(1, growth) / 2)
-    return rounds, min(max(scaled, _SMALLEST * macs), _LARGEST * macs)
+
+def _scaled(macs: float, length: float, speed: Speed) -> float:
+    """The size for a training that is `length` times as long as the reference."""
+    scaled = speed.macs(length**_GROWTH * speed.seconds(macs))
+    return min(max(scaled, _SMALLEST * macs), _LARGEST * macs)

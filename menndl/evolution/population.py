@@ -6,6 +6,7 @@ from random import Random
 
 from deap import base, tools
 
+from ensemble.contribution import Contributions
 from menndl.genome.deap_random import drawing_from
 from menndl.genome.genes import Genome
 
@@ -33,7 +34,8 @@ class Population:
     training breeds at the average rate. So the time a network takes has no bearing on its share of children.
     """
 
-    def __init__(self, size: int, workers: int) -> None:
+    def __init__(self, size: int, workers: int, contributions: Contributions | None = None) -> None:
+        self._contributions = contributions
         self._window: deque[Individual] = deque(maxlen=max(size, _WINDOW_PER_WORKER * workers))
         self._running: dict[str, Individual] = {}
         self.best: Individual | None = None
@@ -47,6 +49,8 @@ class Population:
         individual = self._running.pop(individual_id)
         if fitness is not None:
             individual.fitness.values = (fitness,)
+            if self._contributions:
+                self._contributions.observe(individual_id, fitness)
             if self.best is None or individual.fitness > self.best.fitness:
                 self.best = individual
 
@@ -60,4 +64,7 @@ class Population:
         sample = rng.sample(self._window, min(len(self._window), 64))
         finished = [each for each in sample if each.fitness.valid and each is not self.best]
         with drawing_from(rng):
-            return tools.selTournament([*finished, self.best], 1, _TOURNAMENT_SIZE)[0]
+            entrants = tools.selRandom([*finished, self.best], _TOURNAMENT_SIZE)
+        if contributions := self._contributions:
+            return max(entrants, key=lambda each: contributions.of(each.id))
+        return tools.selBest(entrants, 1)[0]

@@ -5,37 +5,51 @@ from collections import deque
 from dataclasses import replace
 from random import Random
 
+from ensemble.contribution import Contributions
 from menndl.evolution.breeding import Breeder, Offspring
 from menndl.evolution.founders import founders
+from menndl.evolution.halving import Halving
+from menndl.evolution.heirs import heir
 from menndl.evolution.plan import Plan
+from menndl.evolution.population import Population
 from menndl.genome.space import Problem
 from menndl.settings import Settings
 from menndl.store.history import History
 from menndl.store.run import network_id
-from menndl.trial import Candidate, Start, Success, Trial
+from menndl.trial import Candidate, Schedule, Start, Success, Trial
 
-# With less than this share of a usual training's time left, a new one is not worth starting.
-_SHORTEST_TRAINING = 0.2
+# In usual trainings: with less time left a new one is not worth starting, or not worth stopping for another.
+_SHORTEST_TRAINING, _LAST_TRAINING = 0.1, 1.5
 
 
 class Search:
     def __init__(
-        self, settings: Settings, problem: Problem, plan: Plan, history: History, most: int | None, workers: int
+        self,
+        settings: Settings,
+        problem: Problem,
+        plan: Plan,
+        history: History,
+        most: int | None,
+        workers: int,
+        contributions: Contributions | None = None,
     ) -> None:
-        self._settings, self._plan, self._most = settings, plan, most
-        problem = replace(problem, affordable_macs=plan.largest_macs)
-        first = founders(plan, problem) if settings.protocol == "fast" else iter(())
-        self._breeder = Breeder(problem, plan.population, workers, first)
+        """With `contributions`, parents are chosen by what they add to the ensemble."""
+        self._settings, self._problem, self._plan, self._most = settings, problem, plan, most
+        affordable = replace(problem, affordable_macs=plan.largest_macs)
+        first = founders(plan, affordable) if settings.starts_from_designs else iter(())
+        self._breeder = Breeder(affordable, plan.population, Population(plan.population, workers, contributions), first)
+        self._halving = Halving()
         self._number, self._generation = history.next_number(), 0
         self._unfinished = deque(history.unfinished("search"))
-        self._steps: dict[str, int] = {}
+        self._candidates: dict[str, Candidate] = {}
+        self._successes: dict[str, Success] = {}
+        self._without_heir: set[str] = set()
         self._durations: deque[float] = deque(maxlen=32)
         self._running = 0
         self.exhausted = False
         for candidate in history.candidates.values():
             if candidate.role == "search":
-                self._breeder.born(candidate.id, candidate.genome)
-                self._generation = max(self._generation, candidate.generation)
+                self._born(candidate)
                 if candidate.id in history.trials:
                     self._learn(history.trials[candidate.id])
 
@@ -50,48 +64,77 @@ class Search:
         self._running -= 1
         self._learn(trial)
 
+    def _born(self, candidate: Candidate) -> None:
+        self._candidates[candidate.id] = candidate
+        self._breeder.born(candidate.id, candidate.genome)
+        self._generation = max(self._generation, candidate.generation)
+        if candidate.start:
+            self._without_heir.discard(candidate.start.network)
+
     def _learn(self, trial: Trial) -> None:
         success = trial.outcome if isinstance(trial.outcome, Success) else None
         self._breeder.report(trial.id, success.fitness if success else None)
         if success:
-            self._steps[trial.id] = success.cumulative_steps
-            self._durations.append(trial.seconds)
+            self._successes[trial.id] = success
+            self._halving.observe(success.rung_scores)
+            if not success.stopped_early:
+                self._durations.append(trial.seconds)
+                self._without_heir.add(trial.id)
+
+    def _usual_seconds(self) -> float:
+        return self._plan.seconds or statistics.median(self._durations or [0.0])
 
     def _may_start(self, time_left: float | None) -> bool:
-        started = len(self._steps) + self._running
+        started = len(self._successes) + self._running
         if self._most is not None and started >= self._most:
             return False
-        if time_left is None or started == 0:
-            return True
-        usual = self._plan.seconds or statistics.median(self._durations or [0.0])
-        return time_left > _SHORTEST_TRAINING * usual
+        return time_left is None or started == 0 or time_left > _SHORTEST_TRAINING * self._usual_seconds()
 
     def _new_candidate(self, time_left: float | None) -> Candidate | None:
         births = self._breeder.births
         # Seeded by the birth, so a resume needs no generator state and repeats no draw.
         rng = Random(f"{self._settings.seed}/{births}")
-        offspring = self._breeder.propose(rng)
+        successor = self._heir(time_left, rng)
+        offspring = successor or self._breeder.propose(rng)
         self.exhausted = offspring is None
         if offspring is None:
             return None
         new_id = network_id(self._settings, self._number)
         self._number += 1
-        self._generation = max(self._generation, births // self._plan.population)
-        self._breeder.born(new_id, offspring.genome)
-        return Candidate(
+        candidate = Candidate(
             new_id,
             "search",
             offspring.genome,
             seed=rng.getrandbits(31),
-            schedule=self._plan.schedule(offspring.genome, time_left),
+            schedule=self._schedule(offspring, time_left, is_heir=successor is not None),
             training_id=new_id,
-            start=self._start(offspring),
-            generation=self._generation,
+            start=self._start(offspring) if successor or self._settings.children_inherit else None,
+            generation=max(self._generation, births // self._plan.population),
             parents=offspring.parents,
         )
+        self._born(candidate)
+        return candidate
+
+    def _heir(self, time_left: float | None, rng: Random) -> Offspring | None:
+        """Of the fittest network that has none. An heir gets its own only if there is no time for a new line."""
+        if not self._plan.heirs or time_left is None:
+            return None
+        ending = time_left < self._usual_seconds() / 2
+        waiting = sorted(each for each in self._without_heir if ending or self._candidates[each].start is None)
+        parent = max(waiting, key=lambda each: self._successes[each].fitness, default=None)
+        if parent is None:
+            return None
+        child = heir(self._candidates[parent].genome, self._problem, rng)
+        return Offspring(child.genome, (parent,), child.layer_map)
+
+    def _schedule(self, offspring: Offspring, time_left: float | None, is_heir: bool) -> Schedule:
+        schedule = self._plan.schedule(offspring.genome, time_left, is_heir)
+        if self._plan.stops_early and time_left is not None and time_left > _LAST_TRAINING * self._usual_seconds():
+            return replace(schedule, rungs=self._halving.rungs())
+        return schedule
 
     def _start(self, offspring: Offspring) -> Start | None:
         parent = next(iter(offspring.parents), None)
-        if not self._settings.inherits or parent not in self._steps:
+        if parent not in self._successes:
             return None
-        return Start(parent, offspring.layer_map, self._steps[parent])
+        return Start(parent, offspring.layer_map, self._successes[parent].cumulative_steps)

@@ -58,4 +58,5 @@ def describe(genome: Genome) -> str:
         f" smooth{training.label_smoothing:g}"
         + (f" shift{training.shift:g}" if training.shift else "")
         + (" flip" if training.flip else "")
+        + (" resize" if training.resize else "")
     )

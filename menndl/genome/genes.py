@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pydantic import TypeAdapter
 
 Setting = bool | int | float | str
+SHORTEST_RESIZED_SIDE = 14
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class Training:
     label_smoothing: float
     shift: float
     flip: bool
+    resize: bool = False
 
 
 @dataclass(frozen=True)

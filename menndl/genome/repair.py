@@ -4,7 +4,7 @@ import math
 from dataclasses import asdict, replace
 
 from menndl.errors import MenndlError
-from menndl.genome.genes import Gene, Genome, Training
+from menndl.genome.genes import SHORTEST_RESIZED_SIDE, Gene, Genome, Training
 from menndl.genome.layers import LAYER_TYPES
 from menndl.genome.shrinking import smaller
 from menndl.genome.space import Problem, SearchSpace
@@ -71,7 +71,7 @@ def _fit_depth(genome: Genome, space: SearchSpace) -> Genome:
 
 
 def _tidy(genome: Genome, problem: Problem) -> Genome:
-    """Drop the layers that would do nothing, so that they cannot pile up or pass for a new genome."""
+    """Drop the layers and settings that would do nothing, so that they cannot pile up or pass for a new genome."""
     side = max(problem.image_shape[1:])
     convolutions_ahead = genome.count("conv")
     features: list[Gene] = []
@@ -85,7 +85,10 @@ def _tidy(genome: Genome, problem: Problem) -> Genome:
     for gene in genome.head:
         if not _repeats(gene, head):
             head.append(gene)
-    return replace(genome, features=tuple(features), head=tuple(head))
+    # A flattened vector has one length only, and tiny images have no detail to spare.
+    resizable = genome.readout != "flatten" and max(problem.image_shape[1:]) > SHORTEST_RESIZED_SIDE
+    training = genome.training if resizable else replace(genome.training, resize=False)
+    return Genome(tuple(features), genome.readout, tuple(head), training)
 
 
 def _repeats(gene: Gene, earlier: list[Gene]) -> bool:

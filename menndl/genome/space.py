@@ -51,6 +51,7 @@ class SearchSpace(BaseModel):
     label_smoothing: Choices[Share] = (0, 0.05, 0.1, 0.2)
     shift: Choices[Annotated[float, Field(ge=0, le=0.5)]] = (0, 0.04, 0.07, 0.125)
     flip: Choices[bool] = (False, True)
+    resize: Choices[bool] = (False, True)
 
     @model_validator(mode="after")
     def _depths_in_order(self) -> Self:

@@ -16,6 +16,7 @@ class Position:
     progress: float
     flip: bool | None
     learning_curve: list[tuple[int, float]]
+    rung_scores: list[float]
 
 
 @dataclass(frozen=True)

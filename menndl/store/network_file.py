@@ -49,6 +49,7 @@ def write_network(
             macs=trial.outcome.cost.macs,
             seconds=trial.seconds,
             host=trial.host,
+            stopped_early=trial.outcome.stopped_early,
             flipped=trained.flipped,
         )
         write_arrays(file, "weights", trained.weights)
@@ -65,6 +66,11 @@ def read_record(path: Path) -> tuple[Candidate, Trial]:
 def read_logits(path: Path, split: str) -> np.ndarray:
     with reading_hdf5(path, "network file") as file:
         return file["logits"][split][:]
+
+
+def was_flipped(path: Path) -> bool:
+    with reading_hdf5(path, "network file") as file:
+        return bool(file.attrs["flipped"])
 
 
 def read_weights(path: Path) -> Arrays:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 import torch
 
+from menndl.graph.graph import Graph
 from menndl.store.files import Arrays
 from menndl.training.network import Network
 
@@ -16,11 +17,15 @@ def inherit(network: Network, parent: Arrays, layer_map: Mapping[int, int]) -> N
     its parent did. New units keep their fresh weights, and so can learn.
     """
     state = network.state_dict()
+    reader, positions = _after_flattening(network.description)
+    flat_reader = state.get(f"{reader}.weight")
     for name, array in parent.items():
         target = state.get(_name_in_child(name, layer_map))
         source = torch.tensor(array)
         if target is None or target.ndim != source.ndim or name.startswith("whiten"):
             continue
+        if source.ndim == 2 and target is flat_reader and source.shape[1] % positions == 0:
+            source, target = _by_channel(source, positions), _by_channel(target, positions)
         sizes = list(zip(source.shape, target.shape, strict=True))
         # Channels align at the start, and kernels at the centre.
         common = [(min(pair), axis >= 2) for axis, pair in enumerate(sizes)]
@@ -33,6 +38,19 @@ def inherit(network: Network, parent: Arrays, layer_map: Mapping[int, int]) -> N
         )
         target[target_part[:1]] = 0
         target[target_part] = source[source_part].to(target.device)
+
+
+def _after_flattening(graph: Graph) -> tuple[str, int]:
+    """The dense layer that reads channels interleaved by position, if there is one, and the number of positions."""
+    for node in graph.nodes:
+        if node.operation == "flatten":
+            _, height, width = graph.footprints()[node.inputs[0]].shape
+            return next(each.name for each in graph.nodes if each.operation == "linear"), height * width
+    return "", 1
+
+
+def _by_channel(weight: torch.Tensor, positions: int) -> torch.Tensor:
+    return weight.unflatten(1, (positions, -1)).transpose(1, 2)
 
 
 def _name_in_child(name: str, layer_map: Mapping[int, int]) -> str:

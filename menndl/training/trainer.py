@@ -8,15 +8,20 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from ensemble.metrics import accuracy
 from menndl.store.checkpoint_file import Checkpoint, Position
 from menndl.training.augmentation import augmented, flips_are_harmless
 from menndl.training.images import ImageSource
+from menndl.training.inference import predict_logits
 from menndl.training.network import Network, to_arrays
 from menndl.training.pacing import Pace, learning_rate
+from menndl.training.resizing import resized
 from menndl.training.step import Stepper
 from menndl.trial import Candidate
 
 CHECKPOINT_SECONDS = 60.0
+_RUNG_IMAGES = 1000
+_LATEST_FLIP_CHECK = 0.7
 
 
 class DivergedError(Exception):
@@ -31,6 +36,7 @@ class TrainingData:
     labels: np.ndarray
     train: np.ndarray
     validation: np.ndarray
+    fitness: Callable[[np.ndarray, np.ndarray], float] = accuracy
 
 
 class Trainer:
@@ -38,22 +44,38 @@ class Trainer:
         self._network, self._candidate, self._data = network, candidate, data
         self._training = candidate.genome.training
         self._stepper = Stepper(network, self._training, data.source.device)
-        self.position = Position(0, 0.0, None if self._training.flip else False, [])
+        self.position = Position(0, 0.0, None if self._training.flip else False, [], [])
 
     def train(self, seconds: float | None, save: Callable[[Checkpoint], None]) -> None:
-        """Takes at least one step, however little time there is."""
+        """Takes at least one step, however little time there is. Progress ends below one if a rung stops it."""
         pace = Pace(self._candidate.schedule.steps, self.position.progress, seconds)
         saved = time.monotonic()
         while self.position.progress < 1:
-            self._train_epoch(pace)
-            if self.position.flip is None and self.position.progress < 0.5:
+            rung = next(iter(self._candidate.schedule.rungs[len(self.position.rung_scores) :]), None)
+            self._train_epoch(pace, until=rung.progress if rung else 1)
+            if rung and rung.progress <= self.position.progress < 1:
+                self.position.rung_scores.append(score := self._score())
+                if rung.bar is not None and score < rung.bar:
+                    return
+            if self.position.flip is None and self.position.progress < _LATEST_FLIP_CHECK:
                 data = self._data
                 self.position.flip = flips_are_harmless(self._network, data.source, data.validation, data.labels)
             if self.position.progress < 1 and time.monotonic() - saved > CHECKPOINT_SECONDS:
                 save(self.checkpoint())
                 saved = time.monotonic()
 
-    def _train_epoch(self, pace: Pace) -> None:
+    def _score(self) -> float:
+        data = self._data
+        positions = data.validation[:: math.ceil(len(data.validation) / _RUNG_IMAGES)]
+        logits = predict_logits(self._network, data.source, positions, self._at_present_size)
+        if not np.isfinite(logits).all():
+            raise DivergedError(f"its validation logits were not finite at step {self.position.step}")
+        return data.fitness(logits, data.labels[positions])
+
+    def _at_present_size(self, images: torch.Tensor) -> torch.Tensor:
+        return resized(images, self.position.progress) if self._training.resize else images
+
+    def _train_epoch(self, pace: Pace, until: float) -> None:
         position, data = self.position, self._data
         rng = np.random.default_rng([self._candidate.seed, len(position.learning_curve)])
         size = min(self._training.batch_size, len(data.train))
@@ -62,10 +84,10 @@ class Trainer:
         first_step, total_loss = position.step, torch.zeros((), device=data.source.device)
         for indices, labels in zip(data.source.indices(order), all_labels, strict=True):
             images = augmented(data.source.batch(indices), self._training.shift, bool(position.flip), rng)
-            total_loss += self._stepper(images, labels, learning_rate(position.progress))
+            total_loss += self._stepper(self._at_present_size(images), labels, learning_rate(position.progress))
             position.step += 1
             position.progress = pace.progress(position.step)
-            if position.progress >= 1:
+            if position.progress >= until:
                 break
         # The epoch's only wait for the device.
         loss = total_loss.item() / (position.step - first_step)

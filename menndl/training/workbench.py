@@ -12,9 +12,9 @@ from ensemble.metrics import FITNESS_METRICS, accuracy
 from menndl.data.splits import random_split
 from menndl.genome.expression import to_graph
 from menndl.genome.genes import Genome
-from menndl.store.checkpoint_file import read_checkpoint, write_checkpoint
+from menndl.store.checkpoint_file import Position, read_checkpoint, write_checkpoint
 from menndl.store.data_file import map_images, read_description
-from menndl.store.network_file import Trained, read_weights, write_network
+from menndl.store.network_file import Trained, read_weights, was_flipped, write_network
 from menndl.store.run import Run
 from menndl.training.images import ImageSource
 from menndl.training.inference import batch_size, predict_logits
@@ -41,7 +41,8 @@ class Workbench:
     def data(self, seed: int) -> TrainingData:
         count = len(self._labels)
         validation = self._shared_validation if self._settings.shares_validation else random_split(count, seed)
-        return TrainingData(self._sources["train"], self._labels, np.delete(np.arange(count), validation), validation)
+        train, fitness = np.delete(np.arange(count), validation), FITNESS_METRICS[self._settings.metric]
+        return TrainingData(self._sources["train"], self._labels, train, validation, fitness)
 
     def fresh_network(self, genome: Genome, seed: int, data: TrainingData) -> Network:
         torch.manual_seed(seed)
@@ -55,9 +56,12 @@ class Workbench:
         """`began` and `deadline` are on this host's `time.time`."""
         data = self.data(candidate.seed)
         network = self.fresh_network(candidate.genome, candidate.seed, data)
-        if start := candidate.start:
-            inherit(network, read_weights(self.run.network(start.network)), start.layer_map)
         trainer = Trainer(network, candidate, data)
+        if start := candidate.start:
+            parent = self.run.network(start.network)
+            inherit(network, read_weights(parent), start.layer_map)
+            if was_flipped(parent):
+                trainer.position.flip = candidate.genome.training.flip
         checkpoint_path = self.run.checkpoint(candidate.id)
         if checkpoint := read_checkpoint(checkpoint_path, candidate):
             trainer.restore(checkpoint)
@@ -76,7 +80,7 @@ class Workbench:
             np.array(trainer.position.learning_curve),
             bool(trainer.position.flip),
         )
-        success = self._score(trained, steps=trainer.position.step + (start.steps if start else 0))
+        success = self._score(trained, data, trainer.position, start.steps if start else 0)
         trial = Trial(candidate.id, socket.gethostname(), str(self._device), time.time() - began, success)
         write_network(self.run.network(candidate.id), candidate, trial, trained, self._preprocessing)
         return trial
@@ -89,14 +93,16 @@ class Workbench:
             logits["test"] = predict_logits(network, test, np.arange(len(test)))
         return logits
 
-    def _score(self, trained: Trained, steps: int) -> Success:
+    def _score(self, trained: Trained, data: TrainingData, position: Position, inherited_steps: int) -> Success:
         logits, labels = trained.logits["validation"], self._labels[trained.validation_indices]
         return Success(
-            FITNESS_METRICS[self._settings.metric](logits, labels),
+            data.fitness(logits, labels),
             accuracy(logits, labels),
-            steps,
+            inherited_steps + position.step,
             trained.graph.cost(),
             hashlib.sha256(logits.tobytes()).hexdigest()[:16],
+            tuple(position.rung_scores),
+            stopped_early=position.progress < 1,
         )
 
     def _scoring_seconds(self, network: Network, data: TrainingData) -> float:
