@@ -9,10 +9,14 @@ import torch
 from menndl.training.precision import training_dtype
 
 
-def describe_machine(device: torch.device) -> str:
+def processor() -> str:
     cpuinfo = Path("/proc/cpuinfo")
     lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
-    processor = next((line.partition(":")[2].strip() for line in lines if "model name" in line), platform.processor())
-    name = torch.cuda.get_device_name(device) if device.type == "cuda" else f"{processor}, {joblib.cpu_count()} cores"
+    name = next((line.partition(":")[2].strip() for line in lines if "model name" in line), platform.processor())
+    return f"{joblib.cpu_count()} cores of {name}"
+
+
+def describe_machine(device: torch.device) -> str:
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else processor()
     dtype = str(training_dtype(device)).removeprefix("torch.")
     return f"{name}, trains in {dtype}; torch {torch.__version__}, Python {platform.python_version()}"

@@ -210,3 +210,11 @@ def test_more_time_buys_more_and_larger_networks_and_more_workers_a_wider_search
     assert short.macs < long.macs
     assert short.epochs < long.epochs
     assert wide.networks >= 1000
+
+
+def test_a_budget_that_scoring_would_eat_trains_one_network_to_a_worker():
+    problem = Problem((3, 32, 32), 10, SearchSpace())
+    tight, roomier = (
+        make_plan(Settings(), problem, 45_000, 2, 0, None, Clocked(seconds, CORE, 15_000)) for seconds in (60, 200)
+    )
+    assert (tight.networks, tight.heirs, roomier.networks, roomier.heirs) == (2, False, 4, True)

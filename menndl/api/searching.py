@@ -55,7 +55,8 @@ def run_search(request: SearchRequest, workers: Workers, reporter: Reporter) -> 
         clocked = None
         if deadline is not None:
             speed = master.measure(Probe(run.folder.resolve(), *probe_genomes(problem, images)))
-            clocked = Clocked(max(deadline - time.time(), 0.001), speed)
+            scored = len(description.validation_indices) + _test_images(description)
+            clocked = Clocked(max(deadline - time.time(), 0.001), speed, scored)
         plan = make_plan(settings, problem, images, workers.slots, trained, budget.networks, clocked)
         reporter.say(_plan_line(plan, settings, workers.slots))
         contributions = _contributions(run, description) if settings.breeds_for_ensemble else None
@@ -113,9 +114,13 @@ def _used_up(budget: Budget, history: History, spent: float, trained: int) -> bo
     return (repeated and not history.unfinished("search")) or spent >= budget.seconds
 
 
+def _test_images(description: Description) -> int:
+    return 0 if description.test_labels is None else len(description.test_labels)
+
+
 def _data_line(description: Description) -> str:
     channels, height, width = description.preprocessing.image_shape
-    tests = "no" if description.test_labels is None else f"{len(description.test_labels):,}"
+    tests = f"{count:,}" if (count := _test_images(description)) else "no"
     return (
         f"Data: {len(description.train_labels):,} training and {tests} test images of {height}×{width}×{channels}, "
         f"in {len(description.preprocessing.class_names)} classes."

@@ -28,16 +28,21 @@ _ROOM_TO_GROW = 2
 # A network that is much cheaper than planned ends here, and hands back the rest of its time.
 _MOST_EPOCHS_OVER_PLANNED = 3
 _HEIR_SHARE = 1 / 3
+# Scoring an image, over training on it.
+_SCORING_COST = 1 / 3
+# The fewest networks are not worth more than this share of the time in scoring.
+_MOST_TIME_SCORING = 0.1
 # Stopping early trades finished networks for candidates, and an ensemble needs its members first.
 _NETWORKS_TO_STOP_EARLY, _ROUNDS_TO_STOP_EARLY = 24, 3
 
 
 @dataclass(frozen=True)
 class Clocked:
-    """What a plan with a time limit also knows."""
+    """What a plan with a time limit also knows. `scored` counts the validation and test images."""
 
     seconds: float
     speed: Speed
+    scored: int = 0
 
 
 @dataclass(frozen=True)
@@ -102,12 +107,16 @@ def make_plan(
         affordable_epochs = clocked.seconds / (images * clocked.speed.seconds(macs))
         rounds = math.ceil(affordable_epochs / epochs)
         if fast and settings.epochs is None:
-            ample = affordable_epochs / _epochs(settings, _AMPLE_EPOCHS, _AMPLE_STEPS / steps_in_epoch)
-            room_for_heirs = networks - done >= max(_FEWEST_NETWORKS, 2 * workers)
-            heirs = settings.inherit != "never" and room_for_heirs and _too_short(ample, workers)
-            fewest = math.ceil(_FEWEST_NETWORKS / (1 + heirs) / workers)
+            scoring = _SCORING_COST * clocked.scored / images
+            ample = affordable_epochs / (_epochs(settings, _AMPLE_EPOCHS, _AMPLE_STEPS / steps_in_epoch) + scoring)
             # More time goes equally to more trainings and to longer ones.
-            rounds = max(fewest, round(math.sqrt(ample)), round(affordable_epochs / usual / _LONGEST))
+            rounds = max(1, round(math.sqrt(ample)), round(affordable_epochs / usual / _LONGEST))
+            fewest = math.ceil(_FEWEST_NETWORKS / workers)
+            if ample >= fewest:
+                rounds = max(rounds, fewest)
+            elif fewest > 1 and fewest * scoring <= _MOST_TIME_SCORING * affordable_epochs:
+                heirs = settings.inherit != "never" and networks - done >= fewest * workers
+                rounds = max(rounds, math.ceil(fewest / (1 + heirs)))
             macs = min(_scaled(macs, affordable_epochs / usual / rounds, clocked.speed), limit or math.inf)
             seconds = clocked.seconds / rounds
             epochs = seconds / (images * clocked.speed.seconds(macs))
@@ -123,11 +132,6 @@ def make_plan(
 def _epochs(settings: Settings, epochs: int, for_small_data: float) -> float:
     augmented = settings.protocol == "fast" and settings.augment == "auto"
     return max(epochs, math.ceil(for_small_data)) * (_MORE_EPOCHS_IF_AUGMENTED if augmented else 1)
-
-
-def _too_short(ample_trainings: float, workers: int) -> bool:
-    """Whether the fewest networks would mean cutting a worker's time into pieces that are less than ample."""
-    return workers < _FEWEST_NETWORKS and ample_trainings < math.ceil(_FEWEST_NETWORKS / workers)
 
 
 def _scaled(macs: float, length: float, speed: Speed) -> float:

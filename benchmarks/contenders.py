@@ -1,0 +1,83 @@
+"""The ways to spend a budget that `compare.py` can run. Each returns its row's measures."""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import joblib
+
+import menndl
+
+Measures = dict[str, float]
+
+
+@dataclass(frozen=True)
+class Work:
+    data: Path
+    seconds: int
+    seed: int
+    epochs: float | None
+    rivals: Path | None
+
+
+def timed(*line: object) -> tuple[str, float]:
+    began = time.monotonic()
+    output = subprocess.check_output([str(part) for part in line], text=True)
+    return output, round(time.monotonic() - began, 1)
+
+
+def on_every_core(work: Work, program: tuple[object, ...], settings: str, augment: str = "none") -> Measures:
+    """`program` takes the flags of `menndl fit`, and leaves a run."""
+    with tempfile.TemporaryDirectory() as folder:
+        run, config = Path(folder, "run"), Path(folder, "settings.toml")
+        fixed = f"seed = {work.seed}\naugment = '{augment}'\n" + (f"epochs = {work.epochs}\n" if work.epochs else "")
+        config.write_text(fixed + settings)
+        flags = ("--out", run, "--time", work.seconds, "--config", config)
+        output, wall_seconds = timed("mpiexec", "-n", joblib.cpu_count(), sys.executable, *program, work.data, *flags)
+        report, status = json.loads(output), menndl.status(run)
+        top_k = menndl.ensemble(run)
+    return {
+        "wall_seconds": wall_seconds,
+        "test_accuracy": report["test_accuracy"],
+        "best_single": report["best_single"]["test_accuracy"],
+        "top_k": top_k.test_accuracy,
+        "validation_accuracy": report["validation_accuracy"],
+        "networks": status.trained,
+        "members": len(report["members"]),
+        "utilisation": status.utilisation,
+    }
+
+
+def rival(work: Work, script: str, *before_seed: object) -> Measures:
+    if work.rivals is None:
+        sys.exit(f"Give --rivals, the folder that holds {script}.")
+    output, wall_seconds = timed(sys.executable, work.rivals / script, work.data, work.seconds, *before_seed, work.seed)
+    return {"wall_seconds": wall_seconds, "test_accuracy": float(re.findall(r"test ([\d.]+)", output)[-1])}
+
+
+def fit(settings: str = "", augment: str = "none") -> Callable[[Work], Measures]:
+    return partial(on_every_core, program=("-m", "menndl", "fit", "--json"), settings=settings, augment=augment)
+
+
+CONTENDERS: dict[str, Callable[[Work], Measures]] = {
+    "menndl": fit(),
+    "single-cnn": lambda work: rival(work, "expert.py", 32),
+    "optuna": lambda work: rival(work, "optuna_cnn.py"),
+    "propulate": partial(on_every_core, program=(Path(__file__).with_name("propulate_search.py"),), settings=""),
+    # A population that is never full never breeds.
+    "random-search": fit("founders = 'random'\npopulation = 1_000_000\nstop_early = false\ninherit = 'never'"),
+    "random-founders": fit("founders = 'random'"),
+    "never-inherit": fit("inherit = 'never'"),
+    "always-inherit": fit("inherit = 'always'"),
+    "no-early-stopping": fit("stop_early = false"),
+    "no-resizing": fit("[space]\nresize = [false]"),
+    "bred-for-ensemble": fit("breed_for = 'ensemble'"),
+    "augmented": fit(augment="auto"),
+}
