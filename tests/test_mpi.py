@@ -24,7 +24,9 @@ def on_ranks(ranks, script, tmp_path):
 
 
 def test_a_search_on_two_ranks_and_a_reader_with_only_h5py_and_numpy(digits_file, tmp_path):
-    status = command_json("search", digits_file, "--out", tmp_path, "--networks", 12, "--seed", 0, launcher=mpiexec(2))
+    (tmp_path / "short.toml").write_text("epochs = 4")
+    flags = ("--out", tmp_path, "--networks", 12, "--seed", 0, "--config", tmp_path / "short.toml")
+    status = command_json("search", digits_file, *flags, launcher=mpiexec(2))
     networks = stored(tmp_path)
     assert status["trained"] == len(networks) == 12
     assert len({each["description"].count("conv") for each in networks.values()}) >= 3

@@ -18,13 +18,12 @@ def inherit(network: Network, parent: Arrays, layer_map: Mapping[int, int]) -> N
     """
     state = network.state_dict()
     reader, positions = _after_flattening(network.description)
-    flat_reader = state.get(f"{reader}.weight")
     for name, array in parent.items():
-        target = state.get(_name_in_child(name, layer_map))
+        target = state.get(child_name := _name_in_child(name, layer_map))
         source = torch.tensor(array)
         if target is None or target.ndim != source.ndim or name.startswith("whiten"):
             continue
-        if source.ndim == 2 and target is flat_reader and source.shape[1] % positions == 0:
+        if child_name == f"{reader}.weight" and source.shape[1] % positions == 0:
             source, target = _by_channel(source, positions), _by_channel(target, positions)
         sizes = list(zip(source.shape, target.shape, strict=True))
         # Channels align at the start, and kernels at the centre.
