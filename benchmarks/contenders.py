@@ -51,8 +51,7 @@ def on_every_core(work: Work, program: tuple[object, ...], settings: str, augmen
         "validation_accuracy": report["validation_accuracy"],
         "networks": status.trained,
         "members": len(report["members"]),
-        "utilisation": status.utilisation,
-    }
+    } | ({"utilisation": status.utilisation} if status.seconds else {})  # Propulate keeps no journal.
 
 
 def rival(work: Work, script: str, *before_seed: object) -> Measures:

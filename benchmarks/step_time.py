@@ -1,9 +1,12 @@
 """Time menndl's training step beside a plain float32 PyTorch loop, on the same network, in turns."""
 
 import argparse
+import os
 import statistics
 import time
 from collections.abc import Callable
+from functools import cache, partial
+from multiprocessing import get_context
 
 import numpy as np
 import torch
@@ -13,6 +16,7 @@ from torch import nn
 from menndl.data.dataset import Preprocessing
 from menndl.genome.expression import to_graph
 from menndl.genome.genes import Gene, Genome, Training
+from menndl.runtime.local import KEEP_FREED_MEMORY
 from menndl.training.images import ImageSource
 from menndl.training.network import Network
 from menndl.training.step import Stepper
@@ -55,7 +59,14 @@ def tuned_step(genome: Genome, pixels: np.ndarray, labels: torch.Tensor) -> Step
     return step
 
 
-def images_a_second(step: Step, seconds: float, device: torch.device) -> float:
+@cache
+def prepared(make: Callable[..., Step], width: int, device: torch.device) -> Step:
+    pixels = np.random.default_rng(0).integers(0, 256, (IMAGES, *SHAPE[1:], SHAPE[0]), np.uint8)
+    return make(four_convolutions(width), pixels, torch.randint(CLASSES, (IMAGES,), device=device))
+
+
+def images_a_second(make: Callable[..., Step], width: int, device: torch.device, seconds: float) -> float:
+    step = prepared(make, width, device)
     began, steps = time.perf_counter(), 0
     while steps == 0 or time.perf_counter() - began < seconds:
         step(torch.randint(IMAGES, (BATCH,), device=device))
@@ -69,21 +80,23 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", type=torch.device, default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--threads", type=int, default=1, help="a worker has one by default")
-    parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--seconds", type=float, default=1.0, help="for each side of each round")
+    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--seconds", type=float, default=1.5, help="for each side of each round")
     arguments = parser.parse_args()
     device = arguments.device
-    torch.set_num_threads(arguments.threads)
-    pixels = np.random.default_rng(0).integers(0, 256, (IMAGES, *SHAPE[1:], SHAPE[0]), np.uint8)
-    labels = torch.randint(CLASSES, (IMAGES,), device=device)
+    start_process = partial(get_context("spawn").Pool, 1, torch.set_num_threads, (arguments.threads,))
+    plain_process = start_process()
+    # A worker's allocator settings are part of the tuned path, and are read when a process starts.
+    os.environ.update(KEEP_FREED_MEMORY)
+    sides = ((plain_process, plain_step), (start_process(), tuned_step))
 
     print(f"{describe_machine(device)}; {arguments.threads} thread(s)\n")
     print("| Width | Plain, images/s | menndl, images/s | Speed-up | Range over rounds |\n|---|---|---|---|---|")
     for width in (16, 32, 64):
-        steps = [make(four_convolutions(width), pixels, labels) for make in (plain_step, tuned_step)]
         # The first round only warms up.
         _, *rounds = (
-            [images_a_second(step, arguments.seconds, device) for step in steps] for _ in range(arguments.rounds + 1)
+            [process.apply(images_a_second, (make, width, device, arguments.seconds)) for process, make in sides]
+            for _ in range(arguments.rounds + 1)
         )
         plain, tuned = (statistics.median(side) for side in zip(*rounds, strict=True))
         ratios = [fast / slow for slow, fast in rounds]

@@ -15,7 +15,7 @@ from menndl.tasks import Reply, Task
 from menndl.trial import Failure
 
 # By default glibc hands every large tensor back to the kernel, and each step pays the page faults again.
-_KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**30), "MALLOC_TRIM_THRESHOLD_": str(2**32)}
+KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**30), "MALLOC_TRIM_THRESHOLD_": str(2**32)}
 _STDERR = 2
 
 
@@ -41,7 +41,7 @@ class _Child:
                 stdin=subprocess.PIPE,
                 stdout=_STDERR,
                 pass_fds=[theirs.fileno()],
-                env=_KEEP_FREED_MEMORY | dict(os.environ) | own,
+                env=KEEP_FREED_MEMORY | dict(os.environ) | own,
             )
 
     def cause_of_death(self) -> str:
