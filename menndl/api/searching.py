@@ -68,7 +68,7 @@ def run_search(request: SearchRequest, workers: Workers, reporter: Reporter) -> 
 
 
 def _contributions(run: Run, description: Description) -> Contributions:
-    labels = description.train_labels[description.validation_indices]
+    labels = description.validation_labels
     return Contributions(lambda network_id: read_logits(run.network(network_id), "validation"), labels)
 
 

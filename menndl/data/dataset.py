@@ -48,6 +48,10 @@ class Description:
     fingerprint: str
     order: str
 
+    @property
+    def validation_labels(self) -> np.ndarray:
+        return self.train_labels[self.validation_indices]
+
 
 @dataclass(frozen=True)
 class Dataset:

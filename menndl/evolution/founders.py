@@ -10,7 +10,7 @@ from menndl.genome.genes import Genome
 from menndl.genome.space import Problem
 
 # Shifts slow a network's learning, and pay that back only in a long training. A shorter one needs steps instead.
-_EPOCHS_FOR_SHIFTS = 10
+_LONG_TRAINING_EPOCHS = 10
 _SHIFT = 0.07
 # Below this, a random network is too large a share of the budget to risk.
 _NETWORKS_FOR_RANDOM_FOUNDERS = 12
@@ -19,8 +19,10 @@ _NETWORKS_FOR_RANDOM_FOUNDERS = 12
 def founders(plan: Plan, problem: Problem) -> Iterator[Genome | None]:
     """Designs at the planned cost, with and without shifts so that validation can choose. None is a random genome."""
     # Smaller images buy more steps only when the clock ends a training.
-    usual = replace(usual_training(plan.images), resize=plan.seconds is not None and plan.epochs < _EPOCHS_FOR_SHIFTS)
-    shifts = cycle((_SHIFT, 0.0) if plan.epochs >= _EPOCHS_FOR_SHIFTS else (0.0,))
+    usual = replace(
+        usual_training(plan.images), resize=plan.seconds is not None and plan.epochs < _LONG_TRAINING_EPOCHS
+    )
+    shifts = cycle((_SHIFT, 0.0) if plan.epochs >= _LONG_TRAINING_EPOCHS else (0.0,))
     for scale in (1, 0.5, 2):
         for position, design in enumerate(DESIGNS, start=1):
             yield at_cost(design, scale * plan.macs, replace(usual, shift=next(shifts)), problem)

@@ -29,7 +29,7 @@ def load_pool(runs: Sequence[Run]) -> Pool:
         raise MenndlError(f"No network has finished training in {runs[0].folder}. See `menndl status` for why.")
     data = descriptions[0]
     shared = all(each.shares_validation for each in settings)
-    return Pool(entries, data.train_labels[data.validation_indices] if shared else None, data.test_labels)
+    return Pool(entries, data.validation_labels if shared else None, data.test_labels)
 
 
 def _entries(runs: Sequence[Run]) -> tuple[Entry, ...]:

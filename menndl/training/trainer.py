@@ -28,6 +28,12 @@ class DivergedError(Exception):
     pass
 
 
+def require_finite(validation_logits: np.ndarray) -> np.ndarray:
+    if not np.isfinite(validation_logits).all():
+        raise DivergedError("its validation logits are not finite")
+    return validation_logits
+
+
 @dataclass(frozen=True)
 class TrainingData:
     """`labels` cover the whole source; `train` and `validation` are positions in it."""
@@ -67,9 +73,7 @@ class Trainer:
     def _score(self) -> float:
         data = self._data
         positions = data.validation[:: math.ceil(len(data.validation) / _RUNG_IMAGES)]
-        logits = predict_logits(self._network, data.source, positions, self._at_present_size)
-        if not np.isfinite(logits).all():
-            raise DivergedError(f"its validation logits were not finite at step {self.position.step}")
+        logits = require_finite(predict_logits(self._network, data.source, positions, self._at_present_size))
         return data.fitness(logits, data.labels[positions])
 
     def _at_present_size(self, images: torch.Tensor) -> torch.Tensor:

@@ -20,7 +20,7 @@ from menndl.training.images import ImageSource
 from menndl.training.inference import batch_size, predict_logits
 from menndl.training.inheritance import inherit
 from menndl.training.network import Network
-from menndl.training.trainer import DivergedError, Trainer, TrainingData
+from menndl.training.trainer import Trainer, TrainingData, require_finite
 from menndl.trial import Candidate, Success, Trial
 
 _WHITENING_SAMPLE_VALUES = 1_500_000
@@ -86,9 +86,7 @@ class Workbench:
         return trial
 
     def _logits(self, network: Network, data: TrainingData) -> dict[str, np.ndarray]:
-        logits = {"validation": predict_logits(network, data.source, data.validation)}
-        if not np.isfinite(logits["validation"]).all():
-            raise DivergedError("its validation logits are not finite")
+        logits = {"validation": require_finite(predict_logits(network, data.source, data.validation))}
         if test := self._sources.get("test"):
             logits["test"] = predict_logits(network, test, np.arange(len(test)))
         return logits
