@@ -218,3 +218,12 @@ def test_a_budget_that_scoring_would_eat_trains_one_network_to_a_worker():
         make_plan(Settings(), problem, 45_000, 2, 0, None, Clocked(seconds, CORE, 15_000)) for seconds in (60, 200)
     )
     assert (tight.networks, tight.heirs, roomier.networks, roomier.heirs) == (2, False, 4, True)
+
+
+@pytest.mark.parametrize(("scored", "starts"), [(0, True), (15_000, False)])
+def test_no_training_starts_that_could_not_be_scored_in_time(scored, starts):
+    settings, problem = Settings(seed=0), Problem((3, 32, 32), 10, SearchSpace())
+    plan = make_plan(settings, problem, 45_000, 2, 0, None, Clocked(40, CORE, scored))
+    search = Search(settings, problem, plan, History(), None, 2)
+    assert search.ask(time_left=40)
+    assert (search.ask(time_left=5) is not None) == starts

@@ -74,7 +74,7 @@ def _contributions(run: Run, description: Description) -> Contributions:
 
 def _search_seconds(budget: float) -> float:
     """Leaves time for Python to start and stop, and for the ensemble."""
-    return budget - min(1.5 + 0.003 * budget, 0.05 * budget, 60)
+    return budget - min(3 + 0.003 * budget, 0.05 * budget, 60)
 
 
 def _open_run(request: SearchRequest, reporter: Reporter) -> tuple[Settings, Description, History]:

@@ -61,6 +61,7 @@ class Plan:
     seconds: float | None = None
     heirs: bool = False
     stops_early: bool = False
+    scoring_seconds: float = 0.0
 
     def schedule(self, genome: Genome, time_left: float | None, is_heir: bool = False) -> Schedule:
         steps = self.epochs * max(1, self.images // genome.training.batch_size)
@@ -96,42 +97,52 @@ def make_plan(
     clocked: Clocked | None,
 ) -> Plan:
     """`images` is the size of the training split; `done` and `most` count networks."""
-    reference = probe_genomes(problem, images)[1]
     limit, fast = problem.space.max_macs, settings.protocol == "fast"
-    macs: float = min(problem.cost(reference).macs, limit or math.inf)
-    steps_in_epoch = max(1, images // reference.training.batch_size)
-    usual = _epochs(settings, _EPOCHS if fast else _PAPER_EPOCHS, _FEWEST_STEPS / steps_in_epoch)
-    epochs = settings.epochs or usual
-    networks, seconds, heirs, stops_early = most or math.inf, None, False, False
+    macs: float = min(problem.cost(probe_genomes(problem, images)[1]).macs, limit or math.inf)
+    epochs = settings.epochs or _epochs(settings, images, _EPOCHS if fast else _PAPER_EPOCHS, _FEWEST_STEPS)
+    networks, seconds, scoring_seconds, heirs, stops_early = most or math.inf, None, 0.0, False, False
     if clocked:
         affordable_epochs = clocked.seconds / (images * clocked.speed.seconds(macs))
         rounds = math.ceil(affordable_epochs / epochs)
         if fast and settings.epochs is None:
-            scoring = _SCORING_COST * clocked.scored / images
-            ample = affordable_epochs / (_epochs(settings, _AMPLE_EPOCHS, _AMPLE_STEPS / steps_in_epoch) + scoring)
-            # More time goes equally to more trainings and to longer ones.
-            rounds = max(1, round(math.sqrt(ample)), round(affordable_epochs / usual / _LONGEST))
-            fewest = math.ceil(_FEWEST_NETWORKS / workers)
-            if ample >= fewest:
-                rounds = max(rounds, fewest)
-            elif fewest > 1 and fewest * scoring <= _MOST_TIME_SCORING * affordable_epochs:
-                heirs = settings.inherit != "never" and networks - done >= fewest * workers
-                rounds = max(rounds, math.ceil(fewest / (1 + heirs)))
-            macs = min(_scaled(macs, affordable_epochs / usual / rounds, clocked.speed), limit or math.inf)
+            rounds, heirs = _rounds(settings, images, clocked.scored, affordable_epochs, workers, networks - done)
+            macs = min(_scaled(macs, affordable_epochs / epochs / rounds, clocked.speed), limit or math.inf)
             seconds = clocked.seconds / rounds
             epochs = seconds / (images * clocked.speed.seconds(macs))
+        scoring_seconds = _SCORING_COST * clocked.scored * clocked.speed.seconds(macs)
         networks = min(networks, done + workers * rounds * (1 + heirs))
         wide = rounds >= _ROUNDS_TO_STOP_EARLY and networks >= _NETWORKS_TO_STOP_EARLY
         stops_early = fast and settings.stop_early and most is None and wide
     population = settings.population or min(_PAPER_POPULATION, max(_FEWEST_NETWORKS, int(networks) // 3))
     # With no share of the time to keep to, a limit that the user set is the only one.
     largest = limit if limit and seconds is None else _ROOM_TO_GROW * macs
-    return Plan(int(networks), population, macs, largest, epochs, images, seconds, heirs, stops_early)
+    return Plan(int(networks), population, macs, largest, epochs, images, seconds, heirs, stops_early, scoring_seconds)
 
 
-def _epochs(settings: Settings, epochs: int, for_small_data: float) -> float:
+def _rounds(
+    settings: Settings, images: int, scored: int, affordable_epochs: float, workers: int, networks_left: float
+) -> tuple[int, bool]:
+    """How many trainings share a worker's time, and whether each is split with an heir."""
+    scoring = _SCORING_COST * scored / images
+    ample = affordable_epochs / (_epochs(settings, images, _AMPLE_EPOCHS, _AMPLE_STEPS) + scoring)
+    longest = _LONGEST * _epochs(settings, images, _EPOCHS, _FEWEST_STEPS)
+    # More time goes equally to more trainings and to longer ones.
+    rounds = max(1, round(math.sqrt(ample)), round(affordable_epochs / longest))
+    fewest = math.ceil(_FEWEST_NETWORKS / workers)
+    if ample >= fewest:
+        return max(rounds, fewest), False
+    if fewest == 1 or fewest * scoring > _MOST_TIME_SCORING * affordable_epochs:
+        return rounds, False
+    heirs = settings.inherit != "never" and networks_left >= fewest * workers
+    return max(rounds, math.ceil(fewest / (1 + heirs))), heirs
+
+
+def _epochs(settings: Settings, images: int, fewest_epochs: int, fewest_steps: int) -> float:
+    steps_in_epoch = max(1, images // usual_training(images).batch_size)
     augmented = settings.protocol == "fast" and settings.augment == "auto"
-    return max(epochs, math.ceil(for_small_data)) * (_MORE_EPOCHS_IF_AUGMENTED if augmented else 1)
+    return max(fewest_epochs, math.ceil(fewest_steps / steps_in_epoch)) * (
+        _MORE_EPOCHS_IF_AUGMENTED if augmented else 1
+    )
 
 
 def _scaled(macs: float, length: float, speed: Speed) -> float:

@@ -20,6 +20,8 @@ from menndl.trial import Candidate, Schedule, Start, Success, Trial
 
 # In usual trainings: with less time left a new one is not worth starting, or not worth stopping for another.
 _SHORTEST_TRAINING, _LAST_TRAINING = 0.1, 1.5
+# A network is scored however little it has trained, and may be several times slower at that than planned.
+_SCORINGS_LEFT = 3
 
 
 class Search:
@@ -88,7 +90,10 @@ class Search:
         started = len(self._successes) + self._running
         if self._most is not None and started >= self._most:
             return False
-        return time_left is None or started == 0 or time_left > _SHORTEST_TRAINING * self._usual_seconds()
+        if time_left is None or started == 0:
+            return True
+        usual = self._usual_seconds()
+        return time_left > max(_SHORTEST_TRAINING * usual, min(_SCORINGS_LEFT * self._plan.scoring_seconds, usual / 2))
 
     def _new_candidate(self, time_left: float | None) -> Candidate | None:
         births = self._breeder.births
