@@ -7,7 +7,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -72,11 +72,14 @@ CONTENDERS: dict[str, Callable[[Work], Measures]] = {
     "propulate": partial(on_every_core, program=(Path(__file__).with_name("propulate_search.py"),), settings=""),
     # A population that is never full never breeds.
     "random-search": fit("founders = 'random'\npopulation = 1_000_000\nstop_early = false\ninherit = 'never'"),
+    # Set epochs take the place of the plan: every network has the reference size and schedule.
+    "no-plan": lambda work: fit()(replace(work, epochs=work.epochs or 4)),
     "random-founders": fit("founders = 'random'"),
     "never-inherit": fit("inherit = 'never'"),
     "always-inherit": fit("inherit = 'always'"),
     "no-early-stopping": fit("stop_early = false"),
     "no-resizing": fit("[space]\nresize = [false]"),
+    "no-whitening": fit("[space]\nlayers = ['conv', 'pool', 'norm', 'activation', 'dropout', 'dense', 'residual']"),
     "bred-for-ensemble": fit("breed_for = 'ensemble'"),
     "augmented": fit(augment="auto"),
 }
