@@ -13,7 +13,9 @@ def processor() -> str:
     cpuinfo = Path("/proc/cpuinfo")
     lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
     name = next((line.partition(":")[2].strip() for line in lines if "model name" in line), platform.processor())
-    return f"{joblib.cpu_count()} cores of {name}"
+    # Virtual machines give one name to generations that differ in this, and it doubles the speed.
+    native = " with bfloat16" if training_dtype(torch.device("cpu")) == torch.bfloat16 else ""
+    return f"{joblib.cpu_count()} cores of {name}{native}"
 
 
 def describe_machine(device: torch.device) -> str:
