@@ -4,8 +4,9 @@ The names in `__all__` are the public interface. Everything in the submodules ma
 """
 
 from ensemble.evaluation import EnsembleReport
-from menndl.api.commands import ensemble, fit, retrain, search, status
+from menndl.api.commands import ensemble, fit, retrain, search, status, supermodel
 from menndl.api.status import RunStatus
+from menndl.api.supermodel_request import SupermodelReport
 from menndl.errors import MenndlError
 from menndl.model import Model, load_model
 
@@ -14,10 +15,12 @@ __all__ = [
     "MenndlError",
     "Model",
     "RunStatus",
+    "SupermodelReport",
     "ensemble",
     "fit",
     "load_model",
     "retrain",
     "search",
     "status",
+    "supermodel",
 ]

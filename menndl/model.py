@@ -10,7 +10,7 @@ from ensemble.calibration import tempered
 from ensemble.combination import COMBINERS
 from menndl.data.arrays import as_images
 from menndl.errors import MenndlError, look_up
-from menndl.runtime.slots import Hardware, find_allocation, share_out
+from menndl.runtime.slots import one_device
 from menndl.store.model_file import StoredModel, read_model
 
 
@@ -21,12 +21,14 @@ class Model:
         # Imported here so that `import menndl` does not wait for torch.
         import torch
 
+        from ensemble.supermodel.selection import Selection
         from menndl.training.network import Network
 
         self._device = torch.device(device)
         self._preprocessing, self._mixture = stored.preprocessing, stored.mixture
         self._combine = look_up(COMBINERS, stored.mixture.combine, "way to combine")
-        self._networks = [Network(member.graph).tuned_for(self._device) for member in stored.members]
+        self._networks = [Network(member.graph).tuned_for(self._device).eval() for member in stored.members]
+        self._selection = Selection(**stored.selection) if stored.selection else None
         for network, member in zip(self._networks, stored.members, strict=True):
             network.load_weights(member.weights)
         self.members: list[str] = [member.id for member in stored.members]
@@ -53,12 +55,13 @@ class Model:
             ) from None
         stack = as_images(array, "The input", self._preprocessing.image_shape)
         source = ImageSource(stack, self._preprocessing, self._device)
-        return np.stack([predict_logits(network, source, np.arange(len(stack))) for network in self._networks])
+        logits = np.stack([predict_logits(network, source, np.arange(len(stack))) for network in self._networks])
+        if self._selection:
+            logits[0] = self._selection.revise(self._networks[0], logits[0], source.read)
+        return logits
 
 
 def load_model(path: str | os.PathLike[str], *, device: str = "auto") -> Model:
     """Load a model file, one network's file, or the model in a run's folder. Needs neither the run nor the data."""
     file = Path(path).expanduser()
-    hardware = Hardware(device=device)
-    slot = share_out(hardware, [find_allocation(hardware)], 0)[0]
-    return Model(read_model(file / "model.h5" if file.is_dir() else file), slot.device)
+    return Model(read_model(file / "model.h5" if file.is_dir() else file), one_device(device))

@@ -40,6 +40,11 @@ class Reporter:
         else:
             yield
 
+    def count_steps(self, done: int, steps: int) -> None:
+        """A line at each quarter of a training."""
+        if 4 * done // steps > 4 * (done - 1) // steps:
+            self.say(f"  step {done:,} of {steps:,}")
+
     def observe(self, event: Event) -> None:
         elapsed = event.at - self._began
         if isinstance(event, Dispatched):

@@ -28,7 +28,9 @@ class _Filters:
         weight = layer.tensors["weight"].flatten(2) * sensitivity.sqrt()[:, None, None]
         self._weight = weight.transpose(0, 1).flatten(1).double()
         variances = covariance.diagonal()
-        self._precision = torch.linalg.inv(covariance + torch.diag(_SHRINKAGE * variances + 1e-6 * variances.mean() + 1e-12))
+        self._precision = torch.linalg.inv(
+            covariance + torch.diag(_SHRINKAGE * variances + 1e-6 * variances.mean() + 1e-12)
+        )
         self.rows, self.columns = layer.width, len(layer.sources[0])
         self.macs_per_connection = layer.macs // (self.rows * self.columns)
 

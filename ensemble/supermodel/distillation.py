@@ -12,7 +12,9 @@ from ensemble.supermodel.training import Coach, Examples, labels_for
 _TEACHER_SHARE = 0.5
 
 
-def distil(student: nn.Module, teacher: Callable[[Tensor], Tensor], examples: Examples, steps: int, coach: Coach) -> None:
+def distil(
+    student: nn.Module, teacher: Callable[[Tensor], Tensor], examples: Examples, steps: int, coach: Coach
+) -> None:
     """`teacher` gives logits. It is asked about each image once, and only about those that the student meets."""
     opinions: dict[int, Tensor] = {}
 

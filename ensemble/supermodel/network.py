@@ -1,6 +1,6 @@
 """Layers as one torch module."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -52,6 +52,12 @@ _OPERATIONS: dict[str, Callable[..., Tensor]] = {
 }
 
 
+def pick_channels(inputs: Sequence[Tensor], picks: Tensor | None) -> Tensor:
+    joined = torch.cat(list(inputs), 1) if inputs[1:] else inputs[0]
+    # Picking along the last axis keeps images channels-last.
+    return joined if picks is None else joined.movedim(1, -1).index_select(-1, picks).movedim(-1, 1)
+
+
 class _Gather(nn.Module):
     picks: Tensor | None
 
@@ -61,9 +67,7 @@ class _Gather(nn.Module):
         self.register_buffer("picks", None if picks is None else torch.tensor(picks), persistent=False)
 
     def forward(self, values: Mapping[str, Tensor]) -> Tensor:
-        joined = torch.cat([values[name] for name in self.names], 1) if self.names[1:] else values[self.names[0]]
-        # Picking along the last axis keeps images channels-last.
-        return joined if self.picks is None else joined.movedim(1, -1).index_select(-1, self.picks).movedim(-1, 1)
+        return pick_channels([values[name] for name in self.names], self.picks)
 
 
 class Stage(nn.Module):

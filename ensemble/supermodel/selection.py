@@ -84,7 +84,9 @@ class Tuner:
             [packed(self._network, rule(evidence)) for rule in rules]
             for evidence in gather_evidence(self._network, training, self._logits.shape[1], self._rng)
         ]
-        candidates = [{name: np.stack([row[name] for row in each]) for name in each[0]} for each in zip(*rows, strict=True)]
+        candidates = [
+            {name: np.stack([row[name] for row in each]) for name in each[0]} for each in zip(*rows, strict=True)
+        ]
 
         def trials() -> Iterator[tuple[Selection, np.ndarray]]:
             for masks in candidates:

@@ -33,7 +33,9 @@ class Evidence:
         return (self.worth > worst) | (self.worth >= 0)
 
 
-def gather_evidence(network: nn.Module, examples: Examples, classes: int, rng: np.random.Generator) -> Iterator[Evidence]:
+def gather_evidence(
+    network: nn.Module, examples: Examples, classes: int, rng: np.random.Generator
+) -> Iterator[Evidence]:
     weights, chosen = list(connections(network).values()), of_each_class(examples, _IMAGES_PER_CLASS, rng)
     flat = torch.cat([weight.detach().flatten() for weight in weights])
     for label in range(classes):

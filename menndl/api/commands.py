@@ -11,11 +11,12 @@ from menndl.api.ensembling import build_ensemble
 from menndl.api.retraining import run_retraining
 from menndl.api.searching import SearchRequest, run_search
 from menndl.api.status import RunStatus, read_status
+from menndl.api.supermodel_request import Recipe, SkillSelection, SupermodelReport, supermodel_request
 from menndl.durations import Duration, to_seconds
 from menndl.errors import require_positive, user_errors
 from menndl.progress import Reporter
 from menndl.runtime.launch import launch
-from menndl.runtime.slots import Hardware
+from menndl.runtime.slots import Hardware, one_device
 from menndl.settings import Augment, Protocol
 from menndl.store.journal import Budget
 from menndl.store.run import Run
@@ -108,6 +109,46 @@ def ensemble(
     `k` is 8 by default, or as many as there are.
     """
     return build_ensemble(_runs(runs), method, k, combine, None if out is None else _path(out))
+
+
+@user_errors()
+def supermodel(
+    runs: PathName | Sequence[PathName],
+    out: PathName,
+    *,
+    k: int | None = None,
+    max_macs: int | None = None,
+    protocol: Protocol = "fast",
+    recipe: Recipe | None = None,
+    sparsity: float | None = None,
+    tau: float | None = None,
+    absolute_tau: bool = False,
+    selection: SkillSelection | None = None,
+    epochs: float | None = None,
+    seed: int = 0,
+    device: str = "auto",
+    quiet: bool = False,
+) -> SupermodelReport:
+    """Merge `k` networks into one, within `max_macs` multiply-adds if given, and save it as the model `out`.
+
+    `k` is 4 by default, or as many as there are. `protocol` gives the defaults of `recipe`, `sparsity` and `selection`.
+    """
+    request = supermodel_request(
+        protocol,
+        k=k,
+        max_macs=max_macs,
+        recipe=recipe,
+        sparsity=sparsity,
+        tau=tau,
+        absolute_tau=absolute_tau,
+        selection=selection,
+        epochs=epochs,
+        seed=seed,
+    )
+    # Imported here so that `import menndl` does not wait for torch.
+    from menndl.api.supermodels import build_supermodel
+
+    return build_supermodel(_runs(runs), _path(out), request, one_device(device), Reporter(quiet))
 
 
 def _search_then(finish: Callable[[], Result], request: SearchRequest, hardware: Hardware, quiet: bool) -> Result:

@@ -13,10 +13,12 @@ from typing import Annotated, Any
 import typer
 
 from menndl.api import commands
+from menndl.api.supermodel_request import Recipe, SkillSelection
 from menndl.cli import options
-from menndl.cli.summaries import ensemble_summary, status_summary
+from menndl.cli.summaries import ensemble_summary, status_summary, supermodel_summary
 from menndl.errors import MenndlError
 from menndl.runtime.launch import is_master
+from menndl.settings import Protocol
 
 _USER_ERROR_STATUS = 2
 
@@ -117,6 +119,48 @@ def ensemble(
     """Choose and measure an ensemble, offline, from stored logits."""
     report = commands.ensemble(runs, method=method, k=k, combine=combine, out=out)
     _show(as_json, asdict(report), ensemble_summary(report))
+
+
+@app.command()
+def supermodel(
+    runs: options.RunFolders,
+    out: Annotated[Path, typer.Option(metavar="MODEL.h5", help="Where to save the merged network.")],
+    k: Annotated[int | None, typer.Option("-k", help="Members. By default 4, or as many as there are.")] = None,
+    max_macs: Annotated[int | None, typer.Option(help="Compress to this many multiply-adds for one image.")] = None,
+    protocol: Annotated[Protocol, typer.Option(help="`paper` follows the Supermodel paper to the letter.")] = "fast",
+    recipe: Annotated[Recipe | None, typer.Option(help="Where members come from. By default the search.")] = None,
+    sparsity: Annotated[
+        float | None, typer.Option(help="The share of weights that GraSP prunes, such as 0.85.")
+    ] = None,
+    tau: Annotated[float | None, typer.Option(help="How far twin skills may differ. By default validated.")] = None,
+    absolute_tau: Annotated[
+        bool, typer.Option("--absolute-tau", help="Take --tau as a difference, not a share.")
+    ] = False,
+    selection: Annotated[SkillSelection | None, typer.Option(help="Second thoughts on unsure images.")] = None,
+    epochs: Annotated[float | None, typer.Option(help="For each training. By default scaled to the search.")] = None,
+    seed: Annotated[int, typer.Option(help="For the training and the samples.")] = 0,
+    device: options.Device = "auto",
+    quiet: options.Quiet = False,
+    as_json: options.Json = False,
+) -> None:
+    """Merge several networks into one, and compress it to a budget."""
+    report = commands.supermodel(
+        runs,
+        out,
+        k=k,
+        max_macs=max_macs,
+        protocol=protocol,
+        recipe=recipe,
+        sparsity=sparsity,
+        tau=tau,
+        absolute_tau=absolute_tau,
+        selection=selection,
+        epochs=epochs,
+        seed=seed,
+        device=device,
+        quiet=quiet,
+    )
+    _show(as_json, asdict(report), f"{supermodel_summary(report)}\nThe model is {out}")
 
 
 def main() -> None:

@@ -2,6 +2,7 @@
 
 from ensemble.evaluation import EnsembleReport
 from menndl.api.status import RunStatus
+from menndl.api.supermodel_request import Measures, SupermodelReport
 from menndl.durations import readable
 
 
@@ -37,6 +38,27 @@ def ensemble_summary(report: EnsembleReport) -> str:
         rows[f"Diversity ({split})"] = f"{report.diversity:.4f}; over distinct pairs {report.pairwise_diversity:.4f}"
         rows[f"Log loss ({split})"] = f"{report.log_loss:.4f}; calibration error {report.calibration_error:.4f}"
     return _table(rows)
+
+
+def supermodel_summary(report: SupermodelReport) -> str:
+    def line(measures: Measures) -> str:
+        scores = (("validation", measures.validation_accuracy), ("test", measures.test_accuracy))
+        return (
+            "".join(f"{value:.2%} on {split}, " for split, value in scores if value is not None)
+            + f"{measures.macs:,} multiply-adds, {measures.parameters:,} parameters, "
+            + f"{1000 * measures.seconds_per_image:.3g} ms an image"
+        )
+
+    return _table(
+        {
+            "Members": " ".join(report.members),
+            "Method": f"recipe {report.recipe}, sparsity {report.sparsity:g}, tau {report.tau:g}, "
+            f"selection {report.selection}",
+            "Supermodel": line(report),
+            "Ensemble": line(report.ensemble),
+            "First member": line(report.first_member),
+        }
+    )
 
 
 def _on_test(accuracy: float | None) -> str:

@@ -8,7 +8,7 @@ from menndl.errors import look_up
 from menndl.graph.operations import OPERATIONS, Footprint, Shape
 
 INPUT = "input"
-Argument = bool | int | float
+Argument = bool | int | float | tuple[int, ...]
 
 
 @dataclass(frozen=True)

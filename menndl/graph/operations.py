@@ -30,6 +30,17 @@ def _whiten(shape: Shape, kernel: int, stride: int) -> Footprint:
     return convolution._replace(parameters=0)
 
 
+def _fixed_conv(shape: Shape, channels: int, kernel: int, stride: int) -> Footprint:
+    """Unpadded, and not trained."""
+    size = tuple((side - kernel) // stride + 1 for side in shape[1:])
+    return Footprint((channels, *size), 0, channels * shape[0] * kernel * kernel * math.prod(size))
+
+
+def _edge_pad(shape: Shape, sides: tuple[int, ...]) -> Footprint:
+    left, right, top, bottom = sides
+    return Footprint((shape[0], shape[1] + top + bottom, shape[2] + left + right))
+
+
 def _linear(shape: Shape, units: int) -> Footprint:
     return Footprint((units,), (shape[0] + 1) * units, shape[0] * units)
 
@@ -67,4 +78,7 @@ OPERATIONS: dict[str, Callable[..., Footprint]] = {
     "dropout": _elementwise,
     "scale": _elementwise,
     "add": _elementwise,
+    "fixed_conv": _fixed_conv,
+    "edge_pad": _edge_pad,
+    "gather": lambda shape, picks: Footprint((len(picks), *shape[1:])),
 }

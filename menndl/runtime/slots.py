@@ -95,3 +95,9 @@ def _devices(wanted: str, node: Sequence[Allocation], position: int) -> list[str
     peers = [rank for rank, other in enumerate(node) if other.visible_gpus == own.visible_gpus]
     turn = peers.index(position)
     return [f"cuda:{gpu}" for gpu in range(turn, own.gpus, len(peers)) or [turn % own.gpus]]
+
+
+def one_device(device: str) -> str:
+    """The device for work that stays in this process."""
+    hardware = Hardware(device=device)
+    return share_out(hardware, [find_allocation(hardware)], 0)[0].device

@@ -11,7 +11,9 @@ import numpy as np
 
 from menndl.errors import MenndlError
 
+# A file carries the lowest version that can hold it, so that earlier releases read all that they can.
 FORMAT_VERSION = 1
+SUPERMODEL_VERSION = LATEST_VERSION = 2
 Arrays = Mapping[str, np.ndarray]
 
 
@@ -30,9 +32,9 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def writing_hdf5(path: Path) -> Iterator[h5py.File]:
+def writing_hdf5(path: Path, version: int = FORMAT_VERSION) -> Iterator[h5py.File]:
     with replacing(path) as temporary, h5py.File(temporary, "w", locking=False) as file:
-        file.attrs["format_version"] = FORMAT_VERSION
+        file.attrs["format_version"] = version
         yield file
 
 
@@ -49,9 +51,9 @@ def reading_hdf5(path: Path, what: str) -> Iterator[h5py.File]:
 
 
 def require_known_version(version: int, path: Path) -> None:
-    if version > FORMAT_VERSION:
+    if version > LATEST_VERSION:
         raise MenndlError(
-            f"{path} has format version {version}, and this menndl reads up to {FORMAT_VERSION}. Upgrade menndl."
+            f"{path} has format version {version}, and this menndl reads up to {LATEST_VERSION}. Upgrade menndl."
         )
 
 

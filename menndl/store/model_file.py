@@ -1,16 +1,17 @@
 """A model to take away: graphs, weights, preprocessing and how to combine. A network file reads as one, too."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import h5py
 
 from menndl.data.dataset import Preprocessing
 from menndl.errors import MenndlError
 from menndl.graph.graph import Graph
-from menndl.store.codec import from_json
-from menndl.store.files import Arrays, read_arrays, reading_hdf5, write_arrays, writing_hdf5
+from menndl.store.codec import from_json, to_json
+from menndl.store.files import SUPERMODEL_VERSION, Arrays, read_arrays, reading_hdf5, write_arrays, writing_hdf5
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,8 @@ class StoredModel:
     preprocessing: Preprocessing
     members: tuple[Member, ...]
     mixture: Mixture
+    # A Supermodel's skill selection: its settings, and its arrays under `masks`.
+    selection: Mapping[str, Any] | None = None
 
 
 def require_replaceable(path: Path) -> None:
@@ -46,7 +49,7 @@ def require_replaceable(path: Path) -> None:
 
 def write_model(path: Path, networks: Sequence[Path], mixture: Mixture) -> None:
     with writing_hdf5(path) as model:
-        model.attrs.update(weights=mixture.weights, combine=mixture.combine, temperature=mixture.temperature)
+        model.attrs.update(vars(mixture))
         for position, source in enumerate(networks):
             member = model.create_group(f"members/{position}")
             with reading_hdf5(source, "network file") as network:
@@ -55,6 +58,19 @@ def write_model(path: Path, networks: Sequence[Path], mixture: Mixture) -> None:
             model.attrs["preprocessing"] = preprocessing
             member.attrs.update(attributes)
             write_arrays(member, "weights", weights)
+
+
+def write_supermodel(path: Path, stored: StoredModel, description: str) -> None:
+    (network,) = stored.members
+    with writing_hdf5(path, SUPERMODEL_VERSION) as model:
+        model.attrs.update(vars(stored.mixture), preprocessing=to_json(stored.preprocessing))
+        member = model.create_group("members/0")
+        member.attrs.update(id=network.id, graph=to_json(network.graph), description=description)
+        write_arrays(member, "weights", network.weights)
+        if stored.selection:
+            settings, group = dict(stored.selection), model.create_group("selection")
+            write_arrays(group, "masks", settings.pop("masks"))
+            group.attrs.update(settings)
 
 
 def read_model(path: Path) -> StoredModel:
@@ -68,4 +84,9 @@ def read_model(path: Path) -> StoredModel:
             Member(group.attrs["id"], from_json(Graph, group.attrs["graph"]), read_arrays(group["weights"]))
             for group in groups
         )
-        return StoredModel(from_json(Preprocessing, file.attrs["preprocessing"]), members, mixture)
+        selection = None
+        if group := file.get("selection"):
+            selection = {key: value.item() for key, value in group.attrs.items()} | {
+                "masks": read_arrays(group["masks"])
+            }
+        return StoredModel(from_json(Preprocessing, file.attrs["preprocessing"]), members, mixture, selection)

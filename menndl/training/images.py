@@ -30,6 +30,9 @@ class ImageSource:
         """Positions, placed where `batch` can use them with no transfer."""
         return torch.tensor(positions, device="cpu" if self._resident is None else self.device)
 
+    def read(self, positions: np.ndarray) -> Tensor:
+        return self.batch(self.indices(positions))
+
     def batch(self, indices: Tensor) -> Tensor:
         if self._resident is None:
             pixels = _tensor(self._images[indices.numpy()]).to(self.device, non_blocking=True)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ensemble.supermodel.network import pick_channels
 from menndl.graph.operations import Shape
 
 # Keeps the filters for directions in which the patches hardly vary from amplifying noise.
@@ -37,6 +38,31 @@ class Whiten(nn.Module):
 
     def _padded(self, images: Tensor) -> Tensor:
         return functional.pad(images, self.padding, mode="replicate") if any(self.padding) else images
+
+
+class FixedConv(nn.Module):
+    weight: Tensor
+
+    def __init__(self, shape: Shape, channels: int, kernel: int, stride: int) -> None:
+        super().__init__()
+        self.stride = stride
+        self.register_buffer("weight", torch.zeros(channels, shape[0], kernel, kernel))
+
+    def forward(self, images: Tensor) -> Tensor:
+        return functional.conv2d(images, self.weight, stride=self.stride)
+
+
+class Gather(nn.Module):
+    """Joins its inputs along the channels, and picks some."""
+
+    picks: Tensor
+
+    def __init__(self, shape: Shape, picks: tuple[int, ...]) -> None:
+        super().__init__()
+        self.register_buffer("picks", torch.tensor(picks), persistent=False)
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        return pick_channels(inputs, self.picks)
 
 
 class Function(nn.Module):
@@ -72,4 +98,7 @@ MODULES: dict[str, Callable[..., nn.Module]] = {
     "dropout": lambda shape, rate: nn.Dropout(rate),
     "scale": lambda shape, factor: Function(lambda values: values * factor),
     "add": lambda shape: Function(torch.add),
+    "fixed_conv": FixedConv,
+    "edge_pad": lambda shape, sides: nn.ReplicationPad2d(sides),
+    "gather": Gather,
 }

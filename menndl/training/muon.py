@@ -22,6 +22,12 @@ class Muon(torch.optim.Optimizer):
         super().__init__(parameters, {"lr": lr})
         # float16 has too little range for the iteration.
         self._dtype = dtype if dtype == torch.bfloat16 else torch.float32
+        self._lengths: dict[Tensor, float] = {}
+
+    def keep_present_lengths(self) -> None:
+        """For a trained network, whose function a change of scale would upset."""
+        weights = [weight for group in self.param_groups for weight in group["params"]]
+        self._lengths = {weight: float(weight.detach().norm()) / len(weight) ** 0.5 for weight in weights}
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
@@ -36,7 +42,10 @@ class Muon(torch.optim.Optimizer):
                 # Flattening in memory order is free, and the order of the columns does not matter.
                 direction = gradient.add(momentum, alpha=_MOMENTUM).permute(0, 2, 3, 1)
                 update = _orthogonalised(direction.flatten(1).to(self._dtype)).reshape(direction.shape)
-                weight.mul_(len(weight) ** 0.5 / weight.norm()).sub_(update.permute(0, 3, 1, 2), alpha=group["lr"])
+                length = self._lengths.get(weight, 1.0)
+                # Pruning can leave a layer with no weights at all.
+                weight.mul_(length * len(weight) ** 0.5 / weight.norm().clamp(min=1e-12))
+                weight.sub_(update.permute(0, 3, 1, 2), alpha=length * group["lr"])
 
 
 def _orthogonalised(matrix: Tensor) -> Tensor:

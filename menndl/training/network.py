@@ -23,23 +23,27 @@ class Network(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         values = {INPUT: images}
         for node, module in zip(self.description.nodes, self.children(), strict=True):
+            inputs = [values[name] for name in node.inputs]
             # Dropping a value at its last use keeps inference to a few layers' memory.
-            inputs = [
-                values.pop(name) if self._last_reader[name] == node.name else values[name] for name in node.inputs
-            ]
+            for name in set(node.inputs):
+                if self._last_reader[name] == node.name:
+                    del values[name]
             values[node.name] = module(*inputs)
         return values[self.description.nodes[-1].name]
 
     def tuned_for(self, device: torch.device) -> "Network":
         return self.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
-    def initialise(self, sample: Tensor) -> None:
+    def initialise(self, sample: Tensor, as_identity: bool = True) -> None:
         """Fit the whitening, and start convolutions as the identity where they can be: deep stacks learn sooner."""
         for node, module in zip(self.description.nodes, self.children(), strict=True):
             if isinstance(module, Whiten):
                 module.fit(sample)
             elif (
-                isinstance(module, nn.Conv2d) and node.inputs != (INPUT,) and module.out_channels >= module.in_channels
+                as_identity
+                and isinstance(module, nn.Conv2d)
+                and node.inputs != (INPUT,)
+                and module.out_channels >= module.in_channels
             ):
                 nn.init.dirac_(module.weight.data[: module.in_channels])
 

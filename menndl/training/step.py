@@ -1,22 +1,26 @@
 """The tuned training step. It never waits for the device."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from menndl.genome.genes import Training
 from menndl.store.files import Arrays
-from menndl.training.network import Network, to_arrays
+from menndl.training.muon import Muon
+from menndl.training.network import to_arrays
 from menndl.training.optimisers import OPTIMISERS
 from menndl.training.precision import autocast, training_dtype
 
 
 class Stepper:
-    def __init__(self, network: Network, training: Training, device: torch.device) -> None:
-        self._network = network.tuned_for(device).train()
+    def __init__(self, network: nn.Module, training: Training, device: torch.device, trained: bool = False) -> None:
+        self._network = network.to(device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
         self._device, self._dtype = device, training_dtype(device)
         self._smoothing = training.label_smoothing
         self._optimisers = OPTIMISERS[training.optimiser](list(network.parameters()), training, self._dtype)
+        for optimiser in self._optimisers:
+            if trained and isinstance(optimiser, Muon):
+                optimiser.keep_present_lengths()
         self._peaks = [(group, group["lr"]) for optimiser in self._optimisers for group in optimiser.param_groups]
         self._scaler = torch.amp.GradScaler(device.type, enabled=self._dtype == torch.float16)
 

@@ -44,12 +44,12 @@ class Workbench:
         train, fitness = np.delete(np.arange(count), validation), FITNESS_METRICS[self._settings.metric]
         return TrainingData(self._sources["train"], self._labels, train, validation, fitness)
 
-    def fresh_network(self, genome: Genome, seed: int, data: TrainingData) -> Network:
+    def fresh_network(self, genome: Genome, seed: int, data: TrainingData, as_identity: bool = True) -> Network:
         torch.manual_seed(seed)
         shape = self._preprocessing.image_shape
         network = Network(to_graph(genome, shape, len(self._preprocessing.class_names))).tuned_for(self._device)
         sample = np.random.default_rng(seed).permutation(data.train)[: 1 + _WHITENING_SAMPLE_VALUES // np.prod(shape)]
-        network.initialise(data.source.batch(data.source.indices(sample[:1000])))
+        network.initialise(data.source.read(sample[:1000]), as_identity)
         return network
 
     def train_and_store(self, candidate: Candidate, began: float, deadline: float | None) -> Trial:
