@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from ensemble.supermodel.grasp import Masks, apply_masks, connections, grasp_masks
-from ensemble.supermodel.similarity import Tolerance
+from ensemble.supermodel.similarity import EXACT, Tolerance
 from ensemble.supermodel.training import Coach, Examples, predict
 
 _ERROR_WEIGHT = 4
@@ -47,7 +47,7 @@ class School:
     coach: Coach
     epochs: float
     sparsity: float = 0.0
-    tolerance: Tolerance = Tolerance()
+    tolerance: Tolerance = EXACT
 
     def acquire(self, recipe: Recipe, count: int) -> Iterator[nn.Module]:
         """Ends sooner if the recipe learns from errors and next to none are left."""

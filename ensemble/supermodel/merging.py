@@ -9,13 +9,12 @@ from torch import Tensor
 
 from ensemble.errors import EnsembleError
 from ensemble.supermodel.layers import INPUT, Layer, Layers, Unit, Units, trimmed
-from ensemble.supermodel.similarity import Tolerance
+from ensemble.supermodel.similarity import EXACT, Tolerance
 
-_EXACT = Tolerance()
 _NO_NORM = torch.zeros(4)
 
 
-def merge(members: Sequence[Layers], tolerance: Tolerance = _EXACT) -> Layers:
+def merge(members: Sequence[Layers], tolerance: Tolerance = EXACT) -> Layers:
     """One network whose logits are the mean of the members'. What they do not share stays in parallel branches."""
     if len({member[-1].width for member in members}) != 1:
         raise EnsembleError("Give at least one network to merge, and all with the same number of classes.")

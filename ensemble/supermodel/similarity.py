@@ -26,3 +26,6 @@ class Tolerance:
         rows = self.close(skill[largest], known[:, largest]).nonzero().flatten()
         rows = rows[self.close(skill, known[rows])]
         return int(rows[(known[rows] - skill).abs().sum(1).argmin()]) if len(rows) else None
+
+
+EXACT = Tolerance()

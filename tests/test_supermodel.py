@@ -1,0 +1,80 @@
+import h5py
+import numpy as np
+import pytest
+import torch
+from helpers import command_json, stored
+
+import menndl
+from menndl.store.model_file import read_model
+
+QUIETLY = {"quiet": True, "device": "cpu"}
+
+
+def accuracy_of(path, digits):
+    return (menndl.load_model(path).predict(digits["x_test"]) == digits["y_test"]).mean()
+
+
+def test_the_saved_merge_gives_its_members_mean_logits(fitted, digits, tmp_path):
+    report = menndl.supermodel(fitted[0], tmp_path / "one.h5", k=3, tau=0, **QUIETLY)
+    networks, top = stored(fitted[0]), menndl.ensemble(fitted[0], k=3)
+    (logits,) = menndl.load_model(tmp_path / "one.h5").member_logits(digits["x_test"])
+    np.testing.assert_allclose(logits, np.mean([networks[each]["test"] for each in top.members], 0), atol=1e-4)
+    assert (report.members, report.ensemble.test_accuracy) == (top.members, top.test_accuracy)
+    assert report.ensemble.macs == sum(networks[each]["macs"] for each in top.members)
+
+
+def test_the_command_keeps_to_a_budget(fitted, digits, tmp_path):
+    out = tmp_path / "small.h5"
+    report = command_json("supermodel", fitted[0], "-k", 4, "--out", out, "--max-macs", 150_000)
+    (member,) = read_model(out).members
+    assert report["macs"] == member.graph.cost().macs <= 150_000 < report["ensemble"]["macs"] / 4
+    assert report["test_accuracy"] == accuracy_of(out, digits) > report["ensemble"]["test_accuracy"] - 0.03
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_the_papers_method_gives_a_model_that_predicts_as_reported(device, fitted, digits, tmp_path):
+    if device == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    out, paper = tmp_path / "paper.h5", {"protocol": "paper", "selection": "static", "epochs": 1}
+    report = menndl.supermodel(fitted[0], out, k=2, quiet=True, device=device, **paper)
+    assert (report.members, report.sparsity, report.selection) == (["errors-1", "errors-2"], 0.85, "static")
+    before = out.read_bytes()
+    assert report.test_accuracy == accuracy_of(out, digits)
+    assert out.read_bytes() == before
+    assert {bits.dtype for bits in read_model(out).selection["masks"].values()} == {np.dtype(np.uint8)}
+
+
+def test_shuffled_test_labels_change_no_weight(run, tmp_path):
+    def weights():
+        report = menndl.supermodel(run, tmp_path / "out.h5", k=2, max_macs=150_000, epochs=1, **QUIETLY)
+        return report, read_model(tmp_path / "out.h5")
+
+    first_report, first = weights()
+    with h5py.File(run / "data.h5", "r+") as data:
+        data["labels/test"][:] = np.random.default_rng(0).permutation(data["labels/test"][:])
+    second_report, second = weights()
+    assert second_report.test_accuracy < 0.3 < first_report.test_accuracy
+    assert (first.mixture, first.members[0].graph) == (second.mixture, second.members[0].graph)
+    np.testing.assert_equal(first.members[0].weights, second.members[0].weights)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ({"k": 0}, "-k is 0"),
+        ({"k": 50}, "holds only"),
+        ({"sparsity": 85}, "--sparsity is 85, and should be less than 1"),
+        ({"tau": float("nan")}, "--tau is nan"),
+        ({"recipe": "boosting"}, "--recipe is 'boosting'"),
+        ({"max_macs": 5, "k": 1}, "Allow more than 5"),
+    ],
+)
+def test_mistakes_are_named_and_write_nothing(flags, message, fitted, tmp_path):
+    with pytest.raises(menndl.MenndlError, match=message):
+        menndl.supermodel(fitted[0], tmp_path / "out.h5", **flags, **QUIETLY)
+    assert not list(tmp_path.iterdir())
+
+
+def test_only_a_model_is_overwritten(run):
+    with pytest.raises(menndl.MenndlError, match="is not a model"):
+        menndl.supermodel(run, run / "data.h5", **QUIETLY)
