@@ -123,5 +123,7 @@ def test_selection_leaves_the_model_and_the_sure_images_alone_in_any_order(kind,
 def test_the_papers_memory_copies_the_last_sure_class(model, examples):
     logits, images = np.array([[9.0] + [0] * 9, [0] * 9 + [0.1]]), examples.only(slice(2)).images()
     stuck = Selection(0.99, step_size=0.0, steps=1)
-    verdicts = [stuck.revise(model, logits, lambda rows: images[rows], remember).argmax(1) for remember in (False, True)]
+    verdicts = [
+        stuck.revise(model, logits, lambda rows: images[rows], remember).argmax(1) for remember in (False, True)
+    ]
     assert np.array(verdicts).tolist() == [[0, 9], [0, 0]]

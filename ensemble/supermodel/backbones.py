@@ -8,13 +8,13 @@ _VGG16_STAGES = ((1, 2), (2, 2), (4, 3), (8, 3), (8, 3))
 class _Residual(nn.Module):
     """A pre-activation block. `convolutions` are pairs of channels and kernel side."""
 
-    def __init__(self, channels: int, convolutions: list[tuple[int, int]], stride: int) -> None:
+    def __init__(self, channels: int, convolutions: list[tuple[int, int]], stride: int, dropout: float) -> None:
         super().__init__()
         self.activate = nn.Sequential(nn.BatchNorm2d(channels), nn.ReLU())
         layers, width = list[nn.Module](), channels
         strided = [kernel for _, kernel in convolutions].index(3)
         for number, (out, kernel) in enumerate(convolutions):
-            layers += [nn.BatchNorm2d(width), nn.ReLU()] if number else []
+            layers += [nn.BatchNorm2d(width), nn.ReLU(), *_dropout(dropout)] if number else []
             layers.append(nn.Conv2d(width, out, kernel, stride if number == strided else 1, kernel // 2, bias=False))
             width = out
         self.branch = nn.Sequential(*layers)
@@ -25,8 +25,12 @@ class _Residual(nn.Module):
         return self.branch(activated) + (self.project(activated) if self.project else images)
 
 
+def _dropout(rate: float) -> list[nn.Module]:
+    return [nn.Dropout(rate)] if rate else []
+
+
 def _head(width: int, classes: int, dropout: float) -> list[nn.Module]:
-    return [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Dropout(dropout), nn.Linear(width, classes)]
+    return [nn.AdaptiveAvgPool2d(1), nn.Flatten(), *_dropout(dropout), nn.Linear(width, classes)]
 
 
 def _residual_network(
@@ -36,7 +40,7 @@ def _residual_network(
     width = stem
     for stage, convolutions in enumerate(stages):
         for block in range(blocks):
-            layers.append(_Residual(width, convolutions, 2 if stage and not block else 1))
+            layers.append(_Residual(width, convolutions, 2 if stage and not block else 1, dropout))
             width = convolutions[-1][0]
     return nn.Sequential(*layers, nn.BatchNorm2d(width), nn.ReLU(), *_head(width, classes, dropout))
 
@@ -47,10 +51,10 @@ def vgg16(channels: int, classes: int, width: int = 64, dropout: float = 0.0) ->
         for _ in range(repeats):
             layers += [nn.Conv2d(channels, width * factor, 3, padding=1, bias=False)]
             layers += [nn.BatchNorm2d(channels := width * factor), nn.ReLU()]
-        layers.append(nn.MaxPool2d(2, ceil_mode=True))
-    *pooling, drop, classifier = _head(channels, classes, dropout)
+        layers += [nn.MaxPool2d(2, ceil_mode=True), *_dropout(dropout)]
+    pool, flatten, *classifier = _head(channels, classes, dropout)
     dense = [layer for _ in range(2) for layer in (nn.Linear(channels, channels), nn.ReLU())]
-    return nn.Sequential(*layers, *pooling, *dense, drop, classifier)
+    return nn.Sequential(*layers, pool, flatten, *dense, *classifier)
 
 
 def wide_resnet(channels: int, classes: int, width: int = 160, depth: int = 28, dropout: float = 0.0) -> nn.Module:
