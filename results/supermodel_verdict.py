@@ -1,4 +1,4 @@
-"""Compare the Supermodel with its base model, plain ensembles and equal-compute controls, and tabulate every run so far.
+"""Compare the Supermodel with its base model, plain ensembles and equal-compute controls, and tabulate all the runs.
 
 A seed whose rows are in the table is not run again. Training cost is in multiples of one base model's multiply-adds.
 """
