@@ -77,5 +77,5 @@ def _fit(stage: Stage, inputs: Tensor, outputs: Tensor) -> None:
         change = torch.linalg.solve(gram, inputs.T @ errors)
     else:
         change = inputs.T @ torch.linalg.solve(gram, errors - errors.mean(0))
-    weight += change.T.reshape(weight.shape)
+    weight.add_(change.T.reshape(weight.shape))
     bias += errors.mean(0) - centre @ change
