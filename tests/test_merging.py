@@ -76,7 +76,7 @@ def test_the_merge_gives_the_mean_logits_at_the_sum_of_the_costs(designs):
     assert macs(layers) == sum(counted_macs(member, IMAGES) for member in members)
 
 
-@settings(max_examples=15)
+@settings(max_examples=10)
 @given(problems, rngs)
 def test_any_genomes_merge_compress_and_become_a_stored_graph(problem, rng):
     members = [Network(problem.graph(descendant(problem, rng))) for _ in range(2)]

@@ -1,10 +1,14 @@
+import json
+
 import h5py
 import numpy as np
 import pytest
 import torch
-from helpers import command_json, stored
+from helpers import stored
+from typer.testing import CliRunner
 
 import menndl
+from menndl.cli.app import app
 from menndl.store.model_file import read_model
 
 QUIETLY = {"quiet": True, "device": "cpu"}
@@ -25,7 +29,8 @@ def test_the_saved_merge_gives_its_members_mean_logits(fitted, digits, tmp_path)
 
 def test_the_command_keeps_to_a_budget(fitted, digits, tmp_path):
     out = tmp_path / "small.h5"
-    report = command_json("supermodel", fitted[0], "-k", 4, "--out", out, "--max-macs", 150_000)
+    line = ["supermodel", fitted[0], "-k", 4, "--out", out, "--max-macs", 150_000, "--json"]
+    report = json.loads(CliRunner().invoke(app, list(map(str, line)), catch_exceptions=False).stdout)
     (member,) = read_model(out).members
     assert report["macs"] == member.graph.cost().macs <= 150_000 < report["ensemble"]["macs"] / 4
     assert report["test_accuracy"] == accuracy_of(out, digits) > report["ensemble"]["test_accuracy"] - 0.03

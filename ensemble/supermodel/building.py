@@ -70,7 +70,7 @@ class Workshop:
 
     def _judged(self, layers: Layers, what: str) -> tuple[float, float]:
         score = self._judge(layers)
-        self.say(f"{what}: {macs(layers):,} multiply-adds, {score[0]:.2%} on validation.")
+        self.say(f"{what}: {macs(layers):,} multiply-adds, {score[0]:.2%} on a validation sample.")
         return score
 
     @torch.no_grad()
