@@ -10,9 +10,11 @@ from ensemble.combination import softmax
 from ensemble.supermodel.acquisition import RECIPES, School, reset_known_skills
 from ensemble.supermodel.dynamic_selection import ascend, smooth_max
 from ensemble.supermodel.grasp import connections, grasp_scores
+from ensemble.supermodel.network import build
 from ensemble.supermodel.selection import Selection, Tuner
 from ensemble.supermodel.similarity import Tolerance
 from ensemble.supermodel.static_selection import gather_evidence, static_verdicts
+from ensemble.supermodel.tracing import trace
 from ensemble.supermodel.training import Coach, Examples, plain_step, predict
 
 
@@ -108,6 +110,7 @@ def test_ascent_raises_the_smooth_maximum(model, examples):
 
 @pytest.mark.parametrize("kind", ["static", "dynamic"])
 def test_selection_leaves_the_model_and_the_sure_images_alone_in_any_order(kind, model, examples):
+    model = build(trace(model, (1, 8, 8)), examples.images())
     before, some = copy.deepcopy(model.state_dict()), examples.only(slice(60))
     tuner = Tuner(model, some, np.random.default_rng(0))
     selection = tuner.static(some, literal=True) if kind == "static" else tuner.dynamic(literal=True)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ensemble.supermodel.network import Stage
 from ensemble.supermodel.training import Examples, labels_for
 
 # The authors' value. It keeps the softmax smooth.
@@ -18,8 +19,13 @@ Masks = dict[str, Tensor]
 
 def connections(network: nn.Module) -> dict[str, Tensor]:
     """The weights of convolutions and dense layers."""
-    kinds = (nn.Conv2d, nn.Linear)
-    return {f"{name}.weight": each.weight for name, each in network.named_modules() if isinstance(each, kinds)}
+    return {f"{name}.weight": each.get_parameter("weight") for name, each in network.named_modules() if _connects(each)}
+
+
+def _connects(module: nn.Module) -> bool:
+    if isinstance(module, Stage):
+        return module.layer.operation in ("conv", "linear")
+    return isinstance(module, nn.Conv2d | nn.Linear)
 
 
 def grasp_scores(network: nn.Module, examples: Examples) -> dict[str, Tensor]:
