@@ -1,7 +1,7 @@
 """The stored predictions that ensembles are drawn from."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import numpy as np
@@ -19,6 +19,7 @@ class Entry:
     training_id: str
     logits: Callable[[Split], np.ndarray] = field(compare=False, repr=False)
     copy_of: str | None = None
+    has_weights: bool = True
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,9 @@ class Pool:
         for entry in by_fitness(entry for entry in self.entries if entry.copy_of is None):
             best_states.setdefault(entry.training_id, entry)
         return list(best_states.values())
+
+    def only(self, wanted: Callable[[Entry], bool]) -> "Pool":
+        return replace(self, entries=tuple(filter(wanted, self.entries)))
 
     def copies_of(self, original: Entry) -> list[Entry]:
         return sorted((entry for entry in self.entries if entry.copy_of == original.id), key=lambda entry: entry.id)

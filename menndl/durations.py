@@ -13,7 +13,7 @@ _WITH_UNITS = re.compile("".join(f"(?:{_NUMBER} *(?:{unit}) *)?" for unit in _UN
 _AS_A_CLOCK = re.compile(r"(?:(\d+)-)?(\d+):([0-5]\d):([0-5]\d)")
 
 
-def to_seconds(duration: Duration) -> float:
+def to_seconds(duration: Duration, flag: str = "--time") -> float:
     """Takes `90s`, `10m`, `1h30m`, `[D-]HH:MM:SS`, or plain seconds."""
     text = str(duration.total_seconds() if isinstance(duration, timedelta) else duration).strip().lower()
     match = _WITH_UNITS.fullmatch(text + "s" if re.fullmatch(_NUMBER, text) else text) or _AS_A_CLOCK.fullmatch(text)
@@ -21,7 +21,7 @@ def to_seconds(duration: Duration) -> float:
         sum(float(part or 0) * unit for part, unit in zip(match.groups(), _UNITS.values(), strict=True)) if match else 0
     )
     if not 0 < seconds < math.inf:
-        raise MenndlError(f"--time is {duration!r}. Give a length of time such as 90s, 10m, 1h30m or 02:00:00.")
+        raise MenndlError(f"{flag} is {duration!r}. Give a length of time such as 90s, 10m, 1h30m or 02:00:00.")
     return seconds
 
 

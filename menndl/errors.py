@@ -1,3 +1,5 @@
+import logging
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from numbers import Integral
@@ -10,6 +12,21 @@ Choice = TypeVar("Choice")
 
 class MenndlError(Exception):
     """A problem that the user can fix. The message gives its cause and the remedy."""
+
+
+class DiskFullError(MenndlError):
+    pass
+
+
+class DamagedFileError(MenndlError):
+    def __init__(self, message: str, path: os.PathLike[str] | None = None) -> None:
+        super().__init__(message)
+        self.path = path
+
+
+def warn(message: str) -> None:
+    """On stderr, unless the calling program has set up logging."""
+    logging.getLogger("menndl").warning(message)
 
 
 def look_up(table: Mapping[str, Choice], name: str, what: str) -> Choice:

@@ -8,13 +8,14 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from menndl.durations import readable
 from menndl.genome.expression import describe
-from menndl.store.journal import Budget, Dispatched, Event, Reported
+from menndl.store.journal import Budget, Dispatched, Event, Reported, Retired
 from menndl.trial import Failure, Success
 
 
 class Reporter:
     def __init__(self, quiet: bool) -> None:
         self._console = Console(stderr=True, quiet=quiet, markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self._on_terminal = self._console.is_terminal
         self._bar = Progress(
             TextColumn("{task.description}"),
             BarColumn(),
@@ -22,19 +23,23 @@ class Reporter:
             console=self._console,
             transient=True,
             refresh_per_second=1,
-            disable=not self._console.is_terminal,
+            disable=not self._on_terminal,
         )
         self._task = self._bar.add_task("starting", total=1)
         self._budget, self._began, self._trained = Budget(), 0.0, 0
 
     def say(self, line: str) -> None:
-        self._console.print(line)
+        if self._on_terminal:
+            self._console.out(line)
+        elif not self._console.quiet:
+            # rich is many times slower, which a master of thousands of workers would feel.
+            print(line, file=self._console.file, flush=True)
 
     @contextmanager
     def tracking(self, budget: Budget, began: float, trained: int) -> Iterator[None]:
         """`began` is when the budget's clock would have started, had the run never stopped."""
         self._budget, self._began, self._trained = budget, began, trained
-        if self._console.is_terminal:
+        if self._on_terminal:
             with self._bar:
                 yield
         else:
@@ -54,6 +59,8 @@ class Reporter:
             self._trained += isinstance(trial.outcome, Success)
             where = f"{readable(trial.seconds)} on {trial.host}"
             self.say(f"{readable(elapsed):>7} {trial.id} {_verdict(trial.outcome)} ({where})")
+        elif isinstance(event, Retired):
+            self.say(f"{readable(elapsed):>7} A worker on {event.host} ({event.device}) is retired: {event.cause}")
         limits = ((elapsed, self._budget.seconds), (self._trained, self._budget.networks))
         done = max((used / limit for used, limit in limits if limit), default=0)
         self._bar.update(self._task, completed=min(done, 0.999), description=f"{self._trained} trained")

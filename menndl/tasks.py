@@ -5,12 +5,13 @@ from pathlib import Path
 from typing import Protocol
 
 from menndl.genome.genes import Genome
+from menndl.stopping import StopRequest
 from menndl.trial import Candidate, Failure, Speed, Trial
 
 
 @dataclass(frozen=True)
 class Assignment:
-    """Answered with a `Trial`. `time_left` is a duration, since the hosts' clocks may differ."""
+    """Answered with a `Trial` or `Paused`. `time_left` is a duration, since the hosts' clocks may differ."""
 
     run: Path
     candidate: Candidate
@@ -26,8 +27,15 @@ class Probe:
     large: Genome
 
 
+@dataclass(frozen=True)
+class Paused:
+    """A training that neither finished nor failed. `error` says why, if nobody asked for the pause."""
+
+    error: str = ""
+
+
 Task = Assignment | Probe
-Reply = Trial | Speed | Failure
+Reply = Trial | Paused | Speed | Failure
 
 
 class Workers(Protocol):
@@ -36,7 +44,13 @@ class Workers(Protocol):
     @property
     def slots(self) -> int: ...
 
+    @property
+    def stop(self) -> StopRequest: ...
+
     def send(self, slot: int, task: Task) -> None: ...
 
     def receive(self, timeout: float) -> list[tuple[int, Reply]]:
-        """Returns as soon as there is a reply, or with none after `timeout` seconds."""
+        """Returns as soon as there is a reply. Without one, it returns within `timeout` seconds."""
+
+    def pause(self) -> None:
+        """Have every training write a checkpoint and reply. No task may follow."""

@@ -65,17 +65,23 @@ class Success:
 
 @dataclass(frozen=True)
 class Failure:
+    """`blame` says what may be at fault: the candidate alone, or also its worker, or the worker's dead rank."""
+
     cause: str
     traceback: str = ""
+    blame: Literal["candidate", "worker", "rank"] = "worker"
 
 
 @dataclass(frozen=True)
 class Trial:
+    """`file_bytes` is the size of the network's file, or 0 if that is not known."""
+
     id: str
     host: str
     device: str
     seconds: float
     outcome: Success | Failure
+    file_bytes: int = 0
 
 
 @dataclass(frozen=True)

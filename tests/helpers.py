@@ -1,10 +1,14 @@
 import json
+import os
+import shutil
 import subprocess
 import sys
 import time
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import h5py
+import psutil
 
 from menndl.genome.genes import Gene, Genome, Training
 
@@ -22,6 +26,53 @@ def command_json(*arguments, **options):
     done = command(*arguments, "--json", **options)
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout)
+
+
+def mpiexec(ranks):
+    launcher = shutil.which("mpiexec", path=os.pathsep.join([str(BIN), os.environ["PATH"]]))
+    assert launcher, "no mpiexec: install the mpich extra"
+    return [launcher, "-n", str(ranks)]
+
+
+@contextmanager
+def started(*arguments, launcher=(), **options):
+    """A command in the background, in a process group of its own."""
+    line = [*launcher, *MENNDL, *map(str, arguments)]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "stdin": subprocess.DEVNULL}
+    with psutil.Popen(line, text=True, start_new_session=True, **pipes, **options) as process:
+        try:
+            yield process
+        finally:
+            with suppress(psutil.NoSuchProcess):
+                for each in [*process.children(recursive=True), process]:
+                    each.kill()
+
+
+def workers_of(process):
+    found = []
+    for each in process.children(recursive=True):
+        with suppress(psutil.Error):
+            found += [each] if "menndl.runtime.child" in each.cmdline() else []
+    return found
+
+
+def training_workers(process, count):
+    """Waits until they have mapped the run's images."""
+
+    def mapped(worker):
+        with suppress(psutil.Error):
+            return any(each.path.endswith("train.npy") for each in worker.memory_maps())
+
+    return wait_until(lambda: len(found := list(filter(mapped, workers_of(process)))) == count and found)
+
+
+def have_ended(processes):
+    def ended(process):
+        with suppress(psutil.NoSuchProcess):
+            return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+        return True
+
+    return wait_until(lambda: all(map(ended, processes)), seconds=20)
 
 
 def wait_until(condition, seconds=90):

@@ -21,6 +21,7 @@ from menndl.genome.expression import describe
 from menndl.genome.space import Problem, SearchSpace
 from menndl.graph.graph import Cost
 from menndl.settings import Settings
+from menndl.stopping import StopRequest
 from menndl.store.history import History
 from menndl.store.journal import Began, Budget
 from menndl.trial import Failure, Speed, Success, Trial
@@ -29,14 +30,19 @@ CORE = Speed(2e-4, 3e-11)
 
 
 class SimulatedWorkers:
-    def __init__(self, slots, fitness, duration):
+    def __init__(self, slots, fitness, duration, broken):
+        self._broken = broken
         self.slots, self._fitness, self._duration = slots, fitness, duration
-        self.now, self._running = 0.0, []
+        self.now, self._running, self.stop = 0.0, [], StopRequest()
 
     def send(self, slot, task):
         candidate = task.candidate
         seconds, fitness = self._duration(candidate), self._fitness(candidate.genome)
-        outcome = Failure("broken") if fitness is None else Success(fitness, fitness, 1, Cost(1, 1, 1), "")
+        outcome = (
+            Failure("broken", blame="candidate") if fitness is None else Success(fitness, fitness, 1, Cost(1, 1, 1), "")
+        )
+        if slot in self._broken:
+            outcome, seconds = Failure("bad GPU"), 0.001
         for reached, rung in enumerate(candidate.schedule.rungs, start=1):
             outcome = replace(outcome, rung_scores=(fitness,) * reached)
             if rung.bar is not None and fitness < rung.bar:
@@ -49,10 +55,10 @@ class SimulatedWorkers:
         return [(slot, trial)]
 
 
-def simulate(networks, fitness, duration=lambda candidate: 1, slots=4, history=None, seconds=None, **chosen):
+def simulate(networks, fitness, duration=lambda candidate: 1, slots=4, history=None, seconds=None, broken=(), **chosen):
     settings = Settings(**{"seed": 0, "protocol": "paper", **chosen})
     problem, history = Problem((1, 8, 8), 10, settings.searched_space()), history or History()
-    workers = SimulatedWorkers(slots, fitness, duration)
+    workers = SimulatedWorkers(slots, fitness, duration, broken)
     history.apply(Began(0, "search", Budget(), slots, "", 0))
     plan = make_plan(settings, problem, 1000, slots, 0, networks, seconds and Clocked(seconds, CORE))
     search = Search(settings, problem, plan, history, networks, slots)
@@ -95,6 +101,14 @@ def test_failures_never_rank_and_do_not_count_towards_the_budget():
 def test_a_search_in_which_everything_fails_stops_with_the_cause():
     with pytest.raises(MenndlError, match=r"in a row.*broken"):
         simulate(1000, lambda genome: None)
+
+
+def test_slots_that_keep_failing_are_retired_and_the_rest_go_on():
+    history = simulate(20, near_six_layers, broken={0, 1, 3})
+    assert (len(list(history.trained())), len(history.failures())) == (20, 15)
+    assert {each.slot for each in history.sessions[0].retired} == {0, 1, 3}
+    with pytest.raises(MenndlError, match=r"in a row.*bad GPU"):
+        simulate(1000, near_six_layers, broken=range(4))
 
 
 def test_a_used_up_space_ends_the_search():

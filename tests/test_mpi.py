@@ -2,19 +2,12 @@
 
 import json
 import os
-import shutil
 import subprocess
 import sys
 
 import h5py
 import numpy as np
-from helpers import BIN, command, command_json, stored
-
-
-def mpiexec(ranks):
-    launcher = shutil.which("mpiexec", path=os.pathsep.join([str(BIN), os.environ["PATH"]]))
-    assert launcher, "no mpiexec: install the mpich extra"
-    return [launcher, "-n", str(ranks)]
+from helpers import command, command_json, mpiexec, stored
 
 
 def on_ranks(ranks, script, tmp_path):

@@ -1,13 +1,11 @@
 """The command line, with real worker processes."""
 
 import os
-import signal
 import subprocess
 import sys
 
-import psutil
 import pytest
-from helpers import MENNDL, command, command_json, network_files, wait_until
+from helpers import command, command_json
 
 import menndl
 from menndl.runtime.executor import Executor
@@ -15,16 +13,6 @@ from menndl.runtime.slots import Slot
 from menndl.store.history import load_history
 from menndl.store.run import Run
 from menndl.tasks import Assignment
-
-
-@pytest.fixture
-def searching(digits_file, quick_config, tmp_path):
-    """A live search that would go on for a long time."""
-    line = ["search", digits_file, "--out", tmp_path, "--config", quick_config, "--workers", "1", "--device", "cpu"]
-    with subprocess.Popen([*MENNDL, *line, "--networks", "5000"], stderr=subprocess.PIPE, text=True) as process:
-        wait_until(lambda: network_files(tmp_path))
-        yield process
-        process.kill()
 
 
 def test_fit_works_with_no_mpi_installed(quick_config, tmp_path):
@@ -62,30 +50,6 @@ def test_a_script_needs_no_main_guard(digits_file, quick_config, tmp_path):
     assert "\x1b" not in done.stderr
 
 
-def test_a_killed_worker_costs_one_candidate(searching, tmp_path):
-    [worker] = psutil.Process(searching.pid).children()
-    worker.send_signal(signal.SIGKILL)
-    trained = wait_until(lambda: (status := menndl.status(tmp_path)).failed and status).trained
-    status = wait_until(lambda: (status := menndl.status(tmp_path)).trained > trained + 1 and status)
-    assert status.state == "running"
-    assert sum("signal 9" in failure.cause for failure in status.failures) <= 1 <= status.failed
-
-
-@pytest.mark.parametrize(("sent", "exit_status"), [(signal.SIGKILL, -9), (signal.SIGINT, 130)])
-def test_a_stopped_master_leaves_no_worker_and_resumes(searching, digits_file, quick, tmp_path, sent, exit_status):
-    with pytest.raises(menndl.MenndlError, match=f"in use by process {searching.pid}"):
-        menndl.search(digits_file, tmp_path, **quick)
-    [worker] = psutil.Process(searching.pid).children()
-    searching.send_signal(sent)
-    assert "Traceback" not in searching.communicate(timeout=60)[1]
-    assert searching.returncode == exit_status
-    wait_until(lambda: not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE)
-    stopped = menndl.status(tmp_path)
-    assert (stopped.state, stopped.trained) == ("stopped", len(network_files(tmp_path)))
-    assert menndl.search(digits_file, tmp_path, networks=stopped.trained + 2, **quick).trained == stopped.trained + 2
-    assert not load_history(Run(tmp_path)).unfinished("search")
-
-
 def test_a_candidate_that_raises_is_a_failure_with_its_traceback(run):
     (run / "cache" / "train.npy").write_bytes(b"")
     candidate = next(iter(load_history(Run(run)).candidates.values()))
@@ -103,6 +67,7 @@ def test_a_candidate_that_raises_is_a_failure_with_its_traceback(run):
         ("search digits --out new --protocol slow", "--protocol"),
         ("fit digits --out new --config missing.toml --device cpu", "missing.toml"),
         ("fit digits --out run/journal.jsonl/new --device cpu", "journal.jsonl"),
+        ("search digits --out new --disk 1,5GB", "--disk is '1,5GB'"),
         ("status new", "new is not a run"),
         ("ensemble run -k 7", "only 6"),
         ("ensemble run -k 0", "-k is 0"),

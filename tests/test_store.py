@@ -1,5 +1,6 @@
 import json
 import shutil
+from pathlib import Path
 
 import h5py
 import numpy as np
@@ -80,10 +81,51 @@ def test_newer_and_damaged_files_are_named(run):
         file.attrs["format_version"] = 99
     with pytest.raises(MenndlError, match=r"version 99.*Upgrade"):
         menndl.load_model(run)
-    damaged = network_files(run)[0]
-    damaged.write_bytes(damaged.read_bytes()[:3000])
-    with pytest.raises(MenndlError, match=f"{damaged.name} is damaged"):
+    (run / "data.h5").write_bytes((run / "data.h5").read_bytes()[:3000])
+    with pytest.raises(MenndlError, match=r"data\.h5 is damaged"):
         menndl.ensemble(run)
+
+
+@pytest.mark.parametrize("damage", [lambda whole: whole[:3000], lambda whole: bytes(len(whole))], ids=["cut", "zeroed"])
+def test_a_damaged_network_is_named_and_skipped(run, damage, caplog):
+    best, *others = menndl.ensemble(run).member_details
+    Path(best.file).write_bytes(damage(Path(best.file).read_bytes()))
+    assert menndl.ensemble(run, out=run / "model.h5").members == [each.id for each in others]
+    assert f"{best.file} is damaged" in caplog.text
+
+
+def test_a_cut_network_shows_in_the_status_and_is_trained_again(run, digits_file, quick):
+    before, cut = stored(run), network_files(run)[-1]
+    cut.write_bytes(cut.read_bytes()[:3000])
+    status = menndl.status(run)
+    assert (status.trained, status.damaged) == (5, [str(cut)])
+    assert menndl.search(digits_file, run, **quick).damaged == []
+    assert stored(run)[cut.stem]["genome"] == before[cut.stem]["genome"]
+
+
+def test_what_a_kill_leaves_behind_is_cleared_or_passed_over(run, digits_file, quick, caplog):
+    first, *_, last = network_files(run)
+    last.unlink()
+    litter = [
+        first.with_name(f".{first.name}.0123abcd.tmp"),
+        *(run / "checkpoints" / each.name for each in (first, last)),
+    ]
+    (run / "checkpoints").mkdir(exist_ok=True)
+    for path in litter:
+        path.write_text("half")
+    assert menndl.search(digits_file, run, **quick).trained == 6
+    assert not any(path.exists() for path in litter)
+    assert "Its training starts again" in caplog.text
+
+
+def test_top_k_opens_only_its_members(run, monkeypatch):
+    opened, original = set(), h5py.File
+    monkeypatch.setattr(
+        h5py, "File", lambda path, *more, **named: opened.add(path.stem) or original(path, *more, **named)
+    )
+    assert menndl.status(run).trained == 6
+    assert not opened
+    assert {*menndl.ensemble(run, k=2).members, "data"} == opened
 
 
 def test_a_saved_ensemble_replaces_a_model_and_nothing_else(run, digits):

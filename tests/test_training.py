@@ -1,4 +1,5 @@
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -53,18 +54,29 @@ def test_each_optimiser_learns(digits, optimiser, device):
 
 
 @pytest.mark.parametrize("optimiser", ["sgd", "adamw", "muon"])
-def test_a_training_resumed_from_its_checkpoint_ends_with_the_same_weights(digits, optimiser, tmp_path, monkeypatch):
-    monkeypatch.setattr(trainer_module, "CHECKPOINT_SECONDS", 0)
+def test_a_training_resumed_from_its_checkpoint_ends_with_the_same_weights(digits, optimiser, tmp_path):
     data, training = data_of(digits["x_train"], digits["y_train"]), {"optimiser": optimiser, "shift": 0.125}
     whole, whole_network, candidate = trainer_for(data, 50, **training)
-    whole.train(None, lambda checkpoint: write_checkpoint(tmp_path / "last.h5", candidate, checkpoint))
+    assert whole.train(None, discard)
 
-    resumed, network, _ = trainer_for(data, 50, **training)
-    resumed.restore(read_checkpoint(tmp_path / "last.h5", candidate))
-    assert resumed.position.step == 36
-    resumed.train(None, discard)
+    for pause_at in (7, 18, 40, None):
+        resumed, network, _ = trainer_for(data, 50, **training)
+        if checkpoint := read_checkpoint(tmp_path / "last.h5", candidate):
+            resumed.restore(checkpoint)
+        save = partial(write_checkpoint, tmp_path / "last.h5", candidate)
+        finished = resumed.train(None, save, lambda: resumed.position.step == pause_at)  # noqa: B023
+        assert (finished, resumed.position.step) == (pause_at is None, pause_at or 50)
     np.testing.assert_equal(network.weights(), whole_network.weights())
+    assert resumed.position == whole.position
     assert read_checkpoint(tmp_path / "last.h5", replace(candidate, seed=1)) is None
+
+
+def test_checkpoints_do_not_wait_for_the_end_of_an_epoch(digits, monkeypatch):
+    monkeypatch.setattr(trainer_module, "CHECKPOINT_SECONDS", 0)
+    trainer, *_ = trainer_for(data_of(digits["x_train"], digits["y_train"]), 4)
+    steps = []
+    trainer.train(None, lambda checkpoint: steps.append(checkpoint.position.step))
+    assert steps == [1, 2, 3]
 
 
 @pytest.mark.parametrize(("bars", "steps"), [((1.1, 0), 10), ((0, 1.1), 20), ((None, 0.2), 40)])

@@ -1,23 +1,29 @@
 """One typed function for each command. Under MPI, call `fit`, `search` and `retrain` on every rank."""
 
 import os
+import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from time import time as now
 from typing import Literal, TypeVar
 
 from ensemble.evaluation import EnsembleReport
+from menndl.api.doctor import Diagnosis, diagnose
 from menndl.api.ensembling import build_ensemble
 from menndl.api.retraining import run_retraining
 from menndl.api.searching import SearchRequest, run_search
 from menndl.api.status import RunStatus, read_status
 from menndl.api.supermodel_request import Recipe, SkillSelection, SupermodelReport, supermodel_request
+from menndl.batch.request import JobRequest, Launcher
+from menndl.batch.script import SchedulerName, write_script
 from menndl.durations import Duration, to_seconds
 from menndl.errors import require_positive, user_errors
 from menndl.progress import Reporter
 from menndl.runtime.launch import launch
-from menndl.runtime.slots import Hardware, one_device
+from menndl.runtime.library import installed_launcher
+from menndl.runtime.slots import HANG_SECONDS, Hardware, one_device
 from menndl.settings import Augment, Protocol
+from menndl.sizes import Size, to_bytes
 from menndl.store.journal import Budget
 from menndl.store.run import Run
 from menndl.tasks import Workers
@@ -40,12 +46,14 @@ def fit(
     augment: Augment | None = None,
     device: str = "auto",
     config: PathName | None = None,
+    disk: Size | None = None,
+    hang_after: Duration = HANG_SECONDS,
     debug: bool = False,
     quiet: bool = False,
 ) -> EnsembleReport:
     """Search, choose an ensemble and write `model.h5` in `out`, all within `time`."""
-    request = _request(data, out, time, networks, config, seed=seed, protocol=protocol, augment=augment)
-    hardware, run = Hardware(workers, device, debug, useful=networks), request.run
+    request = _request(data, out, time, networks, config, disk, seed=seed, protocol=protocol, augment=augment)
+    hardware, run = _hardware(workers, device, debug, networks, hang_after), request.run
     return _search_then(lambda: build_ensemble([run], None, None, "softmax", run.model), request, hardware, quiet)
 
 
@@ -61,12 +69,14 @@ def search(
     augment: Augment | None = None,
     device: str = "auto",
     config: PathName | None = None,
+    disk: Size | None = None,
+    hang_after: Duration = HANG_SECONDS,
     debug: bool = False,
     quiet: bool = False,
 ) -> RunStatus:
     """Evolve networks into `out`. Called again it resumes, and with a larger budget it extends."""
-    request = _request(data, out, time, networks, config, seed=seed, protocol=protocol, augment=augment)
-    hardware = Hardware(workers, device, debug, useful=networks)
+    request = _request(data, out, time, networks, config, disk, seed=seed, protocol=protocol, augment=augment)
+    hardware = _hardware(workers, device, debug, networks, hang_after)
     return _search_then(lambda: read_status(request.run), request, hardware, quiet)
 
 
@@ -82,6 +92,7 @@ def retrain(
     copies: int = 8,
     workers: int | None = None,
     device: str = "auto",
+    hang_after: Duration = HANG_SECONDS,
     debug: bool = False,
     quiet: bool = False,
 ) -> list[str]:
@@ -89,10 +100,10 @@ def retrain(
     require_positive(copies, "--copies")
 
     @user_errors()
-    def job(pool: Workers) -> list[str]:
+    def work(pool: Workers) -> list[str]:
         return run_retraining(_runs(runs), copies, pool, Reporter(quiet))
 
-    return launch(job, Hardware(workers, device, debug, useful=copies))
+    return launch(work, _hardware(workers, device, debug, copies, hang_after))
 
 
 @user_errors()
@@ -151,21 +162,74 @@ def supermodel(
     return build_supermodel(_runs(runs), _path(out), request, one_device(device), Reporter(quiet))
 
 
+@user_errors()
+def doctor(run: PathName = ".", *, workers: int | None = None, device: str = "auto") -> Diagnosis:
+    """Check that a job could run here and write to `run`. Under MPI, call it on every rank."""
+    return diagnose(_path(run), Hardware(workers, device))
+
+
+def job(
+    scheduler: SchedulerName,
+    command: Sequence[PathName] = ("doctor",),
+    *,
+    time: Duration = "1h",
+    nodes: int = 1,
+    gpus_per_node: int = 0,
+    ranks_per_node: int | None = None,
+    cores_per_rank: int = 4,
+    account: str | None = None,
+    queue: str | None = None,
+    name: str = "menndl",
+    array: int | None = None,
+    launcher: Launcher = "auto",
+    setup: Sequence[str] = (),
+    python: PathName = sys.executable,
+) -> str:
+    """A batch script that runs a menndl command, such as `["fit", "images", "--out", "run"]`, until it is done."""
+    request = JobRequest(
+        tuple(map(os.fspath, command)),
+        to_seconds(time),
+        nodes,
+        gpus_per_node,
+        (gpus_per_node or 1) if ranks_per_node is None else ranks_per_node,
+        cores_per_rank,
+        account,
+        queue,
+        name,
+        array,
+        installed_launcher() if launcher == "auto" else launcher,
+        tuple(setup),
+        os.fspath(python),
+    )
+    return write_script(scheduler, request)
+
+
 def _search_then(finish: Callable[[], Result], request: SearchRequest, hardware: Hardware, quiet: bool) -> Result:
     @user_errors()
-    def job(workers: Workers) -> Result:
+    def work(workers: Workers) -> Result:
         run_search(request, workers, Reporter(quiet))
         return finish()
 
-    return launch(job, hardware)
+    return launch(work, hardware)
 
 
 def _request(
-    data: PathName, out: PathName, time: Duration | None, networks: int | None, config: PathName | None, **flags: object
+    data: PathName,
+    out: PathName,
+    time: Duration | None,
+    networks: int | None,
+    config: PathName | None,
+    disk: Size | None,
+    **flags: object,
 ) -> SearchRequest:
     require_positive(networks, "--networks")
     budget = Budget(None if time is None else to_seconds(time), networks)
-    return SearchRequest(_path(data), Run(_path(out)), budget, None if config is None else _path(config), flags, now())
+    settings_file, disk_bytes = None if config is None else _path(config), None if disk is None else to_bytes(disk)
+    return SearchRequest(_path(data), Run(_path(out)), budget, settings_file, flags, now(), disk_bytes)
+
+
+def _hardware(workers: int | None, device: str, debug: bool, useful: int | None, hang_after: Duration) -> Hardware:
+    return Hardware(workers, device, debug, useful, to_seconds(hang_after, "--hang-after"))
 
 
 def _path(name: PathName) -> Path:

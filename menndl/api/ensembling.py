@@ -5,10 +5,11 @@ from pathlib import Path
 
 from ensemble.combination import COMBINERS
 from ensemble.evaluation import EnsembleReport, evaluate
+from ensemble.pool import Pool
 from ensemble.selection import SELECTORS
-from menndl.errors import look_up, require_positive
+from menndl.errors import look_up, require_positive, warn
 from menndl.store.model_file import Mixture, require_replaceable, write_model
-from menndl.store.pooling import load_pool
+from menndl.store.pooling import load_pool, skipping_damaged
 from menndl.store.run import Run
 
 DEFAULT_MEMBERS = 8
@@ -22,11 +23,17 @@ def build_ensemble(
     look_up(COMBINERS, combine, "way to combine")
     if out:
         require_replaceable(out)
-    pool = load_pool(runs)
+    return skipping_damaged(load_pool(runs), lambda pool: _build(pool, method, k, combine, out))
+
+
+def _build(pool: Pool, method: str | None, k: int | None, combine: str, out: Path | None) -> EnsembleReport:
     method = method or ("top-k" if pool.validation_labels is None else "greedy")
     ranking = pool.ranking()
     available = len(pool.copies_of(ranking[0]) if method == "top1x" else ranking)
     chosen = look_up(SELECTORS, method, "method")(pool, k or min(DEFAULT_MEMBERS, available) or DEFAULT_MEMBERS)
+    if out and (dropped := [member.id for member in chosen.members if not member.has_weights]):
+        warn(f"--disk has dropped the weights of {', '.join(dropped)}. The model is chosen from the others.")
+        return _build(pool.only(lambda entry: entry.has_weights), method, k, combine, out)
     report = evaluate(pool, chosen, combine)
     if out:
         files = [Path(member.source) for member in chosen.members]

@@ -4,9 +4,10 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from menndl.api.session import idle_history, session
+from menndl.api.session import Session, take_over
 from menndl.evolution.retraining import Retraining
 from menndl.progress import Reporter
+from menndl.store.claim import claiming
 from menndl.store.data_file import map_images
 from menndl.store.journal import Budget
 from menndl.store.pooling import load_pool
@@ -22,11 +23,12 @@ def run_retraining(runs: Sequence[Run], copies: int, workers: Workers, reporter:
     reporter.say(f"The best network is {winner.id} in {run.folder}. It has {existing} of {copies} copies.")
     if existing < copies:
         map_images(run, "train")
-        retraining = Retraining(run.read_settings(), idle_history(run), file.stem, copies - existing)
         budget = Budget(networks=copies)
-        with (
-            session(run, "retrain", budget, began, workers, reporter) as master,
-            reporter.tracking(budget, began, existing),
-        ):
-            master.work_through(retraining)
+        with claiming(run) as claim:
+            retraining = Retraining(run.read_settings(), take_over(run), file.stem, copies - existing)
+            with (
+                Session(run, claim, workers, reporter).master("retrain", budget, began) as master,
+                reporter.tracking(budget, began, existing),
+            ):
+                master.work_through(retraining)
     return [copy.id for copy in load_pool(runs).copies_of(winner)[:copies]]

@@ -5,17 +5,23 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 from ensemble.contribution import Contributions
-from menndl.api.session import idle_history, session
+from menndl.api.session import Session, take_over
 from menndl.data.dataset import Description
 from menndl.data.loading import load_dataset
 from menndl.durations import readable
+from menndl.errors import DamagedFileError, warn
 from menndl.evolution.plan import Clocked, Plan, make_plan, probe_genomes
 from menndl.evolution.search import Search
 from menndl.genome.space import Problem
 from menndl.progress import Reporter
 from menndl.settings import Settings, resolve_settings
+from menndl.stopping import StopRequest
+from menndl.store.claim import claiming
 from menndl.store.data_file import store_dataset
+from menndl.store.disk_budget import DiskBudget
 from menndl.store.history import History
 from menndl.store.journal import Budget
 from menndl.store.network_file import read_logits
@@ -33,11 +39,26 @@ class SearchRequest:
     config: Path | None
     flags: Mapping[str, object]
     began: float
+    disk_bytes: int | None
 
 
 def run_search(request: SearchRequest, workers: Workers, reporter: Reporter) -> None:
     run = request.run
-    settings, description, history = _open_run(request, reporter)
+    if not run.exists():
+        run.require_room()
+    with claiming(run) as claim:
+        history = take_over(run)
+        disk = DiskBudget(run, request.disk_bytes, history) if request.disk_bytes else None
+        settings, description = _open_run(request, history, workers.stop, reporter)
+        session = Session(run, claim, workers, reporter, disk)
+        session.make_room()
+        _search(request, session, settings, description, history)
+
+
+def _search(
+    request: SearchRequest, session: Session, settings: Settings, description: Description, history: History
+) -> None:
+    run, workers, reporter = session.run, session.workers, session.reporter
     budget = _budget(request.budget, history)
     spent = sum(each.seconds for each in history.searches())
     trained = sum(1 for _ in history.trained("search"))
@@ -51,7 +72,7 @@ def run_search(request: SearchRequest, workers: Workers, reporter: Reporter) -> 
     images = len(description.train_labels) - len(description.validation_indices)
     deadline = None if budget.seconds is None else request.began + _search_seconds(budget.seconds) - spent
 
-    with session(run, "search", budget, request.began, workers, reporter) as master:
+    with session.master("search", budget, request.began) as master:
         clocked = None
         if deadline is not None:
             speed = master.measure(Probe(run.folder.resolve(), *probe_genomes(problem, images)))
@@ -69,7 +90,15 @@ def run_search(request: SearchRequest, workers: Workers, reporter: Reporter) -> 
 
 def _contributions(run: Run, description: Description) -> Contributions:
     labels = description.validation_labels
-    return Contributions(lambda network_id: read_logits(run.network(network_id), "validation"), labels)
+
+    def logits(network_id: str) -> np.ndarray:
+        try:
+            return read_logits(run.network(network_id), "validation")
+        except DamagedFileError as error:
+            warn(f"{error} It counts as adding nothing.")
+            return np.zeros((len(labels), len(description.preprocessing.class_names)))
+
+    return Contributions(logits, labels)
 
 
 def _search_seconds(budget: float) -> float:
@@ -77,22 +106,22 @@ def _search_seconds(budget: float) -> float:
     return budget - min(3 + 0.003 * budget, 0.05 * budget, 60)
 
 
-def _open_run(request: SearchRequest, reporter: Reporter) -> tuple[Settings, Description, History]:
+def _open_run(
+    request: SearchRequest, history: History, stop: StopRequest, reporter: Reporter
+) -> tuple[Settings, Description]:
     """Nothing is written until the settings and the data have passed their checks."""
     run = request.run
     stored = run.read_settings() if run.exists() else None
-    if stored is None:
-        run.require_room()
-    history = idle_history(run)
     # A run in which nothing was ever tried may still take corrected settings.
     settings = resolve_settings(request.config, request.flags, stored if history.candidates else None)
-    dataset = load_dataset(request.data)
+    with stop.at_once():
+        dataset = load_dataset(request.data)
     if settings != stored:
         run.create(settings)
     store_dataset(run, dataset)
     for line in (_data_line(dataset.description), *dataset.notes):
         reporter.say(line)
-    return settings, dataset.description, history
+    return settings, dataset.description
 
 
 def _budget(given: Budget, history: History) -> Budget:

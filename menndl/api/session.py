@@ -1,54 +1,69 @@
-"""One start of the master on a run: what it records, and that it is the only one."""
+"""One start of the master on a run, and what it records."""
 
 import os
 import socket
 import time
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass
 
-from menndl.errors import MenndlError
+from menndl.errors import DiskFullError
 from menndl.evolution.master import Master
 from menndl.progress import Reporter
+from menndl.stopping import Stopped
+from menndl.store.claim import Claim
+from menndl.store.disk_budget import DiskBudget
 from menndl.store.history import History, load_history
-from menndl.store.journal import HEARTBEAT_SECONDS, Began, Budget, Ended, Event, Journal, Reported
+from menndl.store.journal import Began, Budget, Ended, Event, Journal, Reported, Thinned
 from menndl.store.run import Run
 from menndl.tasks import Workers
 from menndl.trial import Role
 
 
-def idle_history(run: Run) -> History:
-    """The history of a run that no other master is writing to."""
+def take_over(run: Run) -> History:
+    """For the holder of the run's claim: its history, once what a killed job left lying about is cleared."""
     history = load_history(run)
-    if not history.sessions or not (last := history.sessions[-1]).is_live():
-        return history
-    if (last.began.host, last.began.pid) == (socket.gethostname(), os.getpid()):
-        return history
-    if last.began.host != socket.gethostname():
-        # A process on another host shows that it lives only by its next heartbeat.
-        time.sleep(min(max(0, last.last_seen + 1.5 * HEARTBEAT_SECONDS - time.time()), 1.5 * HEARTBEAT_SECONDS))
-        if load_history(run).sessions[-1].last_seen == last.last_seen:
-            return history
-    raise MenndlError(
-        f"{run.folder} is in use by process {last.began.pid} on {last.began.host}. Wait for it, or use another --out."
-    )
+    run.remove_leftovers(finished=history.trials.keys())
+    return history
 
 
-@contextmanager
-def session(
-    run: Run, role: Role, budget: Budget, began: float, workers: Workers, reporter: Reporter
-) -> Iterator[Master]:
-    with closing(Journal(run.journal)) as journal:
+@dataclass(frozen=True)
+class Session:
+    run: Run
+    claim: Claim
+    workers: Workers
+    reporter: Reporter
+    disk: DiskBudget | None = None
+    clock: Callable[[], float] = time.time
 
-        def record(event: Event) -> None:
-            journal.append(event)
-            reporter.observe(event)
-            if isinstance(event, Reported):
-                run.checkpoint(event.trial.id).unlink(missing_ok=True)
+    @contextmanager
+    def master(self, role: Role, budget: Budget, began: float) -> Iterator[Master]:
+        with closing(Journal(self.run.journal)) as journal:
 
-        journal.append(Began(began, role, budget, workers.slots, socket.gethostname(), os.getpid()))
-        complete = False
-        try:
-            yield Master(run.folder.resolve(), workers, record)
-            complete = True
-        finally:
-            journal.append(Ended(time.time(), complete))
+            def record(event: Event) -> None:
+                self.claim.require_held()
+                journal.append(event)
+                self.reporter.observe(event)
+                if isinstance(event, Reported):
+                    self.run.checkpoint(event.trial.id).unlink(missing_ok=True)
+                for thinned in self.disk.observe(event) if self.disk else ():
+                    journal.append(thinned)
+
+            journal.append(Began(began, role, budget, self.workers.slots, socket.gethostname(), os.getpid()))
+            complete = False
+            try:
+                yield Master(self.run.folder.resolve(), self.workers, record, self.clock)
+                complete = True
+            except Stopped as stopped:
+                self.reporter.say(f"Stopped by {stopped.cause.name}. The same command resumes from the checkpoints.")
+                raise
+            finally:
+                self.claim.require_held()
+                with suppress(DiskFullError):
+                    journal.append(Ended(self.clock(), complete))
+
+    def make_room(self) -> None:
+        thinned: Iterator[Thinned] = self.disk.make_room(self.clock()) if self.disk else iter(())
+        for event in thinned:
+            with closing(Journal(self.run.journal)) as journal:
+                journal.append(event)

@@ -1,12 +1,12 @@
 """The progress of a live or finished run, from its journal."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from menndl.genome.expression import describe
 from menndl.store.history import History, load_history
 from menndl.store.run import Run
-from menndl.trial import Candidate, Success
+from menndl.trial import Candidate, Failure, Success, Trial
 
 State = Literal["running", "finished", "stopped"]
 _LATEST_FAILURES = 20
@@ -30,6 +30,15 @@ class FailedNetwork:
     host: str
     description: str
     traceback: str
+    device: str = ""
+    genome: str = ""
+
+
+@dataclass(frozen=True)
+class RetiredWorker:
+    host: str
+    device: str
+    cause: str
 
 
 @dataclass(frozen=True)
@@ -51,12 +60,18 @@ class RunStatus:
     utilisation: float
     best: BestNetwork | None
     failures: list[FailedNetwork]
+    retired: list[RetiredWorker] = field(default_factory=list)
+    damaged: list[str] = field(default_factory=list)
+    interrupted: int = 0
+    weights_dropped: int = 0
+    network_bytes: int = 0
 
 
 def read_status(run: Run) -> RunStatus:
     settings, history = run.read_settings(), load_history(run)
     trained, failures, best = list(history.trained("search")), history.failures(), history.best()
     searches, state = history.searches(), _state(history)
+    running = len(history.sessions[-1].running_since) if state == "running" else 0
     available = sum(each.seconds * each.began.slots for each in searches)
     return RunStatus(
         state=state,
@@ -65,17 +80,26 @@ def read_status(run: Run) -> RunStatus:
         trained=len(trained),
         copies=sum(1 for _ in history.trained("retrain")),
         failed=len(failures),
-        running=len(history.sessions[-1].running_since) if state == "running" else 0,
+        running=running,
         generations=max((candidate.generation + 1 for candidate, _ in trained), default=0),
         seconds=sum(each.seconds for each in searches),
         utilisation=min(1.0, sum(each.busy_seconds for each in searches) / available) if available > 0 else 0.0,
         best=_best_network(run, *best) if best else None,
-        failures=[
-            FailedNetwork(
-                trial.id, failure.cause, trial.host, describe(history.candidates[trial.id].genome), failure.traceback
-            )
-            for trial, failure in failures[-_LATEST_FAILURES:]
+        failures=[_failed_network(history, *each) for each in failures[-_LATEST_FAILURES:]],
+        retired=[
+            RetiredWorker(each.host, each.device, each.cause) for last in history.sessions[-1:] for each in last.retired
         ],
+        damaged=history.damaged,
+        interrupted=max(0, len(history.candidates) - len(history.trials) - running),
+        weights_dropped=len(history.weightless & history.sizes.keys()),
+        network_bytes=sum(history.sizes.values()),
+    )
+
+
+def _failed_network(history: History, trial: Trial, failure: Failure) -> FailedNetwork:
+    genome = history.candidates[trial.id].genome
+    return FailedNetwork(
+        trial.id, failure.cause, trial.host, describe(genome), failure.traceback, trial.device, genome.to_json()
     )
 
 

@@ -8,6 +8,7 @@ import torch
 
 from ensemble.calibration import fit_temperature
 from ensemble.combination import softmax
+from ensemble.pool import Pool
 from ensemble.supermodel.building import Workshop
 from ensemble.supermodel.layers import Layers, macs
 from ensemble.supermodel.merging import merge
@@ -21,7 +22,7 @@ from menndl.progress import Reporter
 from menndl.store.data_file import read_description
 from menndl.store.history import load_history
 from menndl.store.model_file import Member, Mixture, StoredModel, require_replaceable, write_supermodel
-from menndl.store.pooling import load_pool
+from menndl.store.pooling import load_pool, skipping_damaged
 from menndl.store.run import Run
 from menndl.training.coaching import quick_logits
 from menndl.training.export import to_network
@@ -38,7 +39,13 @@ def build_supermodel(
     runs: Sequence[Run], out: Path, request: SupermodelRequest, device: str, reporter: Reporter
 ) -> SupermodelReport:
     require_replaceable(out)
-    pool = load_pool(runs)
+    whole = load_pool(runs).only(lambda entry: entry.has_weights)
+    return skipping_damaged(whole, lambda pool: _build(runs, pool, out, request, device, reporter))
+
+
+def _build(
+    runs: Sequence[Run], pool: Pool, out: Path, request: SupermodelRequest, device: str, reporter: Reporter
+) -> SupermodelReport:
     faculty = Faculty(runs, pool, request, torch.device(device), reporter)
     preprocessing = read_description(faculty.run).preprocessing
     torch.manual_seed(request.seed)
@@ -94,7 +101,7 @@ def _merged(
 def _work_of(runs: Sequence[Run]) -> int:
     """Multiply-adds × images trained on. Unlike the clock, it gives the same number of steps every time."""
     return sum(
-        (success.cumulative_steps - (candidate.start.steps if candidate.start else 0))
+        max(0, success.cumulative_steps - (candidate.start.steps if candidate.start else 0))
         * candidate.genome.training.batch_size
         * success.cost.macs
         for run in runs

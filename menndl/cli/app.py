@@ -15,7 +15,8 @@ import typer
 from menndl.api import commands
 from menndl.api.supermodel_request import Recipe, SkillSelection
 from menndl.cli import options
-from menndl.cli.summaries import ensemble_summary, status_summary, supermodel_summary
+from menndl.cli.job import job
+from menndl.cli.summaries import diagnosis_summary, ensemble_summary, status_summary, supermodel_summary
 from menndl.errors import MenndlError
 from menndl.runtime.launch import is_master
 from menndl.settings import Protocol
@@ -54,6 +55,8 @@ def _searching_command(function: Callable[..., Any], summarise: Callable[[Any, P
         augment: options.Augment = None,
         device: options.Device = "auto",
         config: options.Config = None,
+        disk: options.Disk = None,
+        hang_after: options.HangAfter = options.HANG_AFTER,
         debug: options.Debug = False,
         quiet: options.Quiet = False,
         as_json: options.Json = False,
@@ -69,6 +72,8 @@ def _searching_command(function: Callable[..., Any], summarise: Callable[[Any, P
             augment=augment,
             device=device,
             config=config,
+            disk=disk,
+            hang_after=hang_after,
             debug=debug,
             quiet=quiet,
         )
@@ -98,12 +103,15 @@ def retrain(
     copies: Annotated[int, typer.Option(help="How many copies there should be in all.")] = 8,
     workers: options.Workers = None,
     device: options.Device = "auto",
+    hang_after: options.HangAfter = options.HANG_AFTER,
     debug: options.Debug = False,
     quiet: options.Quiet = False,
     as_json: options.Json = False,
 ) -> None:
     """Train the best genome afresh, in parallel, and store the copies."""
-    ids = commands.retrain(runs, copies=copies, workers=workers, device=device, debug=debug, quiet=quiet)
+    ids = commands.retrain(
+        runs, copies=copies, workers=workers, device=device, hang_after=hang_after, debug=debug, quiet=quiet
+    )
     _show(as_json, {"copies": ids}, f"Copies: {' '.join(ids)}")
 
 
@@ -161,6 +169,23 @@ def supermodel(
         quiet=quiet,
     )
     _show(as_json, asdict(report), f"{supermodel_summary(report)}\nThe model is {out}")
+
+
+app.command()(job)
+
+
+@app.command()
+def doctor(
+    run: Annotated[Path, typer.Argument(metavar="[RUN]", help="Where the run will be. It need not exist.")] = Path(),
+    workers: options.Workers = None,
+    device: options.Device = "auto",
+    as_json: options.Json = False,
+) -> None:
+    """Check MPI, the devices and the run's folder, alone or under the launcher."""
+    diagnosis = commands.doctor(run, workers=workers, device=device)
+    _show(as_json, asdict(diagnosis), diagnosis_summary(diagnosis))
+    if diagnosis.problems:
+        raise typer.Exit(_USER_ERROR_STATUS)
 
 
 def main() -> None:

@@ -6,6 +6,8 @@ from typing import Annotated
 from typer import Argument, Option
 
 from menndl import settings
+from menndl.durations import readable
+from menndl.runtime.slots import HANG_SECONDS
 
 Data = Annotated[
     Path,
@@ -24,6 +26,9 @@ Protocol = Annotated[settings.Protocol | None, Option(help="`fast` by default; `
 Augment = Annotated[settings.Augment | None, Option(help="`auto` by default: shifts and flips where they help.")]
 Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]
 Config = Annotated[Path | None, Option(metavar="FILE.toml", help="Settings, and the limits of the search space.")]
+Disk = Annotated[str | None, Option(help="Past this size, such as 50GB, the least fit networks lose their weights.")]
+HangAfter = Annotated[str, Option(help="A trainer that makes no progress for this long is ended.")]
+HANG_AFTER = readable(HANG_SECONDS)
 Debug = Annotated[bool, Option("--debug", help="Train in this process, and let exceptions through.")]
 Quiet = Annotated[bool, Option("--quiet", help="Print no progress.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object on stdout.")]

@@ -1,18 +1,26 @@
 """Results as text for people."""
 
 from ensemble.evaluation import EnsembleReport
+from menndl.api.doctor import Diagnosis
 from menndl.api.status import RunStatus
 from menndl.api.supermodel_request import Measures, SupermodelReport
 from menndl.durations import readable
+from menndl.sizes import readable_size
+
+_MOST_RANKS_SHOWN = 32
 
 
 def status_summary(status: RunStatus) -> str:
     rows = {
-        "State": status.state + (f", training {status.running}" if status.running else ""),
+        "State": status.state
+        + (f", training {status.running}" if status.running else "")
+        + (f", {status.interrupted} training(s) to resume" if status.interrupted else ""),
         "Trained": f"{status.trained} in {status.generations} generation(s)"
         + (f", and {status.copies} retrained copies" if status.copies else ""),
         "Failed": str(status.failed),
         "Time": f"{readable(status.seconds)}, workers {status.utilisation:.1%} busy",
+        "Disk": readable_size(status.network_bytes)
+        + (f"; {status.weights_dropped} network(s) have lost their weights" if status.weights_dropped else ""),
     }
     if best := status.best:
         rows["Best"] = (
@@ -20,7 +28,27 @@ def status_summary(status: RunStatus) -> str:
             f"{best.parameters:,} parameters, {best.macs:,} multiply-adds"
         )
         rows["Genome"] = best.description
-    return _table(rows | {failure.id: f"failed on {failure.host}: {failure.cause}" for failure in status.failures[-5:]})
+    for failure in status.failures[-5:]:
+        rows[failure.id] = f"failed on {failure.host}: {failure.cause}; {failure.description}"
+    for number, worker in enumerate(status.retired[:5], start=1):
+        rows[f"Retired {number} of {len(status.retired)}"] = f"{worker.host} ({worker.device}): {worker.cause}"
+    return _table(rows | ({"Damaged": ", ".join(status.damaged)} if status.damaged else {}))
+
+
+def diagnosis_summary(diagnosis: Diagnosis) -> str:
+    rows = {"MPI": diagnosis.mpi_library or "none", "Launcher": diagnosis.launcher or "none"}
+    for rank in diagnosis.ranks[:_MOST_RANKS_SHOWN]:
+        speed = f", {rank.images_per_second:,.0f} images a second" if rank.images_per_second else ""
+        access = "writes" if rank.writes_folder else "cannot write"
+        rows[f"Rank {rank.rank}"] = (
+            f"{rank.host}, {rank.cores} core(s), workers on {' '.join(rank.devices) or 'nothing'}, "
+            f"{access} the folder{speed}"
+        )
+    if len(diagnosis.ranks) > _MOST_RANKS_SHOWN:
+        rows["Ranks"] = f"{len(diagnosis.ranks):,} in all; --json lists them"
+    rows["Free disk"] = readable_size(diagnosis.free_bytes)
+    findings = [f"Note: {note}" for note in diagnosis.notes] + [f"Problem: {each}" for each in diagnosis.problems]
+    return "\n".join([_table(rows), *findings, *([] if diagnosis.problems else ["No problem found."])])
 
 
 def ensemble_summary(report: EnsembleReport) -> str:

@@ -1,5 +1,6 @@
 """The next genome: a founder at first, then a child, and never one that has been tried."""
 
+import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from random import Random
@@ -29,7 +30,7 @@ class Breeder:
     def __init__(self, problem: Problem, size: int, population: Population, founders: Iterator[Genome | None]) -> None:
         """The first `size` births come from `founders`, which gives a genome, or None for a random one."""
         self._problem, self._size, self._population, self._founders = problem, size, population, founders
-        self._tried: set[str] = set()
+        self._tried: set[bytes] = set()
         self.births = 0
 
     def propose(self, rng: Random) -> Offspring | None:
@@ -42,7 +43,7 @@ class Breeder:
                 # This genome cannot shrink to the limits. Another may.
                 refusal = error
                 continue
-            if describe(offspring.genome) not in self._tried:
+            if _digest(offspring.genome) not in self._tried:
                 return offspring
         if refusal and not self._tried:
             raise refusal
@@ -61,8 +62,13 @@ class Breeder:
 
     def born(self, network_id: str, genome: Genome) -> None:
         self._population.born(Individual(network_id, genome))
-        self._tried.add(describe(genome))
+        self._tried.add(_digest(genome))
         self.births += 1
 
     def report(self, network_id: str, fitness: float | None) -> None:
         self._population.report(network_id, fitness)
+
+
+def _digest(genome: Genome) -> bytes:
+    """A million descriptions would take ten times the memory."""
+    return hashlib.blake2b(describe(genome).encode(), digest_size=12).digest()

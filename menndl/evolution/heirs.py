@@ -21,5 +21,5 @@ def heir(parent: Genome, problem: Problem, rng: Random) -> Child:
     widened = genome.with_gene(gene.having(channels=wider))
     # Under a residual link, another width would bring in an untrained projection.
     same_layers = len(problem.graph(widened).nodes) == len(problem.graph(genome).nodes)
-    child = repair(widened if same_layers and within_limits(widened, problem) else genome, problem)
+    child = repair(widened if same_layers and within_limits(problem.cost(widened), problem) else genome, problem)
     return Child(child, {gene.id: gene.id for gene in child.genes})

@@ -6,10 +6,15 @@ from pathlib import Path
 from typing import Protocol
 
 from menndl.errors import MenndlError
-from menndl.evolution.failures import FailureStreak
-from menndl.store.journal import HEARTBEAT_SECONDS, Dispatched, Event, Heartbeat, Reported
-from menndl.tasks import Assignment, Probe, Reply, Workers
+from menndl.evolution.failures import FailureWatch
+from menndl.store.journal import HEARTBEAT_SECONDS, Dispatched, Event, Heartbeat, Reported, Retired
+from menndl.tasks import Assignment, Paused, Probe, Reply, Workers
 from menndl.trial import Candidate, Failure, Speed, Trial
+
+# How soon a signal is noticed. Open MPI kills a quarter of a second after SIGTERM.
+_POLL_SECONDS = 0.05
+SECONDS_TO_CHECKPOINT = 60
+_MOST_PROBES = 3
 
 
 class Scheduler(Protocol):
@@ -24,36 +29,68 @@ class Master:
         self, run: Path, workers: Workers, record: Callable[[Event], None], clock: Callable[[], float] = time.time
     ) -> None:
         self._run, self._workers, self._record, self._clock = run, workers, record, clock
+        self._last_heartbeat = clock()
 
     def measure(self, probe: Probe) -> Speed:
-        self._workers.send(0, probe)
-        [(_, reply)] = self._receive()
-        if isinstance(reply, Failure):
-            raise MenndlError(f"A worker could not take a first training step: {reply.cause}.")
-        assert isinstance(reply, Speed)
-        return reply
+        """The slots that are tried lie far apart, so that one bad node does not end the job."""
+        slots = self._workers.slots
+        for attempt in range(_MOST_PROBES):
+            self._workers.send(attempt * slots // _MOST_PROBES, probe)
+            while not (replies := self._receive()):
+                self._workers.stop.raise_if_asked()
+            [(_, reply)] = replies
+            if isinstance(reply, Speed):
+                return reply
+        assert isinstance(reply, Failure)
+        raise MenndlError(f"A worker could not take a first training step: {reply.cause}. Try `menndl doctor`.")
 
     def work_through(self, scheduler: Scheduler, deadline: float | None = None) -> None:
         """Returns when every worker is idle and the scheduler has nothing for them."""
-        idle = list(reversed(range(self._workers.slots)))
-        streak = FailureStreak(self._workers.slots)
-        while True:
-            while idle and (candidate := scheduler.ask(time_left := self._time_left(deadline))):
+        stop, watch = self._workers.stop, FailureWatch(self._workers.slots)
+        idle, busy = list(reversed(range(self._workers.slots))), set[int]()
+        paused: list[Paused] = []
+        while not (stop.cause or paused):
+            while idle and not stop.cause and (candidate := scheduler.ask(time_left := self._time_left(deadline))):
                 self._record(Dispatched(self._clock(), candidate))
-                self._workers.send(idle.pop(), Assignment(self._run, candidate, time_left))
-            if len(idle) == self._workers.slots:
+                busy.add(slot := idle.pop())
+                self._workers.send(slot, Assignment(self._run, candidate, time_left))
+            if not (busy or stop.cause):
                 return
-            for slot, trial in self._receive():
-                assert isinstance(trial, Trial)
-                self._record(Reported(self._clock(), trial))
-                scheduler.tell(trial)
-                streak.observe(trial)
-                idle.append(slot)
+            for slot, reply in self._receive() if busy else ():
+                busy.remove(slot)
+                if isinstance(reply, Paused):
+                    paused.append(reply)
+                elif self._learn(slot, reply, scheduler, watch):
+                    idle.append(slot)
+        self._checkpoint(busy)
+        stop.raise_if_asked()
+        raise MenndlError(paused[0].error)
+
+    def _learn(self, slot: int, trial: Reply, scheduler: Scheduler, watch: FailureWatch) -> bool:
+        """Whether the slot may take more work."""
+        assert isinstance(trial, Trial)
+        self._record(Reported(self._clock(), trial))
+        scheduler.tell(trial)
+        if retired := watch.retires(slot, trial):
+            assert isinstance(trial.outcome, Failure)
+            self._record(Retired(self._clock(), slot, trial.host, trial.device, trial.outcome.cause))
+        return not retired
+
+    def _checkpoint(self, busy: set[int]) -> None:
+        """A failure is not recorded now: whatever stops the job may be its cause, and the resume tries again."""
+        self._workers.pause()
+        give_up = self._clock() + SECONDS_TO_CHECKPOINT
+        while busy and self._clock() < give_up:
+            for slot, reply in self._receive():
+                busy.remove(slot)
+                if isinstance(reply, Trial) and not isinstance(reply.outcome, Failure):
+                    self._record(Reported(self._clock(), reply))
 
     def _receive(self) -> list[tuple[int, Reply]]:
-        while not (replies := self._workers.receive(HEARTBEAT_SECONDS)):
-            self._record(Heartbeat(self._clock()))
-        return replies
+        if self._clock() >= self._last_heartbeat + HEARTBEAT_SECONDS:
+            self._last_heartbeat = self._clock()
+            self._record(Heartbeat(self._last_heartbeat))
+        return self._workers.receive(_POLL_SECONDS)
 
     def _time_left(self, deadline: float | None) -> float | None:
         return None if deadline is None else deadline - self._clock()

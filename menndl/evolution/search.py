@@ -43,9 +43,11 @@ class Search:
         self._halving = Halving()
         self._number, self._generation = history.next_number(), 0
         self._unfinished = deque(history.unfinished("search"))
-        self._candidates: dict[str, Candidate] = {}
-        self._successes: dict[str, Success] = {}
-        self._without_heir: set[str] = set()
+        self._in_training: dict[str, Candidate] = {}
+        # Beside a digest of its genome, this is all that stays in memory of a finished network.
+        self._cumulative_steps: dict[str, int] = {}
+        self._weightless = history.weightless
+        self._without_heir: dict[str, tuple[Candidate, float]] = {}
         self._durations: deque[float] = deque(maxlen=32)
         self._running = 0
         self.exhausted = False
@@ -67,31 +69,36 @@ class Search:
         self._learn(trial)
 
     def _born(self, candidate: Candidate) -> None:
-        self._candidates[candidate.id] = candidate
+        self._in_training[candidate.id] = candidate
         self._breeder.born(candidate.id, candidate.genome)
         self._generation = max(self._generation, candidate.generation)
         if candidate.start:
-            self._without_heir.discard(candidate.start.network)
+            self._without_heir.pop(candidate.start.network, None)
 
     def _learn(self, trial: Trial) -> None:
         success = trial.outcome if isinstance(trial.outcome, Success) else None
+        candidate = self._in_training.pop(trial.id)
         self._breeder.report(trial.id, success.fitness if success else None)
         if success:
-            self._successes[trial.id] = success
+            self._cumulative_steps[trial.id] = success.cumulative_steps
             self._halving.observe(success.rung_scores)
             if not success.stopped_early:
                 self._durations.append(trial.seconds)
-                self._without_heir.add(trial.id)
+                if self._plan.heirs:
+                    self._without_heir[trial.id] = candidate, success.fitness
 
     def _usual_seconds(self) -> float:
         return self._plan.seconds or statistics.median(self._durations or [0.0])
 
     def _may_start(self, time_left: float | None) -> bool:
-        started = len(self._successes) + self._running
+        started = len(self._cumulative_steps) + self._running
         if self._most is not None and started >= self._most:
             return False
         if time_left is None or started == 0:
             return True
+        if self._unfinished:
+            # It may lack only its last steps.
+            return time_left > 0
         usual = self._usual_seconds()
         return time_left > max(_SHORTEST_TRAINING * usual, min(_SCORINGS_LEFT * self._plan.scoring_seconds, usual / 2))
 
@@ -125,12 +132,16 @@ class Search:
         if not self._plan.heirs or time_left is None:
             return None
         ending = time_left < self._usual_seconds() / 2
-        waiting = sorted(each for each in self._without_heir if ending or self._candidates[each].start is None)
-        parent = max(waiting, key=lambda each: self._successes[each].fitness, default=None)
-        if parent is None:
+        waiting = [
+            (parent, fitness)
+            for parent, fitness in self._without_heir.values()
+            if (ending or parent.start is None) and parent.id not in self._weightless
+        ]
+        if not waiting:
             return None
-        child = heir(self._candidates[parent].genome, self._problem, rng)
-        return Offspring(child.genome, (parent,), child.layer_map)
+        parent, _ = min(waiting, key=lambda pair: (-pair[1], pair[0].id))
+        child = heir(parent.genome, self._problem, rng)
+        return Offspring(child.genome, (parent.id,), child.layer_map)
 
     def _schedule(self, offspring: Offspring, time_left: float | None, is_heir: bool) -> Schedule:
         schedule = self._plan.schedule(offspring.genome, time_left, is_heir)
@@ -140,6 +151,6 @@ class Search:
 
     def _start(self, offspring: Offspring) -> Start | None:
         parent = next(iter(offspring.parents), None)
-        if parent not in self._successes:
+        if parent not in self._cumulative_steps or parent in self._weightless:
             return None
-        return Start(parent, offspring.layer_map, self._successes[parent].cumulative_steps)
+        return Start(parent, offspring.layer_map, self._cumulative_steps[parent])

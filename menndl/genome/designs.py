@@ -45,7 +45,7 @@ def reference_width(problem: Problem) -> int:
 def at_cost(design: Design, macs: float, training: Training, problem: Problem) -> Genome:
     """The design at the allowed width whose multiply-adds are nearest to `macs`."""
     widths = [at_width(design, width, training, problem) for width in _WIDTHS]
-    allowed = [genome for genome in widths if within_limits(genome, problem)] or widths[:1]
+    allowed = [genome for genome in widths if within_limits(problem.cost(genome), problem)] or widths[:1]
     return repair(min(allowed, key=lambda genome: abs(math.log(problem.cost(genome).macs / macs))), problem)
 
 

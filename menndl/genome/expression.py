@@ -1,11 +1,9 @@
 """What a genome stands for: a graph of operations, and a line of text."""
 
-from dataclasses import replace
-
 from menndl.genome.builder import GraphBuilder
 from menndl.genome.genes import Gene, Genome
 from menndl.genome.layers import LAYER_TYPES, READOUTS
-from menndl.graph.graph import Graph
+from menndl.graph.graph import Graph, Node
 from menndl.graph.operations import Shape
 
 CLASSIFIER = "classifier"
@@ -37,12 +35,12 @@ def _without_cancelled_biases(graph: Graph) -> Graph:
         if node.operation == "batch_norm" or (node.operation.endswith("_pool") and node.name in normalised):
             normalised.update(node.inputs)
     nodes = (
-        replace(node, arguments={**node.arguments, "bias": False})
+        Node(node.name, node.operation, node.inputs, {**node.arguments, "bias": False})
         if node.operation == "conv" and node.name in normalised
         else node
         for node in graph.nodes
     )
-    return replace(graph, nodes=tuple(nodes))
+    return Graph(graph.input_shape, tuple(nodes))
 
 
 def describe(genome: Genome) -> str:

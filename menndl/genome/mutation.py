@@ -1,7 +1,7 @@
 """Small changes to one genome. An operator may return an invalid or unchanged genome; `vary` deals with both."""
 
 from collections.abc import Callable
-from dataclasses import asdict, replace
+from dataclasses import replace
 from itertools import pairwise
 from random import Random
 from typing import Any
@@ -43,7 +43,7 @@ def change_width(genome: Genome, space: SearchSpace, rng: Random) -> Genome:
 
 
 def change_training(genome: Genome, space: SearchSpace, rng: Random) -> Genome:
-    setting, value = rng.choice(list(asdict(genome.training).items()))
+    setting, value = rng.choice(list(vars(genome.training).items()))
     return replace(genome, training=replace(genome.training, **{setting: _neighbour(setting, value, space, rng)}))
 
 

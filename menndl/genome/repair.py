@@ -1,13 +1,14 @@
 """Make any genome valid for a problem, before it costs a worker anything."""
 
 import math
-from dataclasses import asdict, replace
+from dataclasses import replace
 
 from menndl.errors import MenndlError
 from menndl.genome.genes import SHORTEST_RESIZED_SIDE, Gene, Genome, Training
 from menndl.genome.layers import LAYER_TYPES
 from menndl.genome.shrinking import smaller
 from menndl.genome.space import Problem, SearchSpace
+from menndl.graph.graph import Cost
 
 # Values held for one image in a forward pass. At batch 128 in float32, this is 2 GB.
 _AFFORDABLE_ACTIVATIONS = 4_000_000
@@ -17,14 +18,17 @@ _AFFORDABLE_ACTIVATIONS_PER_VALUE = 20
 
 def repair(genome: Genome, problem: Problem) -> Genome:
     """Leaves a valid genome as it is."""
-    genome = _tidy(_fit_depth(_clamp(genome, problem.space), problem.space), problem)
-    while not (within_limits(genome, problem) and _affordable(genome, problem)):
-        shrunk = smaller(genome, problem)
-        if shrunk is None:
+    genome = _tidy(fit_depth(_clamp(genome, problem.space), problem.space), problem)
+    # This loop is most of the master's work, so each step builds one graph.
+    while True:
+        footprints = problem.graph(genome).footprints()
+        cost = Cost.of(footprints.values())
+        if within_limits(cost, problem) and _affordable(cost, problem):
+            return genome
+        if (shrunk := smaller(genome, footprints, cost, problem.space)) is None:
             break
         genome = _tidy(shrunk, problem)
-    if not within_limits(genome, problem):
-        cost = problem.cost(genome)
+    if not within_limits(cost, problem):
         raise MenndlError(
             f"The space holds no network within max_parameters and max_macs: shrinking ends at {cost.parameters:,} "
             f"parameters and {cost.macs:,} multiply-adds for these images. Raise the limit, or allow fewer channels."
@@ -32,13 +36,11 @@ def repair(genome: Genome, problem: Problem) -> Genome:
     return genome
 
 
-def within_limits(genome: Genome, problem: Problem) -> bool:
-    cost = problem.cost(genome)
+def within_limits(cost: Cost, problem: Problem) -> bool:
     return cost.parameters <= problem.space.max_parameters and cost.macs <= (problem.space.max_macs or math.inf)
 
 
-def _affordable(genome: Genome, problem: Problem) -> bool:
-    cost = problem.cost(genome)
+def _affordable(cost: Cost, problem: Problem) -> bool:
     channels, height, width = problem.image_shape
     activations = max(_AFFORDABLE_ACTIVATIONS, _AFFORDABLE_ACTIVATIONS_PER_VALUE * max(3, channels) * height * width)
     return cost.macs <= problem.affordable_macs and cost.activations <= activations
@@ -47,19 +49,20 @@ def _affordable(genome: Genome, problem: Problem) -> bool:
 def _clamp(genome: Genome, space: SearchSpace) -> Genome:
     features, head = (
         tuple(
-            gene.having(**{name: space.nearest(name, value) for name, value in gene.settings.items()})
+            Gene(gene.id, gene.kind, {name: space.nearest(name, value) for name, value in gene.settings.items()})
             for gene in section
             if space.allows(gene.kind)
         )
         for section in (genome.features, genome.head)
     )
-    training = Training(**{name: space.nearest(name, value) for name, value in asdict(genome.training).items()})
+    training = Training(**{name: space.nearest(name, value) for name, value in vars(genome.training).items()})
     return Genome(features, space.nearest("readout", genome.readout), head, training)
 
 
-def _fit_depth(genome: Genome, space: SearchSpace) -> Genome:
+def fit_depth(genome: Genome, space: SearchSpace) -> Genome:
     for kind, most in (("conv", space.max_convolutions), ("dense", space.max_dense)):
-        genome = genome.without(*[gene for gene in genome.genes if gene.kind == kind][most:])
+        if excess := [gene for gene in genome.genes if gene.kind == kind][most:]:
+            genome = genome.without(*excess)
     while genome.count("conv") < space.min_convolutions:
         usual = {"channels": 32, "kernel": 3, "stride": 1}
         block = (

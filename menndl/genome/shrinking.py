@@ -1,20 +1,22 @@
 """Take one step towards a cheaper genome, trying the mildest change first."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from menndl.genome.expression import node_name
 from menndl.genome.genes import Genome
-from menndl.genome.space import Problem
+from menndl.genome.space import SearchSpace
+from menndl.graph.graph import Cost
+from menndl.graph.operations import Footprint
 
 
-def smaller(genome: Genome, problem: Problem) -> Genome | None:
-    return next(_reductions(genome, problem), None)
+def smaller(genome: Genome, footprints: Mapping[str, Footprint], cost: Cost, space: SearchSpace) -> Genome | None:
+    return next(_reductions(genome, footprints, cost, space), None)
 
 
-def _reductions(genome: Genome, problem: Problem) -> Iterator[Genome]:
-    space, graph = problem.space, problem.graph(genome)
-    footprints, cost = graph.footprints(), graph.cost()
+def _reductions(
+    genome: Genome, footprints: Mapping[str, Footprint], cost: Cost, space: SearchSpace
+) -> Iterator[Genome]:
     too_many_parameters = cost.parameters > space.max_parameters
 
     def burden(name: str) -> int:

@@ -67,8 +67,10 @@ class SearchSpace(BaseModel):
 
     def nearest(self, setting: str, value: Setting) -> Any:
         choices = self.choices(setting)
+        if value in choices:
+            return choices[choices.index(value)]
         if isinstance(value, str):
-            return value if value in choices else choices[0]
+            return choices[0]
         return min(choices, key=lambda choice: abs(choice - value))
 
 

@@ -1,7 +1,7 @@
 """Breed a valid child, and say which of its layers came from its first parent."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from itertools import count
 from random import Random
 
@@ -10,7 +10,7 @@ from deap import tools
 from menndl.genome.deap_random import drawing_from
 from menndl.genome.genes import Gene, Genome, Training
 from menndl.genome.mutation import MUTATIONS
-from menndl.genome.repair import repair
+from menndl.genome.repair import fit_depth, repair
 from menndl.genome.space import Problem
 
 
@@ -25,12 +25,16 @@ class Child:
 def vary(parents: Sequence[Genome], mutations: int, problem: Problem, rng: Random) -> Child:
     """Cross the parents if there are two, then mutate."""
     first = parents[0]
-    genome = repair(crossover(first, parents[1], rng) if len(parents) > 1 else first, problem)
-    inherited = {gene.id for gene in first.genes}
+    genome = fit_depth(crossover(first, parents[1], rng), problem.space) if len(parents) > 1 else first
+    inherited = {gene.id for gene in first.genes} & {gene.id for gene in genome.genes}
     for mutation in rng.choices(list(MUTATIONS), list(MUTATIONS.values()), k=mutations):
+        genome = mutation(genome, problem.space, rng)
         # A later gene may reuse the id of one that has gone.
         inherited &= {gene.id for gene in genome.genes}
-        genome = repair(mutation(genome, problem.space, rng), problem)
+        # The next mutation needs a convolution. The rest of the repair is costly, and can wait.
+        genome = fit_depth(genome, problem.space)
+        inherited &= {gene.id for gene in genome.genes}
+    genome = repair(genome, problem)
     origins = {(gene.id, gene.kind) for gene in first.genes if gene.id in inherited}
     return Child(genome, {gene.id: gene.id for gene in genome.genes if (gene.id, gene.kind) in origins})
 
@@ -46,7 +50,7 @@ def crossover(first: Genome, second: Genome, rng: Random) -> Genome:
         # cxOnePoint raises on a single stage.
         if min(len(stages), len(other_stages)) > 1:
             stages, _ = tools.cxOnePoint(stages, other_stages)
-        settings, _ = tools.cxUniform(*(list(asdict(parent.training).values()) for parent in (first, second)), 0.5)
+        settings, _ = tools.cxUniform(*(list(vars(parent.training).values()) for parent in (first, second)), 0.5)
     return Genome(tuple(gene for stage in stages for gene in stage), second.readout, head, Training(*settings))
 
 

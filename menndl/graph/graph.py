@@ -1,8 +1,9 @@
 """A network's structure, apart from its weights and from torch."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 
 from menndl.errors import look_up
 from menndl.graph.operations import OPERATIONS, Footprint, Shape
@@ -19,7 +20,12 @@ class Node:
     arguments: Mapping[str, Argument]
 
     def footprint(self, input_shape: Shape) -> Footprint:
-        return look_up(OPERATIONS, self.operation, "operation")(input_shape, **self.arguments)
+        return _footprint(self.operation, input_shape, **self.arguments)
+
+
+@lru_cache(2**16)
+def _footprint(operation: str, input_shape: Shape, /, **arguments: Argument) -> Footprint:
+    return look_up(OPERATIONS, operation, "operation")(input_shape, **arguments)
 
 
 @dataclass(frozen=True)
@@ -29,6 +35,14 @@ class Cost:
     parameters: int
     macs: int
     activations: int
+
+    @classmethod
+    def of(cls, footprints: Collection[Footprint]) -> "Cost":
+        return cls(
+            parameters=sum(footprint.parameters for footprint in footprints),
+            macs=sum(footprint.macs for footprint in footprints),
+            activations=sum(math.prod(footprint.shape) for footprint in footprints),
+        )
 
 
 @dataclass(frozen=True)
@@ -45,9 +59,4 @@ class Graph:
         return known
 
     def cost(self) -> Cost:
-        footprints = self.footprints().values()
-        return Cost(
-            parameters=sum(footprint.parameters for footprint in footprints),
-            macs=sum(footprint.macs for footprint in footprints),
-            activations=sum(math.prod(footprint.shape) for footprint in footprints),
-        )
+        return Cost.of(self.footprints().values())

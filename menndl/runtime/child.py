@@ -1,30 +1,64 @@
-"""A worker process: `python -m menndl.runtime.child SOCKET DEVICE THREADS`."""
+"""A worker process: `python -m menndl.runtime.child SOCKET CRASH_PIPE DEVICE THREADS`.
 
+It starts with the stop signals blocked. They may reach every process of a job, and its parent decides what they mean.
+"""
+
+import ctypes
+import faulthandler
+import gc
 import os
 import signal
 import sys
 import threading
+import time
 from contextlib import suppress
 from multiprocessing.connection import Connection
 
 from menndl.runtime.slots import Slot
 
+_PR_SET_PDEATHSIG = 1
+_SECONDS_BETWEEN_BEATS = 0.25
 
-def _exit_with_parent() -> None:
-    # The parent holds the other end of stdin and never writes, so this returns when it dies, on any system.
-    os.read(sys.stdin.fileno(), 1)
+
+def _follow_parent(pausing: threading.Event) -> None:
+    # The parent holds the other end of stdin. A byte asks for a pause, and the end means that it has died.
+    while os.read(sys.stdin.fileno(), 1):
+        pausing.set()
     os._exit(0)
 
 
+class _Pulse:
+    """Tells the parent that work goes on. It beats from the working thread, so a hang silences it."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection, self._next = connection, 0.0
+
+    def __call__(self) -> None:
+        if time.monotonic() >= self._next:
+            self._connection.send(None)
+            self._next = time.monotonic() + _SECONDS_BETWEEN_BEATS
+
+
 def main() -> None:
-    # Ctrl-C reaches the whole process group, and the parent decides what it means.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    descriptor, crash_pipe, device, threads = sys.argv[1:]
+    faulthandler.enable(int(crash_pipe), all_threads=False)
+    # The parent sends this to a hung worker, to learn where it hangs.
+    faulthandler.register(signal.SIGALRM, int(crash_pipe), all_threads=False, chain=True)
+    if sys.platform == "linux":
+        # This also ends a worker that is too stuck to run the thread below.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
+    pausing = threading.Event()
+    threading.Thread(target=_follow_parent, args=[pausing], daemon=True).start()
+    # Collecting among the objects that torch makes as it is imported takes a quarter of the start-up.
+    gc.disable()
     from menndl.runtime.executor import Executor
 
-    descriptor, device, threads = sys.argv[1:]
-    connection, executor = Connection(int(descriptor)), Executor(Slot(device, int(threads)))
+    connection = Connection(int(descriptor))
+    executor = Executor(Slot(device, int(threads)), pausing.is_set, _Pulse(connection))
+    gc.freeze()
+    gc.enable()
     with suppress(EOFError, ConnectionError):
+        connection.send(None)
         while True:
             connection.send(executor.execute(*connection.recv()))
 

@@ -4,6 +4,7 @@ import time
 
 from menndl.runtime.executor import Executor
 from menndl.runtime.slots import Slot
+from menndl.stopping import StopRequest
 from menndl.tasks import Reply, Task
 from menndl.training.trainer import DivergedError
 
@@ -13,8 +14,9 @@ class InlineWorkers:
 
     slots = 1
 
-    def __init__(self, slot: Slot) -> None:
-        self._executor = Executor(slot)
+    def __init__(self, slot: Slot, stop: StopRequest) -> None:
+        self.stop = stop
+        self._executor = Executor(slot, lambda: stop.cause is not None)
         self._waiting: list[tuple[Task, float]] = []
 
     def send(self, slot: int, task: Task) -> None:
@@ -22,3 +24,6 @@ class InlineWorkers:
 
     def receive(self, timeout: float) -> list[tuple[int, Reply]]:
         return [(0, self._executor.execute(*self._waiting.pop(), catch=DivergedError))]
+
+    def pause(self) -> None:
+        """The trainer watches `stop` itself."""

@@ -1,5 +1,6 @@
 """Run a job on the back end that fits how this process was started."""
 
+import signal
 import sys
 import traceback
 from collections.abc import Callable
@@ -9,25 +10,26 @@ from typing import TypeVar, cast
 from menndl.errors import MenndlError
 from menndl.runtime.local import LocalWorkers
 from menndl.runtime.ranks import MASTER, RankWorkers, serve
-from menndl.runtime.slots import Hardware, find_allocation, share_out
+from menndl.runtime.slots import Hardware, Slot, find_allocation, share_out
 from menndl.runtime.world import World, join_world
+from menndl.stopping import Stopped, StopRequest
 from menndl.tasks import Workers
 
 Result = TypeVar("Result")
-INTERRUPTED_STATUS = 130
 
 
 def launch(job: Callable[[Workers], Result], hardware: Hardware) -> Result:
-    """Under MPI every rank must call this. The job runs on rank 0, and all get its result or its `MenndlError`."""
-    if world := join_world():
-        return _launch_on_ranks(job, hardware, world)
-    slots = share_out(hardware, [find_allocation(hardware)], 0)
-    if hardware.debug:
-        from menndl.runtime.inline import InlineWorkers
-
-        return job(InlineWorkers(slots[0]))
-    with closing(LocalWorkers(slots)) as workers:
-        return job(workers)
+    """Under MPI every rank must call this. The job runs on rank 0, and all get its result, error or stop."""
+    world, stop = join_world(), StopRequest()
+    try:
+        with stop.listening():
+            result = _launch_on_ranks(job, hardware, world, stop) if world else _launch_here(job, hardware, stop)
+        # A warning that came as the job finished needs no requeue. Any other signal must still end the caller.
+        if stop.cause != signal.SIGUSR1:
+            stop.raise_if_asked()
+    except Stopped as stopped:
+        raise stopped.as_exit() from None
+    return result
 
 
 def is_master() -> bool:
@@ -35,42 +37,56 @@ def is_master() -> bool:
     return world is None or world.rank == MASTER
 
 
-def _launch_on_ranks(job: Callable[[Workers], Result], hardware: Hardware, world: World) -> Result:
+def own_slots(hardware: Hardware, world: World | None) -> list[Slot]:
+    """Under MPI every rank must call this."""
+    allocation = find_allocation(hardware)
+    return share_out(hardware, *(world.gather_on_node(allocation) if world else ([allocation], 0)))
+
+
+def _launch_here(job: Callable[[Workers], Result], hardware: Hardware, stop: StopRequest) -> Result:
+    slots = own_slots(hardware, None)
+    if hardware.debug:
+        from menndl.runtime.inline import InlineWorkers
+
+        return job(InlineWorkers(slots[0], stop))
+    with closing(LocalWorkers(slots, hardware.hang_seconds, stop)) as workers:
+        return job(workers)
+
+
+def _launch_on_ranks(job: Callable[[Workers], Result], hardware: Hardware, world: World, stop: StopRequest) -> Result:
     if hardware.debug:
         raise MenndlError("--debug trains in one process. Run it without the MPI launcher.")
     try:
-        outcome = _outcome_on_ranks(job, hardware, world)
+        outcome = _outcome_on_ranks(job, hardware, world, stop)
     except BaseException as error:
         # The other ranks would wait for this one for ever.
         interrupted = isinstance(error, KeyboardInterrupt)
         if not interrupted:
             print(f"Rank {world.rank} failed:\n{traceback.format_exc()}", file=sys.__stderr__, flush=True)
-        world.abort(INTERRUPTED_STATUS if interrupted else 1)
+        world.abort(128 + signal.SIGINT if interrupted else 1)
         raise
-    if isinstance(outcome, MenndlError):
+    if isinstance(outcome, MenndlError | Stopped):
         raise outcome
     return cast("Result", outcome)
 
 
-def _outcome_on_ranks(job: Callable[[Workers], object], hardware: Hardware, world: World) -> object:
-    node, position = world.gather_on_node(find_allocation(hardware))
-    slots = _result_or_error(lambda: share_out(hardware, node, position))
-    counts = world.gather(slots if isinstance(slots, MenndlError) else len(slots))
-    for count in counts:
-        if isinstance(count, MenndlError):
-            return count
-    assert not isinstance(slots, MenndlError)
-    with closing(LocalWorkers(slots)) as local:
+def _outcome_on_ranks(job: Callable[[Workers], object], hardware: Hardware, world: World, stop: StopRequest) -> object:
+    shares = world.gather(_result_or_error(lambda: own_slots(hardware, world)))
+    for share in shares:
+        if isinstance(share, Exception):
+            return share
+    slots_by_rank = cast("list[list[Slot]]", shares)
+    with closing(LocalWorkers(slots_by_rank[world.rank], hardware.hang_seconds, stop)) as local:
         if world.rank != MASTER:
             return serve(world, local)
-        workers = RankWorkers(world, local, cast("list[int]", counts))
+        workers = RankWorkers(world, local, slots_by_rank)
         outcome = _result_or_error(lambda: job(workers))
-        workers.stop(outcome)
+        workers.end(outcome)
         return outcome
 
 
-def _result_or_error(action: Callable[[], Result]) -> Result | MenndlError:
+def _result_or_error(action: Callable[[], Result]) -> Result | MenndlError | Stopped:
     try:
         return action()
-    except MenndlError as error:
+    except (MenndlError, Stopped) as error:
         return error

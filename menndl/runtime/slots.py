@@ -2,9 +2,10 @@
 
 import os
 import re
+import socket
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.metadata import version
 
 import joblib
@@ -13,12 +14,14 @@ from menndl.errors import MenndlError, require_positive
 
 # Beyond this, more threads to a network serve better than more networks, and cost less memory.
 _MOST_DEFAULT_CPU_WORKERS = 8
+HANG_SECONDS = 600.0
 
 
 @dataclass(frozen=True)
 class Slot:
     device: str
     threads: int
+    host: str = field(default_factory=socket.gethostname, repr=False)
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,7 @@ class Hardware:
     device: str = "auto"
     debug: bool = False
     useful: int | None = None
+    hang_seconds: float = HANG_SECONDS
 
 
 @dataclass(frozen=True)

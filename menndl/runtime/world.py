@@ -1,6 +1,8 @@
 """The only module that imports MPI, and only under a launcher: a worker that imported it would hang the job."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any, TypeVar
 
@@ -22,9 +24,12 @@ class World:
         self._mpi = mpi
         # Our own communicator, so that a program which calls us can use MPI too.
         self._comm = mpi.COMM_WORLD.Dup()
-        self._sending: list[Any] = []
+        self._sending: list[tuple[int, Any]] = []
         self.rank: int = self._comm.rank
         self.size: int = self._comm.size
+        # Only under Open MPI's `--with-ft ulfm`. Elsewhere the launcher ends a job that loses a rank.
+        self._outlives_ranks = os.environ.get("OMPI_MCA_mpi_ft_enable", "").lower() in ("1", "true")  # noqa: SIM112
+        self.dead_ranks: set[int] = set()
 
     def gather(self, value: Value) -> list[Value]:
         return self._comm.allgather(value)
@@ -37,19 +42,41 @@ class World:
         return gathered
 
     def send(self, rank: int, message: object) -> None:
-        self._sending.append(self._comm.isend(message, rank))
+        """A message to a dead rank is dropped."""
+        if rank not in self.dead_ranks:
+            with self._surviving_deaths():
+                self._sending.append((rank, self._comm.isend(message, rank)))
 
     def poll(self) -> list[tuple[int, Any]]:
-        self._sending = [request for request in self._sending if not request.Test()]
+        self._advance_sends()
         status, messages = self._mpi.Status(), []
-        # The first probe may only drive progress. Probing also gives the size, without which `irecv` truncates.
-        while found := self._comm.improbe(status=status) or self._comm.improbe(status=status):
-            messages.append((status.source, found.recv()))
+        with self._surviving_deaths():
+            # The first probe may only drive progress. Probing also gives the size, without which `irecv` truncates.
+            while found := self._comm.improbe(status=status) or self._comm.improbe(status=status):
+                messages.append((status.source, found.recv()))
         return messages
 
     def flush(self) -> None:
-        self._mpi.Request.Waitall(self._sending)
-        self._sending.clear()
+        while self._sending:
+            self._advance_sends()
+
+    def _advance_sends(self) -> None:
+        if self._outlives_ranks and self._comm.Ack_failed() > len(self.dead_ranks):
+            failed, everyone = self._comm.Get_failed(), self._comm.Get_group()
+            self.dead_ranks = set(failed.Translate_ranks(None, everyone))
+        with self._surviving_deaths():
+            self._sending = [
+                (rank, request) for rank, request in self._sending if rank not in self.dead_ranks and not request.Test()
+            ]
+
+    @contextmanager
+    def _surviving_deaths(self) -> Iterator[None]:
+        try:
+            yield
+        except self._mpi.Exception as error:
+            deaths = (self._mpi.ERR_PROC_FAILED, self._mpi.ERR_PROC_FAILED_PENDING)
+            if not (self._outlives_ranks and error.Get_error_class() in deaths):
+                raise
 
     def abort(self, status: int) -> None:
         self._mpi.COMM_WORLD.Abort(status)
@@ -62,7 +89,7 @@ def join_world() -> World | None:
     larger = [name for name, size in sizes.items() if size > 1]
     if not larger and (sizes or not os.environ.keys() & _RANK_VARIABLES):
         return None
-    mpi = _load_mpi()
+    mpi = load_mpi()
     library = mpi.get_vendor()[0]
     # MPICH would abort in its start-up, with no word of the cause.
     if not (library == "MPICH" and "OMPI_COMM_WORLD_SIZE" in larger):
@@ -79,7 +106,7 @@ def join_world() -> World | None:
     return None
 
 
-def _load_mpi() -> Any:
+def load_mpi() -> Any:
     """Loaded, but not yet started."""
     try:
         import mpi4py
@@ -88,5 +115,5 @@ def _load_mpi() -> Any:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
         cause = str(error).partition("\n")[0]
-        raise MenndlError(f"An MPI launcher started this, but mpi4py is not usable: {cause}. {_INSTALL}") from None
+        raise MenndlError(f"mpi4py is not usable: {cause}. {_INSTALL}") from None
     return MPI

@@ -2,10 +2,21 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+from menndl.errors import DamagedFileError, warn
 from menndl.store.codec import from_json, to_json
 from menndl.store.files import Arrays, read_arrays, reading_hdf5, write_arrays, writing_hdf5
 from menndl.trial import Candidate
+
+
+@dataclass(frozen=True)
+class PartEpoch:
+    """The steps taken in an epoch so far, the sum of their losses, and the state of the epoch's generator."""
+
+    steps: int
+    loss: float
+    generator: dict[str, Any]
 
 
 @dataclass
@@ -17,6 +28,7 @@ class Position:
     flip: bool | None
     learning_curve: list[tuple[int, float]]
     rung_scores: list[float]
+    part_epoch: PartEpoch | None = None
 
 
 @dataclass(frozen=True)
@@ -41,7 +53,12 @@ def read_checkpoint(path: Path, candidate: Candidate) -> Checkpoint | None:
     """None unless this very candidate left one."""
     if not path.exists():
         return None
-    with reading_hdf5(path, "checkpoint") as file:
-        if from_json(Candidate, file.attrs["candidate"]) != candidate:
-            return None
-        return Checkpoint(from_json(Position, file.attrs["position"]), *(read_arrays(file[group]) for group in _GROUPS))
+    try:
+        with reading_hdf5(path, "checkpoint") as file:
+            if from_json(Candidate, file.attrs["candidate"]) != candidate:
+                return None
+            position = from_json(Position, file.attrs["position"])
+            return Checkpoint(position, *(read_arrays(file[group]) for group in _GROUPS))
+    except DamagedFileError as error:
+        warn(f"{error} Its training starts again.")
+        return None

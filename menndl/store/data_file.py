@@ -20,7 +20,9 @@ def store_dataset(run: Run, dataset: Dataset) -> None:
     for split, images in (("train", dataset.train_images), ("test", dataset.test_images)):
         if images is not None and not run.cache(split).exists():
             with replacing(run.cache(split)) as path, path.open("wb") as file:
-                np.save(file, images, allow_pickle=False)
+                # `np.save` does not say why a write failed.
+                np.lib.format.write_array_header_1_0(file, np.lib.format.header_data_from_array_1_0(images))
+                file.write(images.data)
 
 
 def _require_same(stored: Description, given: Description, run: Run) -> None:

@@ -1,5 +1,7 @@
 """Write files atomically, and open HDF5 files of a known format version."""
 
+import errno
+import io
 import os
 import secrets
 from collections.abc import Iterator, Mapping
@@ -9,33 +11,51 @@ from pathlib import Path
 import h5py
 import numpy as np
 
-from menndl.errors import MenndlError
+from menndl.errors import DamagedFileError, DiskFullError, MenndlError
 
 # A file carries the lowest version that can hold it, so that earlier releases read all that they can.
 FORMAT_VERSION = 1
-SUPERMODEL_VERSION = LATEST_VERSION = 2
+SUPERMODEL_VERSION = WEIGHTLESS_VERSION = LATEST_VERSION = 2
 Arrays = Mapping[str, np.ndarray]
+
+
+@contextmanager
+def needing_room(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        raise DiskFullError(
+            f"There is no room to write {path}: {error.strerror}. Nothing stored is harmed. "
+            "Free some space and repeat the command; a search can also be given --disk."
+        ) from None
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a temporary path, which takes the place of `path` once it is written and on disk."""
-    path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
-    try:
-        yield temporary
-        with temporary.open("r+b") as written:
-            os.fsync(written.fileno())
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
+    with needing_room(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            yield temporary
+            with temporary.open("r+b") as written:
+                os.fsync(written.fileno())
+            temporary.replace(path)
+        finally:
+            temporary.unlink(missing_ok=True)
 
 
 @contextmanager
 def writing_hdf5(path: Path, version: int = FORMAT_VERSION) -> Iterator[h5py.File]:
-    with replacing(path) as temporary, h5py.File(temporary, "w", locking=False) as file:
+    # Built in memory: HDF5 cannot close a file whose write has failed, and hides the cause.
+    image = io.BytesIO()
+    with h5py.File(image, "w") as file:
         file.attrs["format_version"] = version
         yield file
+    with replacing(path) as temporary:
+        temporary.write_bytes(image.getbuffer())
 
 
 @contextmanager
@@ -46,8 +66,10 @@ def reading_hdf5(path: Path, what: str) -> Iterator[h5py.File]:
         with h5py.File(path, "r", locking=False) as file:
             require_known_version(int(file.attrs["format_version"]), path)
             yield file
-    except (OSError, KeyError, ValueError) as error:
-        raise MenndlError(f"{path} is damaged, or is not a {what} of menndl's: {error}") from None
+    except PermissionError:
+        raise MenndlError(f"Cannot read {path}: permission denied.") from None
+    except (OSError, KeyError, ValueError, RuntimeError) as error:
+        raise DamagedFileError(f"{path} is damaged, or is not a {what} of menndl's: {error}.", path) from None
 
 
 def require_known_version(version: int, path: Path) -> None:

@@ -1,15 +1,13 @@
 """A run's state, replayed from its journal and squared with the network files on disk."""
 
-import socket
 import time
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass, field
 
-import psutil
-
-from menndl.store.journal import HEARTBEAT_SECONDS, Began, Dispatched, Ended, Event, Reported, read_journal
-from menndl.store.network_file import read_record
+from menndl.errors import DamagedFileError, warn
+from menndl.store.claim import SILENCE_OF_THE_DEAD, Owner
+from menndl.store.journal import Began, Dispatched, Ended, Event, Reported, Retired, Thinned, read_journal
+from menndl.store.network_file import has_weights, read_record
 from menndl.store.run import Run, network_number
 from menndl.trial import Candidate, Failure, Role, Success, Trial
 
@@ -23,6 +21,7 @@ class Session:
     ended: Ended | None = None
     reported_seconds: float = 0.0
     running_since: dict[str, float] = field(default_factory=dict)
+    retired: list[Retired] = field(default_factory=list)
 
     @property
     def seconds(self) -> float:
@@ -35,24 +34,28 @@ class Session:
     def is_live(self) -> bool:
         if self.ended:
             return False
-        if self.began.host != socket.gethostname():
-            return time.time() - self.last_seen < 3 * HEARTBEAT_SECONDS
-        with suppress(psutil.Error):
-            master = psutil.Process(self.began.pid)
-            # A process that is younger than the session only has the master's old id.
-            return master.create_time() < self.began.at + 2 and master.status() != psutil.STATUS_ZOMBIE
-        return False
+        owner = Owner(self.began.host, self.began.pid, self.began.at)
+        return owner.lives_here() if owner.is_here else time.time() - self.last_seen < SILENCE_OF_THE_DEAD
 
 
 @dataclass
 class History:
+    """`sizes` are those of the network files. `weightless` networks have had their weights dropped."""
+
     sessions: list[Session] = field(default_factory=list)
     candidates: dict[str, Candidate] = field(default_factory=dict)
     trials: dict[str, Trial] = field(default_factory=dict)
+    sizes: dict[str, int] = field(default_factory=dict)
+    weightless: set[str] = field(default_factory=set)
+    damaged: list[str] = field(default_factory=list)
 
     def apply(self, event: Event) -> None:
         if isinstance(event, Began):
             self.sessions.append(Session(event, event.at))
+        if isinstance(event, Thinned):
+            self.weightless.add(event.id)
+            self.sizes[event.id] = event.file_bytes
+            return
         if not self.sessions:
             return
         session = self.sessions[-1]
@@ -61,11 +64,14 @@ class History:
             case Dispatched(at, candidate):
                 self.candidates[candidate.id] = candidate
                 self.trials.pop(candidate.id, None)
+                self.weightless.discard(candidate.id)
                 session.running_since[candidate.id] = at
             case Reported(_, trial) if trial.id in self.candidates:
-                self.trials[trial.id] = trial
+                self.trials[trial.id], self.sizes[trial.id] = trial, trial.file_bytes
                 session.running_since.pop(trial.id, None)
                 session.reported_seconds += trial.seconds
+            case Retired():
+                session.retired.append(event)
             case Ended():
                 session.ended = event
 
@@ -84,7 +90,7 @@ class History:
         return [each for each in self.candidates.values() if each.id not in self.trials and each.role == role]
 
     def next_number(self) -> int:
-        return max(map(network_number, self.candidates), default=-1) + 1
+        return max(map(network_number, (*self.candidates, *self.sizes)), default=-1) + 1
 
     def searches(self) -> list[Session]:
         return [session for session in self.sessions if session.began.role == "search"]
@@ -94,10 +100,22 @@ def load_history(run: Run) -> History:
     history = History()
     for event in read_journal(run.journal):
         history.apply(event)
-    on_disk = run.stored_networks()
-    journalled = {candidate.id for candidate, _ in history.trained()}
-    for network_id in journalled - on_disk:
+    journalled = {candidate.id: history.sizes[candidate.id] for candidate, _ in history.trained()}
+    history.sizes = run.stored_networks()
+    for network_id in journalled.keys() - history.sizes.keys():
         del history.trials[network_id]
-    for network_id in sorted(on_disk - journalled):
-        history.candidates[network_id], history.trials[network_id] = read_record(run.network(network_id))
+    # Only a file that the journal lacks, or knows by another size, is opened.
+    for network_id in sorted(name for name, size in history.sizes.items() if journalled.get(name) not in (0, size)):
+        _adopt(history, run, network_id)
     return history
+
+
+def _adopt(history: History, run: Run, network_id: str) -> None:
+    path = run.network(network_id)
+    try:
+        history.candidates[network_id], history.trials[network_id] = read_record(path)
+        (history.weightless.discard if has_weights(path) else history.weightless.add)(network_id)
+    except DamagedFileError as error:
+        warn(f"{error} It is skipped.")
+        history.trials.pop(network_id, None)
+        history.damaged.append(str(path))

@@ -9,6 +9,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, TypeAdapter, ValidationError
 
+from menndl.store.files import needing_room
 from menndl.trial import Candidate, Role, Trial
 
 HEARTBEAT_SECONDS = 10.0
@@ -48,6 +49,28 @@ class Reported:
 
 
 @dataclass(frozen=True)
+class Retired:
+    """A slot gets no more work in this session."""
+
+    at: float
+    slot: int
+    host: str
+    device: str
+    cause: str
+    event: Literal["retired"] = "retired"
+
+
+@dataclass(frozen=True)
+class Thinned:
+    """A network's weights were dropped."""
+
+    at: float
+    id: str
+    file_bytes: int
+    event: Literal["thinned"] = "thinned"
+
+
+@dataclass(frozen=True)
 class Heartbeat:
     at: float
     event: Literal["heartbeat"] = "heartbeat"
@@ -60,7 +83,7 @@ class Ended:
     event: Literal["ended"] = "ended"
 
 
-Event = Began | Dispatched | Reported | Heartbeat | Ended
+Event = Began | Dispatched | Reported | Retired | Thinned | Heartbeat | Ended
 _CODEC: TypeAdapter[Event] = TypeAdapter(Annotated[Event, Field(discriminator="event")])
 
 
@@ -75,15 +98,20 @@ def read_journal(path: Path) -> Iterator[Event]:
 
 class Journal:
     def __init__(self, path: Path) -> None:
-        self._file = path.open("a+b")
+        self._path = path
+        with needing_room(path):
+            self._file = path.open("a+b")
         if self._file.tell():
             self._file.seek(-1, os.SEEK_END)
             if self._file.read(1) != b"\n":
                 self._file.write(b"\n")
 
     def append(self, event: Event) -> None:
-        self._file.write(_CODEC.dump_json(event) + b"\n")
-        self._file.flush()
+        with needing_room(self._path):
+            self._file.write(_CODEC.dump_json(event) + b"\n")
+            self._file.flush()
 
     def close(self) -> None:
-        self._file.close()
+        # Only a line that `append` has already failed on can be left to write.
+        with suppress(OSError):
+            self._file.close()

@@ -12,6 +12,7 @@ from menndl.errors import MenndlError
 from menndl.graph.graph import Graph
 from menndl.store.codec import from_json, to_json
 from menndl.store.files import SUPERMODEL_VERSION, Arrays, read_arrays, reading_hdf5, write_arrays, writing_hdf5
+from menndl.store.network_file import weights_in
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ def write_model(path: Path, networks: Sequence[Path], mixture: Mixture) -> None:
             member = model.create_group(f"members/{position}")
             with reading_hdf5(source, "network file") as network:
                 attributes = {name: network.attrs[name] for name in ("id", "graph", "description")}
-                preprocessing, weights = network.attrs["preprocessing"], read_arrays(network["weights"])
+                preprocessing, weights = network.attrs["preprocessing"], weights_in(network)
             model.attrs["preprocessing"] = preprocessing
             member.attrs.update(attributes)
             write_arrays(member, "weights", weights)
@@ -73,6 +74,11 @@ def write_supermodel(path: Path, stored: StoredModel, description: str) -> None:
             group.attrs.update(settings)
 
 
+def member_ids(path: Path) -> list[str]:
+    with reading_hdf5(path, "model file") as file:
+        return [member.attrs["id"] for member in file["members"].values()]
+
+
 def read_model(path: Path) -> StoredModel:
     with reading_hdf5(path, "model file") as file:
         groups, mixture = [file], Mixture()
@@ -81,8 +87,7 @@ def read_model(path: Path) -> StoredModel:
             groups = [file[f"members/{position}"] for position in range(len(weights))]
             mixture = Mixture(weights, file.attrs["combine"], float(file.attrs["temperature"]))
         members = tuple(
-            Member(group.attrs["id"], from_json(Graph, group.attrs["graph"]), read_arrays(group["weights"]))
-            for group in groups
+            Member(group.attrs["id"], from_json(Graph, group.attrs["graph"]), weights_in(group)) for group in groups
         )
         selection = None
         if group := file.get("selection"):

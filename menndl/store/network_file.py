@@ -3,13 +3,15 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+import h5py
 import numpy as np
 
 from menndl.data.dataset import Preprocessing
+from menndl.errors import MenndlError
 from menndl.genome.expression import describe
 from menndl.graph.graph import Graph
 from menndl.store.codec import from_json, to_json
-from menndl.store.files import Arrays, read_arrays, reading_hdf5, write_arrays, writing_hdf5
+from menndl.store.files import WEIGHTLESS_VERSION, Arrays, read_arrays, reading_hdf5, write_arrays, writing_hdf5
 from menndl.trial import Candidate, Success, Trial
 
 
@@ -73,6 +75,27 @@ def was_flipped(path: Path) -> bool:
         return bool(file.attrs["flipped"])
 
 
+def has_weights(path: Path) -> bool:
+    with reading_hdf5(path, "network file") as file:
+        return "weights_dropped" not in file.attrs
+
+
+def weights_in(network: h5py.Group) -> Arrays:
+    if "weights_dropped" in network.attrs:
+        raise MenndlError(f"The weights of {network.file.filename} were dropped to keep within --disk. Use another.")
+    return read_arrays(network["weights"])
+
+
 def read_weights(path: Path) -> Arrays:
     with reading_hdf5(path, "network file") as file:
-        return read_arrays(file["weights"])
+        return weights_in(file)
+
+
+def drop_weights(path: Path) -> int:
+    """Keeps everything else, and returns the file's new size."""
+    with writing_hdf5(path) as thinned, reading_hdf5(path, "network file") as whole:
+        thinned.attrs.update(whole.attrs)
+        thinned.attrs.update(format_version=WEIGHTLESS_VERSION, weights_dropped=True)
+        for name in whole.keys() - {"weights"}:
+            whole.copy(name, thinned)
+    return path.stat().st_size

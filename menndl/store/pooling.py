@@ -1,14 +1,17 @@
 """Gather the networks of one or more runs into a pool, without opening their files."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
+from typing import TypeVar
 
 from ensemble.pool import Entry, Pool
-from menndl.errors import MenndlError
+from menndl.errors import DamagedFileError, MenndlError, warn
 from menndl.store.data_file import read_description
 from menndl.store.history import load_history
 from menndl.store.network_file import read_logits
 from menndl.store.run import Run
+
+Result = TypeVar("Result")
 
 
 def load_pool(runs: Sequence[Run]) -> Pool:
@@ -32,12 +35,30 @@ def load_pool(runs: Sequence[Run]) -> Pool:
     return Pool(entries, data.validation_labels if shared else None, data.test_labels)
 
 
+def skipping_damaged(pool: Pool, action: Callable[[Pool], Result]) -> Result:
+    """Damage that leaves a file's size alone shows only when it is read. The action then starts again without it."""
+    while True:
+        try:
+            return action(pool)
+        except DamagedFileError as error:
+            sound = _without_file(pool, str(error.path))
+            if len(sound.entries) == len(pool.entries) or not sound.ranking():
+                raise
+            warn(f"{error} It is skipped.")
+            pool = sound
+
+
+def _without_file(pool: Pool, source: str) -> Pool:
+    return pool.only(lambda entry: entry.source != source)
+
+
 def _entries(runs: Sequence[Run]) -> tuple[Entry, ...]:
     """A network that is in two runs counts once. Two networks with one id differ by their run's position."""
     entries: dict[str, Entry] = {}
     earlier_runs: dict[str, str] = {}
     for position, run in enumerate(runs, start=1):
-        trained = list(load_history(run).trained())
+        history = load_history(run)
+        trained = list(history.trained())
         names = {
             candidate.id: earlier_runs.get(success.digest)
             or (f"{position}:{candidate.id}" if candidate.id in entries else candidate.id)
@@ -52,6 +73,7 @@ def _entries(runs: Sequence[Run]) -> tuple[Entry, ...]:
                 names.get(candidate.training_id, candidate.training_id),
                 partial(read_logits, path),
                 original and names.get(original, original),
+                has_weights=candidate.id not in history.weightless,
             )
             entries.setdefault(entry.id, entry)
         earlier_runs |= {success.digest: names[candidate.id] for candidate, success in trained}

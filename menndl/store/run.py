@@ -2,6 +2,10 @@
 
 import hashlib
 import json
+import os
+import re
+from collections.abc import Container
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,6 +14,7 @@ from menndl.settings import Settings
 from menndl.store.files import FORMAT_VERSION, replacing, require_known_version
 
 _OWN_NAMES = ("data.h5", "model.h5", "journal.jsonl", "networks", "checkpoints", "cache")
+_NETWORK_FILE = re.compile(r"([0-9a-f]+-[0-9]+)\.h5")
 
 
 @dataclass(frozen=True)
@@ -40,10 +45,25 @@ class Run:
 
     def network(self, network_id: str) -> Path:
         """A thousand networks to a folder."""
-        return self.folder / "networks" / network_id.rpartition("-")[2][:-3] / f"{network_id}.h5"
+        return self.folder / "networks" / _shard(network_id) / f"{network_id}.h5"
 
-    def stored_networks(self) -> set[str]:
-        return {path.stem for path in self.folder.glob("networks/*/*.h5") if path == self.network(path.stem)}
+    def stored_networks(self) -> dict[str, int]:
+        """Each network's id, and the size of its file."""
+        sizes = {}
+        for shard in filter(Path.is_dir, self.folder.glob("networks/*")):
+            for entry in os.scandir(shard):
+                if (name := _NETWORK_FILE.fullmatch(entry.name)) and _shard(name[1]) == shard.name:
+                    with suppress(FileNotFoundError):
+                        sizes[name[1]] = entry.stat().st_size
+        return sizes
+
+    def remove_leftovers(self, finished: Container[str]) -> None:
+        """Half-written files, and the checkpoints of trainings that are over."""
+        stale = [path for path in self.folder.glob("checkpoints/*.h5") if path.stem in finished]
+        for folder in ("networks/*", "checkpoints", "cache"):
+            stale += self.folder.glob(f"{folder}/.*.????????.tmp")
+        for path in stale:
+            path.unlink(missing_ok=True)
 
     def exists(self) -> bool:
         return self._settings.is_file()
@@ -77,3 +97,7 @@ def network_id(settings: Settings, number: int) -> str:
 
 def network_number(network_id: str) -> int:
     return int(network_id.rpartition("-")[2])
+
+
+def _shard(network_id: str) -> str:
+    return network_id.rpartition("-")[2][:-3]

@@ -1,5 +1,7 @@
 """Normalised, channels-last batches from stored images."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -12,8 +14,14 @@ _RESIDENT_SHARE_OF_FREE_MEMORY = 0.4
 class ImageSource:
     """On a GPU with room for them, the images move there once. Otherwise each batch is read from the array."""
 
-    def __init__(self, images: np.ndarray, preprocessing: Preprocessing, device: torch.device) -> None:
-        self.device = device
+    def __init__(
+        self,
+        images: np.ndarray,
+        preprocessing: Preprocessing,
+        device: torch.device,
+        on_batch: Callable[[], None] = lambda: None,
+    ) -> None:
+        self.device, self._on_batch = device, on_batch
         self._images = images
         self._resident = _tensor(np.array(images)).to(device) if _fits(images, device) else None
         # Repeated along a row: broadcasting over a last axis of three would not vectorise.
@@ -34,6 +42,7 @@ class ImageSource:
         return self.batch(self.indices(positions))
 
     def batch(self, indices: Tensor) -> Tensor:
+        self._on_batch()
         if self._resident is None:
             pixels = _tensor(self._images[indices.numpy()]).to(self.device, non_blocking=True)
         else:

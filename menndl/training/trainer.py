@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from ensemble.metrics import accuracy
-from menndl.store.checkpoint_file import Checkpoint, Position
+from menndl.store.checkpoint_file import Checkpoint, PartEpoch, Position
 from menndl.training.augmentation import augmented, flips_are_harmless
 from menndl.training.images import ImageSource
 from menndl.training.inference import predict_logits
@@ -52,23 +52,36 @@ class Trainer:
         self._stepper = Stepper(network, self._training, data.source.device)
         self.position = Position(0, 0.0, None if self._training.flip else False, [], [])
 
-    def train(self, seconds: float | None, save: Callable[[Checkpoint], None]) -> None:
-        """Takes at least one step, however little time there is. Progress ends below one if a rung stops it."""
+    def train(
+        self, seconds: float | None, save: Callable[[Checkpoint], None], pausing: Callable[[], bool] = lambda: False
+    ) -> bool:
+        """False if it paused at a checkpoint.
+
+        Takes at least one step, however little time there is. Progress ends below one if a rung stops it.
+        """
         pace = Pace(self._candidate.schedule.steps, self.position.progress, seconds)
         saved = time.monotonic()
+
+        def checkpoint_is_due() -> bool:
+            return pausing() or time.monotonic() - saved > CHECKPOINT_SECONDS
+
         while self.position.progress < 1:
             rung = next(iter(self._candidate.schedule.rungs[len(self.position.rung_scores) :]), None)
-            self._train_epoch(pace, until=rung.progress if rung else 1)
+            if not self._train_epoch(pace, rung.progress if rung else 1, checkpoint_is_due):
+                paused = pausing()
+                save(self.checkpoint())
+                if paused:
+                    return False
+                saved = time.monotonic()
+                continue
             if rung and rung.progress <= self.position.progress < 1:
                 self.position.rung_scores.append(score := self._score())
                 if rung.bar is not None and score < rung.bar:
-                    return
+                    break
             if self.position.flip is None and self.position.progress < _LATEST_FLIP_CHECK:
                 data = self._data
                 self.position.flip = flips_are_harmless(self._network, data.source, data.validation, data.labels)
-            if self.position.progress < 1 and time.monotonic() - saved > CHECKPOINT_SECONDS:
-                save(self.checkpoint())
-                saved = time.monotonic()
+        return True
 
     def _score(self) -> float:
         data = self._data
@@ -79,25 +92,32 @@ class Trainer:
     def _at_present_size(self, images: torch.Tensor) -> torch.Tensor:
         return resized(images, self.position.progress) if self._training.resize else images
 
-    def _train_epoch(self, pace: Pace, until: float) -> None:
+    def _train_epoch(self, pace: Pace, until: float, break_off: Callable[[], bool]) -> bool:
+        """False if it broke off. The next call goes on with the batches and random numbers that would have come."""
         position, data = self.position, self._data
         rng = np.random.default_rng([self._candidate.seed, len(position.learning_curve)])
         size = min(self._training.batch_size, len(data.train))
         order = rng.permutation(data.train)[: len(data.train) // size * size].reshape(-1, size)
+        part = position.part_epoch or PartEpoch(0, 0.0, dict(rng.bit_generator.state))
+        rng.bit_generator.state, order = part.generator, order[part.steps :]
         all_labels = torch.from_numpy(data.labels[order]).to(data.source.device)
-        first_step, total_loss = position.step, torch.zeros((), device=data.source.device)
+        first_step, total_loss = position.step - part.steps, torch.tensor(part.loss, device=data.source.device)
+        broke_off = False
         for indices, labels in zip(data.source.indices(order), all_labels, strict=True):
             images = augmented(data.source.batch(indices), self._training.shift, bool(position.flip), rng)
             total_loss += self._stepper(self._at_present_size(images), labels, learning_rate(position.progress))
             position.step += 1
             position.progress = pace.progress(position.step)
-            if position.progress >= until:
+            if position.progress >= until or (broke_off := break_off()):
                 break
-        # The epoch's only wait for the device.
-        loss = total_loss.item() / (position.step - first_step)
+        # The only wait for the device.
+        loss, steps = total_loss.item(), position.step - first_step
         if not math.isfinite(loss):
             raise DivergedError(f"the loss was {loss} by step {position.step}")
-        position.learning_curve.append((position.step, loss))
+        position.part_epoch = PartEpoch(steps, loss, dict(rng.bit_generator.state)) if broke_off else None
+        if not broke_off:
+            position.learning_curve.append((position.step, loss / steps))
+        return not broke_off
 
     def checkpoint(self) -> Checkpoint:
         device = self._data.source.device

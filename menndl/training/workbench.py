@@ -3,6 +3,8 @@
 import hashlib
 import socket
 import time
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -10,6 +12,7 @@ import torch
 
 from ensemble.metrics import FITNESS_METRICS, accuracy
 from menndl.data.splits import random_split
+from menndl.errors import MenndlError, warn
 from menndl.genome.expression import to_graph
 from menndl.genome.genes import Genome
 from menndl.store.checkpoint_file import Position, read_checkpoint, write_checkpoint
@@ -29,14 +32,16 @@ _WHITENING_SAMPLE_VALUES = 1_500_000
 class Workbench:
     """Keeps the test images, and not their labels."""
 
-    def __init__(self, run: Run, device: torch.device) -> None:
+    def __init__(self, run: Run, device: torch.device, on_batch: Callable[[], None] = lambda: None) -> None:
         self.run, self._device = run, device
         self._settings = run.read_settings()
         description = read_description(run)
         self._preprocessing = description.preprocessing
         self._labels, self._shared_validation = description.train_labels, description.validation_indices
         splits = ("train",) if description.test_labels is None else ("train", "test")
-        self._sources = {split: ImageSource(map_images(run, split), self._preprocessing, device) for split in splits}
+        self._sources = {
+            split: ImageSource(map_images(run, split), self._preprocessing, device, on_batch) for split in splits
+        }
 
     def data(self, seed: int) -> TrainingData:
         count = len(self._labels)
@@ -52,16 +57,14 @@ class Workbench:
         network.initialise(data.source.read(sample[:1000]), as_identity)
         return network
 
-    def train_and_store(self, candidate: Candidate, began: float, deadline: float | None) -> Trial:
-        """`began` and `deadline` are on this host's `time.time`."""
+    def train_and_store(
+        self, candidate: Candidate, began: float, deadline: float | None, pausing: Callable[[], bool] = lambda: False
+    ) -> Trial | None:
+        """None if it paused at a checkpoint. `began` and `deadline` are on this host's `time.time`."""
         data = self.data(candidate.seed)
         network = self.fresh_network(candidate.genome, candidate.seed, data)
         trainer = Trainer(network, candidate, data)
-        if start := candidate.start:
-            parent = self.run.network(start.network)
-            inherit(network, read_weights(parent), start.layer_map)
-            if was_flipped(parent):
-                trainer.position.flip = candidate.genome.training.flip
+        inherited_steps = self._inherit(network, trainer.position, candidate)
         checkpoint_path = self.run.checkpoint(candidate.id)
         if checkpoint := read_checkpoint(checkpoint_path, candidate):
             trainer.restore(checkpoint)
@@ -70,7 +73,8 @@ class Workbench:
         if ends and candidate.schedule.seconds is not None:
             ends.append(began + candidate.schedule.seconds * (1 - trainer.position.progress))
         seconds = min(ends) - self._scoring_seconds(network, data) - time.time() if ends else None
-        trainer.train(seconds, partial(write_checkpoint, checkpoint_path, candidate))
+        if not trainer.train(seconds, partial(write_checkpoint, checkpoint_path, candidate), pausing):
+            return None
 
         trained = Trained(
             network.description,
@@ -80,10 +84,26 @@ class Workbench:
             np.array(trainer.position.learning_curve),
             bool(trainer.position.flip),
         )
-        success = self._score(trained, data, trainer.position, start.steps if start else 0)
+        success = self._score(trained, data, trainer.position, inherited_steps)
         trial = Trial(candidate.id, socket.gethostname(), str(self._device), time.time() - began, success)
-        write_network(self.run.network(candidate.id), candidate, trial, trained, self._preprocessing)
-        return trial
+        path = self.run.network(candidate.id)
+        write_network(path, candidate, trial, trained, self._preprocessing)
+        return replace(trial, file_bytes=path.stat().st_size)
+
+    def _inherit(self, network: Network, position: Position, candidate: Candidate) -> int:
+        """Returns the steps that the inherited weights have been trained for."""
+        if not (start := candidate.start):
+            return 0
+        parent = self.run.network(start.network)
+        try:
+            weights, flipped = read_weights(parent), was_flipped(parent)
+        except MenndlError as error:
+            warn(f"{error} {candidate.id} starts without its parent's weights.")
+            return 0
+        inherit(network, weights, start.layer_map)
+        if flipped:
+            position.flip = candidate.genome.training.flip
+        return start.steps
 
     def _logits(self, network: Network, data: TrainingData) -> dict[str, np.ndarray]:
         logits = {"validation": require_finite(predict_logits(network, data.source, data.validation))}

@@ -1,0 +1,21 @@
+#!/bin/bash
+#SBATCH --job-name="menndl"
+#SBATCH --account="PROJECT"
+#SBATCH --nodes=1
+#SBATCH --ntasks-per-node=4
+#SBATCH --cpus-per-task=4
+#SBATCH --gpus-per-node=4
+#SBATCH --time=02:00:00
+#SBATCH --array=1-8
+#SBATCH --signal=USR1@120
+#SBATCH --requeue
+#SBATCH --open-mode=append
+
+. .venv/bin/activate
+srun --mpi=pmix --cpus-per-task=4 --kill-on-bad-exit=1 python -m menndl search images --out runs/"${SLURM_ARRAY_TASK_ID}" --seed "${SLURM_ARRAY_TASK_ID}" --time 116m
+status=$?
+# 75: stopped at checkpoints. Above 128: a rank was killed.
+if [ "$status" -eq 75 ] || [ "$status" -gt 128 ]; then
+    [ "${SLURM_RESTART_COUNT:-0}" -lt 20 ] && scontrol requeue "${SLURM_ARRAY_JOB_ID}_${SLURM_ARRAY_TASK_ID}"
+fi
+exit "$status"

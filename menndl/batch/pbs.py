@@ -1,0 +1,47 @@
+"""PBS Professional and OpenPBS: `qsub SCRIPT`."""
+
+from collections.abc import Iterator
+
+from menndl.batch.request import JobRequest
+from menndl.batch.shell import MOST_RESTARTS, directive_text, forwarding, label, mpiexec
+from menndl.errors import MenndlError
+from menndl.stopping import REQUEUE_STATUS
+
+PREFIX = "#PBS"
+
+
+def directives(job: JobRequest) -> Iterator[str]:
+    yield f"-N {label(job.name)}"
+    if job.account:
+        yield f"-A {directive_text(job.account, '--account')}"
+    if job.queue:
+        yield f"-q {directive_text(job.queue, '--queue')}"
+    gpus = f":ngpus={job.gpus_per_node}" if job.gpus_per_node else ""
+    yield f"-l select={job.nodes}:ncpus={job.ranks_per_node * job.cores_per_rank}:mpiprocs={job.ranks_per_node}{gpus}"
+    yield from ("-l place=scatter", f"-l walltime={job.clock_time}:00", "-S /bin/bash", "-j oe", "-r y")
+    if job.array == 1:
+        raise MenndlError("A PBS array needs at least two jobs. Leave out --array.")
+    if job.array:
+        yield f"-J 1-{job.array}"
+
+
+def commands(job: JobRequest) -> Iterator[str]:
+    yield 'cd "$PBS_O_WORKDIR" || exit'
+    yield from job.setup
+    command = job.shell_command(mpiexec(job), "PBS_ARRAY_INDEX")
+    if not job.resumes:
+        yield command
+        return
+    # A range must have two ends. The step leaves only the first.
+    own_index = ' -J "$PBS_ARRAY_INDEX-$((PBS_ARRAY_INDEX + 1)):2"' if job.array else ""
+    yield f"""\
+# PBS gives no warning before the limit, and lets only operators requeue. So the script does both itself.
+until_warning={60 * (job.minutes - job.warning_minutes)}
+(while [ "$SECONDS" -lt "$until_warning" ]; do sleep 1; done; kill -USR1 $$) &
+timer=$!
+{forwarding("USR1", command)}
+kill "$timer" 2>/dev/null
+if [ "$status" -eq {REQUEUE_STATUS} ] && [ "${{RESTARTS:=0}}" -lt {MOST_RESTARTS} ]; then
+    qsub{own_index} -v "RESTARTS=$((RESTARTS + 1))" "$0"
+fi
+exit "$status\""""

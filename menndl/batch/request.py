@@ -1,0 +1,87 @@
+"""What a batch job is to run, and on what."""
+
+import math
+import shlex
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+from menndl.errors import MenndlError, look_up, require_positive
+
+Launcher = Literal["auto", "mpich", "openmpi", "site", "jsrun"]
+INDEX = "{index}"
+_SEARCHES, _ON_RANKS = ("fit", "search"), ("fit", "search", "retrain", "doctor")
+# Twice what the master waits for checkpoints. Slurm may send the warning up to a minute earlier still.
+_WARNING_MINUTES = 2
+_FEWEST_MINUTES = 5
+
+
+@dataclass(frozen=True)
+class JobRequest:
+    command: tuple[str, ...]
+    seconds: float
+    nodes: int
+    gpus_per_node: int
+    ranks_per_node: int
+    cores_per_rank: int
+    account: str | None
+    queue: str | None
+    name: str
+    array: int | None
+    launcher: Launcher
+    setup: tuple[str, ...]
+    python: str
+
+    def __post_init__(self) -> None:
+        for count in ("nodes", "ranks_per_node", "cores_per_rank", "array"):
+            require_positive(getattr(self, count), f"--{count.replace('_', '-')}")
+        require_positive(self.gpus_per_node or None, "--gpus-per-node")
+        look_up(dict.fromkeys(get_args(Launcher)), self.launcher, "launcher")
+        for flag, text in (("--name", self.name), ("--account", self.account), ("--queue", self.queue)):
+            if text is not None and not (text and text.isprintable()):
+                raise MenndlError(f"{flag} is {text!r}. Give one line of text.")
+        if not self.command:
+            raise MenndlError("Give the command to run, such as: -- fit images --out runs/first")
+        if self.ranks > 1 and not self.uses_ranks:
+            raise MenndlError(f"`{self.command[0]}` runs in one process. Ask for one node, and one GPU at most.")
+        if self.array and not any(INDEX in word for word in self.command):
+            raise MenndlError(f"The jobs of an array need a folder each. Write it as --out 'runs/{INDEX}'.")
+        if self.resumes and self.minutes < _FEWEST_MINUTES:
+            raise MenndlError(f"--time must be {_FEWEST_MINUTES} minutes or more, to leave time for the checkpoints.")
+
+    @property
+    def ranks(self) -> int:
+        return self.nodes * self.ranks_per_node
+
+    @property
+    def uses_ranks(self) -> bool:
+        return self.command[0] in _ON_RANKS
+
+    @property
+    def resumes(self) -> bool:
+        return self.command[0] in (*_SEARCHES, "retrain")
+
+    @property
+    def minutes(self) -> int:
+        return math.ceil(self.seconds / 60)
+
+    @property
+    def warning_minutes(self) -> int:
+        return _WARNING_MINUTES
+
+    @property
+    def clock_time(self) -> str:
+        return f"{self.minutes // 60:02d}:{self.minutes % 60:02d}"
+
+    def shell_command(self, launcher: str, index_variable: str) -> str:
+        """A search with no budget gets one that ends before the warning."""
+        words = [self.python, "-m", "menndl", *self.command]
+        if self.command[0] in _SEARCHES and not any(word.split("=")[0] in ("--time", "--networks") for word in words):
+            words += ["--time", f"{self.minutes - _WARNING_MINUTES - 2}m"]
+        pieces = [word.split(INDEX) if self.array and INDEX in word else None for word in words]
+        quoted = [
+            f'"${{{index_variable}}}"'.join(part and shlex.quote(part) for part in parts)
+            if parts
+            else shlex.quote(word)
+            for word, parts in zip(words, pieces, strict=True)
+        ]
+        return " ".join([launcher, *quoted] if self.uses_ranks else quoted)

@@ -1,0 +1,75 @@
+"""`menndl job`, which also checks the command that it wraps: a mistake should show before the job queues."""
+
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from menndl.api import commands
+from menndl.batch.request import INDEX, Launcher
+from menndl.batch.script import SchedulerName
+from menndl.durations import to_seconds
+from menndl.errors import look_up, require_positive, warn
+from menndl.settings import resolve_settings
+from menndl.sizes import to_bytes
+
+
+def job(
+    context: typer.Context,
+    scheduler: Annotated[SchedulerName, typer.Argument(metavar="slurm|lsf|pbs")],
+    command: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[-- COMMAND...]", help="Such as: -- fit images --out runs/first. By default `doctor`."),
+    ] = None,
+    time: Annotated[str, typer.Option(help="The wall time of one job. A longer search is requeued.")] = "1h",
+    nodes: int = 1,
+    gpus_per_node: int = 0,
+    ranks_per_node: Annotated[int | None, typer.Option(help="By default one to a GPU, or else one.")] = None,
+    cores_per_rank: int = 4,
+    account: str | None = None,
+    queue: Annotated[str | None, typer.Option(help="Slurm's partition.")] = None,
+    name: str = "menndl",
+    array: Annotated[int | None, typer.Option(help=f"This many jobs, with 1, 2, ... for {INDEX}.")] = None,
+    launcher: Annotated[Launcher, typer.Option(help="By default that of the MPI library found here.")] = "auto",
+    setup: Annotated[list[str] | None, typer.Option(help="A line of shell to run first. May be repeated.")] = None,
+    python: Annotated[str, typer.Option(help="By default this one.", show_default=False)] = sys.executable,
+) -> None:
+    """Print a batch script that runs a command, checkpoints before the limit, and requeues."""
+    words = (command[1:] if command[0] == "menndl" else command) if command else ["doctor"]
+    script = commands.job(
+        scheduler,
+        words,
+        time=time,
+        nodes=nodes,
+        gpus_per_node=gpus_per_node,
+        ranks_per_node=ranks_per_node,
+        cores_per_rank=cores_per_rank,
+        account=account,
+        queue=queue,
+        name=name,
+        array=array,
+        launcher=launcher,
+        setup=setup or (),
+        python=python,
+    )
+    group: Any = context.find_root().command
+    first, *arguments = (word.replace(INDEX, "1") if array else word for word in words)
+    wrapped = look_up(group.commands, first, "command").make_context(first, arguments, parent=context.parent)
+    _check(wrapped.params)
+    print(script, end="")
+
+
+def _check(given: dict[str, Any]) -> None:
+    for name in ("networks", "workers", "copies", "k"):
+        require_positive(given.get(name), "-k" if name == "k" else f"--{name}")
+    for name in ("time", "hang_after"):
+        if given.get(name) is not None:
+            to_seconds(given[name], f"--{name.replace('_', '-')}")
+    if given.get("disk") is not None:
+        to_bytes(given["disk"])
+    if "data" in given:
+        config = given["config"] and Path(given["config"]).expanduser()
+        resolve_settings(config, {name: given[name] for name in ("seed", "protocol", "augment")}, None)
+        if str(given["data"]) != "digits" and not Path(given["data"]).expanduser().exists():
+            warn(f"{given['data']} does not exist yet. The job will look for it in the folder that you submit from.")

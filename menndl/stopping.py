@@ -1,0 +1,71 @@
+"""Signals that ask a job to checkpoint and stop."""
+
+import os
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+STOP_SIGNALS = (signal.SIGUSR1, signal.SIGTERM, signal.SIGINT)
+# "Try again later": a batch script requeues on it.
+REQUEUE_STATUS = os.EX_TEMPFAIL
+# One Ctrl-C can arrive twice: from the terminal, and again from a launcher.
+_ECHO_SECONDS = 1.0
+
+
+class Stopped(Exception):
+    def __init__(self, cause: signal.Signals) -> None:
+        super().__init__(cause)
+        self.cause = cause
+
+    def as_exit(self) -> BaseException:
+        """The calling program ends as the signal would have ended it."""
+        if self.cause == signal.SIGINT:
+            return KeyboardInterrupt()
+        return SystemExit(REQUEUE_STATUS if self.cause == signal.SIGUSR1 else 128 + self.cause)
+
+
+class StopRequest:
+    """`cause` is the first signal that came. A second Ctrl-C waits for nothing."""
+
+    def __init__(self) -> None:
+        self.cause: signal.Signals | None = None
+        self._asked_at, self._at_once = 0.0, False
+
+    def ask(self, cause: signal.Signals) -> None:
+        if self.cause is None:
+            self.cause, self._asked_at = cause, time.monotonic()
+
+    def raise_if_asked(self) -> None:
+        if self.cause:
+            raise Stopped(self.cause)
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        """Python gives signals to the main thread alone, so in another this does nothing."""
+        is_main = threading.current_thread() is threading.main_thread()
+        before = {each: signal.signal(each, self._handle) for each in STOP_SIGNALS if is_main}
+        try:
+            yield
+        finally:
+            for each, handler in before.items():
+                signal.signal(each, signal.SIG_DFL if handler is None else handler)
+
+    @contextmanager
+    def at_once(self) -> Iterator[None]:
+        """For long work that leaves nothing to save."""
+        self._at_once = True
+        try:
+            self.raise_if_asked()
+            yield
+        finally:
+            self._at_once = False
+
+    def _handle(self, number: int, frame: object) -> None:
+        if number == self.cause == signal.SIGINT and time.monotonic() > self._asked_at + _ECHO_SECONDS:
+            raise KeyboardInterrupt
+        self.ask(signal.Signals(number))
+        if self._at_once:
+            self._at_once = False
+            self.raise_if_asked()

@@ -1,0 +1,138 @@
+"""Each fault is really caused."""
+
+import os
+import resource
+import signal
+import subprocess
+from pathlib import Path
+
+import psutil
+import pytest
+from helpers import MENNDL, command, have_ended, mpiexec, network_files, started, stored, training_workers, wait_until
+
+import menndl
+from menndl.store.history import load_history
+from menndl.store.run import Run
+
+
+@pytest.fixture
+def endless(digits_file, quick_config, tmp_path):
+    return "search", digits_file, "--out", tmp_path, "--config", quick_config, "--device", "cpu", "--networks", 5000
+
+
+def no_more_memory(worker):
+    worker.rlimit(psutil.RLIMIT_DATA, (1, 1))
+
+
+def test_a_segfault_a_hang_and_lack_of_memory_cost_one_candidate_each(endless, tmp_path):
+    def failures():
+        return [trial for trial, failure in load_history(Run(tmp_path)).failures() if failure.blame == "worker"]
+
+    with started(*endless, "--workers", 3, "--hang-after", "5s", "--quiet") as job:
+        workers = training_workers(job, 3)
+        wait_until(lambda: network_files(tmp_path))
+        workers[0].send_signal(signal.SIGSEGV)
+        workers[1].suspend()
+        no_more_memory(workers[2])
+        assert have_ended(workers[:2]) and wait_until(lambda: len(failures()) >= 3) and have_ended(workers)
+        trained = menndl.status(tmp_path).trained
+        status = wait_until(lambda: (now := menndl.status(tmp_path)).trained > trained + 1 and now)
+        replacements = job.children()
+        replacements[0].suspend()
+        job.kill()
+        assert have_ended(replacements)
+    assert (len(failures()), status.state) == (3, "running")
+    crashed, hung = (next(each for each in status.failures if sign in each.cause) for sign in ("signal 11", "hung"))
+    assert "child.py" in crashed.traceback and "child.py" in hung.traceback
+    assert all(each.host and "conv" in each.description and "conv" in each.genome for each in status.failures)
+    assert menndl.status(tmp_path).state == "stopped"
+
+
+def test_a_slot_that_keeps_failing_is_retired(digits_file, quick_config, tmp_path):
+    # The last rank's workers die as they start, as they would on a node with a broken library.
+    (tmp_path / "sitecustomize.py").write_text(
+        "import os, sys\nif os.environ.get('PMI_RANK') == '1' and 'menndl.runtime.child' in sys.orig_argv: os._exit(3)"
+    )
+    flags = "--out", tmp_path / "run", "--config", quick_config, "--device", "cpu", "--networks", 3, "--workers", 1
+    done = command("search", digits_file, *flags, launcher=mpiexec(2), env=os.environ | {"PYTHONPATH": str(tmp_path)})
+    status = menndl.status(tmp_path / "run")
+    assert (done.returncode, status.trained) == (0, 3)
+    assert [each.cause for each in status.retired] == ["the worker exited with status 3"]
+    assert sum("status 3" in each.cause for each in status.failures) == 5
+
+    done = command(
+        "search", digits_file, *flags, "--networks", 4, env=os.environ | {"PYTHONPATH": str(tmp_path), "PMI_RANK": "1"}
+    )
+    assert done.returncode == 2
+    assert "10 failed trainings in a row. The commonest cause: the worker exited with status 3" in done.stderr
+
+
+def second_rank(workers):
+    return next(each.parent() for each in workers if "1" in map(each.environ().get, ("PMI_RANK", "PMIX_RANK")))
+
+
+def test_a_dead_rank_ends_the_job(endless, tmp_path):
+    with started(*endless, "--workers", 1, "--quiet", launcher=mpiexec(2)) as job:
+        workers = training_workers(job, 2)
+        everyone = job.children(recursive=True)
+        second_rank(workers).kill()
+        assert job.wait(30) != 0
+        assert have_ended(everyone)
+    assert menndl.status(tmp_path).state == "stopped"
+
+
+def test_under_ulfm_the_search_outlives_a_dead_rank(endless, tmp_path):
+    if not (prefix := os.environ.get("MENNDL_TEST_OPENMPI")):
+        pytest.skip("set MENNDL_TEST_OPENMPI to the prefix of an Open MPI 5: see docs/cluster.md")
+    launcher = [
+        Path(prefix, "bin", "mpiexec"),
+        "--allow-run-as-root",
+        "--oversubscribe",
+        "--with-ft",
+        "ulfm",
+        "-n",
+        "3",
+    ]
+    environment = os.environ | {"MPI4PY_LIBMPI": str(Path(prefix, "lib", "libmpi.so.40"))}
+    with started(*endless, "--networks", 40, "--workers", 1, launcher=launcher, env=environment) as job:
+        workers = training_workers(job, 3)
+        second_rank(workers).kill()
+        log = job.communicate(timeout=180)[1]
+        assert have_ended(workers)
+    status = menndl.status(tmp_path)
+    assert (status.state, [each.cause for each in status.retired]) == ("finished", ["rank 1 died"]), log
+    assert status.trained == len(network_files(tmp_path)) >= 40
+
+
+def test_a_full_disk_stops_the_run_and_harms_nothing(run, digits_file, quick, tmp_path):
+    (small := tmp_path / "small").mkdir()
+    private = ["unshare", "--map-root-user", "--mount"]
+    if subprocess.run([*private, "mount", "-t", "tmpfs", "tmpfs", small], capture_output=True).returncode:
+        pytest.skip("this user cannot mount a small file system")
+    room = sum(path.stat().st_size + 4096 for path in run.rglob("*")) + 50_000
+    script = f"""
+    mount -t tmpfs -o size={room} tmpfs small && cp -r run small || exit 1
+    "$@"; status=$?
+    cp -r small/run after; exit $status"""
+    line = [*MENNDL, "search", digits_file, "--out", "small/run", "--networks", "60", "--workers", "1"]
+    done = subprocess.run([*private, "sh", "-c", script, "sh", *line], capture_output=True, text=True, cwd=tmp_path)
+    assert (done.returncode, "Traceback" in done.stderr) == (2, False), done.stderr
+    assert "No space left on device. Nothing stored is harmed" in done.stderr
+    after = tmp_path / "after"
+    assert all(path.read_bytes() == (after / path.relative_to(run)).read_bytes() for path in network_files(run))
+    status = menndl.status(after)
+    assert (status.trained, status.failed) == (len(stored(after)), 0)
+    assert menndl.search(digits_file, after, networks=status.trained + 1, **quick).trained == status.trained + 1
+
+
+@pytest.mark.parametrize("largest_file", [1000, 20_000])
+def test_a_file_size_limit_reads_as_a_full_disk(run, digits_file, quick, largest_file):
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (largest_file, before[1]))
+    try:
+        with pytest.raises(menndl.MenndlError, match="no room to write"):
+            menndl.search(digits_file, run, networks=7, **quick)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+    assert (len(stored(run)), menndl.status(run).failed) == (6, 0)
+    assert menndl.search(digits_file, run, networks=7, **quick).trained == 7

@@ -1,0 +1,98 @@
+"""A real Slurm of one node, on loopback."""
+
+import os
+import shutil
+import socket
+import subprocess
+from contextlib import ExitStack
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import pytest
+from helpers import command, network_files, wait_until
+
+import menndl
+from menndl.store.history import load_history
+from menndl.store.run import Run
+
+CONFIGURATION = """\
+ClusterName=test
+SlurmctldHost={host}(127.0.0.1)
+SlurmctldPort={ports[0]}
+SlurmdPort={ports[1]}
+SlurmUser=root
+AuthInfo=socket={folder}/socket,cred_expire=5
+CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
+StateSaveLocation={folder}/state
+SlurmdSpoolDir={folder}/spool
+SlurmctldPidFile={folder}/controller.pid
+SlurmdPidFile={folder}/node.pid
+ProctrackType=proctrack/linuxproc
+SelectType=select/cons_tres
+SelectTypeParameters=CR_Core
+SchedulerParameters=sched_interval=1,batch_sched_delay=0
+SlurmdParameters=config_overrides
+NodeName={host} NodeAddr=127.0.0.1 CPUs=8
+PartitionName=main Nodes={host} Default=YES State=UP
+"""
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+@pytest.fixture
+def slurm():
+    """Runs one of Slurm's commands, and gives its output."""
+    if not all(map(shutil.which, ("slurmctld", "slurmd", "munged", "sbatch"))) or os.geteuid():
+        pytest.skip("needs root, and Debian's slurm-wlm and munge: see docs/cluster.md")
+    with ExitStack() as running:
+        # munged wants a short path that everyone may enter.
+        folder = Path(running.enter_context(TemporaryDirectory()))
+        folder.chmod(0o755)
+        host, ports = socket.gethostname().partition(".")[0], [free_port(), free_port()]
+        (folder / "slurm.conf").write_text(CONFIGURATION.format(host=host, folder=folder, ports=ports))
+        environment = os.environ | {"SLURM_CONF": str(folder / "slurm.conf")}
+
+        def call(*line, **options):
+            return subprocess.run(line, env=environment, stdout=subprocess.PIPE, text=True, **options).stdout.strip()
+
+        def daemon(*line):
+            running.callback(running.enter_context(subprocess.Popen(line, env=environment)).terminate)
+
+        call("mungekey", "--create", f"--keyfile={folder}/key", check=True)
+        files = [f"--{name}-file={folder}/{name}" for name in ("key", "pid", "seed")]
+        daemon("munged", "--foreground", f"--socket={folder}/socket", *files)
+        wait_until((folder / "socket").exists)
+        daemon("slurmctld", "-D")
+        daemon("slurmd", "-D")
+        wait_until(lambda: call("sinfo", "--noheader", "--format=%T") == "idle")
+        yield call
+        call("scancel", "--partition=main")
+        wait_until(lambda: not call("squeue", "--noheader"))
+
+
+def test_a_warned_job_checkpoints_requeues_and_finishes(slurm, digits_file, quick_config, tmp_path):
+    run, name = tmp_path / """my "$HOME" 'run'""", """a "b" 'c' $d #e \\f"""
+    resources = "--ranks-per-node", 2, "--cores-per-rank", 1, "--time", "10m", "--queue", "main", "--name", name
+    work = "fit", digits_file, "--out", run, "--config", quick_config, "--networks", 40
+    (tmp_path / "job.sh").write_text(command("job", "slurm", *resources, "--", *work).stdout)
+    job = slurm("sbatch", "--parsable", "job.sh", cwd=tmp_path, check=True)
+
+    def field(name):
+        return slurm("squeue", "--noheader", "--states=all", f"--job={job}", f"--Format={name}:100")
+
+    assert field("Name") == name
+    wait_until(lambda: network_files(run))
+    slurm("scancel", "--signal=USR1", job, check=True)
+    wait_until(lambda: (field("RestartCnt"), field("State")) == ("1", "PENDING"))
+    assert menndl.status(run).state == "stopped"
+    assert menndl.status(run).trained < 40
+    wait_until(lambda: field("State") in ("COMPLETED", "FAILED"), seconds=240)
+
+    log = (tmp_path / f"slurm-{job}.out").read_text()
+    assert (field("State"), "Stopped by SIGUSR1" in log, "Resuming after" in log) == ("COMPLETED", True, True), log
+    assert [session.began.slots for session in load_history(Run(run)).sessions] == [2, 2]
+    assert menndl.status(run).trained == len(network_files(run)) == 40
+    assert menndl.load_model(run).members
