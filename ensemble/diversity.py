@@ -18,3 +18,9 @@ def pairwise_diversity(matrix: np.ndarray) -> float:
     """The mean over distinct pairs, which does not grow with the number of members."""
     size = len(matrix)
     return float(matrix.sum() / (size * (size - 1))) if size > 1 else 0.0
+
+
+def disagreement_by_image(logits: np.ndarray) -> np.ndarray:
+    """For each image, the share of distinct pairs of members that predict different classes."""
+    predictions, members = logits.argmax(axis=-1), len(logits)
+    return np.sum([(predictions != row).sum(axis=0) for row in predictions], axis=0) / max(1, members * (members - 1))

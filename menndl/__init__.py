@@ -3,15 +3,25 @@
 The names in `__all__` are the public interface. Everything in the submodules may change.
 """
 
+from typing import TYPE_CHECKING, Any
+
 from ensemble.evaluation import EnsembleReport
 from menndl.api.commands import doctor, ensemble, fit, job, retrain, search, status, supermodel
 from menndl.api.doctor import Diagnosis
+from menndl.api.inspecting import DataReport
+from menndl.api.offline import export, inspect, networks, predict, report
 from menndl.api.status import RunStatus
 from menndl.api.supermodel_request import SupermodelReport
 from menndl.errors import MenndlError
 from menndl.model import Model, load_model
+from menndl.plugins import register_layer, register_metric
+
+if TYPE_CHECKING:
+    from menndl.classifier import Classifier
 
 __all__ = [
+    "Classifier",
+    "DataReport",
     "Diagnosis",
     "EnsembleReport",
     "MenndlError",
@@ -20,11 +30,27 @@ __all__ = [
     "SupermodelReport",
     "doctor",
     "ensemble",
+    "export",
     "fit",
+    "inspect",
     "job",
     "load_model",
+    "networks",
+    "predict",
+    "register_layer",
+    "register_metric",
+    "report",
     "retrain",
     "search",
     "status",
     "supermodel",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    # scikit-learn takes a second to import, which every command and every worker would pay.
+    if name == "Classifier":
+        from menndl.classifier import Classifier
+
+        return Classifier
+    raise AttributeError(f"module 'menndl' has no attribute {name!r}")

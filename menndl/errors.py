@@ -1,3 +1,4 @@
+import errno
 import logging
 import os
 from collections.abc import Iterator, Mapping
@@ -8,6 +9,7 @@ from typing import TypeVar
 from ensemble.errors import EnsembleError
 
 Choice = TypeVar("Choice")
+PLUGIN_HINT = " If it is your own, import its module first, or name that in MENNDL_PLUGINS."
 
 
 class MenndlError(Exception):
@@ -29,9 +31,9 @@ def warn(message: str) -> None:
     logging.getLogger("menndl").warning(message)
 
 
-def look_up(table: Mapping[str, Choice], name: str, what: str) -> Choice:
+def look_up(table: Mapping[str, Choice], name: str, what: str, hint: str = "") -> Choice:
     if name not in table:
-        raise MenndlError(f"Unknown {what} {name!r}. Choose from: {', '.join(table)}.")
+        raise MenndlError(f"Unknown {what} {name!r}. Choose from: {', '.join(table)}.{hint}")
     return table[name]
 
 
@@ -50,3 +52,16 @@ def user_errors() -> Iterator[None]:
     except OSError as error:
         where = f" {error.filename}" if error.filename else " a file"
         raise MenndlError(f"Cannot use{where}: {error.strerror or error}.") from error
+
+
+@contextmanager
+def needing_room(path: os.PathLike[str]) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        raise DiskFullError(
+            f"There is no room to write {path}: {error.strerror}. Nothing stored is harmed. "
+            "Free some space and repeat the command; a search can also be given --disk."
+        ) from None

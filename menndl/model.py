@@ -1,6 +1,7 @@
 """A stored model, ready to predict."""
 
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +9,10 @@ from numpy.typing import ArrayLike
 
 from ensemble.calibration import tempered
 from ensemble.combination import COMBINERS
-from menndl.data.arrays import as_images
+from ensemble.diversity import disagreement_by_image
+from menndl.data.conforming import Format
+from menndl.data.stacking import Source, left_out
+from menndl.data.unlabelled import in_batches, open_input
 from menndl.errors import MenndlError, look_up
 from menndl.runtime.slots import one_device
 from menndl.store.model_file import StoredModel, read_model
@@ -22,17 +26,18 @@ class Model:
         import torch
 
         from ensemble.supermodel.selection import Selection
-        from menndl.training.network import Network
+        from menndl.training.network import stored_networks
 
-        self._device = torch.device(device)
-        self._preprocessing, self._mixture = stored.preprocessing, stored.mixture
+        self._stored, self._device = stored, torch.device(device)
         self._combine = look_up(COMBINERS, stored.mixture.combine, "way to combine")
-        self._networks = [Network(member.graph).tuned_for(self._device).eval() for member in stored.members]
+        self._networks = [network.tuned_for(self._device) for network in stored_networks(stored)]
         self._selection = Selection(**stored.selection) if stored.selection else None
-        for network, member in zip(self._networks, stored.members, strict=True):
-            network.load_weights(member.weights)
         self.members: list[str] = [member.id for member in stored.members]
         self.classes: np.ndarray = np.array(stored.preprocessing.class_names)
+
+    def __reduce__(self) -> tuple[type["Model"], tuple[StoredModel, str]]:
+        """For scikit-learn, which copies fitted estimators between processes."""
+        return Model, (self._stored, str(self._device))
 
     def predict(self, images: ArrayLike) -> np.ndarray:
         """Each image's class, by the training data's own labels."""
@@ -40,28 +45,57 @@ class Model:
 
     def predict_proba(self, images: ArrayLike) -> np.ndarray:
         """Calibrated probabilities, shaped (images, classes), in the order of `classes`."""
-        return tempered(self._combine(self.member_logits(images), self._mixture.weights), self._mixture.temperature)
+        return self._probabilities(self.member_logits(images))
 
     def member_logits(self, images: ArrayLike) -> np.ndarray:
         """Shaped (members, images, classes)."""
-        from menndl.training.images import ImageSource
-        from menndl.training.inference import predict_logits
-
         try:
             array = np.asarray(images)
         except ValueError:
             raise MenndlError(
                 "The images differ in size. Give a stack of images of the training data's size."
             ) from None
-        stack = as_images(array, "The input", self._preprocessing.image_shape)
-        source = ImageSource(stack, self._preprocessing, self._device)
-        logits = np.stack([predict_logits(network, source, np.arange(len(stack))) for network in self._networks])
-        if self._selection:
-            logits[0] = self._selection.revise(self._networks[0], logits[0], source.read)
+        source = open_input(array, self._stored.preprocessing)
+        nothing = np.empty((len(self.members), 0, len(self.classes)), np.float32)
+        logits = np.concatenate([nothing, *self._logits_in_batches(source)], axis=1)
+        if bad := left_out(source):
+            raise MenndlError(f"{bad[0].name} {bad[0].why}, as do {len(bad) - 1} more. Fill or remove them.")
         return logits
+
+    def _probabilities(self, logits: np.ndarray) -> np.ndarray:
+        mixture = self._stored.mixture
+        return tempered(self._combine(logits, mixture.weights), mixture.temperature)
+
+    def _logits_in_batches(self, source: Source) -> Iterator[np.ndarray]:
+        from menndl.training.images import ImageSource
+        from menndl.training.inference import predict_logits
+
+        preprocessing = self._stored.preprocessing
+        for batch in in_batches(source.chunks(Format.of_model(preprocessing))):
+            images = ImageSource(batch, preprocessing, self._device)
+            logits = np.stack([predict_logits(network, images, np.arange(len(batch))) for network in self._networks])
+            if self._selection:
+                logits[0] = self._selection.revise(self._networks[0], logits[0], images.read)
+            yield logits
+
+
+def verdicts(model: Model, images: Path | np.ndarray) -> tuple[Source, list[np.ndarray]]:
+    """The input, and for each of its sound images the label, its probability, and the members' disagreement."""
+    source = open_input(images, model._stored.preprocessing)
+    batches = [(model.classes[:0], np.empty(0), np.empty(0))]
+    for logits in model._logits_in_batches(source):
+        probabilities = model._probabilities(logits)
+        batches.append(
+            (model.classes[probabilities.argmax(axis=1)], probabilities.max(axis=1), disagreement_by_image(logits))
+        )
+    return source, [np.concatenate(column) for column in zip(*batches, strict=True)]
+
+
+def model_path(path: str | os.PathLike[str]) -> Path:
+    file = Path(path).expanduser()
+    return file / "model.h5" if file.is_dir() else file
 
 
 def load_model(path: str | os.PathLike[str], *, device: str = "auto") -> Model:
     """Load a model file, one network's file, or the model in a run's folder. Needs neither the run nor the data."""
-    file = Path(path).expanduser()
-    return Model(read_model(file / "model.h5" if file.is_dir() else file), one_device(device))
+    return Model(read_model(model_path(path)), one_device(device))

@@ -9,7 +9,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from menndl.errors import MenndlError
+from ensemble.metrics import FITNESS_METRICS
+from menndl.errors import PLUGIN_HINT, MenndlError, look_up
+from menndl.genome.layers import LAYER_TYPES
 from menndl.genome.space import SearchSpace
 
 Protocol = Literal["fast", "paper"]
@@ -25,7 +27,7 @@ class Settings(BaseModel):
     protocol: Protocol = "fast"
     augment: Augment = "auto"
     seed: Annotated[int, Field(ge=0, lt=2**63, default_factory=lambda: secrets.randbelow(2**31))]
-    metric: Literal["accuracy", "balanced_accuracy", "log_loss"] = "accuracy"
+    metric: str = "accuracy"
     epochs: Annotated[float, Field(gt=0, le=100_000)] | None = None
     population: Annotated[int, Field(ge=2)] | None = None
     founders: Literal["designs", "random"] = "designs"
@@ -78,6 +80,10 @@ def resolve_settings(config: Path | None, flags: Mapping[str, object], stored: S
     except ValidationError as error:
         problems = dict.fromkeys(_explain(problem) for problem in error.errors())
         raise MenndlError(f"Bad settings{f' (with {config})' if config else ''}: {'; '.join(problems)}.") from None
+    # Not checked by the model: a stored run must open without the plugins that it was made with.
+    look_up(FITNESS_METRICS, settings.metric, "metric", PLUGIN_HINT)
+    for kind in settings.space.layers:
+        look_up(LAYER_TYPES, kind, "layer in space.layers", PLUGIN_HINT)
     if stored and (conflicts := _differences(stored, settings)):
         raise MenndlError(f"This run was started with {'; '.join(conflicts)}. Keep its settings, or use another --out.")
     return settings

@@ -1,13 +1,19 @@
 import gzip
 import struct
 from pathlib import Path
+from types import SimpleNamespace
 
+import h5py
 import numpy as np
 import pytest
 from PIL import Image
 
 from menndl import MenndlError
+from menndl.data import spool
+from menndl.data.found import DataOptions, Found, Labelled
 from menndl.data.loading import load_dataset
+from menndl.data.preparation import prepare
+from menndl.data.splits import random_split
 
 RNG = np.random.default_rng(0)
 GREY, COLOUR = RNG.integers(0, 256, (40, 6, 7), np.uint8), RNG.integers(0, 256, (40, 32, 32, 3), np.uint8)
@@ -73,7 +79,7 @@ def test_the_shared_split_is_stratified_and_ignores_order_and_the_test_set(load,
 @pytest.mark.parametrize(
     ("arrays", "cause"),
     [
-        ({"images": GREY}, "lacks x_train and y_train; it holds: images"),
+        ({"images": GREY}, "lacks y_train; it holds: images"),
         ({"x_train": GREY, "y_train": LABELS, "x_test": GREY}, "lacks y_test"),
         ({"x_train": GREY, "y_train": LABELS[:5]}, "there are 40 images"),
         ({"x_train": GREY.reshape(40, -1), "y_train": LABELS}, r"shape \(40, 42\)"),
@@ -130,14 +136,14 @@ def test_class_folders(tmp_path, split):
     (root / "a b" / "notes.txt").write_text("not an image")
     if split:
         write_folders(tmp_path / "test", COLOUR[30:], ["train"] * 10)
-        write_folders(tmp_path / "val", COLOUR[:1], ["train"])
+        write_folders(tmp_path / "extra", COLOUR[:1], ["train"])
     dataset = load_dataset(tmp_path)
     np.testing.assert_array_equal(dataset.train_images, COLOUR[:30])
     assert dataset.description.preprocessing.class_names == ("a b", "train")
     if split:
         np.testing.assert_array_equal(dataset.test_images, COLOUR[30:])
         assert dataset.description.test_labels.tolist() == [1] * 10
-        assert "Not used: val" in dataset.notes[0]
+        assert "extra/train/000.png" in dataset.notes[0]
 
 
 def test_grey_and_colour_files_mix_and_sixteen_bits_keep_their_range(tmp_path):
@@ -148,13 +154,96 @@ def test_grey_and_colour_files_mix_and_sixteen_bits_keep_their_range(tmp_path):
     np.testing.assert_array_equal(load_dataset(tmp_path / "deep").train_images[..., 0], deep)
 
 
-def test_a_bad_image_file_is_named(tmp_path):
-    write_folders(tmp_path, [*COLOUR[:3], GREY[0]], "aabb")
-    with pytest.raises(MenndlError, match=r"003\.png is 7×6"):
-        load_dataset(tmp_path)
-    (tmp_path / "b" / "003.png").write_bytes((tmp_path / "a" / "000.png").read_bytes()[:200])
-    with pytest.raises(MenndlError, match=r"Cannot decode .*003\.png"):
-        load_dataset(tmp_path)
+def save_arrays(kind, folder, arrays):
+    if kind == "npy":
+        for name, array in arrays.items():
+            np.save(folder / name, array)
+        return folder / "x_train.npy"
+    if kind == "npz":
+        np.savez_compressed(folder / "data.npz", **{name: np.asfortranarray(array) for name, array in arrays.items()})
+        return folder / "data.npz"
+    with h5py.File(folder / "data.H5", "w") as file:
+        for name, array in arrays.items():
+            role, split = name.split("_")
+            file[f"{split}/{'images' if role == 'x' else 'labels'}"] = array.astype(object) if role == "y" else array
+    return folder / "data.H5"
+
+
+@pytest.mark.parametrize("kind", ["npy", "npz", "hdf5"])
+@pytest.mark.parametrize(("dtype", "channels"), [(">u2", 7), ("f8", 2), ("i2", 12)])
+def test_every_array_format_keeps_values_and_labels(tmp_path, monkeypatch, kind, dtype, channels):
+    monkeypatch.setattr(spool, "CHUNK_BYTES", 5000)
+    images, names = (RNG.random((40, 9, 9, channels)) * 30_000).astype(dtype), np.array(["10", "2"])[LABELS]
+    arrays = {"x_train": images[:20].transpose(0, 3, 1, 2), "x_val": images[20:30], "x_test": images[30:]}
+    arrays |= {"y_train": names[:20], "y_val": names[20:30], "y_test": names[30:]}
+    dataset = load_dataset(save_arrays(kind, tmp_path, arrays))
+    np.testing.assert_array_equal(np.concatenate([dataset.train_images, dataset.test_images]), images)
+    assert dataset.description.preprocessing.class_names == ("2", "10")
+    assert dataset.description.train_labels.tolist() == (1 - LABELS[:30]).tolist()
+    assert sorted(dataset.description.validation_indices) == list(range(20, 30))
+
+
+def test_nan_images_of_an_array_are_all_named_and_can_be_left_out(load, tmp_path):
+    images = GREY.astype("f4")
+    images[[3, 17], 0, 0] = np.nan, -np.inf
+    with pytest.raises(MenndlError, match=r"(?s)--skip-bad.*x_train\[3\].*x_train\[17\]"):
+        load(x_train=images, y_train=LABELS)
+    skipped = load_dataset(tmp_path / "data.npz", DataOptions(skip_bad=True)).description
+    clean = load(x_train=np.delete(images, [3, 17], 0), y_train=np.delete(LABELS, [3, 17])).description
+    assert (skipped.order, skipped.preprocessing) == (clean.order, clean.preprocessing)
+
+
+def test_rare_classes_keep_a_training_image(load):
+    labels = np.array([0] * 37 + [1, 1, 2])
+    dataset = load(x_train=GREY, y_train=labels)
+    assert np.bincount(dataset.description.validation_labels, minlength=3).tolist() == [4, 1, 0]
+    assert "no validation image: 2" in dataset.notes[0]
+    assert "balanced_accuracy" in dataset.notes[1]
+
+
+@pytest.mark.parametrize("groups", [np.arange(1400) // 20, np.arange(1400) % 3])
+def test_groups_stay_on_one_side_of_every_split(load, digits, groups):
+    description = load(x_train=digits["x_train"], y_train=digits["y_train"], groups_train=groups).description
+    random = [random_split(description.train_labels, seed, description.groups) for seed in range(3)]
+    for validation in (description.validation_indices, *random):
+        assert not set(groups[validation]) & set(np.delete(groups, validation))
+        assert set(digits["y_train"][validation]) == set(range(10))
+        assert 100 <= len(validation) <= max(200, np.bincount(groups).max())
+
+
+def test_a_pickle_is_never_loaded(tmp_path):
+    class Trap:
+        def __reduce__(self):
+            return Path.touch, (tmp_path / "loaded",)
+
+    for kind in ("npy", "npz"):
+        with pytest.raises(MenndlError, match="Cannot read y_train"):
+            load_dataset(save_arrays(kind, tmp_path, {"x_train": GREY, "y_train": np.array([Trap()] * 40)}))
+    assert not (tmp_path / "loaded").exists()
+
+
+@pytest.mark.parametrize(
+    ("shape", "size", "cause"),
+    [
+        ((4, 8, 8), (5000, 5000), "values in an image"),
+        ((4, 1100, 1100, 1100), None, "channels, and the limit"),
+        ((30_000_000, 2, 2), None, "images, and the limit"),
+        ((30_000, 2, 2), None, "classes, and the limit"),
+        ((19_000, 2, 2), (4096, 4096), "decoded images take"),
+    ],
+)
+def test_data_past_a_limit_is_refused_before_it_is_read(shape, size, cause, monkeypatch):
+    monkeypatch.setattr(spool.shutil, "disk_usage", lambda folder: SimpleNamespace(free=10**11))
+    labelled = Labelled(np.broadcast_to(np.uint8(0), shape), np.arange(min(shape[0], 30_000)))
+    with pytest.raises(MenndlError, match=cause):
+        prepare(Found({"train": labelled}), DataOptions(size))
+
+
+def test_fingerprints_are_those_of_format_version_1(load):
+    images = (np.arange(40 * 36) * 7 % 251).astype("u1").reshape(40, 6, 6)
+    names = np.array(["10", "2", "b"])[np.arange(40) % 3]
+    description = load(x_train=images, y_train=names, x_test=images[:5], y_test=names[:5]).description
+    assert (description.fingerprint[:16], description.order[:16]) == ("32b8bef606d88031", "c3458098fdba5236")
 
 
 def test_the_built_in_digits():

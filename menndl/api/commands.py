@@ -3,21 +3,23 @@
 import os
 import sys
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from time import time as now
 from typing import Literal, TypeVar
 
 from ensemble.evaluation import EnsembleReport
+from menndl.api.arguments import PathName, as_path, as_runs, data_options
 from menndl.api.doctor import Diagnosis, diagnose
 from menndl.api.ensembling import build_ensemble
+from menndl.api.offline import report
 from menndl.api.retraining import run_retraining
 from menndl.api.searching import SearchRequest, run_search
 from menndl.api.status import RunStatus, read_status
 from menndl.api.supermodel_request import Recipe, SkillSelection, SupermodelReport, supermodel_request
 from menndl.batch.request import JobRequest, Launcher
 from menndl.batch.script import SchedulerName, write_script
+from menndl.data.found import DataOptions, ImageSize
 from menndl.durations import Duration, to_seconds
-from menndl.errors import require_positive, user_errors
+from menndl.errors import MenndlError, require_positive, user_errors, warn
 from menndl.progress import Reporter
 from menndl.runtime.launch import launch
 from menndl.runtime.library import installed_launcher
@@ -28,7 +30,6 @@ from menndl.store.journal import Budget
 from menndl.store.run import Run
 from menndl.tasks import Workers
 
-PathName = str | os.PathLike[str]
 Method = Literal["top-k", "top1x", "greedy"]
 Combine = Literal["softmax", "vote", "logits"]
 Result = TypeVar("Result")
@@ -46,15 +47,20 @@ def fit(
     augment: Augment | None = None,
     device: str = "auto",
     config: PathName | None = None,
+    size: ImageSize | None = None,
+    skip_bad: bool = False,
+    label_column: str | None = None,
+    group_column: str | None = None,
     disk: Size | None = None,
     hang_after: Duration = HANG_SECONDS,
     debug: bool = False,
     quiet: bool = False,
 ) -> EnsembleReport:
-    """Search, choose an ensemble and write `model.h5` in `out`, all within `time`."""
-    request = _request(data, out, time, networks, config, disk, seed=seed, protocol=protocol, augment=augment)
+    """Search, choose an ensemble and write `model.h5` and `report.html` in `out`, all within `time`."""
+    reading = data_options(size, skip_bad, label_column, group_column)
+    request = _request(data, out, time, networks, config, disk, reading, seed=seed, protocol=protocol, augment=augment)
     hardware, run = _hardware(workers, device, debug, networks, hang_after), request.run
-    return _search_then(lambda: build_ensemble([run], None, None, "softmax", run.model), request, hardware, quiet)
+    return _search_then(lambda: _model_and_report(run), request, hardware, quiet)
 
 
 def search(
@@ -69,13 +75,18 @@ def search(
     augment: Augment | None = None,
     device: str = "auto",
     config: PathName | None = None,
+    size: ImageSize | None = None,
+    skip_bad: bool = False,
+    label_column: str | None = None,
+    group_column: str | None = None,
     disk: Size | None = None,
     hang_after: Duration = HANG_SECONDS,
     debug: bool = False,
     quiet: bool = False,
 ) -> RunStatus:
     """Evolve networks into `out`. Called again it resumes, and with a larger budget it extends."""
-    request = _request(data, out, time, networks, config, disk, seed=seed, protocol=protocol, augment=augment)
+    reading = data_options(size, skip_bad, label_column, group_column)
+    request = _request(data, out, time, networks, config, disk, reading, seed=seed, protocol=protocol, augment=augment)
     hardware = _hardware(workers, device, debug, networks, hang_after)
     return _search_then(lambda: read_status(request.run), request, hardware, quiet)
 
@@ -83,7 +94,7 @@ def search(
 @user_errors()
 def status(run: PathName) -> RunStatus:
     """The progress of a live or finished run."""
-    return read_status(Run(_path(run)))
+    return read_status(Run(as_path(run)))
 
 
 def retrain(
@@ -101,7 +112,7 @@ def retrain(
 
     @user_errors()
     def work(pool: Workers) -> list[str]:
-        return run_retraining(_runs(runs), copies, pool, Reporter(quiet))
+        return run_retraining(as_runs(runs), copies, pool, Reporter(quiet))
 
     return launch(work, _hardware(workers, device, debug, copies, hang_after))
 
@@ -119,7 +130,7 @@ def ensemble(
 
     `k` is 8 by default, or as many as there are.
     """
-    return build_ensemble(_runs(runs), method, k, combine, None if out is None else _path(out))
+    return build_ensemble(as_runs(runs), method, k, combine, None if out is None else as_path(out))
 
 
 @user_errors()
@@ -159,13 +170,13 @@ def supermodel(
     # Imported here so that `import menndl` does not wait for torch.
     from menndl.api.supermodels import build_supermodel
 
-    return build_supermodel(_runs(runs), _path(out), request, one_device(device), Reporter(quiet))
+    return build_supermodel(as_runs(runs), as_path(out), request, one_device(device), Reporter(quiet))
 
 
 @user_errors()
 def doctor(run: PathName = ".", *, workers: int | None = None, device: str = "auto") -> Diagnosis:
     """Check that a job could run here and write to `run`. Under MPI, call it on every rank."""
-    return diagnose(_path(run), Hardware(workers, device))
+    return diagnose(as_path(run), Hardware(workers, device))
 
 
 def job(
@@ -187,7 +198,7 @@ def job(
 ) -> str:
     """A batch script that runs a menndl command, such as `["fit", "images", "--out", "run"]`, until it is done."""
     request = JobRequest(
-        tuple(map(os.fspath, command)),
+        tuple(os.fspath(word) for word in command),
         to_seconds(time),
         nodes,
         gpus_per_node,
@@ -202,6 +213,15 @@ def job(
         os.fspath(python),
     )
     return write_script(scheduler, request)
+
+
+def _model_and_report(run: Run) -> EnsembleReport:
+    summary = build_ensemble([run], None, None, "softmax", run.model)
+    try:
+        report(run.folder)
+    except MenndlError as error:
+        warn(f"The model is written, but not the report: {error}")
+    return summary
 
 
 def _search_then(finish: Callable[[], Result], request: SearchRequest, hardware: Hardware, quiet: bool) -> Result:
@@ -220,21 +240,14 @@ def _request(
     networks: int | None,
     config: PathName | None,
     disk: Size | None,
+    reading: DataOptions,
     **flags: object,
 ) -> SearchRequest:
     require_positive(networks, "--networks")
     budget = Budget(None if time is None else to_seconds(time), networks)
-    settings_file, disk_bytes = None if config is None else _path(config), None if disk is None else to_bytes(disk)
-    return SearchRequest(_path(data), Run(_path(out)), budget, settings_file, flags, now(), disk_bytes)
+    settings_file, disk_bytes = None if config is None else as_path(config), None if disk is None else to_bytes(disk)
+    return SearchRequest(as_path(data), Run(as_path(out)), budget, settings_file, flags, now(), disk_bytes, reading)
 
 
 def _hardware(workers: int | None, device: str, debug: bool, useful: int | None, hang_after: Duration) -> Hardware:
     return Hardware(workers, device, debug, useful, to_seconds(hang_after, "--hang-after"))
-
-
-def _path(name: PathName) -> Path:
-    return Path(name).expanduser()
-
-
-def _runs(names: PathName | Sequence[PathName]) -> list[Run]:
-    return [Run(_path(name)) for name in ([names] if isinstance(names, str | os.PathLike) else names)]

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from menndl.data.dataset import Found, Labelled
+from menndl.data.found import DataOptions, Found, Labelled
 from menndl.data.preparation import prepare
 from menndl.errors import MenndlError, user_errors
 from menndl.evolution.plan import probe_genomes
@@ -109,7 +109,7 @@ def _scratch_run(parent: Path, cleanup: ExitStack) -> Run | str:
             folder = tempfile.TemporaryDirectory(prefix=".doctor-", dir=parent, ignore_cleanup_errors=True)
             run = Run(Path(cleanup.enter_context(folder)))
             run.create(Settings(seed=0))
-            store_dataset(run, prepare(Found(Labelled(images, np.arange(_IMAGES) % 2))))
+            store_dataset(run, prepare(Found({"train": Labelled(images, np.arange(_IMAGES) % 2)}), DataOptions()))
     except MenndlError as error:
         return f"{error} Put the run in a folder that you can write to."
     return run

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ensemble.combination import COMBINERS
 from ensemble.evaluation import EnsembleReport, evaluate
-from ensemble.pool import Pool
+from ensemble.pool import Ensemble, Pool
 from ensemble.selection import SELECTORS
 from menndl.errors import look_up, require_positive, warn
 from menndl.store.model_file import Mixture, require_replaceable, write_model
@@ -26,11 +26,15 @@ def build_ensemble(
     return skipping_damaged(load_pool(runs), lambda pool: _build(pool, method, k, combine, out))
 
 
-def _build(pool: Pool, method: str | None, k: int | None, combine: str, out: Path | None) -> EnsembleReport:
+def choose(pool: Pool, method: str | None, k: int | None) -> Ensemble:
     method = method or ("top-k" if pool.validation_labels is None else "greedy")
     ranking = pool.ranking()
     available = len(pool.copies_of(ranking[0]) if method == "top1x" else ranking)
-    chosen = look_up(SELECTORS, method, "method")(pool, k or min(DEFAULT_MEMBERS, available) or DEFAULT_MEMBERS)
+    return look_up(SELECTORS, method, "method")(pool, k or min(DEFAULT_MEMBERS, available) or DEFAULT_MEMBERS)
+
+
+def _build(pool: Pool, method: str | None, k: int | None, combine: str, out: Path | None) -> EnsembleReport:
+    chosen = choose(pool, method, k)
     if out and (dropped := [member.id for member in chosen.members if not member.has_weights]):
         warn(f"--disk has dropped the weights of {', '.join(dropped)}. The model is chosen from the others.")
         return _build(pool.only(lambda entry: entry.has_weights), method, k, combine, out)

@@ -10,6 +10,7 @@ import numpy as np
 from ensemble.contribution import Contributions
 from menndl.api.session import Session, take_over
 from menndl.data.dataset import Description
+from menndl.data.found import DataOptions
 from menndl.data.loading import load_dataset
 from menndl.durations import readable
 from menndl.errors import DamagedFileError, warn
@@ -20,7 +21,7 @@ from menndl.progress import Reporter
 from menndl.settings import Settings, resolve_settings
 from menndl.stopping import StopRequest
 from menndl.store.claim import claiming
-from menndl.store.data_file import store_dataset
+from menndl.store.data_file import options_for, read_description, store_dataset
 from menndl.store.disk_budget import DiskBudget
 from menndl.store.history import History
 from menndl.store.journal import Budget
@@ -40,6 +41,7 @@ class SearchRequest:
     flags: Mapping[str, object]
     began: float
     disk_bytes: int | None
+    reading: DataOptions
 
 
 def run_search(request: SearchRequest, workers: Workers, reporter: Reporter) -> None:
@@ -102,8 +104,8 @@ def _contributions(run: Run, description: Description) -> Contributions:
 
 
 def _search_seconds(budget: float) -> float:
-    """Leaves time for Python to start and stop, and for the ensemble."""
-    return budget - min(3 + 0.003 * budget, 0.05 * budget, 60)
+    """Leaves time for Python to start and stop, and for the ensemble and the report."""
+    return budget - min(4.5 + 0.003 * budget, 0.08 * budget, 60)
 
 
 def _open_run(
@@ -115,13 +117,13 @@ def _open_run(
     # A run in which nothing was ever tried may still take corrected settings.
     settings = resolve_settings(request.config, request.flags, stored if history.candidates else None)
     with stop.at_once():
-        dataset = load_dataset(request.data)
+        dataset = load_dataset(request.data, options_for(run, request.reading))
     if settings != stored:
         run.create(settings)
     store_dataset(run, dataset)
     for line in (_data_line(dataset.description), *dataset.notes):
         reporter.say(line)
-    return settings, dataset.description
+    return settings, read_description(run)
 
 
 def _budget(given: Budget, history: History) -> Budget:

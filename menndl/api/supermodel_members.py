@@ -19,7 +19,7 @@ from menndl.store.model_file import read_model
 from menndl.store.network_file import read_record, was_flipped
 from menndl.store.run import Run
 from menndl.training.coaching import coach_for, examples_of
-from menndl.training.network import Network
+from menndl.training.network import Network, stored_networks
 from menndl.training.workbench import Workbench
 from menndl.trial import Success
 
@@ -61,9 +61,7 @@ class Faculty:
         return [self._from_search(entry) for entry in chosen.members]
 
     def _from_search(self, entry: Entry) -> Base:
-        (stored,) = read_model(Path(entry.source)).members
-        network = Network(stored.graph).tuned_for(self._device).eval()
-        network.load_weights(stored.weights)
+        network = stored_networks(read_model(Path(entry.source)))[0].tuned_for(self._device)
         if not self._request.sparsity:
             return Base(entry.id, network, entry.logits)
         self._reporter.say(f"Pruning and fine-tuning {entry.id}.")

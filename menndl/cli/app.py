@@ -1,7 +1,6 @@
 """Each command calls the function of the same name, and prints its result."""
 
 import io
-import json
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack, redirect_stderr, redirect_stdout
@@ -14,10 +13,19 @@ import typer
 
 from menndl.api import commands
 from menndl.api.supermodel_request import Recipe, SkillSelection
-from menndl.cli import options
+from menndl.cli import model_commands, options
 from menndl.cli.job import job
-from menndl.cli.summaries import diagnosis_summary, ensemble_summary, status_summary, supermodel_summary
+from menndl.cli.summaries import (
+    diagnosis_summary,
+    ensemble_summary,
+    fit_summary,
+    show,
+    status_summary,
+    supermodel_summary,
+)
+from menndl.cli.watch import watch
 from menndl.errors import MenndlError
+from menndl.plugins import import_named
 from menndl.runtime.launch import is_master
 from menndl.settings import Protocol
 
@@ -39,10 +47,6 @@ def _menndl(
     """Labelled images and a compute budget in, an ensemble of evolved CNNs out."""
 
 
-def _show(as_json: bool, fields: dict[str, Any], summary: str) -> None:
-    print(json.dumps(fields) if as_json else summary, flush=True)
-
-
 def _searching_command(function: Callable[..., Any], summarise: Callable[[Any, Path], str]) -> Callable[..., None]:
     def command(
         data: options.Data,
@@ -55,6 +59,10 @@ def _searching_command(function: Callable[..., Any], summarise: Callable[[Any, P
         augment: options.Augment = None,
         device: options.Device = "auto",
         config: options.Config = None,
+        size: options.Size = None,
+        skip_bad: options.SkipBad = False,
+        label_column: options.LabelColumn = None,
+        group_column: options.GroupColumn = None,
         disk: options.Disk = None,
         hang_after: options.HangAfter = options.HANG_AFTER,
         debug: options.Debug = False,
@@ -72,18 +80,22 @@ def _searching_command(function: Callable[..., Any], summarise: Callable[[Any, P
             augment=augment,
             device=device,
             config=config,
+            size=size,
+            skip_bad=skip_bad,
+            label_column=label_column,
+            group_column=group_column,
             disk=disk,
             hang_after=hang_after,
             debug=debug,
             quiet=quiet,
         )
-        _show(as_json, asdict(result), summarise(result, out))
+        show(as_json, asdict(result), summarise(result, out))
 
     return command
 
 
-app.command("fit", help="Search, choose an ensemble and write RUN/model.h5, all within the time.")(
-    _searching_command(commands.fit, lambda report, out: f"{ensemble_summary(report)}\nThe model is {out / 'model.h5'}")
+app.command("fit", help="Search, choose an ensemble and write RUN/model.h5 and RUN/report.html, all within the time.")(
+    _searching_command(commands.fit, fit_summary)
 )
 app.command("search", help="Evolve networks, and keep every one.")(
     _searching_command(commands.search, lambda status, out: status_summary(status))
@@ -91,10 +103,14 @@ app.command("search", help="Evolve networks, and keep every one.")(
 
 
 @app.command()
-def status(run: options.RunFolder, as_json: options.Json = False) -> None:
+def status(
+    run: options.RunFolder,
+    watching: Annotated[bool, typer.Option("--watch", help="Keep showing it until the run ends.")] = False,
+    as_json: options.Json = False,
+) -> None:
     """Show the progress of a live or finished run."""
-    result = commands.status(run)
-    _show(as_json, asdict(result), status_summary(result))
+    result = watch(lambda: commands.status(run), status_summary) if watching else commands.status(run)
+    show(as_json, asdict(result), status_summary(result))
 
 
 @app.command()
@@ -112,7 +128,7 @@ def retrain(
     ids = commands.retrain(
         runs, copies=copies, workers=workers, device=device, hang_after=hang_after, debug=debug, quiet=quiet
     )
-    _show(as_json, {"copies": ids}, f"Copies: {' '.join(ids)}")
+    show(as_json, {"copies": ids}, f"Copies: {' '.join(ids)}")
 
 
 @app.command()
@@ -126,7 +142,7 @@ def ensemble(
 ) -> None:
     """Choose and measure an ensemble, offline, from stored logits."""
     report = commands.ensemble(runs, method=method, k=k, combine=combine, out=out)
-    _show(as_json, asdict(report), ensemble_summary(report))
+    show(as_json, asdict(report), ensemble_summary(report))
 
 
 @app.command()
@@ -168,10 +184,11 @@ def supermodel(
         device=device,
         quiet=quiet,
     )
-    _show(as_json, asdict(report), f"{supermodel_summary(report)}\nThe model is {out}")
+    show(as_json, asdict(report), f"{supermodel_summary(report)}\nThe model is {out}")
 
 
-app.command()(job)
+for command in (model_commands.inspect, model_commands.predict, model_commands.export, model_commands.report, job):
+    app.command()(command)
 
 
 @app.command()
@@ -183,7 +200,7 @@ def doctor(
 ) -> None:
     """Check MPI, the devices and the run's folder, alone or under the launcher."""
     diagnosis = commands.doctor(run, workers=workers, device=device)
-    _show(as_json, asdict(diagnosis), diagnosis_summary(diagnosis))
+    show(as_json, asdict(diagnosis), diagnosis_summary(diagnosis))
     if diagnosis.problems:
         raise typer.Exit(_USER_ERROR_STATUS)
 
@@ -195,6 +212,7 @@ def main() -> None:
             if not is_master():
                 muted.enter_context(redirect_stdout(io.StringIO()))
                 muted.enter_context(redirect_stderr(io.StringIO()))
+            import_named()
             app(prog_name="menndl")
         except MenndlError as error:
             print(f"Error: {error}", file=sys.stderr, flush=True)

@@ -9,6 +9,7 @@ import typer
 from menndl.api import commands
 from menndl.batch.request import INDEX, Launcher
 from menndl.batch.script import SchedulerName
+from menndl.data.found import parse_size
 from menndl.durations import to_seconds
 from menndl.errors import look_up, require_positive, warn
 from menndl.settings import resolve_settings
@@ -68,7 +69,9 @@ def _check(given: dict[str, Any]) -> None:
             to_seconds(given[name], f"--{name.replace('_', '-')}")
     if given.get("disk") is not None:
         to_bytes(given["disk"])
-    if "data" in given:
+    if given.get("size") is not None:
+        parse_size(given["size"])
+    if "config" in given:
         config = given["config"] and Path(given["config"]).expanduser()
         resolve_settings(config, {name: given[name] for name in ("seed", "protocol", "augment")}, None)
         if str(given["data"]) != "digits" and not Path(given["data"]).expanduser().exists():

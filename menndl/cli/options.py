@@ -11,7 +11,7 @@ from menndl.runtime.slots import HANG_SECONDS
 
 Data = Annotated[
     Path,
-    Argument(metavar="DATA", help="A .npz file, class folders, IDX files, CIFAR-10's binary batches, or `digits`."),
+    Argument(metavar="DATA", help="Class folders, a table of files and labels, an array file, or `digits`."),
 ]
 RunFolder = Annotated[Path, Argument(metavar="RUN", help="A run's folder.")]
 RunFolders = Annotated[list[Path], Argument(metavar="RUN...", help="One or more runs on the same data.")]
@@ -26,6 +26,10 @@ Protocol = Annotated[settings.Protocol | None, Option(help="`fast` by default; `
 Augment = Annotated[settings.Augment | None, Option(help="`auto` by default: shifts and flips where they help.")]
 Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]
 Config = Annotated[Path | None, Option(metavar="FILE.toml", help="Settings, and the limits of the search space.")]
+Size = Annotated[str | None, Option(help="Resize images to 64, or to 48x64 (height by width). By default chosen.")]
+SkipBad = Annotated[bool, Option("--skip-bad", help="Leave out images that are missing, damaged or hold NaN.")]
+LabelColumn = Annotated[str | None, Option(help="A table's column of classes, if its heading does not say.")]
+GroupColumn = Annotated[str | None, Option(help="A table's column whose groups must not be split up, or `none`.")]
 Disk = Annotated[str | None, Option(help="Past this size, such as 50GB, the least fit networks lose their weights.")]
 HangAfter = Annotated[str, Option(help="A trainer that makes no progress for this long is ended.")]
 HANG_AFTER = readable(HANG_SECONDS)

@@ -1,13 +1,53 @@
 """Results as text for people."""
 
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
 from ensemble.evaluation import EnsembleReport
 from menndl.api.doctor import Diagnosis
+from menndl.api.inspecting import DataReport
 from menndl.api.status import RunStatus
 from menndl.api.supermodel_request import Measures, SupermodelReport
+from menndl.data.folders import printable
 from menndl.durations import readable
 from menndl.sizes import readable_size
 
-_MOST_RANKS_SHOWN = 32
+_MOST_RANKS_SHOWN, _MOST_LINES = 32, 100
+
+
+def show(as_json: bool, fields: dict[str, Any], summary: str) -> None:
+    # A batch job's locale may lack the letters of a class's name.
+    encoding = sys.stdout.encoding or "utf-8"
+    text = printable(summary).encode(encoding, "backslashreplace").decode(encoding)
+    print(json.dumps(fields) if as_json else text, flush=True)
+
+
+def data_summary(data: DataReport) -> str:
+    channels, height, width = data.shape
+    rows = {
+        "Images": f"{data.train:,} for training, {data.validation:,} for validation, {data.test:,} for testing",
+        "Shape": f"{height}×{width}, {channels} channel(s)",
+        "Pixels": f"{data.pixel_type}, from {data.range[0]:g} to {data.range[1]:g}",
+    }
+    sections = {
+        f"{len(data.classes):,} classes (training, validation, test)": [
+            f"{each.train:>8,}{each.validation:>8,}{each.test:>8,}  {each.name}" for each in data.classes
+        ],
+        "Left out": [f"{each.name} {each.why}" for each in data.left_out],
+        "In both the training and the test set": [f"{each.train} = {each.test}" for each in data.duplicates],
+        "Notes": data.notes,
+    }
+    lines = [_table(rows)]
+    for heading, items in sections.items():
+        more = [f"and {len(items) - _MOST_LINES:,} more, which --json lists"] if items[_MOST_LINES:] else []
+        lines += ["", heading, *(f"  {item}" for item in items[:_MOST_LINES] + more)] if items else []
+    return "\n".join(lines)
+
+
+def fit_summary(report: EnsembleReport, run: Path) -> str:
+    return f"{ensemble_summary(report)}\nThe model is {run / 'model.h5'}\nThe report is {run / 'report.html'}"
 
 
 def status_summary(status: RunStatus) -> str:

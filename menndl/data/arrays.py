@@ -1,13 +1,18 @@
 """Bring arrays of images and labels into one layout, or say why they cannot be."""
 
+import re
+import unicodedata
+from typing import Any
+
 import numpy as np
 
+from menndl.data.limits import MOST_CLASSES, require_within
 from menndl.errors import MenndlError
 from menndl.graph.operations import Shape
 
 
-def as_images(array: np.ndarray, name: str, shape: Shape | None = None) -> np.ndarray:
-    """(count, height, width, channels). If `shape` is known, as (channels, height, width), it settles the layout."""
+def channels_last(array: np.ndarray, name: str, shape: Shape | None = None, any_size: bool = False) -> np.ndarray:
+    """A view of (count, height, width, channels). A known `shape`, (channels, height, width), settles the layout."""
     if array.dtype.kind not in "buif":
         raise MenndlError(f"{name} holds {array.dtype} values, but pixels must be real numbers.")
     if array.ndim not in (3, 4) or 0 in array.shape[1:]:
@@ -17,16 +22,14 @@ def as_images(array: np.ndarray, name: str, shape: Shape | None = None) -> np.nd
         )
     layouts = [array[..., None]] if array.ndim == 3 else [array, np.moveaxis(array, 1, -1)]
     if shape:
-        layouts = [images for images in layouts if images.shape[1:] == (*shape[1:], shape[0])]
+        exact = [images for images in layouts if images.shape[1:] == (*shape[1:], shape[0])]
+        layouts = exact or [images for images in layouts if any_size and images.shape[3] == shape[0]]
         if not layouts:
             raise MenndlError(
                 f"{name} has shape {array.shape}, but the training images are {shape[1]}×{shape[2]} "
                 f"with {shape[0]} channel(s). Give a stack of images of that size."
             )
-    images = min(layouts, key=_implausibility)
-    if images.dtype.kind == "f":
-        _require_finite(images, name)
-    return np.ascontiguousarray(images, dtype=images.dtype.newbyteorder("="))
+    return min(layouts, key=_implausibility)
 
 
 def _implausibility(images: np.ndarray) -> tuple[bool, bool, int]:
@@ -35,19 +38,10 @@ def _implausibility(images: np.ndarray) -> tuple[bool, bool, int]:
     return channels > 4, height != width, channels
 
 
-def _require_finite(images: np.ndarray, name: str) -> None:
-    extremes = np.maximum(images.max(axis=(1, 2, 3)), -images.min(axis=(1, 2, 3)))
-    bad = np.flatnonzero(~(extremes <= np.finfo(np.float32).max))
-    if len(bad):
-        raise MenndlError(
-            f"{name} has NaN or infinite pixels in {len(bad)} image(s), first at index {bad[0]}. Fill or remove them."
-        )
-
-
 def as_labels(array: np.ndarray, name: str, images: int) -> np.ndarray:
     """One whole number or string for each image."""
-    if array.ndim == 2 and array.shape[1] == 1:
-        array = array[:, 0]
+    if array.ndim == 2 and 1 in array.shape and array.size == images:
+        array = array.ravel()
     elif array.ndim == 2 and np.isin(array, (0, 1)).all() and (array.sum(axis=1) == 1).all():
         array = array.argmax(axis=1)
     if array.shape != (images,):
@@ -57,3 +51,22 @@ def as_labels(array: np.ndarray, name: str, images: int) -> np.ndarray:
     if array.dtype.kind not in "buif" or not (np.isfinite(array).all() and (array == np.round(array)).all()):
         raise MenndlError(f"{name} must hold class labels: whole numbers or text, with none missing.")
     return array.astype(np.int64)
+
+
+def spelling(name: int | str) -> int | str:
+    """macOS and Windows store one accented letter in two ways."""
+    return unicodedata.normalize("NFC", name) if isinstance(name, str) else name
+
+
+def class_names(labels: np.ndarray) -> list[int | str]:
+    """Numbers within names count as numbers: `2` comes before `10`."""
+    names: list[Any] = list({spelling(name): name for name in np.unique(labels).tolist()}.values())
+    if len(names) < 2:
+        raise MenndlError(f"The training data has {len(names)} class(es). A classifier needs at least two.")
+    require_within(len(names), MOST_CLASSES, "classes", "Check that the labels are classes, and not ids.")
+    return sorted(names, key=_natural_order) if labels.dtype.kind == "U" else names
+
+
+def _natural_order(name: str) -> tuple[float, list[str | int]]:
+    number = float(name) if re.fullmatch(r"-?[0-9]+(\.[0-9]+)?", name) else np.inf
+    return number, [int(part) if index % 2 else part for index, part in enumerate(re.split("([0-9]{1,99})", name))]

@@ -5,13 +5,13 @@ from pathlib import Path
 
 import numpy as np
 
-from menndl.data.dataset import Found, Labelled
+from menndl.data.found import DataOptions, Found, Labelled
 from menndl.errors import MenndlError
 
 _RECORD = np.dtype([("label", "u1"), ("image", "u1", (3, 32, 32))])
 
 
-def read_cifar(folder: Path) -> Found | None:
+def read_cifar(folder: Path, options: DataOptions) -> Found | None:
     if (folder / "cifar-10-batches-bin").is_dir():
         folder /= "cifar-10-batches-bin"
     batches = sorted(folder.glob("data_batch_*.bin"))
@@ -26,7 +26,7 @@ def read_cifar(folder: Path) -> Found | None:
     if names_file.is_file():
         names = _read_names(names_file, classes=1 + max(int(part.labels.max()) for part in parts))
         parts = [replace(part, labels=names[part.labels]) for part in parts]
-    return Found(parts[0], parts[1] if parts[1:] else None)
+    return Found({"train": parts[0], "test": parts[1]} if parts[1:] else {"train": parts[0]})
 
 
 def _read_batches(paths: list[Path]) -> Labelled:

@@ -1,42 +1,36 @@
 """Labelled images in the one form that the rest of the package sees."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
 
 import numpy as np
 
 from menndl.graph.operations import Shape
 
 ClassName = int | str
-
-
-@dataclass(frozen=True)
-class Labelled:
-    """As a reader finds them: any layout, and the user's own labels."""
-
-    images: np.ndarray
-    labels: np.ndarray
-
-
-@dataclass(frozen=True)
-class Found:
-    train: Labelled
-    test: Labelled | None = None
-    notes: tuple[str, ...] = ()
+SplitName = Literal["train", "validation", "test"]
 
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """What a model needs to know of its data. `image_shape` is (channels, height, width)."""
+    """What a model needs to know of its data. `image_shape` is (channels, height, width).
+
+    `pixel_type` is what the images were stored as, and `white` its value for full brightness, where that is known.
+    """
 
     image_shape: Shape
     mean: tuple[float, ...]
     std: tuple[float, ...]
     class_names: tuple[ClassName, ...]
+    pixel_type: str | None = None
+    white: float | None = None
+    resized: bool = False
 
 
 @dataclass(frozen=True)
 class Description:
-    """Everything but the pixels. Labels index `class_names`.
+    """Everything but the pixels. Labels index `class_names`, and `groups` number the training images' groups.
 
     `fingerprint` ignores the order of the training images; `order` does not.
     """
@@ -47,6 +41,7 @@ class Description:
     validation_indices: np.ndarray
     fingerprint: str
     order: str
+    groups: np.ndarray | None = None
 
     @property
     def validation_labels(self) -> np.ndarray:
@@ -54,10 +49,22 @@ class Description:
 
 
 @dataclass(frozen=True)
+class LeftOut:
+    name: str
+    why: str
+
+
+@dataclass(frozen=True)
 class Dataset:
-    """Images are (count, height, width, channels), in their own dtype."""
+    """Images are (count, height, width, channels), in their own dtype, mapped from disk. `train` includes validation.
+
+    `duplicates` are pairs of positions, in the training and the test images.
+    """
 
     description: Description
     train_images: np.ndarray
     test_images: np.ndarray | None
     notes: tuple[str, ...] = ()
+    left_out: tuple[LeftOut, ...] = ()
+    names: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    duplicates: Sequence[tuple[int, int]] = ()

@@ -1,80 +1,77 @@
-"""One folder of image files for each class, with or without `train/` and `test/` above them."""
+"""One folder of image files for each class, with or without `train/`, `val/` and `test/` above them."""
 
+import os
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
 
-from menndl.data.dataset import Found, Labelled
+from menndl.data.dataset import LeftOut, SplitName
+from menndl.data.decoding import SUFFIXES
+from menndl.data.found import SPLITS, DataOptions, Found, Labelled, listing
 from menndl.errors import MenndlError
 
-_SUFFIXES = {".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
-_COLOUR_MODES = {"P", "PA", "RGBA", "RGBX", "CMYK", "YCbCr"}
 
-
-def read_folders(root: Path) -> Found | None:
+def read_folders(root: Path, options: DataOptions) -> Found | None:
     if not root.is_dir():
         return None
-    splits = {folder.name.lower(): folder for folder in _subfolders(root)}
-    if "train" not in splits or not _list_images(splits["train"]):
-        files = _list_images(root)
-        if nested := [folder.name for name, folder in splits.items() if name == "test" and _list_images(folder)]:
-            raise MenndlError(
-                f"{root} has {nested[0]}/ with classes inside, but no train/. Name the training folder so."
+    files = list(files_below(root))
+    images = [(path, path.parts[len(root.parts) :]) for path in files if is_image(path)]
+    # A folder is a split, and not a class of the same name, if it has folders of images inside.
+    splits = {
+        parts[0]: SPLITS[parts[0].lower()] for _, parts in images if len(parts) > 2 and parts[0].lower() in SPLITS
+    }
+    if splits and "train" not in splits.values():
+        raise MenndlError(
+            f"{root} has {next(iter(splits))}/ with classes inside, but no train/. Name the training folder so."
+        )
+    by_split: dict[SplitName, list[tuple[Path, str]]] = {}
+    unlabelled = []
+    for path, parts in images:
+        if len(parts) > 1 + bool(splits) and (not splits or parts[0] in splits):
+            by_split.setdefault(splits.get(parts[0], "train"), []).append((path, parts[bool(splits)]))
+        else:
+            unlabelled.append(
+                LeftOut(str(path), "is not in a class folder" + " of train/, val/ or test/" * bool(splits))
             )
-        return Found(_decode(files)) if files else None
-    train, test = _list_images(splits["train"]), _list_images(splits["test"]) if "test" in splits else []
-    unused = [folder.name for name, folder in splits.items() if name != "train" and not (name == "test" and test)]
-    notes = (f"Only class folders in train/ and test/ are read. Not used: {', '.join(unused)}.",) if unused else ()
-    both = _decode(train + test)
-    images, labels = (np.split(array, [len(train)]) for array in (both.images, both.labels))
-    return Found(Labelled(images[0], labels[0]), Labelled(images[1], labels[1]) if test else None, notes)
+    if not by_split:
+        return None
+    parts_found = {
+        split: Labelled([path for path, _ in each], np.array([printable(label) for _, label in each]))
+        for split, each in by_split.items()
+    }
+    others = [LeftOut(str(path), "is not an image of a known kind") for path in files if not is_image(path)]
+    notes = [f"Not used: {listing([each.name for each in unlabelled + others], 3)}."] if unlabelled or others else []
+    return Found(parts_found, notes, passed_over=unlabelled + others)
 
 
-def _hidden(name: str) -> bool:
-    return name.startswith(".") or name == "__MACOSX"
+def is_image(path: Path) -> bool:
+    return path.suffix.lower() in SUFFIXES
 
 
-def _subfolders(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.iterdir() if path.is_dir() and not _hidden(path.name))
+def printable(name: str) -> str:
+    """A file's name need not be valid text."""
+    return os.fsencode(name).decode(errors="backslashreplace")
 
 
-def _list_images(root: Path) -> list[tuple[Path, str]]:
-    return [
-        (path, folder.name)
-        for folder in _subfolders(root)
-        for path in sorted(folder.rglob("*"), key=str)
-        if path.suffix.lower() in _SUFFIXES and not any(map(_hidden, path.parts[len(folder.parts) :]))
-    ]
+def files_below(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
+    """In the order of their paths, through links, without what operating systems, editors and runs leave about."""
+    if (real := folder.resolve()) in above or ((folder / "settings.json").is_file() and (folder / "data.h5").is_file()):
+        return
+    entries = [entry for entry in os.scandir(folder) if not _is_litter(entry.name)]
+    # Class and split folders sort by their names, and what lies in them by its whole path.
+    for entry in sorted(
+        entries, key=lambda entry: entry.name + "/" * (entry.is_dir() and _is_inside_class(folder, above))
+    ):
+        if entry.is_dir():
+            yield from files_below(folder / entry.name, (*above, real))
+        else:
+            yield folder / entry.name
 
 
-def _decode(files: list[tuple[Path, str]]) -> Labelled:
-    first_path = files[0][0]
-    first = _pixels(first_path)
-    images = np.empty((len(files), *first.shape), first.dtype)
-    for position, (path, _) in enumerate(files):
-        pixels = _pixels(path)
-        if pixels.shape[:2] != first.shape[:2] or pixels.dtype != first.dtype:
-            raise MenndlError(
-                f"{path} is {_format(pixels)}, but {first_path} is {_format(first)}. "
-                "Convert all images to one size and bit depth."
-            )
-        if pixels.shape[2] > images.shape[3]:
-            images = images.repeat(pixels.shape[2], axis=3)
-        images[position] = pixels
-    return Labelled(images, np.array([label for _, label in files]))
+def _is_inside_class(folder: Path, above: tuple[Path, ...]) -> bool:
+    return len(above) > 1 or (len(above) == 1 and folder.name.lower() not in SPLITS)
 
 
-def _pixels(path: Path) -> np.ndarray:
-    """(height, width, 1 or 3)."""
-    try:
-        with Image.open(path) as opened:
-            image = ImageOps.exif_transpose(opened)
-            mode = "RGB" if image.mode in _COLOUR_MODES else "L" if image.mode in ("1", "LA") else None
-            return np.atleast_3d(np.asarray(image.convert(mode) if mode else image))
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise MenndlError(f"Cannot decode {path}: {error}. Replace or remove it.") from None
-
-
-def _format(pixels: np.ndarray) -> str:
-    return f"{pixels.shape[1]}×{pixels.shape[0]} {pixels.dtype}"
+def _is_litter(name: str) -> bool:
+    return name.startswith((".", "~$")) or name.lower() in ("__macosx", "thumbs.db", "desktop.ini", "@eadir")

@@ -9,14 +9,14 @@ from pathlib import Path
 
 import numpy as np
 
-from menndl.data.dataset import Found, Labelled
+from menndl.data.found import DataOptions, Found, Labelled
 from menndl.errors import MenndlError
 
 _NAME = re.compile(r"(?:[^.].*-)?(train|t10k|test)-(images|labels)[-.]idx\d-ubyte(?:\.gz)?", re.IGNORECASE)
 _DTYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 
 
-def read_idx(folder: Path) -> Found | None:
+def read_idx(folder: Path, options: DataOptions) -> Found | None:
     if not folder.is_dir():
         return None
     files: dict[tuple[str, str], Path] = {}
@@ -35,7 +35,8 @@ def read_idx(folder: Path) -> Found | None:
                 raise MenndlError(f"{folder} holds IDX files, but none with the {split} {part}. Add that file.")
         return Labelled(_read_array(files[split, "images"]), _read_array(files[split, "labels"]))
 
-    return Found(read("train"), read("test") if any(split == "test" for split, _ in files) else None)
+    has_test = any(split == "test" for split, _ in files)
+    return Found({"train": read("train"), "test": read("test")} if has_test else {"train": read("train")})
 
 
 def _read_array(path: Path) -> np.ndarray:

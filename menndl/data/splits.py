@@ -9,10 +9,13 @@ VALIDATION_SHARE = 0.1
 _MOST_SHARED = 5000
 
 
-def shared_split(labels: np.ndarray, hashes: np.ndarray) -> np.ndarray:
+def shared_split(labels: np.ndarray, hashes: np.ndarray, groups: np.ndarray | None = None) -> np.ndarray:
     """A share of each class, chosen and ordered by the images' hashes, so that listing order plays no part."""
     share = min(VALIDATION_SHARE, _MOST_SHARED / len(labels))
     order = np.lexsort((hashes, labels))
+    if groups is not None:
+        held_out = _whole_groups(labels, groups, np.argsort(hashes, kind="stable"), share)
+        return order[held_out[order]]
     classes = np.split(order, np.flatnonzero(np.diff(labels[order])) + 1)
     chosen = np.concatenate(
         [members[: min(max(1, round(share * len(members))), len(members) - 1)] for members in classes]
@@ -22,6 +25,35 @@ def shared_split(labels: np.ndarray, hashes: np.ndarray) -> np.ndarray:
     return chosen
 
 
-def random_split(images: int, seed: int) -> np.ndarray:
-    count = max(1, round(VALIDATION_SHARE * images))
-    return np.sort(np.random.default_rng(seed).permutation(images)[:count])
+def random_split(labels: np.ndarray, seed: int, groups: np.ndarray | None = None) -> np.ndarray:
+    order = np.random.default_rng(seed).permutation(len(labels))
+    if groups is not None:
+        return np.flatnonzero(_whole_groups(labels, groups, order, VALIDATION_SHARE))
+    return np.sort(order[: max(1, round(VALIDATION_SHARE * len(labels)))])
+
+
+def _whole_groups(labels: np.ndarray, groups: np.ndarray, order: np.ndarray, share: float) -> np.ndarray:
+    """A mask. Groups come up as their first images do in `order`, and no class loses its last training image.
+
+    A group is taken if it brings the classes nearer to their shares, or else if it has a class that is still missing.
+    """
+    members = np.split(np.argsort(groups, kind="stable"), np.cumsum(np.bincount(groups))[:-1])
+    turns = groups[order][np.sort(np.unique(groups[order], return_index=True)[1])]
+    totals = np.bincount(labels)
+    held, mask = np.zeros_like(totals), np.zeros(len(labels), bool)
+    for filling_gaps, queue in ((False, turns), (True, sorted(turns, key=lambda group: len(members[group])))):
+        for group in queue:
+            classes, counts = np.unique(labels[members[group]], return_counts=True)
+            lacking = share * totals[classes] - held[classes]
+            wanted = (
+                (held[classes] == 0).any() if filling_gaps else np.abs(lacking - counts).sum() < np.abs(lacking).sum()
+            )
+            if wanted and (held[classes] + counts < totals[classes]).all():
+                held[classes] += counts
+                mask[members[group]] = True
+    if not mask.any():
+        raise MenndlError(
+            "No group can be held out for validation without taking a whole class from training. "
+            "Add groups, or give `--group-column none`."
+        )
+    return mask

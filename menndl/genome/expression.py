@@ -43,12 +43,14 @@ def _without_cancelled_biases(graph: Graph) -> Graph:
     return Graph(graph.input_shape, tuple(nodes))
 
 
+def label_of(gene: Gene) -> str:
+    layer = LAYER_TYPES.get(gene.kind)
+    return layer.label.format(**gene.settings).removesuffix("/1") if layer else gene.kind
+
+
 def describe(genome: Genome) -> str:
     """One line that shows every setting and no gene id, so equal lines mean equal trainings."""
-    features, head = (
-        [LAYER_TYPES[gene.kind].label.format(**gene.settings).removesuffix("/1") for gene in section]
-        for section in (genome.features, genome.head)
-    )
+    features, head = map(label_of, genome.features), map(label_of, genome.head)
     training = genome.training
     return (
         f"{' '.join([*features, READOUTS[genome.readout], *head])} | {training.optimiser}"

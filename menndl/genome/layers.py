@@ -64,5 +64,6 @@ LAYER_TYPES: dict[str, LayerType] = {
     "dense": LayerType(("units",), "dense{units}", _dense, in_features=False, stacks=True),
     "residual": LayerType(("span",), "skip{span}", _residual, in_head=False),
 }
+CUSTOM_LAYERS: set[str] = set()
 
 READOUTS = {"max": "global_max", "mean": "global_mean", "flatten": "flatten"}

@@ -7,7 +7,7 @@ from itertools import count
 from random import Random
 
 from menndl.genome.genes import Gene, Genome, Setting, Training
-from menndl.genome.layers import LAYER_TYPES
+from menndl.genome.layers import CUSTOM_LAYERS, LAYER_TYPES
 from menndl.genome.repair import repair
 from menndl.genome.space import Problem, SearchSpace
 
@@ -37,6 +37,7 @@ def random_genome(problem: Problem, rng: Random) -> Genome:
         features.append(random_gene("conv", next(ids), space, rng, stride=1 + strided))
         features += (random_gene("pool", next(ids), space, rng) for _ in range(pools - strided))
         features += maybe(norm=0.8, activation=0.95, dropout=0.1)
+        features += maybe(**{kind: 0.3 for kind in space.layers if kind in CUSTOM_LAYERS})
     head = list(maybe(dropout=0.2))
     for _ in range(rng.randint(0, min(space.max_dense, 2))):
         head += maybe(dense=1, norm=0.3, activation=0.95, dropout=0.3)

@@ -15,8 +15,7 @@ Value = TypeVar("Value")
 Choices = Annotated[tuple[Value, ...], Field(min_length=1), AfterValidator(lambda values: tuple(sorted(set(values))))]
 Share = Annotated[float, Field(ge=0, lt=1)]
 Factor = Annotated[float, Field(ge=0, allow_inf_nan=False)]
-OptionalLayer = Literal["whiten", "pool", "norm", "activation", "dropout", "dense", "residual"]
-Layers = Annotated[tuple[OptionalLayer | Literal["conv"], ...], AfterValidator(lambda kinds: tuple(sorted(set(kinds))))]
+Layers = Annotated[tuple[str, ...], AfterValidator(lambda kinds: tuple(sorted(set(kinds))))]
 
 
 class SearchSpace(BaseModel):

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 
-from menndl.errors import look_up
+from menndl.errors import PLUGIN_HINT, look_up
 from menndl.graph.operations import OPERATIONS, Footprint, Shape
 
 INPUT = "input"
@@ -25,7 +25,7 @@ class Node:
 
 @lru_cache(2**16)
 def _footprint(operation: str, input_shape: Shape, /, **arguments: Argument) -> Footprint:
-    return look_up(OPERATIONS, operation, "operation")(input_shape, **arguments)
+    return look_up(OPERATIONS, operation, "operation", PLUGIN_HINT)(input_shape, **arguments)
 
 
 @dataclass(frozen=True)

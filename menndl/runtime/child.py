@@ -14,6 +14,7 @@ import time
 from contextlib import suppress
 from multiprocessing.connection import Connection
 
+from menndl.plugins import import_named
 from menndl.runtime.slots import Slot
 
 _PR_SET_PDEATHSIG = 1
@@ -53,6 +54,7 @@ def main() -> None:
     gc.disable()
     from menndl.runtime.executor import Executor
 
+    import_named()
     connection = Connection(int(descriptor))
     executor = Executor(Slot(device, int(threads)), pausing.is_set, _Pulse(connection))
     gc.freeze()

@@ -7,6 +7,7 @@ import sys
 from contextlib import suppress
 from multiprocessing.connection import Pipe
 
+from menndl.plugins import for_workers
 from menndl.runtime.slots import Slot
 from menndl.stopping import STOP_SIGNALS
 from menndl.trial import Failure
@@ -27,7 +28,10 @@ class WorkerProcess:
         os.set_blocking(crash_report, False)
         self._crash_report = os.fdopen(crash_report, "rb", buffering=0)
         descriptors = theirs.fileno(), their_crash_report
-        own = {"OMP_NUM_THREADS": str(slot.threads), "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+        own = {
+            "OMP_NUM_THREADS": str(slot.threads),
+            "PYTHONPATH": os.pathsep.join(each or os.curdir for each in sys.path),
+        }
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         try:
             self._process = subprocess.Popen(
@@ -42,7 +46,7 @@ class WorkerProcess:
                 stdin=subprocess.PIPE,
                 stdout=_STDERR,
                 pass_fds=descriptors,
-                env=KEEP_FREED_MEMORY | dict(os.environ) | own,
+                env=KEEP_FREED_MEMORY | dict(os.environ) | own | for_workers(),
             )
         finally:
             theirs.close()

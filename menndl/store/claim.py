@@ -59,6 +59,7 @@ class Claim:
                 return
             self._note.unlink(missing_ok=True)
             time.sleep(random.SystemRandom().uniform(0, _LONGEST_BACK_OFF))
+        assert rival
         raise MenndlError(
             f"{self._run.folder} is in use by process {rival.pid} on {rival.host}. Wait for it, or use another --out."
         )

@@ -1,13 +1,29 @@
 """`data.h5`, and the decoded images that workers map into memory."""
 
+from collections.abc import Sequence
+from dataclasses import replace
+
 import h5py
 import numpy as np
 
 from menndl.data.dataset import Dataset, Description, Preprocessing
+from menndl.data.folders import printable
+from menndl.data.found import DataOptions
 from menndl.errors import MenndlError
 from menndl.store.codec import from_json, to_json
 from menndl.store.files import reading_hdf5, replacing, writing_hdf5
 from menndl.store.run import Run
+
+
+def options_for(run: Run, options: DataOptions) -> DataOptions:
+    """Data is read again as the run first read it, whatever this release would choose."""
+    options = replace(options, scratch=run.folder)
+    if not run.data.exists():
+        return options
+    with reading_hdf5(run.data, "data file") as file:
+        _, height, width = from_json(Preprocessing, file.attrs["preprocessing"]).image_shape
+        given_validation = bool(file.attrs.get("given_validation", False))
+    return replace(options, size=options.size or (height, width), given_validation=given_validation)
 
 
 def store_dataset(run: Run, dataset: Dataset) -> None:
@@ -16,7 +32,7 @@ def store_dataset(run: Run, dataset: Dataset) -> None:
     if run.data.exists():
         _require_same(read_description(run), description, run)
     else:
-        _write_description(run, description)
+        _write_description(run, dataset)
     for split, images in (("train", dataset.train_images), ("test", dataset.test_images)):
         if images is not None and not run.cache(split).exists():
             with replacing(run.cache(split)) as path, path.open("wb") as file:
@@ -27,17 +43,21 @@ def store_dataset(run: Run, dataset: Dataset) -> None:
 
 def _require_same(stored: Description, given: Description, run: Run) -> None:
     if stored.fingerprint != given.fingerprint:
-        raise MenndlError(f"{run.folder} is a run on different data. Give the same data, or use another --out.")
+        raise MenndlError(
+            f"{run.folder} is a run on different data. Give the same data and flags for it, or use another --out."
+        )
     if stored.order != given.order:
         raise MenndlError(f"{run.folder} is a run on these images in another order. Keep it, or use another --out.")
 
 
-def _write_description(run: Run, description: Description) -> None:
+def _write_description(run: Run, dataset: Dataset) -> None:
+    description = dataset.description
     with writing_hdf5(run.data) as file:
         file.attrs.update(
             preprocessing=to_json(description.preprocessing),
             fingerprint=description.fingerprint,
             order=description.order,
+            given_validation=True,
         )
         names = [str(name) for name in description.preprocessing.class_names]
         file.create_dataset("class_names", data=names, dtype=h5py.string_dtype())
@@ -45,6 +65,11 @@ def _write_description(run: Run, description: Description) -> None:
         file["labels/train"] = description.train_labels
         if description.test_labels is not None:
             file["labels/test"] = description.test_labels
+        if description.groups is not None:
+            file["groups"] = description.groups
+        for split, files in dataset.names.items():
+            if files:
+                file.create_dataset(f"files/{split}", data=list(map(printable, files)), dtype=h5py.string_dtype())
 
 
 def read_description(run: Run) -> Description:
@@ -56,7 +81,14 @@ def read_description(run: Run) -> Description:
             file["validation_indices"][:],
             file.attrs["fingerprint"],
             file.attrs["order"],
+            file["groups"][:] if "groups" in file else None,
         )
+
+
+def read_names(run: Run, split: str, positions: Sequence[int]) -> list[str]:
+    with reading_hdf5(run.data, "data file") as file:
+        files = file.get(f"files/{split}")
+        return [f"{split} image {each}" if files is None else files.asstr()[each] for each in positions]
 
 
 def map_images(run: Run, split: str) -> np.ndarray:

@@ -1,6 +1,5 @@
 """Write files atomically, and open HDF5 files of a known format version."""
 
-import errno
 import io
 import os
 import secrets
@@ -11,25 +10,12 @@ from pathlib import Path
 import h5py
 import numpy as np
 
-from menndl.errors import DamagedFileError, DiskFullError, MenndlError
+from menndl.errors import DamagedFileError, MenndlError, needing_room
 
 # A file carries the lowest version that can hold it, so that earlier releases read all that they can.
 FORMAT_VERSION = 1
 SUPERMODEL_VERSION = WEIGHTLESS_VERSION = LATEST_VERSION = 2
 Arrays = Mapping[str, np.ndarray]
-
-
-@contextmanager
-def needing_room(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            raise
-        raise DiskFullError(
-            f"There is no room to write {path}: {error.strerror}. Nothing stored is harmed. "
-            "Free some space and repeat the command; a search can also be given --disk."
-        ) from None
 
 
 @contextmanager

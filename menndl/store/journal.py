@@ -9,7 +9,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, TypeAdapter, ValidationError
 
-from menndl.store.files import needing_room
+from menndl.errors import needing_room
 from menndl.trial import Candidate, Role, Trial
 
 HEARTBEAT_SECONDS = 10.0

@@ -76,16 +76,27 @@ def write_supermodel(path: Path, stored: StoredModel, description: str) -> None:
 
 def member_ids(path: Path) -> list[str]:
     with reading_hdf5(path, "model file") as file:
-        return [member.attrs["id"] for member in file["members"].values()]
+        return [group.attrs["id"] for group in _members(file)]
+
+
+def read_mixture(path: Path) -> Mixture:
+    with reading_hdf5(path, "model file") as file:
+        return _mixture(file)
+
+
+def _members(file: h5py.File) -> list[h5py.Group]:
+    return [file[f"members/{position}"] for position in range(len(file["members"]))] if "members" in file else [file]
+
+
+def _mixture(file: h5py.File) -> Mixture:
+    if "members" not in file:
+        return Mixture()
+    return Mixture(tuple(file.attrs["weights"].tolist()), file.attrs["combine"], float(file.attrs["temperature"]))
 
 
 def read_model(path: Path) -> StoredModel:
     with reading_hdf5(path, "model file") as file:
-        groups, mixture = [file], Mixture()
-        if "members" in file:
-            weights = tuple(file.attrs["weights"].tolist())
-            groups = [file[f"members/{position}"] for position in range(len(weights))]
-            mixture = Mixture(weights, file.attrs["combine"], float(file.attrs["temperature"]))
+        groups, mixture = _members(file), _mixture(file)
         members = tuple(
             Member(group.attrs["id"], from_json(Graph, group.attrs["graph"]), weights_in(group)) for group in groups
         )

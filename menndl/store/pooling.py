@@ -22,6 +22,10 @@ def load_pool(runs: Sequence[Run]) -> Pool:
     for run, description, each in zip(runs, descriptions, settings, strict=True):
         if description.fingerprint != descriptions[0].fingerprint:
             raise MenndlError(f"{runs[0].folder} and {run.folder} are runs on different data, and cannot be pooled.")
+        if description.preprocessing.class_names != descriptions[0].preprocessing.class_names:
+            raise MenndlError(
+                f"{runs[0].folder} and {run.folder} number their classes differently, and cannot be pooled."
+            )
         if each.metric != settings[0].metric:
             raise MenndlError(
                 f"{runs[0].folder} ranks by {settings[0].metric} and {run.folder} by {each.metric}, "

@@ -30,6 +30,10 @@ class Run:
         return self.folder / "model.h5"
 
     @property
+    def report(self) -> Path:
+        return self.folder / "report.html"
+
+    @property
     def journal(self) -> Path:
         return self.folder / "journal.jsonl"
 

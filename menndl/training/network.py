@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from menndl.graph.graph import INPUT, Graph
 from menndl.store.files import Arrays
+from menndl.store.model_file import StoredModel
 from menndl.training.modules import MODULES, Whiten
 
 
@@ -52,6 +53,13 @@ class Network(nn.Module):
 
     def load_weights(self, weights: Arrays) -> None:
         self.load_state_dict({name: torch.tensor(array) for name, array in weights.items()})
+
+
+def stored_networks(model: StoredModel) -> list[Network]:
+    networks = [Network(member.graph).eval() for member in model.members]
+    for network, member in zip(networks, model.members, strict=True):
+        network.load_weights(member.weights)
+    return networks
 
 
 def to_arrays(tensors: dict[str, Tensor]) -> dict[str, np.ndarray]:

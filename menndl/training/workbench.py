@@ -12,7 +12,7 @@ import torch
 
 from ensemble.metrics import FITNESS_METRICS, accuracy
 from menndl.data.splits import random_split
-from menndl.errors import MenndlError, warn
+from menndl.errors import PLUGIN_HINT, MenndlError, look_up, warn
 from menndl.genome.expression import to_graph
 from menndl.genome.genes import Genome
 from menndl.store.checkpoint_file import Position, read_checkpoint, write_checkpoint
@@ -38,6 +38,7 @@ class Workbench:
         description = read_description(run)
         self._preprocessing = description.preprocessing
         self._labels, self._shared_validation = description.train_labels, description.validation_indices
+        self._groups = description.groups
         splits = ("train",) if description.test_labels is None else ("train", "test")
         self._sources = {
             split: ImageSource(map_images(run, split), self._preprocessing, device, on_batch) for split in splits
@@ -45,8 +46,15 @@ class Workbench:
 
     def data(self, seed: int) -> TrainingData:
         count = len(self._labels)
-        validation = self._shared_validation if self._settings.shares_validation else random_split(count, seed)
-        train, fitness = np.delete(np.arange(count), validation), FITNESS_METRICS[self._settings.metric]
+        validation = (
+            self._shared_validation
+            if self._settings.shares_validation
+            else random_split(self._labels, seed, self._groups)
+        )
+        train, fitness = (
+            np.delete(np.arange(count), validation),
+            look_up(FITNESS_METRICS, self._settings.metric, "metric", PLUGIN_HINT),
+        )
         return TrainingData(self._sources["train"], self._labels, train, validation, fitness)
 
     def fresh_network(self, genome: Genome, seed: int, data: TrainingData, as_identity: bool = True) -> Network:

@@ -1,0 +1,69 @@
+"""The typed functions that look at data, or use what a run has made. Each imports its heavy libraries when called."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from menndl.api.arguments import PathName, as_path, as_runs, data_options
+from menndl.api.inspecting import DataReport, inspect_data
+from menndl.data.found import ImageSize
+from menndl.errors import user_errors
+from menndl.model import Model, load_model, model_path
+from menndl.store.model_file import read_model
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+@user_errors()
+def inspect(
+    data: PathName, *, size: ImageSize | None = None, label_column: str | None = None, group_column: str | None = None
+) -> DataReport:
+    """How `fit` would understand the data. Bad images are listed, and raise no error."""
+    return inspect_data(as_path(data), data_options(size, True, label_column, group_column))
+
+
+@user_errors()
+def predict(
+    model: PathName | Model,
+    images: PathName | ArrayLike,
+    *,
+    out: PathName | None = None,
+    skip_bad: bool = False,
+    device: str = "auto",
+) -> "pd.DataFrame":
+    """A row of `input`, `label`, `confidence` and `disagreement` for each image of a file, a folder or an array."""
+    from menndl.api.predicting import predictions
+
+    loaded = model if isinstance(model, Model) else load_model(model, device=device)
+    given = as_path(images) if isinstance(images, str | os.PathLike) else np.asarray(images)
+    return predictions(loaded, given, None if out is None else as_path(out), skip_bad)
+
+
+@user_errors()
+def export(model: PathName, out: PathName) -> Path:
+    """Write `out`, a .onnx or .pt2 file that takes raw pixels and gives probabilities."""
+    from menndl.exporting import export_model
+
+    export_model(read_model(model_path(model)), as_path(out))
+    return as_path(out)
+
+
+@user_errors()
+def report(runs: PathName | Sequence[PathName], *, out: PathName | None = None) -> Path:
+    """Write the HTML page, by default as `report.html` in the run, or here if there are several."""
+    from menndl.api.reporting import write_report
+
+    return write_report(as_runs(runs), None if out is None else as_path(out))
+
+
+@user_errors()
+def networks(runs: PathName | Sequence[PathName]) -> "pd.DataFrame":
+    """A row for each trained network."""
+    from menndl.api.networks import networks_frame
+
+    return networks_frame(as_runs(runs))

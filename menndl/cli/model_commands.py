@@ -1,0 +1,61 @@
+"""The commands that look at data, or use what a run has made."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from menndl.api import offline
+from menndl.cli import options
+from menndl.cli.summaries import data_summary, show
+
+ModelFile = Annotated[Path, typer.Argument(metavar="MODEL", help="A model, one network's file, or a run's folder.")]
+
+
+def inspect(
+    data: options.Data,
+    size: options.Size = None,
+    label_column: options.LabelColumn = None,
+    group_column: options.GroupColumn = None,
+    as_json: options.Json = False,
+) -> None:
+    """Show how some data is understood, and what is left out."""
+    found = offline.inspect(data, size=size, label_column=label_column, group_column=group_column)
+    show(as_json, asdict(found), data_summary(found))
+
+
+def predict(
+    model: ModelFile,
+    images: Annotated[Path, typer.Argument(metavar="INPUT", help="An image file, a folder of them, or an array file.")],
+    out: Annotated[Path | None, typer.Option(metavar="FILE.csv", help="By default the table is printed.")] = None,
+    skip_bad: options.SkipBad = False,
+    device: options.Device = "auto",
+    as_json: options.Json = False,
+) -> None:
+    """Label images, with a confidence and the members' disagreement."""
+    from menndl.api.predicting import as_csv
+
+    frame = offline.predict(model, images, out=out, skip_bad=skip_bad, device=device)
+    summary = f"{len(frame):,} prediction(s) are in {out}" if out else as_csv(frame).rstrip()
+    show(as_json, {"predictions": frame.to_dict("records") if as_json else None}, summary)
+
+
+def export(
+    model: ModelFile,
+    out: Annotated[Path, typer.Option(metavar="FILE.onnx|FILE.pt2", help="The ending chooses the format.")],
+    as_json: options.Json = False,
+) -> None:
+    """Write a model that runs without menndl."""
+    file = offline.export(model, out)
+    show(as_json, {"file": str(file)}, f"The exported model is {file}")
+
+
+def report(
+    runs: options.RunFolders,
+    out: Annotated[Path | None, typer.Option(metavar="FILE.html", help="By default RUN/report.html.")] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Write one HTML page that opens offline."""
+    file = offline.report(runs, out=out)
+    show(as_json, {"file": str(file)}, f"The report is {file}")
