@@ -6,10 +6,11 @@ The names in `__all__` are the public interface. Everything in the submodules ma
 from typing import TYPE_CHECKING, Any
 
 from ensemble.evaluation import EnsembleReport
+from ensemble.study import Study
 from menndl.api.commands import doctor, ensemble, fit, job, retrain, search, status, supermodel
 from menndl.api.doctor import Diagnosis
 from menndl.api.inspecting import DataReport
-from menndl.api.offline import export, inspect, networks, predict, report
+from menndl.api.offline import export, inspect, networks, predict, report, study
 from menndl.api.status import RunStatus
 from menndl.api.supermodel_request import SupermodelReport
 from menndl.errors import MenndlError
@@ -27,6 +28,7 @@ __all__ = [
     "MenndlError",
     "Model",
     "RunStatus",
+    "Study",
     "SupermodelReport",
     "doctor",
     "ensemble",
@@ -43,6 +45,7 @@ __all__ = [
     "retrain",
     "search",
     "status",
+    "study",
     "supermodel",
 ]
 

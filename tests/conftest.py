@@ -1,3 +1,4 @@
+import os
 import shutil
 
 import numpy as np
@@ -13,6 +14,13 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 QUICK = "epochs = 2\n[space]\nmax_macs = 400_000\n"
+
+
+def pytest_configure():
+    """Parallel test processes get cores of their own: torch's threads spin, and crawl on a core that they share."""
+    if (worker := os.environ.get("PYTEST_XDIST_WORKER")) and hasattr(os, "sched_setaffinity"):
+        cores, count = sorted(os.sched_getaffinity(0)), int(os.environ["PYTEST_XDIST_WORKER_COUNT"])
+        os.sched_setaffinity(0, cores[int(worker.removeprefix("gw")) :: count] or cores)
 
 
 @pytest.fixture(scope="session")

@@ -4,4 +4,4 @@ set -e
 cd "$(dirname "$0")/.."
 extras=mpich,test
 . jobs/setup.sh
-exec pytest "$@"
+exec pytest --numprocesses logical --maxprocesses 4 --dist worksteal "$@"

@@ -8,7 +8,18 @@ from pathlib import Path
 
 import psutil
 import pytest
-from helpers import MENNDL, command, have_ended, mpiexec, network_files, started, stored, training_workers, wait_until
+from helpers import (
+    MENNDL,
+    command,
+    have_ended,
+    mpiexec,
+    network_files,
+    started,
+    stored,
+    training_workers,
+    wait_until,
+    workers_of,
+)
 
 import menndl
 from menndl.store.history import load_history
@@ -73,7 +84,7 @@ def second_rank(workers):
 
 def test_a_dead_rank_ends_the_job(endless, tmp_path):
     with started(*endless, "--workers", 1, "--quiet", launcher=mpiexec(2)) as job:
-        workers = training_workers(job, 2)
+        workers = wait_until(lambda: len(found := workers_of(job)) == 2 and found)
         everyone = job.children(recursive=True)
         second_rank(workers).kill()
         assert job.wait(30) != 0

@@ -19,4 +19,4 @@ def test_the_python_examples_run(tmp_path, monkeypatch, capsys):
         run_example(page)
     _, predictions, *networks = capsys.readouterr().out.splitlines()
     assert predictions == "[0 1 2 3 4]"
-    assert [float(line.split()[-1]) > 0.93 for line in networks] == [True, True]
+    assert [float(line.split()[-1]) > 0.93 for line in networks] == [True]

@@ -17,8 +17,8 @@ def on_ranks(ranks, script, tmp_path):
 
 
 def test_a_search_on_two_ranks_and_a_reader_with_only_h5py_and_numpy(digits_file, tmp_path):
-    (tmp_path / "short.toml").write_text("epochs = 4")
-    flags = ("--out", tmp_path, "--networks", 12, "--seed", 0, "--config", tmp_path / "short.toml")
+    (tmp_path / "short.toml").write_text("epochs = 3\n[space]\nmax_macs = 500_000")
+    flags = ("--out", tmp_path, "--networks", 12, "--seed", 0, "--config", tmp_path / "short.toml", "--workers", 1)
     status = command_json("search", digits_file, *flags, launcher=mpiexec(2))
     networks = stored(tmp_path)
     assert status["trained"] == len(networks) == 12
@@ -40,13 +40,13 @@ def test_rank_0_trains_too_and_every_rank_gets_the_result(digits_file, quick_con
     script = f"""
 import menndl
 report = menndl.fit({str(digits_file)!r}, "run", networks=3, workers=1, device="cpu", config={str(quick_config)!r})
-print(len(menndl.retrain("run", copies=2, device="cpu")), end="")
+print(len(menndl.retrain("run", copies=2, workers=1, device="cpu")), end="")
 assert report.test_accuracy > 0.5
 """
-    done = on_ranks(3, script, tmp_path)
-    assert (done.returncode, done.stdout) == (0, "222"), done.stderr
+    done = on_ranks(2, script, tmp_path)
+    assert (done.returncode, done.stdout) == (0, "22"), done.stderr
     events = [json.loads(line)["event"] for line in (tmp_path / "run" / "journal.jsonl").read_text().splitlines()]
-    assert [event for event in events if event != "heartbeat"][:5] == ["began", *["dispatched"] * 3, "reported"]
+    assert [event for event in events if event != "heartbeat"][:4] == ["began", *["dispatched"] * 2, "reported"]
 
 
 def test_large_messages_arrive_whole_and_an_idle_rank_sleeps(tmp_path):

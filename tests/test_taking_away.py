@@ -4,13 +4,14 @@ import csv
 import json
 import os
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import onnxruntime
 import pytest
 import tifffile
 import torch
-from helpers import command, command_json, started, wait_until
+from helpers import command, command_json, wait_until
 from PIL import Image
 
 import menndl
@@ -173,9 +174,9 @@ def test_reports_of_many_classes_of_no_test_set_and_of_several_runs(run, fitted,
         menndl.report(run, out=tmp_path / "mine.html")
 
 
-def test_watching_ends_with_the_run(digits_file, quick_config, tmp_path):
-    line = ["search", digits_file, "--out", tmp_path, "--config", quick_config, "--networks", 8, "--workers", 1]
-    with started(*line, "--quiet"):
+def test_watching_ends_with_the_run(digits_file, quick, tmp_path):
+    with ThreadPoolExecutor() as background:
+        background.submit(menndl.search, digits_file, tmp_path, networks=8, **quick)
         wait_until((tmp_path / "journal.jsonl").exists)
         done = command("status", tmp_path, "--watch", "--json")
     assert "running" in done.stderr

@@ -8,10 +8,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import ArrayLike
 
+from ensemble.draws import REPEATS
+from ensemble.study import Study
 from menndl.api.arguments import PathName, as_path, as_runs, data_options
 from menndl.api.inspecting import DataReport, inspect_data
 from menndl.data.found import ImageSize
-from menndl.errors import user_errors
+from menndl.errors import require_positive, user_errors
 from menndl.model import Model, load_model, model_path
 from menndl.store.model_file import read_model
 
@@ -67,3 +69,14 @@ def networks(runs: PathName | Sequence[PathName]) -> "pd.DataFrame":
     from menndl.api.networks import networks_frame
 
     return networks_frame(as_runs(runs))
+
+
+@user_errors()
+def study(
+    runs: PathName | Sequence[PathName], *, out: PathName | None = None, repeats: int = REPEATS, seed: int = 0
+) -> Study:
+    """Accuracy and diversity by pool size and ensemble size. The folder `out` gets them as CSV files and plots."""
+    from menndl.api.studying import study_runs
+
+    require_positive(repeats, "--repeats")
+    return study_runs(as_runs(runs), repeats, seed, None if out is None else as_path(out))

@@ -187,7 +187,7 @@ def supermodel(
     show(as_json, asdict(report), f"{supermodel_summary(report)}\nThe model is {out}")
 
 
-for command in (model_commands.inspect, model_commands.predict, model_commands.export, model_commands.report, job):
+for command in (*model_commands.COMMANDS, job):
     app.command()(command)
 
 

@@ -6,9 +6,10 @@ from typing import Annotated
 
 import typer
 
+from ensemble.draws import REPEATS
 from menndl.api import offline
 from menndl.cli import options
-from menndl.cli.summaries import data_summary, show
+from menndl.cli.summaries import data_summary, show, study_summary
 
 ModelFile = Annotated[Path, typer.Argument(metavar="MODEL", help="A model, one network's file, or a run's folder.")]
 
@@ -34,7 +35,7 @@ def predict(
     as_json: options.Json = False,
 ) -> None:
     """Label images, with a confidence and the members' disagreement."""
-    from menndl.api.predicting import as_csv
+    from menndl.api.spreadsheets import as_csv
 
     frame = offline.predict(model, images, out=out, skip_bad=skip_bad, device=device)
     summary = f"{len(frame):,} prediction(s) are in {out}" if out else as_csv(frame).rstrip()
@@ -59,3 +60,21 @@ def report(
     """Write one HTML page that opens offline."""
     file = offline.report(runs, out=out)
     show(as_json, {"file": str(file)}, f"The report is {file}")
+
+
+def study(
+    runs: options.RunFolders,
+    out: Annotated[Path, typer.Option(metavar="FOLDER", help="For the CSV files and the plots.")] = Path("study"),
+    repeats: Annotated[int, typer.Option(help="How many pools to draw of each size.")] = REPEATS,
+    seed: Annotated[int, typer.Option(help="For the draws.")] = 0,
+    as_json: options.Json = False,
+) -> None:
+    """Measure how ensembles improve with more members and more runs."""
+    found = offline.study(runs, out=out, repeats=repeats, seed=seed)
+    frames = {name: getattr(found, name) for name in ("accuracy", "diversity", "draws")}
+    rows = {name: frame.astype(object).where(frame.notna(), None).to_dict("records") for name, frame in frames.items()}
+    fields = {"measured_on": found.measured_on, **rows, "notes": found.notes}
+    show(as_json, fields, f"{study_summary(found)}\nThe tables and plots are in {out}")
+
+
+COMMANDS = (inspect, predict, export, report, study)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ensemble.evaluation import EnsembleReport
+from ensemble.study import Study
 from menndl.api.doctor import Diagnosis
 from menndl.api.inspecting import DataReport
 from menndl.api.status import RunStatus
@@ -127,6 +128,16 @@ def supermodel_summary(report: SupermodelReport) -> str:
             "First member": line(report.first_member),
         }
     )
+
+
+def study_summary(study: Study) -> str:
+    from menndl.pages.study import LEGEND, text_tables
+
+    lines = []
+    for title, rows in text_tables(study).items():
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines += [title, *("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows), ""]
+    return "\n".join([*lines, LEGEND, *study.notes])
 
 
 def _on_test(accuracy: float | None) -> str:

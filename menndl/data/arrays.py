@@ -2,7 +2,6 @@
 
 import re
 import unicodedata
-from typing import Any
 
 import numpy as np
 
@@ -60,11 +59,11 @@ def spelling(name: int | str) -> int | str:
 
 def class_names(labels: np.ndarray) -> list[int | str]:
     """Numbers within names count as numbers: `2` comes before `10`."""
-    names: list[Any] = list({spelling(name): name for name in np.unique(labels).tolist()}.values())
+    names = list({spelling(name): name for name in np.unique(labels).tolist()}.values())
     if len(names) < 2:
         raise MenndlError(f"The training data has {len(names)} class(es). A classifier needs at least two.")
     require_within(len(names), MOST_CLASSES, "classes", "Check that the labels are classes, and not ids.")
-    return sorted(names, key=_natural_order) if labels.dtype.kind == "U" else names
+    return sorted(names, key=lambda name: _natural_order(str(name))) if labels.dtype.kind == "U" else names
 
 
 def _natural_order(name: str) -> tuple[float, list[str | int]]:

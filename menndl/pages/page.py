@@ -10,6 +10,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from ensemble.evaluation import EnsembleReport
 from ensemble.metrics import balanced_accuracy
 from ensemble.pool import Ensemble, Pool
+from ensemble.study import Study
 from menndl.data.dataset import Description
 from menndl.data.folders import printable
 from menndl.durations import readable
@@ -17,6 +18,7 @@ from menndl.errors import MenndlError
 from menndl.pages import charts
 from menndl.pages.findings import Findings
 from menndl.pages.members import Portrait, portrait
+from menndl.pages.study import LEGEND, plots, text_tables
 from menndl.pages.timeline import Timeline, utilisation_over_time
 from menndl.store.data_file import map_images, read_description, read_names
 from menndl.store.files import replacing
@@ -37,7 +39,13 @@ def require_replaceable(out: Path) -> None:
 
 
 def write_page(
-    out: Path, runs: Sequence[Run], statuses: Sequence[Any], pool: Pool, chosen: Ensemble, summary: EnsembleReport
+    out: Path,
+    runs: Sequence[Run],
+    statuses: Sequence[Any],
+    pool: Pool,
+    chosen: Ensemble,
+    summary: EnsembleReport,
+    study: Study | None,
 ) -> None:
     description, histories = read_description(runs[0]), [load_history(run) for run in runs]
 
@@ -62,6 +70,7 @@ def write_page(
         "cost_chart": charts.accuracy_against_cost(points, model),
         "utilisation_chart": busy and charts.utilisation(*busy),
         "findings": None,
+        "study": study and _studied(study),
     }
     labels = pool.test_labels if summary.measured_on == "test" else pool.validation_labels
     if summary.measured_on and labels is not None:
@@ -72,6 +81,11 @@ def write_page(
     environment.filters |= {"percent": "{:.2%}".format, "thousands": "{:,}".format, "duration": readable}
     with replacing(out) as path:
         path.write_text(environment.get_template("page.html").render(context), encoding="utf-8")
+
+
+def _studied(study: Study) -> dict[str, Any]:
+    pictures = {name: charts.data_uri(png) for name, png in plots(study).items()}
+    return {"tables": text_tables(study), "notes": [LEGEND, *study.notes], **pictures}
 
 
 def _measured(findings: Findings, run: Run, description: Description) -> dict[str, Any]:

@@ -1,0 +1,84 @@
+"""Draw pools of runs, and measure the ensembles that each pool gives."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial
+from itertools import combinations
+from random import Random
+
+import numpy as np
+
+from ensemble.combination import softmax
+from ensemble.diversity import disagreement_matrix, diversity
+from ensemble.greedy import greedy
+from ensemble.metrics import accuracy
+from ensemble.pool import Ensemble, Entry, Pool, Split
+from ensemble.selection import top_1x, top_k
+
+# Of pools, in runs, and of ensembles, in networks.
+SIZES = (1, 2, 4, 8)
+REPEATS = 24
+_LOGITS_KEPT = 384
+
+
+@dataclass(frozen=True)
+class Draw:
+    """One ensemble from one pool. `pool` has the positions of its runs, from 1."""
+
+    runs: int
+    ensemble: str
+    pool: tuple[int, ...]
+    members: tuple[str, ...]
+    accuracy: float
+    diversity: float
+
+
+def draw_pools(runs: int, size: int, repeats: int, seed: int) -> list[tuple[int, ...]]:
+    """Never the same pool twice: a repeat would give the same figures, and only shrink their deviation."""
+    if math.comb(runs, size) <= repeats:
+        return list(combinations(range(runs), size))
+    rng, pools = Random(f"{seed}/{size}"), set[tuple[int, ...]]()
+    while len(pools) < repeats:
+        pools.add(tuple(sorted(rng.sample(range(runs), size))))
+    return sorted(pools)
+
+
+def copies_studied(runs: Sequence[Pool]) -> int:
+    """The largest size that some run's winner has the copies for, or 0."""
+    most = max(len(run.copies_of(run.ranking()[0])) for run in runs)
+    return max((size for size in SIZES[1:] if size <= most), default=0)
+
+
+def measure_draws(runs: Sequence[Pool], split: Split, labels: np.ndarray, repeats: int, seed: int) -> Iterator[Draw]:
+    """An ensemble is left out where its pool cannot fill it."""
+    read = lru_cache(_LOGITS_KEPT)(lambda entry, split: entry.logits(split))
+    probabilities = lru_cache(_LOGITS_KEPT)(lambda entry: softmax(entry.logits(split)))
+    entries = [[replace(entry, logits=partial(read, entry)) for entry in run.entries] for run in runs]
+    copies = copies_studied(runs)
+    for size in SIZES:
+        for positions in draw_pools(len(runs), size, repeats, seed):
+            pool = replace(runs[0], entries=tuple(entry for position in positions for entry in entries[position]))
+            for name, chosen in _ensembles(pool, copies):
+                scores = np.stack([probabilities(member) for member in chosen.members])
+                yield Draw(
+                    size,
+                    name,
+                    tuple(position + 1 for position in positions),
+                    _ids(chosen.members),
+                    accuracy(np.average(scores, axis=0, weights=chosen.weights), labels),
+                    diversity(disagreement_matrix(scores)),
+                )
+
+
+def _ensembles(pool: Pool, copies: int) -> Iterator[tuple[str, Ensemble]]:
+    ranking = pool.ranking()
+    yield from ((f"top-{k}", top_k(pool, k)) for k in SIZES if k <= len(ranking))
+    if 0 < copies <= len(pool.copies_of(ranking[0])):
+        yield f"top-1x{copies}", top_1x(pool, copies)
+    if pool.validation_labels is not None:
+        yield "greedy", greedy(pool, SIZES[-1])
+
+
+def _ids(members: Sequence[Entry]) -> tuple[str, ...]:
+    return tuple(member.id for member in members)
