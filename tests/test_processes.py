@@ -70,6 +70,7 @@ def test_a_candidate_that_raises_is_a_failure_with_its_traceback(run):
         ("search digits --out new --disk 1,5GB", "--disk is '1,5GB'"),
         ("status new", "new is not a run"),
         ("ensemble run -k 7", "only 6"),
+        ("ensemble run --out run/journal.jsonl/a.h5", "not a folder that you may write to"),
         ("ensemble run -k 0", "-k is 0"),
     ],
 )

@@ -177,3 +177,14 @@ def test_batches_are_normalised_channels_last_and_leave_the_images_alone(dtype):
     assert batch.is_contiguous(memory_format=torch.channels_last)
     np.testing.assert_allclose(batch.permute(0, 2, 3, 1), (images[[4, 1]].astype(float) - (1, 2)) / (4, 8))
     np.testing.assert_array_equal(images, before)
+
+
+@pytest.mark.parametrize("channels", [1, 3, 7, 12])
+def test_a_strided_pointwise_convolution_of_few_channels_has_the_right_gradient(channels):
+    graph = to_graph(genome_of(conv(16, kernel=1, stride=2), RELU), (channels, 9, 28), 10)
+    network, images = Network(graph).tuned_for("cpu"), torch.randn(64, 9, 28, channels).permute(0, 3, 1, 2)
+    reference = torch.nn.Conv2d(channels, 16, 1, 2).double()
+    reference.load_state_dict(network.conv_0.state_dict())
+    for layer in (network.conv_0, reference):
+        layer(images.to(layer.weight.dtype)).square().mean().backward()
+    torch.testing.assert_close(network.conv_0.weight.grad, reference.weight.grad.float())

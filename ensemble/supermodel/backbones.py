@@ -2,6 +2,8 @@
 
 from torch import Tensor, nn
 
+from ensemble.supermodel.convolution import Convolution
+
 _VGG16_STAGES = ((1, 2), (2, 2), (4, 3), (8, 3), (8, 3))
 
 
@@ -18,7 +20,7 @@ class _Residual(nn.Module):
             layers.append(nn.Conv2d(width, out, kernel, stride if number == strided else 1, kernel // 2, bias=False))
             width = out
         self.branch = nn.Sequential(*layers)
-        self.project = nn.Conv2d(channels, width, 1, stride, bias=False) if (width, stride) != (channels, 1) else None
+        self.project = Convolution(channels, width, 1, stride, bias=False) if (width, stride) != (channels, 1) else None
 
     def forward(self, images: Tensor) -> Tensor:
         activated = self.activate(images)

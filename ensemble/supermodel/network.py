@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ensemble.supermodel.convolution import convolve
 from ensemble.supermodel.layers import INPUT, Layer, Layers, Units, gathering
 
 _STATISTICS = ("mean", "variance")
@@ -32,7 +33,7 @@ def _layer_norm(values: Tensor, eps: float, weight: Tensor, bias: Tensor) -> Ten
 
 # A vector is shaped (images, units, values of each unit).
 _OPERATIONS: dict[str, Callable[..., Tensor]] = {
-    "conv": functional.conv2d,
+    "conv": convolve,
     "fixed_conv": functional.conv2d,
     "linear": _linear,
     "batch_norm": _batch_norm,

@@ -1,5 +1,6 @@
 """A model to take away: graphs, weights, preprocessing and how to combine. A network file reads as one, too."""
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -40,6 +41,9 @@ class StoredModel:
 
 def require_replaceable(path: Path) -> None:
     """An earlier model may be overwritten; a mistyped path must not cost the user any other file."""
+    folder = next((each for each in path.resolve().parents if each.exists()), path)
+    if not (folder.is_dir() and os.access(folder, os.W_OK)):
+        raise MenndlError(f"Cannot write {path}: {folder} is not a folder that you may write to. Give another --out.")
     if path.exists():
         if path.is_file() and h5py.is_hdf5(path):
             with h5py.File(path, "r", locking=False) as file:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ensemble.supermodel.convolution import Convolution
 from ensemble.supermodel.network import pick_channels
 from menndl.graph.operations import Shape
 
@@ -80,9 +81,7 @@ def _flat(images: Tensor) -> Tensor:
 
 
 MODULES: dict[str, Callable[..., nn.Module]] = {
-    "conv": lambda shape, channels, kernel, stride, bias: nn.Conv2d(
-        shape[0], channels, kernel, stride, kernel // 2, bias=bias
-    ),
+    "conv": lambda shape, channels, kernel, stride, bias: Convolution(shape[0], channels, kernel, stride, bias),
     "whiten": Whiten,
     "linear": lambda shape, units: nn.Linear(shape[0], units),
     "batch_norm": lambda shape: (nn.BatchNorm2d if len(shape) == 3 else nn.BatchNorm1d)(shape[0]),
