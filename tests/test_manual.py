@@ -1,7 +1,17 @@
 import re
+import shlex
 from pathlib import Path
 
-DOCS = Path(__file__).parents[1] / "docs"
+import pytest
+from PIL import Image
+from typer.main import get_command
+
+import menndl
+from menndl.cli.app import app
+
+ROOT = Path(__file__).parents[1]
+DOCS = ROOT / "docs"
+PAGES = [ROOT / "README.md", *sorted(DOCS.glob("*.md")), *sorted(ROOT.glob("results/**/*.md"))]
 
 
 def run_example(page):
@@ -20,3 +30,41 @@ def test_the_python_examples_run(tmp_path, monkeypatch, capsys):
     _, predictions, *networks = capsys.readouterr().out.splitlines()
     assert predictions == "[0 1 2 3 4]"
     assert [float(line.split()[-1]) > 0.93 for line in networks] == [True]
+
+
+def commands_on(page):
+    """The arguments of each menndl command, without its launcher or what its output is piped to."""
+    shell = "".join(re.findall(r"```sh\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)).replace("\\\n", "")
+    return [
+        shlex.split(line, comments=True) for line in re.findall(r"^(?:mpiexec -n \d+ )?menndl ([^|>\n]*)", shell, re.M)
+    ]
+
+
+def test_the_readmes_commands_run_in_order(digits, quick_config, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for number, (grey, label) in enumerate(zip(digits["x_train"][:205], digits["y_train"], strict=False)):
+        folder = Path("new") if number >= 200 else Path("images", str(label))
+        folder.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(grey).save(folder / f"{number}.png")
+    # Each budget of time becomes one more network.
+    networks = 0
+    for words in commands_on(ROOT / "README.md"):
+        if "--time" in words:
+            at, networks = words.index("--time"), networks + 1
+            words[at : at + 2] = "--networks", str(networks), "--config", str(quick_config), "--debug"
+        app(words, standalone_mode=False)
+    assert menndl.status("runs/first").trained == 2
+    assert len(Path("labels.csv").read_text().splitlines()) == 6
+    assert all(Path(name).stat().st_size for name in ("model.onnx", "small.h5", "runs/first/report.html"))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_every_command_parses_and_every_link_leads_somewhere(page):
+    for name, *arguments in commands_on(page):
+        get_command(app).commands[name].make_context(name, arguments)
+    for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+        linked = page.parent / target if target else page
+        assert linked.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", linked.read_text(encoding="utf-8"), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]
