@@ -1,5 +1,7 @@
 """A convolution that is safe to train on a processor."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -11,10 +13,9 @@ _FEWEST_SAFE_CHANNELS = 16
 def convolve(
     images: Tensor, weight: Tensor, bias: Tensor | None = None, *, stride: tuple[int, ...], padding: tuple[int, ...]
 ) -> Tensor:
-    # In torch 2.13, oneDNN corrupts the heap in the backward pass of a strided 1×1 kernel on few channels-last inputs.
-    if torch.is_grad_enabled() and weight.shape[2:] == (1, 1) and weight.shape[1] < _FEWEST_SAFE_CHANNELS:
+    if _is_unsafe(weight.shape[1], weight.shape[2:]):
         padded = functional.pad(images, (padding[1],) * 2 + (padding[0],) * 2) if any(padding) else images
-        return functional.conv2d(padded[..., :: stride[0], :: stride[1]], weight, bias)
+        return functional.conv2d(_subsampled(padded, stride), weight, bias)
     return functional.conv2d(images, weight, bias, stride, padding)
 
 
@@ -23,7 +24,18 @@ class Convolution(nn.Conv2d):
 
     def __init__(self, inputs: int, channels: int, kernel: int, stride: int, bias: bool) -> None:
         super().__init__(inputs, channels, kernel, stride, kernel // 2, bias=bias)
-        self._padding = (kernel // 2,) * 2
 
     def forward(self, input: Tensor) -> Tensor:
-        return convolve(input, self.weight, self.bias, stride=self.stride, padding=self._padding)
+        # Not `convolve`: under torch.fx the weight has no shape to branch on.
+        if _is_unsafe(self.in_channels, self.kernel_size):
+            return functional.conv2d(_subsampled(input, self.stride), self.weight, self.bias)
+        return super().forward(input)
+
+
+def _is_unsafe(inputs: int, kernel: Sequence[int]) -> bool:
+    """With torch 2.13, the backward pass of a strided 1×1 kernel on few channels-last inputs corrupts the heap."""
+    return torch.is_grad_enabled() and tuple(kernel) == (1, 1) and inputs < _FEWEST_SAFE_CHANNELS
+
+
+def _subsampled(images: Tensor, stride: tuple[int, ...]) -> Tensor:
+    return images[..., :: stride[0], :: stride[1]]
