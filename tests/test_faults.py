@@ -85,6 +85,7 @@ def second_rank(workers):
 def test_a_dead_rank_ends_the_job(endless, tmp_path):
     with started(*endless, "--workers", 1, "--quiet", launcher=mpiexec(2)) as job:
         workers = wait_until(lambda: len(found := workers_of(job)) == 2 and found)
+        wait_until(Run(tmp_path).journal.exists)
         everyone = job.children(recursive=True)
         second_rank(workers).kill()
         assert job.wait(30) != 0
@@ -120,7 +121,8 @@ def test_a_full_disk_stops_the_run_and_harms_nothing(run, digits_file, quick, tm
     private = ["unshare", "--map-root-user", "--mount"]
     if subprocess.run([*private, "mount", "-t", "tmpfs", "tmpfs", small], capture_output=True).returncode:
         pytest.skip("this user cannot mount a small file system")
-    room = sum(path.stat().st_size + 4096 for path in run.rglob("*")) + 50_000
+    # Enough to decode the images again, and for a few networks.
+    room = sum(path.stat().st_size + 4096 for path in run.rglob("*")) + 280_000
     script = f"""
     mount -t tmpfs -o size={room} tmpfs small && cp -r run small || exit 1
     "$@"; status=$?
