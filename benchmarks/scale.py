@@ -1,6 +1,6 @@
 """The real master loop, search, journal and log, on simulated workers and a simulated clock.
 
-The clock runs at the real rate whenever the master works, and jumps ahead when it waits. Messages are really pickled.
+The clock runs on by the processor time that the master takes, and jumps ahead when it waits. Messages are pickled.
 """
 
 import argparse
@@ -42,16 +42,16 @@ class SimulatedWorkers:
         self.slots, self.stop = slots, StopRequest()
         self._deadline, self._spread, self._rng = deadline, spread, Random(0)
         self._running: list[tuple[float, int, bytes]] = []
-        self._offset = -time.perf_counter()
+        self._offset = -time.process_time()
         self.busy_seconds, self.idle_seconds, self.results = 0.0, 0.0, 0
         self.marks = [(0, 0.0, 0)]
 
     def now(self) -> float:
-        return time.perf_counter() + self._offset
+        return time.process_time() + self._offset
 
     def send(self, slot: int, task: Assignment) -> None:
         pickle.dumps(task)
-        began, uncharged = self.now() + LATENCY_SECONDS, time.perf_counter()
+        began, uncharged = self.now() + LATENCY_SECONDS, time.process_time()
         genome = task.candidate.genome
         # As in a real run, a training that would overrun anneals early.
         seconds = MEAN_SECONDS * self._rng.lognormvariate(-(self._spread**2) / 2, self._spread)
@@ -61,7 +61,7 @@ class SimulatedWorkers:
         success = Success(fitness, fitness, 7030, Cost(1, 1, 1), "0" * 16)
         trial = Trial(task.candidate.id, "node", "cuda:0", seconds, success)
         heapq.heappush(self._running, (began + seconds + LATENCY_SECONDS, slot, pickle.dumps(trial)))
-        self._offset += MESSAGE_SECONDS - (time.perf_counter() - uncharged)
+        self._offset += MESSAGE_SECONDS - (time.process_time() - uncharged)
 
     def receive(self, timeout: float) -> list[tuple[int, Reply]]:
         waited = max(0.0, self._running[0][0] - self.now())
