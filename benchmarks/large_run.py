@@ -29,7 +29,8 @@ TRAINED = 12
 
 
 def grow(run: Run, networks: int) -> None:
-    menndl.search("digits", run.folder, networks=TRAINED, seed=0, quiet=True)
+    (config := run.folder / "brief.toml").write_text("epochs = 1")
+    menndl.search("digits", run.folder, networks=TRAINED, seed=0, config=config, quiet=True)
     history, settings = load_history(run), run.read_settings()
     numbers = range(history.next_number(), history.next_number() + networks - TRAINED)
     with closing(Journal(run.journal)) as journal:

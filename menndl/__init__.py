@@ -5,17 +5,20 @@ The names in `__all__` are the public interface. Everything in the submodules ma
 
 from typing import TYPE_CHECKING, Any
 
-from ensemble.evaluation import EnsembleReport
-from ensemble.study import Study
-from menndl.api.commands import doctor, ensemble, fit, job, retrain, search, status, supermodel
-from menndl.api.doctor import Diagnosis
-from menndl.api.inspecting import DataReport
-from menndl.api.offline import export, inspect, networks, predict, report, study
-from menndl.api.status import RunStatus
-from menndl.api.supermodel_request import SupermodelReport
-from menndl.errors import MenndlError
-from menndl.model import Model, load_model
-from menndl.plugins import register_layer, register_metric
+from menndl.collector import collector_paused
+
+with collector_paused():
+    from ensemble.evaluation import EnsembleReport
+    from ensemble.study import Study
+    from menndl.api.commands import doctor, ensemble, fit, job, retrain, search, status, supermodel
+    from menndl.api.doctor import Diagnosis
+    from menndl.api.inspecting import DataReport
+    from menndl.api.offline import export, inspect, networks, predict, report, study
+    from menndl.api.status import RunStatus
+    from menndl.api.supermodel_request import SupermodelReport
+    from menndl.errors import MenndlError
+    from menndl.model import Model, load_model
+    from menndl.plugins import register_layer, register_metric
 
 if TYPE_CHECKING:
     from menndl.classifier import Classifier

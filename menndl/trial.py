@@ -51,6 +51,17 @@ class Candidate:
 
 
 @dataclass(frozen=True)
+class Outline:
+    """As much of a candidate as counting and pooling need."""
+
+    id: str
+    role: Role
+    training_id: str
+    generation: int = 0
+    parents: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
 class Success:
     """`digest` is a hash of the validation logits: it tells the same network in two runs from two networks."""
 

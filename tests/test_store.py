@@ -1,3 +1,4 @@
+import gc
 import json
 import shutil
 from pathlib import Path
@@ -10,6 +11,8 @@ from helpers import network_files, stored
 import menndl
 from menndl import MenndlError
 from menndl.store.files import writing_hdf5
+from menndl.store.history import load_history
+from menndl.store.run import Run
 
 
 def test_the_layout_is_the_documented_one(fitted, digits):
@@ -74,6 +77,20 @@ def test_a_torn_journal_loses_nothing(run, digits_file, quick):
     journal.write_bytes(journal.read_bytes()[:-150])
     assert menndl.status(run).trained == 6
     assert menndl.search(digits_file, run, networks=7, **quick).trained == len(network_files(run)) == 7
+
+
+def test_a_skimmed_history_is_the_whole_one(run):
+    whole, skimmed = load_history(Run(run)), load_history(Run(run), skim=True)
+    assert len(whole.candidates) == 6
+    assert skimmed == whole
+    assert gc.isenabled()
+
+
+def test_a_genome_that_is_damaged_in_the_journal_is_named(run):
+    journal, best = run / "journal.jsonl", menndl.status(run).best
+    journal.write_text(journal.read_text().replace('"readout"', '"r"'))
+    with pytest.raises(MenndlError, match=f"dispatches {best.id} is damaged"):
+        menndl.status(run)
 
 
 def test_newer_and_damaged_files_are_named(run):

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from menndl.collector import collector_paused
 from menndl.genome.expression import describe
 from menndl.store.history import History, load_history
 from menndl.store.run import Run
@@ -67,9 +68,10 @@ class RunStatus:
     network_bytes: int = 0
 
 
+@collector_paused()
 def read_status(run: Run) -> RunStatus:
-    settings, history = run.read_settings(), load_history(run)
-    trained, failures, best = list(history.trained("search")), history.failures(), history.best()
+    settings, history = run.read_settings(), load_history(run, skim=True)
+    trained, failures, best = list(history.trained_in_outline("search")), history.failures(), history.best()
     searches, state = history.searches(), _state(history)
     running = len(history.sessions[-1].running_since) if state == "running" else 0
     available = sum(each.seconds * each.began.slots for each in searches)
@@ -78,7 +80,7 @@ def read_status(run: Run) -> RunStatus:
         protocol=settings.protocol,
         seed=settings.seed,
         trained=len(trained),
-        copies=sum(1 for _ in history.trained("retrain")),
+        copies=sum(1 for _ in history.trained_in_outline("retrain")),
         failed=len(failures),
         running=running,
         generations=max((candidate.generation + 1 for candidate, _ in trained), default=0),

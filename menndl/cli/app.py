@@ -1,5 +1,6 @@
 """Each command calls the function of the same name, and prints its result."""
 
+import gc
 import io
 import sys
 from collections.abc import Callable
@@ -206,6 +207,8 @@ def doctor(
 
 
 def main() -> None:
+    # What is imported lasts, and need not be searched for cycles, now or on exit.
+    gc.freeze()
     with ExitStack() as muted:
         try:
             # Joining first means that no rank can exit, and so end the job, before the master has said why.

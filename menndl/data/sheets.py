@@ -8,8 +8,6 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-import charset_normalizer
-
 from menndl.data.decoding import SUFFIXES
 from menndl.data.found import DataOptions, listing
 from menndl.data.limits import MOST_TABLE_BYTES, require_within
@@ -75,6 +73,8 @@ def _workbook(path: Path) -> list[list[Row]]:
 
 
 def _delimited(path: Path) -> list[Row]:
+    import charset_normalizer
+
     text = str(charset_normalizer.from_path(path, threshold=1, cp_isolation=["utf_8", "utf_16", "cp1252"]).best() or "")
 
     def rows(separator: str) -> Iterator[Row]:

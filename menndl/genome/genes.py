@@ -1,6 +1,5 @@
 """The genome and its JSON form."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from pydantic import TypeAdapter
@@ -15,7 +14,7 @@ class Gene:
 
     id: int
     kind: str
-    settings: Mapping[str, Setting]
+    settings: dict[str, Setting]
 
     def having(self, **settings: Setting) -> "Gene":
         return replace(self, settings={**self.settings, **settings})

@@ -64,9 +64,8 @@ def fit_depth(genome: Genome, space: SearchSpace) -> Genome:
         if excess := [gene for gene in genome.genes if gene.kind == kind][most:]:
             genome = genome.without(*excess)
     while genome.count("conv") < space.min_convolutions:
-        usual = {"channels": 32, "kernel": 3, "stride": 1}
         block = (
-            Gene(genome.next_id(), "conv", usual),
+            Gene(genome.next_id(), "conv", {"channels": 32, "kernel": 3, "stride": 1}),
             Gene(genome.next_id() + 1, "activation", {"activation": "relu"}),
         )
         genome = _clamp(replace(genome, features=genome.features + block), space)

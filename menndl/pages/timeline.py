@@ -28,7 +28,7 @@ class Timeline:
         self.busy: list[tuple[float, float, int]] = []
         self.available: list[tuple[float, float, int]] = []
         sessions, origin, end = iter(history.sessions), None, 0.0
-        for event in read_journal(run.journal):
+        for event in read_journal(run.journal, skim=True):
             if isinstance(event, Began):
                 session = next(sessions, None)
                 origin = event.at - end if session and event.role == "search" else None

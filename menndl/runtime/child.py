@@ -14,6 +14,7 @@ import time
 from contextlib import suppress
 from multiprocessing.connection import Connection
 
+from menndl.collector import collector_paused
 from menndl.plugins import import_named
 from menndl.runtime.slots import Slot
 
@@ -51,14 +52,13 @@ def main() -> None:
     pausing = threading.Event()
     threading.Thread(target=_follow_parent, args=[pausing], daemon=True).start()
     # Collecting among the objects that torch makes as it is imported takes a quarter of the start-up.
-    gc.disable()
-    from menndl.runtime.executor import Executor
+    with collector_paused():
+        from menndl.runtime.executor import Executor
 
-    import_named()
-    connection = Connection(int(descriptor))
-    executor = Executor(Slot(device, int(threads)), pausing.is_set, _Pulse(connection))
-    gc.freeze()
-    gc.enable()
+        import_named()
+        connection = Connection(int(descriptor))
+        executor = Executor(Slot(device, int(threads)), pausing.is_set, _Pulse(connection))
+        gc.freeze()
     with suppress(EOFError, ConnectionError):
         connection.send(None)
         while True:

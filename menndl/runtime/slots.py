@@ -8,8 +8,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from importlib.metadata import version
 
-import joblib
-
 from menndl.errors import MenndlError, require_positive
 
 # Beyond this, more threads to a network serve better than more networks, and cost less memory.
@@ -47,6 +45,9 @@ class Allocation:
 
 
 def find_allocation(hardware: Hardware) -> Allocation:
+    # Imported here so that `status` does not wait for it.
+    import joblib
+
     mask = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
     per_task = os.environ.get("SLURM_CPUS_PER_TASK", "")
     gpus = 0

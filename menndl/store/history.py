@@ -1,15 +1,16 @@
 """A run's state, replayed from its journal and squared with the network files on disk."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
+from menndl.collector import collector_paused
 from menndl.errors import DamagedFileError, warn
 from menndl.store.claim import SILENCE_OF_THE_DEAD, Owner
-from menndl.store.journal import Began, Dispatched, Ended, Event, Reported, Retired, Thinned, read_journal
+from menndl.store.journal import Began, Dispatched, Ended, Event, Reported, Retired, Skimmed, Thinned, read_journal
 from menndl.store.network_file import has_weights, read_record
 from menndl.store.run import Run, network_number
-from menndl.trial import Candidate, Failure, Role, Success, Trial
+from menndl.trial import Candidate, Failure, Outline, Role, Success, Trial
 
 
 @dataclass
@@ -38,18 +39,39 @@ class Session:
         return owner.lives_here() if owner.is_here else time.time() - self.last_seen < SILENCE_OF_THE_DEAD
 
 
+class Candidates(Mapping[str, Candidate]):
+    """One that was skimmed is decoded when it is looked up."""
+
+    def __init__(self) -> None:
+        self.known: dict[str, Candidate | Skimmed] = {}
+
+    def __getitem__(self, network_id: str) -> Candidate:
+        known = self.known[network_id]
+        return known.whole() if isinstance(known, Skimmed) else known
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.known)
+
+    def __len__(self) -> int:
+        return len(self.known)
+
+    def outline(self, network_id: str) -> Candidate | Outline:
+        known = self.known[network_id]
+        return known.candidate if isinstance(known, Skimmed) else known
+
+
 @dataclass
 class History:
     """`sizes` are those of the network files. `weightless` networks have had their weights dropped."""
 
     sessions: list[Session] = field(default_factory=list)
-    candidates: dict[str, Candidate] = field(default_factory=dict)
+    candidates: Candidates = field(default_factory=Candidates)
     trials: dict[str, Trial] = field(default_factory=dict)
     sizes: dict[str, int] = field(default_factory=dict)
     weightless: set[str] = field(default_factory=set)
     damaged: list[str] = field(default_factory=list)
 
-    def apply(self, event: Event) -> None:
+    def apply(self, event: Event | Skimmed) -> None:
         if isinstance(event, Began):
             self.sessions.append(Session(event, event.at))
         if isinstance(event, Thinned):
@@ -61,12 +83,13 @@ class History:
         session = self.sessions[-1]
         session.last_seen = event.at
         match event:
-            case Dispatched(at, candidate):
-                self.candidates[candidate.id] = candidate
-                self.trials.pop(candidate.id, None)
-                self.weightless.discard(candidate.id)
-                session.running_since[candidate.id] = at
-            case Reported(_, trial) if trial.id in self.candidates:
+            case Dispatched() | Skimmed():
+                network_id = event.candidate.id
+                self.candidates.known[network_id] = event if isinstance(event, Skimmed) else event.candidate
+                self.trials.pop(network_id, None)
+                self.weightless.discard(network_id)
+                session.running_since[network_id] = event.at
+            case Reported(_, trial) if trial.id in self.candidates.known:
                 self.trials[trial.id], self.sizes[trial.id] = trial, trial.file_bytes
                 session.running_since.pop(trial.id, None)
                 session.reported_seconds += trial.seconds
@@ -75,16 +98,20 @@ class History:
             case Ended():
                 session.ended = event
 
-    def trained(self, role: Role | None = None) -> Iterator[tuple[Candidate, Success]]:
+    def trained_in_outline(self, role: Role | None = None) -> Iterator[tuple[Candidate | Outline, Success]]:
         for trial in self.trials.values():
-            if isinstance(trial.outcome, Success) and role in (None, self.candidates[trial.id].role):
-                yield self.candidates[trial.id], trial.outcome
+            if isinstance(trial.outcome, Success) and role in (None, (each := self.candidates.outline(trial.id)).role):
+                yield each, trial.outcome
+
+    def trained(self, role: Role | None = None) -> Iterator[tuple[Candidate, Success]]:
+        return ((self.candidates[outline.id], success) for outline, success in self.trained_in_outline(role))
 
     def failures(self) -> list[tuple[Trial, Failure]]:
         return [(trial, trial.outcome) for trial in self.trials.values() if isinstance(trial.outcome, Failure)]
 
     def best(self) -> tuple[Candidate, Success] | None:
-        return min(self.trained("search"), key=lambda pair: (-pair[1].fitness, pair[0].id), default=None)
+        best = min(self.trained_in_outline("search"), key=lambda pair: (-pair[1].fitness, pair[0].id), default=None)
+        return best and (self.candidates[best[0].id], best[1])
 
     def unfinished(self, role: Role) -> list[Candidate]:
         return [each for each in self.candidates.values() if each.id not in self.trials and each.role == role]
@@ -96,11 +123,13 @@ class History:
         return [session for session in self.sessions if session.began.role == "search"]
 
 
-def load_history(run: Run) -> History:
+@collector_paused()
+def load_history(run: Run, skim: bool = False) -> History:
+    """`skim` is quicker for a caller that looks at few genomes."""
     history = History()
-    for event in read_journal(run.journal):
+    for event in read_journal(run.journal, skim):
         history.apply(event)
-    journalled = {candidate.id: history.sizes[candidate.id] for candidate, _ in history.trained()}
+    journalled = {each.id: history.sizes[each.id] for each, _ in history.trained_in_outline()}
     history.sizes = run.stored_networks()
     for network_id in journalled.keys() - history.sizes.keys():
         del history.trials[network_id]
@@ -113,7 +142,7 @@ def load_history(run: Run) -> History:
 def _adopt(history: History, run: Run, network_id: str) -> None:
     path = run.network(network_id)
     try:
-        history.candidates[network_id], history.trials[network_id] = read_record(path)
+        history.candidates.known[network_id], history.trials[network_id] = read_record(path)
         (history.weightless.discard if has_weights(path) else history.weightless.add)(network_id)
     except DamagedFileError as error:
         warn(f"{error} It is skipped.")

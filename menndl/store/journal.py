@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, cast
 
 from pydantic import Field, TypeAdapter, ValidationError
 
-from menndl.errors import needing_room
-from menndl.trial import Candidate, Role, Trial
+from menndl.errors import MenndlError, needing_room
+from menndl.trial import Candidate, Outline, Role, Trial
 
 HEARTBEAT_SECONDS = 10.0
 
@@ -39,6 +39,24 @@ class Dispatched:
     at: float
     candidate: Candidate
     event: Literal["dispatched"] = "dispatched"
+
+
+@dataclass
+class Skimmed:
+    """A `Dispatched` whose genome is still text. Decoding genomes is most of the work of reading a journal."""
+
+    at: float
+    candidate: Outline
+    event: Literal["dispatched"] = "dispatched"
+    line: bytes = b""
+
+    def whole(self) -> Candidate:
+        try:
+            return cast(Dispatched, _CODEC.validate_json(self.line)).candidate
+        except ValidationError:
+            raise MenndlError(
+                f"The journal's line that dispatches {self.candidate.id} is damaged. Delete it."
+            ) from None
 
 
 @dataclass(frozen=True)
@@ -83,17 +101,25 @@ class Ended:
     event: Literal["ended"] = "ended"
 
 
-Event = Began | Dispatched | Reported | Retired | Thinned | Heartbeat | Ended
+_Brief = Began | Reported | Retired | Thinned | Heartbeat | Ended
+Event = _Brief | Dispatched
 _CODEC: TypeAdapter[Event] = TypeAdapter(Annotated[Event, Field(discriminator="event")])
+_SKIMMING: TypeAdapter[_Brief | Skimmed] = TypeAdapter(Annotated[_Brief | Skimmed, Field(discriminator="event")])
 
 
-def read_journal(path: Path) -> Iterator[Event]:
+def read_journal(path: Path, skim: bool = False) -> Iterator[Event | Skimmed]:
+    codec = _SKIMMING if skim else _CODEC
     if path.exists():
         with path.open("rb") as lines:
             for line in lines:
-                # A kill can tear a line. Whatever it said of a trained network is in that network's file.
-                with suppress(ValidationError):
-                    yield _CODEC.validate_json(line)
+                try:
+                    event = codec.validate_json(line)
+                except ValidationError:
+                    # A kill can tear a line. Whatever it said of a trained network is in that network's file.
+                    continue
+                if isinstance(event, Skimmed):
+                    event.line = line
+                yield event
 
 
 class Journal:

@@ -5,6 +5,7 @@ from functools import partial
 from typing import TypeVar
 
 from ensemble.pool import Entry, Pool
+from menndl.collector import collector_paused
 from menndl.errors import DamagedFileError, MenndlError, warn
 from menndl.store.data_file import read_description
 from menndl.store.history import load_history
@@ -14,6 +15,7 @@ from menndl.store.run import Run
 Result = TypeVar("Result")
 
 
+@collector_paused()
 def load_pool(runs: Sequence[Run]) -> Pool:
     if not runs:
         raise MenndlError("Give at least one run.")
@@ -61,8 +63,8 @@ def _entries(runs: Sequence[Run]) -> tuple[Entry, ...]:
     entries: dict[str, Entry] = {}
     earlier_runs: dict[str, str] = {}
     for position, run in enumerate(runs, start=1):
-        history = load_history(run)
-        trained = list(history.trained())
+        history = load_history(run, skim=True)
+        trained = list(history.trained_in_outline())
         names = {
             candidate.id: earlier_runs.get(success.digest)
             or (f"{position}:{candidate.id}" if candidate.id in entries else candidate.id)
