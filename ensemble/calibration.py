@@ -1,5 +1,7 @@
 """Temperature scaling of combined probabilities. It never changes which class is predicted."""
 
+from functools import cache
+
 import numpy as np
 
 from ensemble.combination import softmax
@@ -19,6 +21,7 @@ def fit_temperature(probabilities: np.ndarray, labels: np.ndarray) -> float:
     doubt = 1 / (len(labels) + 2)
     target = (1 - doubt) * logits[np.arange(len(labels)), labels].mean() + doubt * logits.mean()
 
+    @cache
     def loss(temperature: float) -> float:
         return np.log(np.exp(logits / temperature).sum(axis=1)).mean() - target / temperature
 

@@ -14,7 +14,7 @@ from ensemble.diversity import disagreement_matrix, diversity
 from ensemble.greedy import greedy
 from ensemble.metrics import accuracy
 from ensemble.pool import Ensemble, Entry, Pool, Split
-from ensemble.selection import top_1x, top_k
+from ensemble.selection import top_1x
 
 # Of pools, in runs, and of ensembles, in networks.
 SIZES = (1, 2, 4, 8)
@@ -73,7 +73,7 @@ def measure_draws(runs: Sequence[Pool], split: Split, labels: np.ndarray, repeat
 
 def _ensembles(pool: Pool, copies: int) -> Iterator[tuple[str, Ensemble]]:
     ranking = pool.ranking()
-    yield from ((f"top-{k}", top_k(pool, k)) for k in SIZES if k <= len(ranking))
+    yield from ((f"top-{k}", Ensemble.uniform(ranking[:k])) for k in SIZES if k <= len(ranking))
     if 0 < copies <= len(pool.copies_of(ranking[0])):
         yield f"top-1x{copies}", top_1x(pool, copies)
     if pool.validation_labels is not None:

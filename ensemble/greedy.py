@@ -1,37 +1,47 @@
 """Greedy selection with replacement (Caruana et al., 2004), on validation logits."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
+from functools import lru_cache
 
 import numpy as np
 
-from ensemble.calibration import fit_temperature, tempered
+from ensemble.calibration import fit_temperature
 from ensemble.combination import softmax
 from ensemble.errors import EnsembleError
-from ensemble.metrics import log_losses
 from ensemble.pool import Ensemble, Pool
 
 # These bound the time and memory, and how many chances a lucky network gets.
 _SHORTLIST_PER_MEMBER = 4
 _CHANGES_PER_MEMBER = 2
+_LEAST_PROBABILITY, _LARGEST_LOSS = 1e-36, 34.5
 
 
 class _Mixer:
     """Scores a list of picks, in which a network may stand more than once."""
 
-    def __init__(self, probabilities: Sequence[np.ndarray], labels: np.ndarray) -> None:
-        self._probabilities, self._labels = probabilities, labels
+    def __init__(self, logits: Iterable[np.ndarray], labels: np.ndarray) -> None:
+        # Class by class in memory: a sum or a maximum over a few classes is then many times quicker.
+        self._probabilities = [
+            softmax(np.asfortranarray(each)).clip(min=_LEAST_PROBABILITY).astype(np.float32) for each in logits
+        ]
+        self._labels, self._images = labels, np.arange(len(labels))
+        # The options of a round differ only in their last pick.
+        self._sum = lru_cache(2)(lambda picks: sum(self._probabilities[pick] for pick in picks))
 
     def temperature(self, picks: list[int]) -> float:
         return fit_temperature(self._mix(picks), self._labels)
 
     def losses(self, picks: list[int], temperature: float) -> np.ndarray:
-        return log_losses(tempered(self._mix(picks), temperature), self._labels)
+        logits = np.log(self._mix(picks)) / temperature
+        logits -= logits.max(axis=1, keepdims=True)
+        losses = np.log(np.exp(logits).sum(axis=1), dtype=np.float64) - logits[self._images, self._labels]
+        return losses.clip(max=_LARGEST_LOSS)
 
     def best(self, options: list[list[int]], temperature: float) -> list[int]:
         return min(options, key=lambda picks: self.losses(picks, temperature).mean())
 
     def _mix(self, picks: list[int]) -> np.ndarray:
-        return np.mean([self._probabilities[pick] for pick in picks], axis=0)
+        return (self._sum(tuple(picks[:-1])) + self._probabilities[picks[-1]]) / len(picks)
 
 
 def greedy(pool: Pool, k: int) -> Ensemble:
@@ -46,9 +56,7 @@ def greedy(pool: Pool, k: int) -> Ensemble:
             "each has its own. Use --method top-k."
         )
     shortlist = pool.ranking()[: _SHORTLIST_PER_MEMBER * k]
-    mixer = _Mixer(
-        [softmax(each.logits("validation")).astype(np.float32) for each in shortlist], pool.validation_labels
-    )
+    mixer = _Mixer((each.logits("validation") for each in shortlist), pool.validation_labels)
     picks = _longest_good_top(mixer, min(k, len(shortlist)))
     for _ in range(_CHANGES_PER_MEMBER * k):
         temperature, members = mixer.temperature(picks), sorted(set(picks))

@@ -1,5 +1,6 @@
 """Study stored runs, and write the tables and plots."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import fields, replace
 from pathlib import Path
@@ -48,7 +49,8 @@ def study_pool(runs: Sequence[Run], pool: Pool, repeats: int, seed: int) -> Stud
 
 
 def _networks_of(run: Run, pool: Pool) -> Pool:
-    return pool.only(lambda entry: entry.source == str(run.network(Path(entry.source).stem)))
+    folder = f"{run.networks}{os.sep}"
+    return pool.only(lambda entry: entry.source.startswith(folder))
 
 
 def _require_replaceable(out: Path) -> None:

@@ -41,6 +41,10 @@ class Run:
     def _settings(self) -> Path:
         return self.folder / "settings.json"
 
+    @property
+    def networks(self) -> Path:
+        return self.folder / "networks"
+
     def cache(self, split: str) -> Path:
         return self.folder / "cache" / f"{split}.npy"
 
@@ -49,7 +53,7 @@ class Run:
 
     def network(self, network_id: str) -> Path:
         """A thousand networks to a folder."""
-        return self.folder / "networks" / _shard(network_id) / f"{network_id}.h5"
+        return self.folder / f"networks/{_shard(network_id)}/{network_id}.h5"
 
     def stored_networks(self) -> dict[str, int]:
         """Each network's id, and the size of its file."""
