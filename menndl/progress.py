@@ -3,9 +3,6 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
-
 from menndl.durations import readable
 from menndl.genome.expression import describe
 from menndl.store.journal import Budget, Dispatched, Event, Reported, Retired
@@ -14,6 +11,10 @@ from menndl.trial import Failure, Success
 
 class Reporter:
     def __init__(self, quiet: bool) -> None:
+        # Imported here so that `status` does not wait for it.
+        from rich.console import Console
+        from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+
         self._console = Console(stderr=True, quiet=quiet, markup=False, highlight=False, emoji=False, soft_wrap=True)
         self._on_terminal = self._console.is_terminal
         self._bar = Progress(

@@ -1,13 +1,27 @@
 """The public functions' arguments, as the package's own types."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from menndl.data.found import DataOptions, ImageSize, parse_size
+from menndl.store.journal import Budget
 from menndl.store.run import Run
 
 PathName = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class SearchRequest:
+    data: Path
+    run: Run
+    budget: Budget
+    config: Path | None
+    flags: Mapping[str, object]
+    began: float
+    disk_bytes: int | None
+    reading: DataOptions
 
 
 def as_path(name: PathName) -> Path:

@@ -7,12 +7,11 @@ from time import time as now
 from typing import Literal, TypeVar
 
 from ensemble.evaluation import EnsembleReport
-from menndl.api.arguments import PathName, as_path, as_runs, data_options
+from menndl.api.arguments import PathName, SearchRequest, as_path, as_runs, data_options
 from menndl.api.doctor import Diagnosis, diagnose
 from menndl.api.ensembling import build_ensemble
 from menndl.api.offline import report
 from menndl.api.retraining import run_retraining
-from menndl.api.searching import SearchRequest, run_search
 from menndl.api.status import RunStatus, read_status
 from menndl.api.supermodel_request import Recipe, SkillSelection, SupermodelReport, supermodel_request
 from menndl.batch.request import JobRequest, Launcher
@@ -225,6 +224,9 @@ def _model_and_report(run: Run) -> EnsembleReport:
 
 
 def _search_then(finish: Callable[[], Result], request: SearchRequest, hardware: Hardware, quiet: bool) -> Result:
+    # Imported here so that `status` does not wait for DEAP.
+    from menndl.api.searching import run_search
+
     @user_errors()
     def work(workers: Workers) -> Result:
         run_search(request, workers, Reporter(quiet))

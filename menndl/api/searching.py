@@ -1,16 +1,13 @@
 """Start, resume or extend a search."""
 
 import time
-from collections.abc import Mapping
-from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
 from ensemble.contribution import Contributions
+from menndl.api.arguments import SearchRequest
 from menndl.api.session import Session, take_over
 from menndl.data.dataset import Description
-from menndl.data.found import DataOptions
 from menndl.data.loading import load_dataset
 from menndl.durations import readable
 from menndl.errors import DamagedFileError, warn
@@ -30,18 +27,6 @@ from menndl.store.run import Run
 from menndl.tasks import Probe, Workers
 
 DEFAULT_NETWORKS = 12
-
-
-@dataclass(frozen=True)
-class SearchRequest:
-    data: Path
-    run: Run
-    budget: Budget
-    config: Path | None
-    flags: Mapping[str, object]
-    began: float
-    disk_bytes: int | None
-    reading: DataOptions
 
 
 def run_search(request: SearchRequest, workers: Workers, reporter: Reporter) -> None:

@@ -3,10 +3,6 @@
 import time
 from collections.abc import Callable
 
-from rich.console import Console
-from rich.live import Live
-from rich.text import Text
-
 from menndl.api.status import RunStatus
 
 _SECONDS_BETWEEN = 1.0
@@ -14,6 +10,11 @@ _SECONDS_BETWEEN = 1.0
 
 def watch(read: Callable[[], RunStatus], show: Callable[[RunStatus], str]) -> RunStatus:
     """In place on a terminal, and in a log again whenever a count changes. Returns the last status."""
+    # Imported here so that a plain `status` does not wait for it.
+    from rich.console import Console
+    from rich.live import Live
+    from rich.text import Text
+
     console, shown = Console(stderr=True), None
     with Live(console=console, auto_refresh=False, transient=True) as live:
         while True:

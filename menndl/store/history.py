@@ -129,7 +129,9 @@ def load_history(run: Run, skim: bool = False) -> History:
     history = History()
     for event in read_journal(run.journal, skim):
         history.apply(event)
-    journalled = {each.id: history.sizes[each.id] for each, _ in history.trained_in_outline()}
+    journalled = {
+        name: history.sizes[name] for name, trial in history.trials.items() if isinstance(trial.outcome, Success)
+    }
     history.sizes = run.stored_networks()
     for network_id in journalled.keys() - history.sizes.keys():
         del history.trials[network_id]
