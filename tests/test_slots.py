@@ -5,11 +5,11 @@ import sys
 import pytest
 
 from menndl import MenndlError
-from menndl.runtime.slots import Allocation, Hardware, share_out
+from menndl.runtime.slots import Allocation, Hardware, find_allocation, share_out
 
 
-def rank(cores, gpus=0, visible=None, usable=None, per_task=None):
-    return Allocation(frozenset(cores), usable or len(cores), per_task, gpus, visible)
+def rank(cores, gpus=0, visible=None, usable=None, per_task=None, most_threads=None):
+    return Allocation(frozenset(cores), usable or len(cores), per_task, gpus, visible, most_threads)
 
 
 def shares(node, field, **asked):
@@ -29,6 +29,9 @@ def shares(node, field, **asked):
         ([rank(range(2))] * 4, {}, [[1]] * 4),
         ([rank(range(64), usable=4)] * 2, {"workers": 1}, [[2], [2]]),
         ([rank(range(64), per_task=3)], {"workers": 1}, [[3]]),
+        ([rank(range(4), most_threads=1)], {"workers": 1}, [[1]]),
+        ([rank(range(32), most_threads=2)], {}, [[2] * 16]),
+        ([rank(range(4), most_threads=64)], {"workers": 2}, [[2, 2]]),
     ],
 )
 def test_threads_come_from_the_allocation(node, asked, threads):
@@ -68,3 +71,9 @@ def test_a_real_affinity_mask_is_respected():
     assert (
         subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "[Slot(device='cpu', threads=1)]"
     )
+
+
+@pytest.mark.parametrize(("text", "most"), [("1", 1), (" 4,2", 4), ("", None), ("many", None)])
+def test_the_openmp_thread_limit_is_read_from_the_environment(monkeypatch, text, most):
+    monkeypatch.setenv("OMP_NUM_THREADS", text)
+    assert find_allocation(Hardware(device="cpu")).most_threads == most

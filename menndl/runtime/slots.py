@@ -42,6 +42,7 @@ class Allocation:
     cores_per_task: int | None
     gpus: int
     visible_gpus: str | None
+    most_threads: int | None = None
 
 
 def find_allocation(hardware: Hardware) -> Allocation:
@@ -49,7 +50,6 @@ def find_allocation(hardware: Hardware) -> Allocation:
     import joblib
 
     mask = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
-    per_task = os.environ.get("SLURM_CPUS_PER_TASK", "")
     gpus = 0
     # Importing torch takes seconds, in which no worker has started.
     if hardware.device != "cpu" and not version("torch").endswith("+cpu"):
@@ -59,21 +59,30 @@ def find_allocation(hardware: Hardware) -> Allocation:
     return Allocation(
         frozenset(mask),
         joblib.cpu_count(),
-        int(per_task) if per_task.isdigit() else None,
+        _count_in("SLURM_CPUS_PER_TASK"),
         gpus,
         os.environ.get("CUDA_VISIBLE_DEVICES"),
+        _count_in("OMP_NUM_THREADS"),
     )
+
+
+def _count_in(variable: str) -> int | None:
+    # OpenMP takes a list, with the outermost level first.
+    first = os.environ.get(variable, "").split(",")[0].strip()
+    return int(first) if first.isdecimal() else None
 
 
 def share_out(hardware: Hardware, node: Sequence[Allocation], position: int) -> list[Slot]:
     """The slots of the rank at `position` among the ranks of a node."""
     cores, devices = _cores(node, position), _devices(hardware.device, node, position)
     require_positive(hardware.workers, "--workers")
-    usual = min(cores, _MOST_DEFAULT_CPU_WORKERS) if devices == ["cpu"] else len(devices)
+    most_threads = node[position].most_threads or cores
+    # Some sites limit threads for every job, which must not leave most of a node idle.
+    cpu_workers = min(cores, max(_MOST_DEFAULT_CPU_WORKERS, cores // most_threads))
+    usual = cpu_workers if devices == ["cpu"] else len(devices)
     count = 1 if hardware.debug else min(hardware.workers or usual, hardware.useful or sys.maxsize)
-    return [
-        Slot(devices[slot % len(devices)], max(1, cores // count + (slot < cores % count))) for slot in range(count)
-    ]
+    shares = (max(1, cores // count + (slot < cores % count)) for slot in range(count))
+    return [Slot(devices[slot % len(devices)], min(share, most_threads)) for slot, share in enumerate(shares)]
 
 
 def _cores(node: Sequence[Allocation], position: int) -> int:
