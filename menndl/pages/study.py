@@ -10,6 +10,7 @@ from menndl.pages.charts import new_chart, percent, rendered
 if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 LEGEND = "Mean ± standard deviation over the pools. In brackets: different ensembles / pools that gave one."
 
@@ -38,17 +39,24 @@ def _cells(table: "pd.DataFrame", scale: int, digits: int) -> list[list[str]]:
 
 def plots(study: Study) -> dict[str, bytes]:
     """PNG files, by the name of their measure."""
-    figure, axes = new_chart("Top networks in the ensemble", "Accuracy")
+    figure, axes = _chart("Top networks in the ensemble", "Accuracy")
     tops = study.accuracy[study.accuracy["ensemble"].str.fullmatch(r"top-\d")]
     for runs, rows in tops.groupby("runs"):
         _line(axes, rows["ensemble"].str.removeprefix("top-").astype(int), rows, f"{runs} run(s)")
     axes.yaxis.set_major_formatter(percent)
     accuracy = rendered(figure)
 
-    figure, axes = new_chart("Runs in the pool", "Diversity")
+    figure, axes = _chart("Runs in the pool", "Diversity")
     for name, rows in study.diversity[study.diversity["ensemble"] != "top-1"].groupby("ensemble", sort=False):
         _line(axes, rows["runs"], rows, name)
     return {"accuracy": accuracy, "diversity": rendered(figure)}
+
+
+def _chart(x: str, y: str) -> tuple["Figure", "Axes"]:
+    figure, axes = new_chart(x, y)
+    # The legend goes on the right, clear of the bars.
+    axes.set_position(axes.get_position().shrunk(0.72, 1))
+    return figure, axes
 
 
 def _line(axes: "Axes", sizes: "pd.Series", rows: "pd.DataFrame", label: str) -> None:
@@ -56,4 +64,4 @@ def _line(axes: "Axes", sizes: "pd.Series", rows: "pd.DataFrame", label: str) ->
     places = sizes.map(math.log2) + 0.04 * (len(axes.containers) - 1.5)
     axes.errorbar(places, rows["mean"], rows["std"].fillna(0), fmt="o-", ms=4, lw=1.2, elinewidth=0.8, label=label)
     axes.set_xticks(range(len(SIZES)), map(str, SIZES))
-    axes.legend(frameon=False, fontsize="small", ncols=2)
+    axes.legend(frameon=False, fontsize="small", loc="center left", bbox_to_anchor=(1, 0.5))
