@@ -1,0 +1,106 @@
+"""What earlier releases stored and promised. tests/released/write_fixtures.py makes the archives."""
+
+import json
+import shutil
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pytest
+from helpers import network_files, stored
+from released.interface import describe_interface, results_of
+
+import menndl
+
+ARCHIVES = sorted(Path(__file__).with_name("released").glob("*.tar.xz"))
+RUNS = ("fast", "paper", "heirs", "thinned", "stopped")
+QUIETLY = {"debug": True, "quiet": True, "device": "cpu"}
+
+
+@pytest.fixture(params=ARCHIVES, ids=lambda archive: archive.name.partition(".")[0], autouse=True)
+def release(request, tmp_path, monkeypatch):
+    """Each test works in its own copy of the release's files."""
+    shutil.unpack_archive(request.param, tmp_path / "release", filter="data")
+    monkeypatch.chdir(tmp_path / "release")
+
+
+def assert_keeps(now, then, where=""):
+    """A later release may add keys, and nothing else."""
+    if isinstance(then, dict):
+        for key, value in then.items():
+            assert_keeps(now[key], value, f"{where}.{key}")
+    elif isinstance(then, list):
+        for position, pair in enumerate(zip(now, then, strict=True)):
+            assert_keeps(*pair, f"{where}[{position}]")
+    else:
+        assert now == (pytest.approx(then) if isinstance(then, float) else then), where
+
+
+def contents(run):
+    return {path: path.read_bytes() for path in network_files(Path(run))}
+
+
+def test_every_name_argument_flag_setting_and_key_is_still_there(tmp_path):
+    (scratch := tmp_path / "scratch").mkdir()
+    promised = json.loads(Path("interface.json").read_text())
+    assert sorted(set(promised) - set(describe_interface(Path.cwd(), scratch))) == []
+
+
+@pytest.mark.parametrize("run", RUNS)
+def test_a_run_opens_whole_and_gives_the_results_that_it_gave(run):
+    assert_keeps(results_of(run), json.loads(Path("results.json").read_text())[run])
+    images = np.load("data.npz")["x_test"]
+    for network in stored(Path(run)).values():
+        if "weights_dropped" not in network:
+            logits = menndl.load_model(network["path"], device="cpu").member_logits(images)[0]
+            np.testing.assert_allclose(logits, network["test"], atol=1e-4)
+
+
+def test_every_model_predicts_as_it_did():
+    images = np.load("data.npz")["x_test"]
+    for name, probabilities in np.load("probabilities.npz").items():
+        model = menndl.load_model(name, device="cpu")
+        np.testing.assert_allclose(model.predict_proba(images), probabilities, atol=1e-4, err_msg=name)
+        assert (
+            model.predict(images).tolist()
+            == np.array(["flat", "slanting", "upright"])[probabilities.argmax(1)].tolist()
+        )
+
+
+def test_a_stopped_training_goes_on_from_its_checkpoint():
+    before, [checkpoint] = contents("stopped"), Path("stopped").glob("checkpoints/*.h5")
+    with h5py.File(checkpoint) as file:
+        epochs_so_far = json.loads(file.attrs["position"])["learning_curve"]
+    status = menndl.search("data.npz", "stopped", **QUIETLY)
+    assert (status.state, status.trained, status.failed, status.interrupted) == ("finished", 2, 0, 0)
+    assert before.items() < contents("stopped").items()
+    curve = stored(Path("stopped"))[checkpoint.stem]["learning_curve"]
+    assert (len(curve), curve[: len(epochs_so_far)].tolist()) == (15, epochs_so_far)
+    assert curve[len(epochs_so_far), 1] < curve[0, 1]
+
+
+@pytest.mark.parametrize("run", ["fast", "paper", "thinned"])
+def test_a_run_extends_and_gets_a_new_model_and_report(run):
+    before, trained = contents(run), menndl.status(run).trained
+    report = menndl.fit("data.npz", run, networks=trained + 1, **QUIETLY)
+    assert menndl.status(run).trained == trained + 1
+    assert before.items() < contents(run).items()
+    data = np.load("data.npz")
+    assert (menndl.load_model(run).predict(data["x_test"]) == data["y_test"]).mean() == report.test_accuracy > 0.8
+    assert Path(run, "report.html").exists()
+
+
+def test_runs_pool_with_a_new_one_into_an_ensemble_and_a_supermodel():
+    Path("brief.toml").write_text("epochs = 8\n[space]\nmax_macs = 200_000")
+    menndl.search("data.npz", "new", networks=1, seed=9, config="brief.toml", **QUIETLY)
+    runs, data = ["fast", "paper", "new"], np.load("data.npz")
+    pooled = menndl.ensemble(runs, k=9, out="pooled.h5")
+    assert set(pooled.members) == set(menndl.networks(runs).query("role == 'search'").id)
+    merged = menndl.supermodel(["stopped", "new"], "merged.h5", k=2, tau=0, quiet=True, device="cpu")
+    for name, report in (("pooled.h5", pooled), ("merged.h5", merged)):
+        assert (menndl.load_model(name).predict(data["x_test"]) == data["y_test"]).mean() == report.test_accuracy > 0.8
+
+
+def test_copies_are_added_to_those_that_the_release_trained():
+    before = menndl.ensemble("fast", method="top1x").members
+    assert menndl.retrain("fast", copies=3, **QUIETLY)[:2] == before
