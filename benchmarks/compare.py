@@ -12,7 +12,7 @@ from pathlib import Path
 from contenders import CONTENDERS, Work
 from machine import processor
 
-from menndl.durations import readable, to_seconds
+from menndl.support.units import readable, to_seconds
 
 GROUP = ("machine", "data", "budget", "epochs", "contender")
 KEY = (*GROUP, "seed")

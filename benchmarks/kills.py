@@ -48,7 +48,7 @@ def running(job: psutil.Process, module: str) -> list[psutil.Process]:
     return found
 
 
-class Victim:
+class KilledSearch:
     def __init__(self, folder: Path, rng: Random) -> None:
         self.run, self._rng = folder / "run", rng
         self.digests: dict[Path, bytes] = {}
@@ -110,14 +110,14 @@ def main() -> None:
     parser.add_argument("--kills", type=int, default=100, help="of a master or rank; in half, a worker goes first")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
-    victim = Victim(arguments.folder, Random(arguments.seed))
+    search = KilledSearch(arguments.folder, Random(arguments.seed))
     kills = list(islice(cycle(KINDS), arguments.kills))
     for kill in kills:
-        victim.kill(*kill)
-        victim.check()
-    victim.finish()
+        search.kill(*kill)
+        search.check()
+    search.finish()
     kinds = ", ".join(f"{count} {' '.join(kill)}" for kill, count in Counter(kills).items())
-    print(f"{len(kills)} kills ({kinds}): all {len(victim.digests)} networks are whole and counted.")
+    print(f"{len(kills)} kills ({kinds}): all {len(search.digests)} networks are whole and counted.")
 
 
 if __name__ == "__main__":

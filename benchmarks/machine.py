@@ -6,7 +6,7 @@ from pathlib import Path
 import joblib
 import torch
 
-from menndl.training.precision import training_dtype
+from menndl.training.step import training_dtype
 
 
 def processor() -> str:

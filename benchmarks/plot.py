@@ -10,7 +10,7 @@ from machine import processor
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from menndl.durations import to_seconds
+from menndl.support.units import to_seconds
 
 
 def draw(axes: Axes, rows: list[dict[str, str]], contenders: list[str]) -> None:

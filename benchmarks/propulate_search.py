@@ -18,6 +18,7 @@ from mpi4py import MPI
 import menndl
 from menndl.data.loading import load_dataset
 from menndl.evolution.plan import usual_training
+from menndl.evolution.workers import Assignment
 from menndl.genome.designs import Design, at_width, reference_width
 from menndl.genome.genes import Genome
 from menndl.genome.space import Problem
@@ -26,8 +27,7 @@ from menndl.runtime.slots import Slot
 from menndl.settings import resolve_settings
 from menndl.store.data_file import read_description, store_dataset
 from menndl.store.run import Run, network_id
-from menndl.tasks import Assignment
-from menndl.trial import Candidate, Schedule, Success
+from menndl.store.trial import Candidate, Schedule, Success
 
 SEARCH_SHARE, SEARCH_STEPS, POPULATION = 0.6, 120, 4
 LIMITS = {

@@ -17,20 +17,20 @@ from random import Random
 import psutil
 from machine import processor
 
-from menndl.api.session import Session
-from menndl.evolution.plan import Clocked, make_plan
+from menndl.api.jobs import RunWriter
+from menndl.evolution.plan import TimeLimit, make_plan
 from menndl.evolution.search import Search
+from menndl.evolution.workers import Assignment, Reply
 from menndl.genome.space import Problem
 from menndl.graph.graph import Cost
-from menndl.progress import Reporter
+from menndl.report.progress import Reporter
 from menndl.settings import Settings
-from menndl.stopping import StopRequest
 from menndl.store.claim import claiming
 from menndl.store.history import History
 from menndl.store.journal import Budget
 from menndl.store.run import Run
-from menndl.tasks import Assignment, Reply
-from menndl.trial import Speed, Success, Trial
+from menndl.store.trial import Speed, Success, Trial
+from menndl.support.signals import StopRequest
 
 MEAN_SECONDS = 600
 # Assumed, not simulated: a send or a receive in mpi4py, and the longest sleep of a polling rank.
@@ -80,13 +80,13 @@ class SimulatedWorkers:
 def simulate(slots: int, seconds: float, spread: float) -> SimulatedWorkers:
     settings = Settings(seed=0, protocol="paper")
     problem = Problem((3, 32, 32), 10, settings.searched_space())
-    plan = make_plan(settings, problem, 45_000, slots, 0, None, Clocked(seconds, Speed(MEAN_SECONDS / 450_000, 0)))
+    plan = make_plan(settings, problem, 45_000, slots, 0, None, TimeLimit(seconds, Speed(MEAN_SECONDS / 450_000, 0)))
     with tempfile.TemporaryDirectory() as folder, Path(os.devnull).open("w") as log, redirect_stderr(log):
         run, workers = Run(Path(folder)), SimulatedWorkers(slots, seconds, spread)
         with claiming(run) as claim:
-            session = Session(run, claim, workers, Reporter(quiet=False), clock=workers.now)
-            with session.master("search", Budget(seconds), 0) as master:
-                master.work_through(Search(settings, problem, plan, History(), None, slots), seconds)
+            writer = RunWriter(run, claim, workers, Reporter(quiet=False), clock=workers.now)
+            with writer.master("search", Budget(seconds), 0) as master:
+                master.run(Search(settings, problem, plan, History(), None, slots), seconds)
     return workers
 
 

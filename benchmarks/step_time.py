@@ -16,9 +16,9 @@ from torch import nn
 from menndl.data.dataset import Preprocessing
 from menndl.genome.expression import to_graph
 from menndl.genome.genes import Gene, Genome, Training
-from menndl.runtime.process import KEEP_FREED_MEMORY
-from menndl.training.images import ImageSource
-from menndl.training.network import Network
+from menndl.nn.network import Network
+from menndl.runtime.local import KEEP_FREED_MEMORY
+from menndl.training.examples import ImageSource
 from menndl.training.step import Stepper
 
 SHAPE, CLASSES, IMAGES, BATCH = (3, 32, 32), 10, 4096, 64

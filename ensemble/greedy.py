@@ -16,7 +16,7 @@ _CHANGES_PER_MEMBER = 2
 _LEAST_PROBABILITY, _LARGEST_LOSS = 1e-36, 34.5
 
 
-class _Mixer:
+class _MixtureLoss:
     """Scores a list of picks, in which a network may stand more than once."""
 
     def __init__(self, logits: Iterable[np.ndarray], labels: np.ndarray) -> None:
@@ -56,27 +56,27 @@ def greedy(pool: Pool, k: int) -> Ensemble:
             "each has its own. Use --method top-k."
         )
     shortlist = pool.ranking()[: _SHORTLIST_PER_MEMBER * k]
-    mixer = _Mixer((each.logits("validation") for each in shortlist), pool.validation_labels)
-    picks = _longest_good_top(mixer, min(k, len(shortlist)))
+    loss_of = _MixtureLoss((each.logits("validation") for each in shortlist), pool.validation_labels)
+    picks = _longest_good_top(loss_of, min(k, len(shortlist)))
     for _ in range(_CHANGES_PER_MEMBER * k):
-        temperature, members = mixer.temperature(picks), sorted(set(picks))
+        temperature, members = loss_of.temperature(picks), sorted(set(picks))
         kept = picks
         if len(members) == k:
             # A newcomer must take the place of the member that is missed least.
             remainders = [[pick for pick in picks if pick != member] for member in members]
-            kept = mixer.best(remainders, temperature) if k > 1 else []
+            kept = loss_of.best(remainders, temperature) if k > 1 else []
         options = [[*(picks if pick in members else kept), pick] for pick in range(len(shortlist))]
-        changed = mixer.best(options, temperature)
-        if not _clearly_better(mixer.losses(changed, temperature), mixer.losses(picks, temperature)):
+        changed = loss_of.best(options, temperature)
+        if not _clearly_better(loss_of.losses(changed, temperature), loss_of.losses(picks, temperature)):
             break
         picks = changed
     chosen, counts = np.unique(picks, return_counts=True)
     return Ensemble(tuple(shortlist[index] for index in chosen), tuple((counts / counts.sum()).tolist()))
 
 
-def _longest_good_top(mixer: _Mixer, most: int) -> list[int]:
+def _longest_good_top(loss_of: _MixtureLoss, most: int) -> list[int]:
     tops = [list(range(size)) for size in range(1, most + 1)]
-    losses = [mixer.losses(top, mixer.temperature(top)) for top in tops]
+    losses = [loss_of.losses(top, loss_of.temperature(top)) for top in tops]
     least = min(losses, key=np.mean)
     return [top for top, loss in zip(tops, losses, strict=True) if not _clearly_better(least, loss)][-1]
 

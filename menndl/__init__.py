@@ -5,23 +5,23 @@ The names in `__all__` are the public interface. Everything in the submodules ma
 
 from typing import TYPE_CHECKING, Any
 
-from menndl.collector import collector_paused
+from menndl.support.collector import collector_paused
 
 with collector_paused():
     from ensemble.evaluation import EnsembleReport
     from ensemble.study import Study
+    from menndl.analysis.inspection import DataReport
+    from menndl.analysis.status import RunStatus
     from menndl.api.commands import doctor, ensemble, fit, job, retrain, search, status, supermodel
-    from menndl.api.doctor import Diagnosis
-    from menndl.api.inspecting import DataReport
     from menndl.api.offline import export, inspect, networks, predict, report, study
-    from menndl.api.status import RunStatus
-    from menndl.api.supermodel_request import SupermodelReport
     from menndl.errors import MenndlError
     from menndl.model import Model, load_model
-    from menndl.plugins import register_layer, register_metric
+    from menndl.runtime.doctor import Diagnosis
+    from menndl.runtime.plugins import register_layer, register_metric
+    from menndl.supermodel.request import SupermodelReport
 
 if TYPE_CHECKING:
-    from menndl.classifier import Classifier
+    from menndl.api.classifier import Classifier
 
 __all__ = [
     "Classifier",
@@ -56,7 +56,7 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     # scikit-learn takes a second to import, which every command and every worker would pay.
     if name == "Classifier":
-        from menndl.classifier import Classifier
+        from menndl.api.classifier import Classifier
 
         return Classifier
     raise AttributeError(f"module 'menndl' has no attribute {name!r}")

@@ -1,7 +1,7 @@
 import errno
 import logging
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from numbers import Integral
 from typing import TypeVar
@@ -65,3 +65,12 @@ def needing_room(path: os.PathLike[str]) -> Iterator[None]:
             f"There is no room to write {path}: {error.strerror}. Nothing stored is harmed. "
             "Free some space and repeat the command; a search can also be given --disk."
         ) from None
+
+
+def listing(items: Sequence[object], most: int = 10) -> str:
+    return ", ".join(map(str, items[:most])) + (f" and {len(items) - most:,} more" if len(items) > most else "")
+
+
+def printable(name: str) -> str:
+    """A file's name need not be valid text."""
+    return os.fsencode(name).decode(errors="backslashreplace")

@@ -10,9 +10,9 @@ from numpy.typing import ArrayLike
 from ensemble.calibration import tempered
 from ensemble.combination import COMBINERS
 from ensemble.diversity import disagreement_by_image
-from menndl.data.conforming import Format
-from menndl.data.stacking import Source, left_out
-from menndl.data.unlabelled import in_batches, open_input
+from menndl.data.decoding.formats import Format
+from menndl.data.decoding.stacks import Source, left_out
+from menndl.data.readers.unlabelled import in_batches, open_input
 from menndl.errors import MenndlError, look_up
 from menndl.runtime.slots import one_device
 from menndl.store.model_file import StoredModel, read_model
@@ -25,8 +25,8 @@ class Model:
         # Imported here so that `import menndl` does not wait for torch.
         import torch
 
-        from ensemble.supermodel.selection import Selection
-        from menndl.training.network import stored_networks
+        from ensemble.supermodel.paper.selection import Selection
+        from menndl.nn.network import stored_networks
 
         self._stored, self._device = stored, torch.device(device)
         self._combine = look_up(COMBINERS, stored.mixture.combine, "way to combine")
@@ -67,8 +67,7 @@ class Model:
         return tempered(self._combine(logits, mixture.weights), mixture.temperature)
 
     def _logits_in_batches(self, source: Source) -> Iterator[np.ndarray]:
-        from menndl.training.images import ImageSource
-        from menndl.training.inference import predict_logits
+        from menndl.training.examples import ImageSource, predict_logits
 
         preprocessing = self._stored.preprocessing
         for batch in in_batches(source.chunks(Format.of_model(preprocessing))):
@@ -79,7 +78,7 @@ class Model:
             yield logits
 
 
-def verdicts(model: Model, images: Path | np.ndarray) -> tuple[Source, list[np.ndarray]]:
+def prediction_columns(model: Model, images: Path | np.ndarray) -> tuple[Source, list[np.ndarray]]:
     """The input, and for each of its sound images the label, its probability, and the members' disagreement."""
     source = open_input(images, model._stored.preprocessing)
     batches = [(model.classes[:0], np.empty(0), np.empty(0))]

@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 
 from ensemble.metrics import FITNESS_METRICS
 from menndl.errors import PLUGIN_HINT, MenndlError, look_up
-from menndl.genome.layers import LAYER_TYPES
+from menndl.genome.expression import LAYER_TYPES
 from menndl.genome.space import SearchSpace
 
 Protocol = Literal["fast", "paper"]

@@ -21,18 +21,17 @@ from torch import nn
 from ensemble.combination import mean_softmax
 from ensemble.metrics import accuracy, union_accuracy
 from ensemble.supermodel import backbones
-from ensemble.supermodel.acquisition import RECIPES, School
 from ensemble.supermodel.building import Workshop
 from ensemble.supermodel.layers import Layers, macs
-from ensemble.supermodel.merging import merge
-from ensemble.supermodel.selection import Selection, Tuner
-from ensemble.supermodel.similarity import Tolerance
+from ensemble.supermodel.merging import Tolerance, merge
+from ensemble.supermodel.paper.recipes import RECIPES, School
+from ensemble.supermodel.paper.selection import Selection, Tuner
 from ensemble.supermodel.tracing import trace
 from ensemble.supermodel.training import Examples, predict
 from menndl.data.loading import load_dataset
 from menndl.genome.genes import Training
 from menndl.training.coaching import coach_for, quick_logits
-from menndl.training.images import ImageSource
+from menndl.training.examples import ImageSource
 
 SETTING = ("data", "backbone", "seed")
 COLUMNS = (*SETTING, "method", "members", "test_accuracy", "macs", "nonzero_weights", "training_cost")

@@ -9,10 +9,10 @@ import pytest
 from PIL import Image
 
 from menndl import MenndlError
-from menndl.data import spool
-from menndl.data.found import DataOptions, Found, Labelled
+from menndl.data.decoding import spool
 from menndl.data.loading import load_dataset
 from menndl.data.preparation import prepare
+from menndl.data.readers.raw import DataOptions, RawDataset, RawSplit
 from menndl.data.splits import random_split
 
 RNG = np.random.default_rng(0)
@@ -234,9 +234,9 @@ def test_a_pickle_is_never_loaded(tmp_path):
 )
 def test_data_past_a_limit_is_refused_before_it_is_read(shape, size, cause, monkeypatch):
     monkeypatch.setattr(spool.shutil, "disk_usage", lambda folder: SimpleNamespace(free=10**11))
-    labelled = Labelled(np.broadcast_to(np.uint8(0), shape), np.arange(min(shape[0], 30_000)))
+    labelled = RawSplit(np.broadcast_to(np.uint8(0), shape), np.arange(min(shape[0], 30_000)))
     with pytest.raises(MenndlError, match=cause):
-        prepare(Found({"train": labelled}), DataOptions(size))
+        prepare(RawDataset({"train": labelled}), DataOptions(size))
 
 
 def test_fingerprints_are_those_of_format_version_1(load):

@@ -5,12 +5,12 @@ import pytest
 from helpers import network_files, stored
 
 import menndl
-from menndl.sizes import to_bytes
 from menndl.store import disk_budget
 from menndl.store.history import load_history
 from menndl.store.journal import Dispatched, Reported
 from menndl.store.run import Run
-from menndl.trial import Failure, Start, Trial
+from menndl.store.trial import Failure, Start, Trial
+from menndl.support.units import to_bytes
 
 
 def with_weights(run):

@@ -14,17 +14,17 @@ from ensemble.contribution import Contributions
 from ensemble.metrics import accuracy
 from menndl import MenndlError
 from menndl.evolution.master import Master
-from menndl.evolution.plan import Clocked, make_plan
+from menndl.evolution.plan import TimeLimit, make_plan
 from menndl.evolution.population import Individual, Population
 from menndl.evolution.search import Search
 from menndl.genome.expression import describe
 from menndl.genome.space import Problem, SearchSpace
 from menndl.graph.graph import Cost
 from menndl.settings import Settings
-from menndl.stopping import StopRequest
 from menndl.store.history import History
 from menndl.store.journal import Began, Budget
-from menndl.trial import Failure, Speed, Success, Trial
+from menndl.store.trial import Failure, Speed, Success, Trial
+from menndl.support.signals import StopRequest
 
 CORE = Speed(2e-4, 3e-11)
 
@@ -60,9 +60,9 @@ def simulate(networks, fitness, duration=lambda candidate: 1, slots=4, history=N
     problem, history = Problem((1, 8, 8), 10, settings.searched_space()), history or History()
     workers = SimulatedWorkers(slots, fitness, duration, broken)
     history.apply(Began(0, "search", Budget(), slots, "", 0))
-    plan = make_plan(settings, problem, 1000, slots, 0, networks, seconds and Clocked(seconds, CORE))
+    plan = make_plan(settings, problem, 1000, slots, 0, networks, seconds and TimeLimit(seconds, CORE))
     search = Search(settings, problem, plan, history, networks, slots)
-    Master(Path(), workers, history.apply, lambda: workers.now).work_through(search, seconds)
+    Master(Path(), workers, history.apply, lambda: workers.now).run(search, seconds)
     return history
 
 
@@ -86,7 +86,7 @@ def test_no_genome_is_tried_twice_even_across_a_resume():
 
 def test_no_worker_waits_for_a_slow_one():
     history = simulate(41, near_six_layers, lambda candidate: 40 if candidate.id.endswith("000000") else 1, slots=2)
-    assert history.sessions[0].seconds == 40
+    assert history.jobs[0].seconds == 40
 
 
 def test_failures_never_rank_and_do_not_count_towards_the_budget():
@@ -106,7 +106,7 @@ def test_a_search_in_which_everything_fails_stops_with_the_cause():
 def test_slots_that_keep_failing_are_retired_and_the_rest_go_on():
     history = simulate(20, near_six_layers, broken={0, 1, 3})
     assert (len(list(history.trained())), len(history.failures())) == (20, 15)
-    assert {each.slot for each in history.sessions[0].retired} == {0, 1, 3}
+    assert {each.slot for each in history.jobs[0].retired} == {0, 1, 3}
     with pytest.raises(MenndlError, match=r"in a row.*bad GPU"):
         simulate(1000, near_six_layers, broken=range(4))
 
@@ -159,9 +159,9 @@ def timed(seconds, fitness=near_six_layers, **chosen):
 @pytest.mark.parametrize("seconds", [1, 5, 100, 1000])
 def test_timed_trainings_fill_the_budget_and_end_on_it(seconds, slots):
     history = timed(seconds, slots=slots)
-    session = history.sessions[0]
-    assert session.seconds == pytest.approx(seconds)
-    assert session.busy_seconds == pytest.approx(slots * seconds)
+    job = history.jobs[0]
+    assert job.seconds == pytest.approx(seconds)
+    assert job.busy_seconds == pytest.approx(slots * seconds)
     assert len(history.trials) >= 4
 
 
@@ -217,7 +217,7 @@ def test_more_time_buys_more_and_larger_networks_and_more_workers_a_wider_search
     problem = Problem((3, 32, 32), 10, SearchSpace())
 
     def plan(seconds, workers):
-        return make_plan(Settings(), problem, 45_000, workers, 0, None, Clocked(seconds, CORE))
+        return make_plan(Settings(), problem, 45_000, workers, 0, None, TimeLimit(seconds, CORE))
 
     short, long, wide = plan(300, 2), plan(30_000, 2), plan(300, 1000)
     assert short.networks <= 4 < long.networks
@@ -229,7 +229,7 @@ def test_more_time_buys_more_and_larger_networks_and_more_workers_a_wider_search
 def test_a_budget_that_scoring_would_eat_trains_one_network_to_a_worker():
     problem = Problem((3, 32, 32), 10, SearchSpace())
     tight, roomier = (
-        make_plan(Settings(), problem, 45_000, 2, 0, None, Clocked(seconds, CORE, 15_000)) for seconds in (60, 200)
+        make_plan(Settings(), problem, 45_000, 2, 0, None, TimeLimit(seconds, CORE, 15_000)) for seconds in (60, 200)
     )
     assert (tight.networks, tight.heirs, roomier.networks, roomier.heirs) == (2, False, 4, True)
 
@@ -237,7 +237,7 @@ def test_a_budget_that_scoring_would_eat_trains_one_network_to_a_worker():
 @pytest.mark.parametrize(("scored", "starts"), [(0, True), (15_000, False)])
 def test_no_training_starts_that_could_not_be_scored_in_time(scored, starts):
     settings, problem = Settings(seed=0), Problem((3, 32, 32), 10, SearchSpace())
-    plan = make_plan(settings, problem, 45_000, 2, 0, None, Clocked(40, CORE, scored))
+    plan = make_plan(settings, problem, 45_000, 2, 0, None, TimeLimit(40, CORE, scored))
     search = Search(settings, problem, plan, History(), None, 2)
     assert search.ask(time_left=40)
     assert (search.ask(time_left=5) is not None) == starts

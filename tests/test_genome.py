@@ -14,15 +14,13 @@ from torch.utils.flop_counter import FlopCounterMode
 from menndl import MenndlError
 from menndl.evolution.plan import usual_training
 from menndl.genome.designs import DESIGNS, at_cost, at_width
-from menndl.genome.expression import describe
+from menndl.genome.expression import LAYER_TYPES, describe
 from menndl.genome.genes import Genome
-from menndl.genome.layers import LAYER_TYPES
 from menndl.genome.repair import repair
-from menndl.genome.sampling import random_genome
 from menndl.genome.space import Problem, SearchSpace
-from menndl.genome.variation import vary
-from menndl.training.network import Network
-from menndl.training.resizing import resized
+from menndl.genome.variation import random_genome, vary
+from menndl.nn.network import Network
+from menndl.training.augmentation import resized
 
 SPACES = (
     SearchSpace(max_macs=3_000_000),

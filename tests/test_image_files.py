@@ -10,9 +10,9 @@ import tifffile
 from PIL import Image, ImageOps
 
 import menndl
-from menndl.data.decoding import read_header, read_pixels
-from menndl.data.found import DataOptions
+from menndl.data.decoding.files import read_header, read_pixels
 from menndl.data.loading import load_dataset
+from menndl.data.readers.raw import DataOptions
 
 RNG = np.random.default_rng(0)
 COLOUR, DEEP = RNG.integers(0, 256, (12, 6, 9, 3), np.uint8), RNG.integers(0, 2**16, (6, 9, 5), np.uint16)

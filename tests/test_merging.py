@@ -12,15 +12,13 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from ensemble.errors import EnsembleError
 from ensemble.supermodel.backbones import resnet164, vgg16, wide_resnet
-from ensemble.supermodel.compression import compress
+from ensemble.supermodel.compression import compress, without_twins
 from ensemble.supermodel.layers import macs
-from ensemble.supermodel.merging import merge
+from ensemble.supermodel.merging import Tolerance, merge
 from ensemble.supermodel.network import SkillNetwork, build
-from ensemble.supermodel.similarity import Tolerance
 from ensemble.supermodel.tracing import trace
-from ensemble.supermodel.twins import without_twins
-from menndl.training.export import to_network
-from menndl.training.network import Network
+from menndl.nn.network import Network
+from menndl.supermodel.conversion import to_network
 
 SHAPE = (3, 12, 12)
 IMAGES = torch.randn(96, *SHAPE, generator=torch.Generator().manual_seed(0))

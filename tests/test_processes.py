@@ -8,11 +8,11 @@ import pytest
 from helpers import command, command_json
 
 import menndl
+from menndl.evolution.workers import Assignment
 from menndl.runtime.executor import Executor
 from menndl.runtime.slots import Slot
 from menndl.store.history import load_history
 from menndl.store.run import Run
-from menndl.tasks import Assignment
 
 
 def test_fit_works_with_no_mpi_installed(quick_config, tmp_path):

@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 from menndl import MenndlError
-from menndl.durations import to_seconds
 from menndl.genome.space import SearchSpace
 from menndl.settings import Settings, resolve_settings
+from menndl.support.units import to_seconds
 
 
 @pytest.fixture

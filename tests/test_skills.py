@@ -7,13 +7,12 @@ from torch import nn
 from torch.nn import functional
 
 from ensemble.combination import softmax
-from ensemble.supermodel.acquisition import RECIPES, School, reset_known_skills
-from ensemble.supermodel.dynamic_selection import ascend, smooth_max
-from ensemble.supermodel.grasp import connections, grasp_scores
+from ensemble.supermodel.merging import Tolerance
 from ensemble.supermodel.network import build
-from ensemble.supermodel.selection import Selection, Tuner
-from ensemble.supermodel.similarity import Tolerance
-from ensemble.supermodel.static_selection import gather_evidence, static_verdicts
+from ensemble.supermodel.paper.grasp import connections, grasp_scores
+from ensemble.supermodel.paper.masks import gather_evidence, static_verdicts
+from ensemble.supermodel.paper.recipes import RECIPES, School, reset_known_skills
+from ensemble.supermodel.paper.selection import Selection, Tuner, ascend, smooth_max
 from ensemble.supermodel.tracing import trace
 from ensemble.supermodel.training import Coach, Examples, plain_step, predict
 

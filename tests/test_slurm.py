@@ -93,6 +93,6 @@ def test_a_warned_job_checkpoints_requeues_and_finishes(slurm, digits_file, quic
 
     log = (tmp_path / f"slurm-{job}.out").read_text()
     assert (field("State"), "Stopped by SIGUSR1" in log, "Resuming after" in log) == ("COMPLETED", True, True), log
-    assert [session.began.slots for session in load_history(Run(run)).sessions] == [2, 2]
+    assert [session.began.slots for session in load_history(Run(run)).jobs] == [2, 2]
     assert menndl.status(run).trained == len(network_files(run)) == 40
     assert menndl.load_model(run).members

@@ -98,7 +98,7 @@ def test_masters_that_start_together_never_hold_a_run_together(tmp_path):
 
 def test_a_master_on_another_host_is_judged_by_its_heartbeat(tmp_path, monkeypatch):
     monkeypatch.setattr(claim, "HEARTBEAT_SECONDS", 0.1)
-    monkeypatch.setattr(claim, "SILENCE_OF_THE_DEAD", 1)
+    monkeypatch.setattr(claim, "HEARTBEAT_TIMEOUT", 1)
     with monkeypatch.context() as elsewhere:
         elsewhere.setattr(claim.socket, "gethostname", lambda: "other-node")
         remote = claim.Claim(Run(tmp_path))

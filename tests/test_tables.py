@@ -8,8 +8,8 @@ from helpers import command
 from PIL import Image
 
 from menndl import MenndlError
-from menndl.data.found import DataOptions
 from menndl.data.loading import load_dataset
+from menndl.data.readers.raw import DataOptions
 
 NAMES = ["NA", "zèbre, rayé", "007"]
 ROWS = [[f"scans/é {number}.png", NAMES[number % 3]] for number in range(12)]

@@ -15,8 +15,8 @@ from helpers import command, command_json, wait_until
 from PIL import Image
 
 import menndl
-from menndl.data.found import DataOptions
 from menndl.data.loading import load_dataset
+from menndl.data.readers.raw import DataOptions
 
 NAMES = ["2", "10", "zèbre à pois", "=1+1", '<img src=x onerror="console.error(1)">', "$x^$ {{7*7}}"]
 

@@ -9,17 +9,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from menndl.data.dataset import Preprocessing
 from menndl.genome.expression import to_graph
+from menndl.nn.inheritance import inherit
+from menndl.nn.network import Network
 from menndl.store.checkpoint_file import read_checkpoint, write_checkpoint
+from menndl.store.trial import Candidate, Rung, Schedule
 from menndl.training import trainer as trainer_module
-from menndl.training.augmentation import augmented
-from menndl.training.images import ImageSource
-from menndl.training.inference import predict_logits
-from menndl.training.inheritance import inherit
-from menndl.training.network import Network
-from menndl.training.pacing import Pace, learning_rate
-from menndl.training.resizing import resized
+from menndl.training.augmentation import augmented, resized
+from menndl.training.examples import ImageSource, predict_logits
+from menndl.training.step import Pace, learning_rate
 from menndl.training.trainer import DivergedError, Trainer, TrainingData
-from menndl.trial import Candidate, Rung, Schedule
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU"))]
 SMALL = (conv(16), NORM, RELU, ("dropout", {"dropout": 0.1}), conv(32), POOL, NORM, RELU)

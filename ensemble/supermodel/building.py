@@ -12,9 +12,8 @@ from ensemble.metrics import accuracy, log_loss
 from ensemble.supermodel.compression import compress, sample_size
 from ensemble.supermodel.distillation import distil
 from ensemble.supermodel.layers import Layers, macs
-from ensemble.supermodel.merging import merge
+from ensemble.supermodel.merging import Tolerance, merge
 from ensemble.supermodel.network import SkillNetwork, build
-from ensemble.supermodel.similarity import Tolerance
 from ensemble.supermodel.training import Coach, Examples, predict
 
 _RELATIVE_TAUS = (0.1, 0.3, 0.5)

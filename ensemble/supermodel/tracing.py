@@ -11,7 +11,7 @@ from torch import Tensor, fx, nn
 from ensemble.errors import EnsembleError
 from ensemble.supermodel.layers import INPUT, Layer, Layers, Units, trimmed
 from ensemble.supermodel.network import build
-from ensemble.supermodel.vocabulary import Meaning, UnsupportedError, meaning_of
+from ensemble.supermodel.operations import Operation, UnsupportedError, operation_of
 
 
 @dataclass(frozen=True)
@@ -48,18 +48,18 @@ class _Reader(fx.Interpreter):
         target = self.fetch_attr(str(node.target)) if node.op == "call_module" else node.target
         arguments, keywords = self.fetch_args_kwargs_from_env(node)
         try:
-            meaning = meaning_of(target, arguments, keywords, result)
-            self._values[node] = self._apply(node.name, meaning, [self._values[each] for each in operands], result)
+            parsed = operation_of(target, arguments, keywords, result)
+            self._values[node] = self._apply(node.name, parsed, [self._values[each] for each in operands], result)
         except UnsupportedError as error:
             name = node.target if node.op == "call_module" else node.name
             kind = getattr(target, "__name__", target if isinstance(target, str) else type(target).__name__)
             raise EnsembleError(f"Cannot merge the layer {name!r} ({kind}): {error}.") from None
-        if meaning.operation in ("relu", "silu") and result is arguments[0]:
+        if parsed.operation in ("relu", "silu") and result is arguments[0]:
             # It worked in place, so whatever reads its input later sees its output.
             self._values[operands[0]] = self._values[node]
 
-    def _apply(self, name: str, meaning: Meaning, operands: list[_Value], result: Tensor) -> _Value:
-        first, operation = operands[0], meaning.operation
+    def _apply(self, name: str, parsed: Operation, operands: list[_Value], result: Tensor) -> _Value:
+        first, operation = operands[0], parsed.operation
         if operation == "identity" or (operation == "flatten" and len(first.size) == 1):
             return first
         if first.channels_last and len(first.size) == 2 and operation != "flatten":
@@ -74,7 +74,7 @@ class _Reader(fx.Interpreter):
             return replace(first, units=tuple(unit for operand in operands for unit in operand.units))
         if len(operands) != (2 if operation == "add" else 1) or len(operands[-1].units) != len(first.units):
             raise UnsupportedError("it does not take its inputs channel by channel")
-        tensors = {key: value.detach().clone() for key, value in meaning.tensors.items()}
+        tensors = {key: value.detach().clone() for key, value in parsed.tensors.items()}
         size: tuple[int, ...]
         if operation == "linear":
             tensors["weight"], size = _by_unit(tensors["weight"], first), (1,)
@@ -83,7 +83,7 @@ class _Reader(fx.Interpreter):
         else:
             size = (math.prod(first.size),) if operation == "flatten" else tuple(result.shape[2:]) or (1,)
         sources = tuple(operand.units for operand in operands)
-        layer = Layer(f"{name}_{len(self.layers)}", operation, sources, size, meaning.settings, tensors)
+        layer = Layer(f"{name}_{len(self.layers)}", operation, sources, size, parsed.settings, tensors)
         self.layers.append(layer)
         return _Value(layer.units, size, first.channels_last and size != (1,))
 

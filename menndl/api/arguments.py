@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from menndl.data.found import DataOptions, ImageSize, parse_size
+from menndl.data.readers.raw import DataOptions, ImageSize, parse_size
 from menndl.store.journal import Budget
 from menndl.store.run import Run
 

@@ -7,27 +7,26 @@ from time import time as now
 from typing import Literal, TypeVar
 
 from ensemble.evaluation import EnsembleReport
+from menndl.analysis.ensembles import build_ensemble
+from menndl.analysis.status import RunStatus, read_status
 from menndl.api.arguments import PathName, SearchRequest, as_path, as_runs, data_options
-from menndl.api.doctor import Diagnosis, diagnose
-from menndl.api.ensembling import build_ensemble
+from menndl.api.jobs import run_retraining
 from menndl.api.offline import report
-from menndl.api.retraining import run_retraining
-from menndl.api.status import RunStatus, read_status
-from menndl.api.supermodel_request import Recipe, SkillSelection, SupermodelReport, supermodel_request
 from menndl.batch.request import JobRequest, Launcher
 from menndl.batch.script import SchedulerName, write_script
-from menndl.data.found import DataOptions, ImageSize
-from menndl.durations import Duration, to_seconds
+from menndl.data.readers.raw import DataOptions, ImageSize
 from menndl.errors import MenndlError, require_positive, user_errors, warn
-from menndl.progress import Reporter
+from menndl.evolution.workers import Workers
+from menndl.report.progress import Reporter
+from menndl.runtime.doctor import Diagnosis, diagnose
 from menndl.runtime.launch import launch
 from menndl.runtime.library import installed_launcher
 from menndl.runtime.slots import HANG_SECONDS, Hardware, one_device
 from menndl.settings import Augment, Protocol
-from menndl.sizes import Size, to_bytes
 from menndl.store.journal import Budget
 from menndl.store.run import Run
-from menndl.tasks import Workers
+from menndl.supermodel.request import RecipeName, SkillSelection, SupermodelReport, supermodel_request
+from menndl.support.units import Duration, Size, to_bytes, to_seconds
 
 Method = Literal["top-k", "top1x", "greedy"]
 Combine = Literal["softmax", "vote", "logits"]
@@ -140,7 +139,7 @@ def supermodel(
     k: int | None = None,
     max_macs: int | None = None,
     protocol: Protocol = "fast",
-    recipe: Recipe | None = None,
+    recipe: RecipeName | None = None,
     sparsity: float | None = None,
     tau: float | None = None,
     absolute_tau: bool = False,
@@ -167,7 +166,7 @@ def supermodel(
         seed=seed,
     )
     # Imported here so that `import menndl` does not wait for torch.
-    from menndl.api.supermodels import build_supermodel
+    from menndl.supermodel.building import build_supermodel
 
     return build_supermodel(as_runs(runs), as_path(out), request, one_device(device), Reporter(quiet))
 
@@ -225,7 +224,7 @@ def _model_and_report(run: Run) -> EnsembleReport:
 
 def _search_then(finish: Callable[[], Result], request: SearchRequest, hardware: Hardware, quiet: bool) -> Result:
     # Imported here so that `status` does not wait for DEAP.
-    from menndl.api.searching import run_search
+    from menndl.api.jobs import run_search
 
     @user_errors()
     def work(workers: Workers) -> Result:

@@ -10,9 +10,9 @@ from numpy.typing import ArrayLike
 
 from ensemble.draws import REPEATS
 from ensemble.study import Study
+from menndl.analysis.inspection import DataReport, inspect_data
 from menndl.api.arguments import PathName, as_path, as_runs, data_options
-from menndl.api.inspecting import DataReport, inspect_data
-from menndl.data.found import ImageSize
+from menndl.data.readers.raw import ImageSize
 from menndl.errors import require_positive, user_errors
 from menndl.model import Model, load_model, model_path
 from menndl.store.model_file import read_model
@@ -39,7 +39,7 @@ def predict(
     device: str = "auto",
 ) -> "pd.DataFrame":
     """A row of `input`, `label`, `confidence` and `disagreement` for each image of a file, a folder or an array."""
-    from menndl.api.predicting import predictions
+    from menndl.report.tables import predictions
 
     loaded = model if isinstance(model, Model) else load_model(model, device=device)
     given = as_path(images) if isinstance(images, str | os.PathLike) else np.asarray(images)
@@ -49,7 +49,7 @@ def predict(
 @user_errors()
 def export(model: PathName, out: PathName) -> Path:
     """Write `out`, a .onnx or .pt2 file that takes raw pixels and gives probabilities."""
-    from menndl.exporting import export_model
+    from menndl.nn.export import export_model
 
     export_model(read_model(model_path(model)), as_path(out))
     return as_path(out)
@@ -58,7 +58,7 @@ def export(model: PathName, out: PathName) -> Path:
 @user_errors()
 def report(runs: PathName | Sequence[PathName], *, out: PathName | None = None) -> Path:
     """Write the HTML page, by default as `report.html` in the run, or here if there are several."""
-    from menndl.api.reporting import write_report
+    from menndl.report.page import write_report
 
     return write_report(as_runs(runs), None if out is None else as_path(out))
 
@@ -66,7 +66,7 @@ def report(runs: PathName | Sequence[PathName], *, out: PathName | None = None) 
 @user_errors()
 def networks(runs: PathName | Sequence[PathName]) -> "pd.DataFrame":
     """A row for each trained network."""
-    from menndl.api.networks import networks_frame
+    from menndl.analysis.status import networks_frame
 
     return networks_frame(as_runs(runs))
 
@@ -76,7 +76,7 @@ def study(
     runs: PathName | Sequence[PathName], *, out: PathName | None = None, repeats: int = REPEATS, seed: int = 0
 ) -> Study:
     """Accuracy and diversity by pool size and ensemble size. The folder `out` gets them as CSV files and plots."""
-    from menndl.api.studying import study_runs
+    from menndl.report.study import study_runs
 
     require_positive(repeats, "--repeats")
     return study_runs(as_runs(runs), repeats, seed, None if out is None else as_path(out))

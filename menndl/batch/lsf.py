@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from menndl.batch.request import JobRequest
 from menndl.batch.shell import directive_text, forwarding, label, mpiexec
 from menndl.errors import MenndlError
-from menndl.stopping import REQUEUE_STATUS
+from menndl.support.signals import REQUEUE_STATUS
 
 PREFIX = "#BSUB"
 

@@ -5,7 +5,7 @@ import shlex
 
 from menndl.batch.request import JobRequest
 from menndl.errors import MenndlError
-from menndl.stopping import REQUEUE_STATUS
+from menndl.support.signals import REQUEUE_STATUS
 
 # A job that can make no progress must not spend a whole allocation on trying.
 MOST_RESTARTS = 20

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from menndl.batch.request import JobRequest
 from menndl.batch.shell import MOST_RESTARTS
-from menndl.stopping import REQUEUE_STATUS
+from menndl.support.signals import REQUEUE_STATUS
 
 PREFIX = "#SBATCH"
 _PLUGINS = {"mpich": " --mpi=pmi2", "openmpi": " --mpi=pmix"}

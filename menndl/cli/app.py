@@ -13,7 +13,6 @@ from typing import Annotated, Any
 import typer
 
 from menndl.api import commands
-from menndl.api.supermodel_request import Recipe, SkillSelection
 from menndl.cli import model_commands, options
 from menndl.cli.job import job
 from menndl.cli.summaries import (
@@ -26,9 +25,10 @@ from menndl.cli.summaries import (
 )
 from menndl.cli.watch import watch
 from menndl.errors import MenndlError
-from menndl.plugins import import_named
 from menndl.runtime.launch import is_master
+from menndl.runtime.plugins import import_named
 from menndl.settings import Protocol
+from menndl.supermodel.request import RecipeName, SkillSelection
 
 _USER_ERROR_STATUS = 2
 
@@ -153,7 +153,7 @@ def supermodel(
     k: Annotated[int | None, typer.Option("-k", help="Members. By default 4, or as many as there are.")] = None,
     max_macs: Annotated[int | None, typer.Option(help="Compress to this many multiply-adds for one image.")] = None,
     protocol: Annotated[Protocol, typer.Option(help="`paper` follows the Supermodel paper to the letter.")] = "fast",
-    recipe: Annotated[Recipe | None, typer.Option(help="Where members come from. By default the search.")] = None,
+    recipe: Annotated[RecipeName | None, typer.Option(help="Where members come from. By default the search.")] = None,
     sparsity: Annotated[
         float | None, typer.Option(help="The share of weights that GraSP prunes, such as 0.85.")
     ] = None,

@@ -9,11 +9,10 @@ import typer
 from menndl.api import commands
 from menndl.batch.request import INDEX, Launcher
 from menndl.batch.script import SchedulerName
-from menndl.data.found import parse_size
-from menndl.durations import to_seconds
+from menndl.data.readers.raw import parse_size
 from menndl.errors import look_up, require_positive, warn
 from menndl.settings import resolve_settings
-from menndl.sizes import to_bytes
+from menndl.support.units import to_bytes, to_seconds
 
 
 def job(

@@ -35,7 +35,7 @@ def predict(
     as_json: options.Json = False,
 ) -> None:
     """Label images, with a confidence and the members' disagreement."""
-    from menndl.api.spreadsheets import as_csv
+    from menndl.report.tables import as_csv
 
     frame = offline.predict(model, images, out=out, skip_bad=skip_bad, device=device)
     summary = f"{len(frame):,} prediction(s) are in {out}" if out else as_csv(frame).rstrip()

@@ -6,8 +6,8 @@ from typing import Annotated
 from typer import Argument, Option
 
 from menndl import settings
-from menndl.durations import readable
 from menndl.runtime.slots import HANG_SECONDS
+from menndl.support.units import readable
 
 Data = Annotated[
     Path,

@@ -7,13 +7,12 @@ from typing import Any
 
 from ensemble.evaluation import EnsembleReport
 from ensemble.study import Study
-from menndl.api.doctor import Diagnosis
-from menndl.api.inspecting import DataReport
-from menndl.api.status import RunStatus
-from menndl.api.supermodel_request import Measures, SupermodelReport
-from menndl.data.folders import printable
-from menndl.durations import readable
-from menndl.sizes import readable_size
+from menndl.analysis.inspection import DataReport
+from menndl.analysis.status import RunStatus
+from menndl.errors import printable
+from menndl.runtime.doctor import Diagnosis
+from menndl.supermodel.request import Measures, SupermodelReport
+from menndl.support.units import readable, readable_size
 
 _MOST_RANKS_SHOWN, _MOST_LINES = 32, 100
 
@@ -131,7 +130,7 @@ def supermodel_summary(report: SupermodelReport) -> str:
 
 
 def study_summary(study: Study) -> str:
-    from menndl.pages.study import LEGEND, text_tables
+    from menndl.report.study import LEGEND, text_tables
 
     lines = []
     for title, rows in text_tables(study).items():

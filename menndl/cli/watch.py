@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 
-from menndl.api.status import RunStatus
+from menndl.analysis.status import RunStatus
 
 _SECONDS_BETWEEN = 1.0
 

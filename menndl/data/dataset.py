@@ -1,4 +1,4 @@
-"""Labelled images in the one form that the rest of the package sees."""
+"""Labelled images in the one form that the rest of the package sees, and the limits on their size."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -6,7 +6,17 @@ from typing import Literal
 
 import numpy as np
 
+from menndl.errors import MenndlError
 from menndl.graph.operations import Shape
+
+# Each limit is checked on headers, before the memory is asked for.
+MOST_IMAGES = 20_000_000
+MOST_CLASSES = 20_000
+MOST_CHANNELS = 1024
+MOST_VALUES_IN_A_FILE = 500_000_000
+MOST_VALUES_FOR_A_NETWORK = 2**24
+MOST_TABLE_BYTES = 2**30
+
 
 ClassName = int | str
 SplitName = Literal["train", "validation", "test"]
@@ -68,3 +78,8 @@ class Dataset:
     left_out: tuple[LeftOut, ...] = ()
     names: Mapping[str, Sequence[str]] = field(default_factory=dict)
     duplicates: Sequence[tuple[int, int]] = ()
+
+
+def require_within(count: int, limit: int, what: str, remedy: str) -> None:
+    if count > limit:
+        raise MenndlError(f"There are {count:,} {what}, and the limit is {limit:,}. {remedy}")

@@ -3,19 +3,17 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from menndl.data.cifar import read_cifar
 from menndl.data.dataset import Dataset
-from menndl.data.digits import read_digits
-from menndl.data.folders import read_folders
-from menndl.data.found import DataOptions, Found, listing
-from menndl.data.idx import read_idx
-from menndl.data.named_arrays import read_named_arrays, read_npy_folder
 from menndl.data.preparation import prepare
-from menndl.data.tables import read_table, tables_in
-from menndl.errors import MenndlError
+from menndl.data.readers.arrays import read_named_arrays, read_npy_folder
+from menndl.data.readers.folders import read_folders
+from menndl.data.readers.raw import DataOptions, RawDataset
+from menndl.data.readers.standard import read_cifar, read_digits, read_idx
+from menndl.data.readers.tables import read_table, tables_in
+from menndl.errors import MenndlError, listing
 
 
-def _read_folder(folder: Path, options: DataOptions) -> Found | None:
+def _read_folder(folder: Path, options: DataOptions) -> RawDataset | None:
     """Class folders come first. Without two of them, a table or arrays in the folder are what is meant."""
     found = read_folders(folder, options)
     if not folder.is_dir() or (found and len(set(found.parts["train"].labels)) > 1 and not _asks_for_table(options)):
@@ -32,7 +30,7 @@ def _asks_for_table(options: DataOptions) -> bool:
 
 
 # A reader returns None for a path that is not of its kind. The user's own folder named `digits` comes first.
-READERS: tuple[Callable[[Path, DataOptions], Found | None], ...] = (
+READERS: tuple[Callable[[Path, DataOptions], RawDataset | None], ...] = (
     read_named_arrays,
     read_table,
     read_idx,

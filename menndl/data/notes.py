@@ -6,10 +6,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from menndl.data.conforming import Format
 from menndl.data.dataset import ClassName, Description
-from menndl.data.decoding import Header
-from menndl.data.found import listing
+from menndl.data.decoding.files import Header
+from menndl.data.decoding.formats import Format
+from menndl.errors import listing
 
 _STRONG_IMBALANCE = 10
 _MISSING_MARKS = {"na", "n/a", "nan", "null", "?", "-"}

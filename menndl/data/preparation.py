@@ -5,24 +5,31 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from menndl.data.arrays import as_labels, class_names, spelling
-from menndl.data.conforming import Format
-from menndl.data.dataset import ClassName, Dataset, Description, LeftOut, Preprocessing, SplitName
-from menndl.data.decoding import Header
-from menndl.data.fingerprints import fingerprints, hashes_of
-from menndl.data.found import DataOptions, Found, Labelled, listing
-from menndl.data.limits import MOST_IMAGES, require_within
+from menndl.data.dataset import (
+    MOST_IMAGES,
+    ClassName,
+    Dataset,
+    Description,
+    LeftOut,
+    Preprocessing,
+    SplitName,
+    require_within,
+)
+from menndl.data.decoding.files import Header
+from menndl.data.decoding.formats import Format
+from menndl.data.decoding.stacks import Files, Source, Stack, kept, left_out, stack, stack_for_training
+from menndl.data.labels import as_labels, class_names, spelling
 from menndl.data.notes import class_notes, format_notes
-from menndl.data.splits import shared_split
-from menndl.data.stacking import Files, Source, Stack, kept, left_out, stack, stack_for_training
-from menndl.errors import MenndlError
+from menndl.data.readers.raw import DataOptions, RawDataset, RawSplit
+from menndl.data.splits import fingerprints, hashes_of, shared_split
+from menndl.errors import MenndlError, listing
 
 _VALUES_FOR_STATISTICS = 16_000_000
 _MOST_NAMED = 100
 _SUFFIXES = {"train": "train", "validation": "val", "test": "test"}
 
 
-def prepare(found: Found, options: DataOptions) -> Dataset:
+def prepare(found: RawDataset, options: DataOptions) -> Dataset:
     parts = {split: part for split, part in found.parts.items() if split == "train" or len(part.images)}
     if not options.given_validation:
         parts.pop("validation", None)
@@ -36,7 +43,7 @@ def prepare(found: Found, options: DataOptions) -> Dataset:
     stacked = stack_for_training([sources[split] for split in training], options.size, options.scratch)
     test_images = stack([sources["test"]], stacked[1], options.scratch) if stacked and "test" in sources else None
     bad = [*found.bad, *(each for source in sources.values() for each in left_out(source))]
-    require_sound(bad, options.skip_bad and stacked is not None)
+    require_usable(bad, options.skip_bad and stacked is not None)
     assert stacked
     images, target, headers = stacked
     positions = {split: kept(source) for split, source in sources.items()}
@@ -79,7 +86,7 @@ def prepare(found: Found, options: DataOptions) -> Dataset:
     return Dataset(description, images, test_images, tuple(notes), (*bad, *found.passed_over), file_names, duplicates)
 
 
-def require_sound(bad: Sequence[LeftOut], may_skip: bool) -> None:
+def require_usable(bad: Sequence[LeftOut], may_skip: bool) -> None:
     if bad and not may_skip:
         lines = "".join(f"\n  {each.name} {each.why}" for each in bad[:_MOST_NAMED])
         more = f"\n  and {len(bad) - _MOST_NAMED:,} more, which `menndl inspect` lists" if bad[_MOST_NAMED:] else ""
@@ -88,7 +95,7 @@ def require_sound(bad: Sequence[LeftOut], may_skip: bool) -> None:
         )
 
 
-def _sources(parts: Mapping[SplitName, Labelled], options: DataOptions) -> dict[SplitName, Source]:
+def _sources(parts: Mapping[SplitName, RawSplit], options: DataOptions) -> dict[SplitName, Source]:
     sources: dict[SplitName, Source] = {}
     shape = None
     for split in sorted(parts, key=lambda split: split != "train"):
@@ -113,7 +120,7 @@ def _numbered(labels: Mapping[SplitName, np.ndarray], names: Sequence[ClassName]
     return numbered
 
 
-def _groups(parts: Mapping[SplitName, Labelled]) -> dict[SplitName, np.ndarray]:
+def _groups(parts: Mapping[SplitName, RawSplit]) -> dict[SplitName, np.ndarray]:
     groups = {
         split: as_labels(part.groups, f"groups_{_SUFFIXES[split]}", len(part.images)).astype(str)
         for split, part in parts.items()

@@ -1,27 +1,54 @@
-"""The one master loop, whatever the workers are."""
+"""The master's loop: hand out candidates, record results, and retire workers that keep failing."""
 
 import time
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from pathlib import Path
 from typing import Protocol
 
 from menndl.errors import MenndlError
-from menndl.evolution.failures import FailureWatch
+from menndl.evolution.workers import Assignment, Paused, Probe, Reply, Workers
 from menndl.store.journal import HEARTBEAT_SECONDS, Dispatched, Event, Heartbeat, Reported, Retired
-from menndl.tasks import Assignment, Paused, Probe, Reply, Workers
-from menndl.trial import Candidate, Failure, Speed, Trial
+from menndl.store.trial import Candidate, Failure, Speed, Trial
 
 # How soon a signal is noticed. Open MPI kills a quarter of a second after SIGTERM.
 _POLL_SECONDS = 0.05
 SECONDS_TO_CHECKPOINT = 60
 _MOST_PROBES = 3
+_FAILURES_TO_RETIRE = 5
+_FEWEST_TO_GIVE_UP = 10
 
 
-class Scheduler(Protocol):
+class CandidateSource(Protocol):
     def ask(self, time_left: float | None) -> Candidate | None:
         """None means nothing for now: a later `tell` may change that."""
 
     def tell(self, trial: Trial) -> None: ...
+
+
+class FailureWatch:
+    def __init__(self, slots: int) -> None:
+        self._working = slots
+        self._by_slot: dict[int, list[str]] = defaultdict(list)
+        # Kept apart from the slots' own, so that one broken GPU, which fails quickly, cannot end a healthy job.
+        self._by_candidates: list[str] = []
+
+    def retires(self, slot: int, trial: Trial) -> bool:
+        """Raises if the job should end."""
+        if not isinstance(failure := trial.outcome, Failure):
+            self._by_slot.pop(slot, None)
+            self._by_candidates.clear()
+            return False
+        causes = self._by_candidates if failure.blame == "candidate" else self._by_slot[slot]
+        causes.append(failure.cause)
+        if failure.blame == "candidate" or self._working == 1:
+            # Failures report sooner than successes, so allow for a few from every worker.
+            if len(causes) >= max(_FEWEST_TO_GIVE_UP, 3 * self._working):
+                raise _giving_up(causes)
+            return False
+        retired = failure.blame == "rank" or len(causes) >= _FAILURES_TO_RETIRE
+        self._working -= retired
+        return retired
 
 
 class Master:
@@ -44,13 +71,13 @@ class Master:
         assert isinstance(reply, Failure)
         raise MenndlError(f"A worker could not take a first training step: {reply.cause}. Try `menndl doctor`.")
 
-    def work_through(self, scheduler: Scheduler, deadline: float | None = None) -> None:
-        """Returns when every worker is idle and the scheduler has nothing for them."""
+    def run(self, source: CandidateSource, deadline: float | None = None) -> None:
+        """Returns when every worker is idle and the source has nothing for them."""
         stop, watch = self._workers.stop, FailureWatch(self._workers.slots)
         idle, busy = list(reversed(range(self._workers.slots))), set[int]()
         paused: list[Paused] = []
         while not (stop.cause or paused):
-            while idle and not stop.cause and (candidate := scheduler.ask(time_left := self._time_left(deadline))):
+            while idle and not stop.cause and (candidate := source.ask(time_left := self._time_left(deadline))):
                 self._record(Dispatched(self._clock(), candidate))
                 busy.add(slot := idle.pop())
                 self._workers.send(slot, Assignment(self._run, candidate, time_left))
@@ -60,17 +87,17 @@ class Master:
                 busy.remove(slot)
                 if isinstance(reply, Paused):
                     paused.append(reply)
-                elif self._learn(slot, reply, scheduler, watch):
+                elif self._learn(slot, reply, source, watch):
                     idle.append(slot)
         self._checkpoint(busy)
         stop.raise_if_asked()
         raise MenndlError(paused[0].error)
 
-    def _learn(self, slot: int, trial: Reply, scheduler: Scheduler, watch: FailureWatch) -> bool:
+    def _learn(self, slot: int, trial: Reply, source: CandidateSource, watch: FailureWatch) -> bool:
         """Whether the slot may take more work."""
         assert isinstance(trial, Trial)
         self._record(Reported(self._clock(), trial))
-        scheduler.tell(trial)
+        source.tell(trial)
         if retired := watch.retires(slot, trial):
             assert isinstance(trial.outcome, Failure)
             self._record(Retired(self._clock(), slot, trial.host, trial.device, trial.outcome.cause))
@@ -94,3 +121,11 @@ class Master:
 
     def _time_left(self, deadline: float | None) -> float | None:
         return None if deadline is None else deadline - self._clock()
+
+
+def _giving_up(causes: list[str]) -> MenndlError:
+    cause, _ = Counter(causes).most_common(1)[0]
+    return MenndlError(
+        f"Stopped after {len(causes)} failed trainings in a row. The commonest cause: {cause}. "
+        "`menndl status --json` has the tracebacks."
+    )

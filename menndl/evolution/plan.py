@@ -7,7 +7,7 @@ from menndl.genome.designs import DESIGNS, at_width, reference_width
 from menndl.genome.genes import Genome, Training
 from menndl.genome.space import Problem
 from menndl.settings import Settings
-from menndl.trial import Schedule, Speed
+from menndl.store.trial import Schedule, Speed
 
 _PAPER_POPULATION = 45
 _PAPER_EPOCHS = 10
@@ -37,7 +37,7 @@ _NETWORKS_TO_STOP_EARLY, _ROUNDS_TO_STOP_EARLY = 24, 3
 
 
 @dataclass(frozen=True)
-class Clocked:
+class TimeLimit:
     """What a plan with a time limit also knows. `scored` counts the validation and test images."""
 
     seconds: float
@@ -94,22 +94,22 @@ def make_plan(
     workers: int,
     done: int,
     most: int | None,
-    clocked: Clocked | None,
+    time_limit: TimeLimit | None,
 ) -> Plan:
     """`images` is the size of the training split; `done` and `most` count networks."""
     limit, fast = problem.space.max_macs, settings.protocol == "fast"
     macs: float = min(problem.cost(probe_genomes(problem, images)[1]).macs, limit or math.inf)
     epochs = settings.epochs or _epochs(settings, images, _EPOCHS if fast else _PAPER_EPOCHS, _FEWEST_STEPS)
     networks, seconds, scoring_seconds, heirs, stops_early = most or math.inf, None, 0.0, False, False
-    if clocked:
-        affordable_epochs = clocked.seconds / (images * clocked.speed.seconds(macs))
+    if time_limit:
+        affordable_epochs = time_limit.seconds / (images * time_limit.speed.seconds(macs))
         rounds = math.ceil(affordable_epochs / epochs)
         if fast and settings.epochs is None:
-            rounds, heirs = _rounds(settings, images, clocked.scored, affordable_epochs, workers, networks - done)
-            macs = min(_scaled(macs, affordable_epochs / epochs / rounds, clocked.speed), limit or math.inf)
-            seconds = clocked.seconds / rounds
-            epochs = seconds / (images * clocked.speed.seconds(macs))
-        scoring_seconds = _SCORING_COST * clocked.scored * clocked.speed.seconds(macs)
+            rounds, heirs = _rounds(settings, images, time_limit.scored, affordable_epochs, workers, networks - done)
+            macs = min(_scaled(macs, affordable_epochs / epochs / rounds, time_limit.speed), limit or math.inf)
+            seconds = time_limit.seconds / rounds
+            epochs = seconds / (images * time_limit.speed.seconds(macs))
+        scoring_seconds = _SCORING_COST * time_limit.scored * time_limit.speed.seconds(macs)
         networks = min(networks, done + workers * rounds * (1 + heirs))
         wide = rounds >= _ROUNDS_TO_STOP_EARLY and networks >= _NETWORKS_TO_STOP_EARLY
         stops_early = fast and settings.stop_early and most is None and wide

@@ -7,8 +7,8 @@ from random import Random
 from deap import base, tools
 
 from ensemble.contribution import Contributions
-from menndl.genome.deap_random import drawing_from
 from menndl.genome.genes import Genome
+from menndl.support.deap_random import drawing_from
 
 _TOURNAMENT_SIZE = 3
 # With this many births to a worker in the window, about two thirds of it has a fitness.

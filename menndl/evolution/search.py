@@ -1,22 +1,20 @@
-"""The search as a source of candidates: breeding, within a budget, on top of a run's history."""
+"""The two sources of candidates: the evolutionary search, and the retraining of its winner."""
 
 import statistics
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import replace
 from random import Random
 
 from ensemble.contribution import Contributions
-from menndl.evolution.breeding import Breeder, Offspring
-from menndl.evolution.founders import founders
-from menndl.evolution.halving import Halving
-from menndl.evolution.heirs import heir
+from menndl.evolution.breeding import Breeder, Offspring, founders, heir
 from menndl.evolution.plan import Plan
 from menndl.evolution.population import Population
 from menndl.genome.space import Problem
 from menndl.settings import Settings
 from menndl.store.history import History
 from menndl.store.run import network_id
-from menndl.trial import Candidate, Schedule, Start, Success, Trial
+from menndl.store.trial import Candidate, Failure, Rung, Schedule, Start, Success, Trial
 
 # In usual trainings: with less time left a new one is not worth starting, or not worth stopping for another.
 _SHORTEST_TRAINING, _LAST_TRAINING = 0.1, 1.5
@@ -40,7 +38,7 @@ class Search:
         affordable = replace(problem, affordable_macs=plan.largest_macs)
         first = founders(plan, affordable) if settings.starts_from_designs else iter(())
         self._breeder = Breeder(affordable, plan.population, Population(plan.population, workers, contributions), first)
-        self._halving = Halving()
+        self._early_stopping = EarlyStopping()
         self._number, self._generation = history.next_number(), 0
         self._unfinished = deque(history.unfinished("search"))
         self._in_training: dict[str, Candidate] = {}
@@ -81,7 +79,7 @@ class Search:
         self._breeder.report(trial.id, success.fitness if success else None)
         if success:
             self._cumulative_steps[trial.id] = success.cumulative_steps
-            self._halving.observe(success.rung_scores)
+            self._early_stopping.observe(success.rung_scores)
             if not success.stopped_early:
                 self._durations.append(trial.seconds)
                 if self._plan.heirs:
@@ -146,7 +144,7 @@ class Search:
     def _schedule(self, offspring: Offspring, time_left: float | None, is_heir: bool) -> Schedule:
         schedule = self._plan.schedule(offspring.genome, time_left, is_heir)
         if self._plan.stops_early and time_left is not None and time_left > _LAST_TRAINING * self._usual_seconds():
-            return replace(schedule, rungs=self._halving.rungs())
+            return replace(schedule, rungs=self._early_stopping.rungs())
         return schedule
 
     def _start(self, offspring: Offspring) -> Start | None:
@@ -154,3 +152,50 @@ class Search:
         if parent not in self._cumulative_steps or parent in self._weightless:
             return None
         return Start(parent, offspring.layer_map, self._cumulative_steps[parent])
+
+
+_RUNGS = (0.25, 0.5)
+_FEWEST_SCORES = 4
+# Only the latest scores count, so that the bar rises with the population.
+_REMEMBERED = 32
+
+
+class EarlyStopping:
+    def __init__(self) -> None:
+        self._scores: list[deque[float]] = [deque(maxlen=_REMEMBERED) for _ in _RUNGS]
+
+    def rungs(self) -> tuple[Rung, ...]:
+        return tuple(
+            Rung(progress, statistics.median_low(scores) if len(scores) >= _FEWEST_SCORES else None)
+            for progress, scores in zip(_RUNGS, self._scores, strict=True)
+        )
+
+    def observe(self, rung_scores: Sequence[float]) -> None:
+        for scores, score in zip(self._scores, rung_scores, strict=False):
+            scores.append(score)
+
+
+class Retraining:
+    def __init__(self, settings: Settings, history: History, original: str, missing: int) -> None:
+        self._settings, self._missing = settings, missing
+        self._original, success = next(pair for pair in history.trained() if pair[0].id == original)
+        self._steps = success.cumulative_steps
+        self._number = history.next_number()
+        self._unfinished = deque(each for each in history.unfinished("retrain") if each.parents == (original,))
+
+    def ask(self, time_left: float | None) -> Candidate | None:
+        if self._missing <= 0:
+            return None
+        self._missing -= 1
+        if self._unfinished:
+            return self._unfinished.popleft()
+        copy_id = network_id(self._settings, self._number)
+        seed = Random(f"{self._settings.seed}/copy/{self._number}").getrandbits(31)
+        self._number += 1
+        original = self._original
+        return Candidate(
+            copy_id, "retrain", original.genome, seed, Schedule(self._steps), copy_id, parents=(original.id,)
+        )
+
+    def tell(self, trial: Trial) -> None:
+        self._missing += isinstance(trial.outcome, Failure)

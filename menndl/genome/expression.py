@@ -1,10 +1,126 @@
-"""What a genome stands for: a graph of operations, and a line of text."""
+"""Express a genome as a graph of operations, and describe it as a line of text."""
 
-from menndl.genome.builder import GraphBuilder
+from collections.abc import Callable
+from dataclasses import dataclass
+
 from menndl.genome.genes import Gene, Genome
-from menndl.genome.layers import LAYER_TYPES, READOUTS
-from menndl.graph.graph import Graph, Node
+from menndl.graph.graph import INPUT, Argument, Graph, Node
 from menndl.graph.operations import Shape
+
+
+@dataclass
+class _Link:
+    name: str
+    source: str
+    convolutions_left: int
+    stride: int = 1
+
+
+class GraphBuilder:
+    def __init__(self, input_shape: Shape) -> None:
+        self._nodes: list[Node] = []
+        self._shapes = {INPUT: input_shape}
+        self._last = INPUT
+        self._link: _Link | None = None
+
+    @property
+    def shape(self) -> Shape:
+        return self._shapes[self._last]
+
+    def add(self, name: str, operation: str, inputs: tuple[str, ...] = (), **arguments: Argument) -> None:
+        node = Node(name, operation, inputs or (self._last,), arguments)
+        self._nodes.append(node)
+        self._shapes[name] = node.footprint(self._shapes[node.inputs[0]]).shape
+        self._last = name
+
+    def open_link(self, name: str, span: int) -> None:
+        self.close_link()
+        self._link = _Link(name, self._last, span)
+
+    def advance_link(self, convolutions: int, stride: int) -> None:
+        """Call before a convolution or pooling: a link that has covered its span ends there."""
+        if self._link and self._link.convolutions_left == 0:
+            self.close_link()
+        if self._link:
+            self._link.convolutions_left -= convolutions
+            self._link.stride *= stride
+
+    def close_link(self) -> None:
+        link, self._link = self._link, None
+        if link is None:
+            return
+        branch, shortcut, channels = self._last, link.source, self.shape[0]
+        if self._shapes[shortcut] != self.shape:
+            shortcut = f"{link.name}_projection"
+            self.add(shortcut, "conv", (link.source,), channels=channels, kernel=1, stride=link.stride, bias=False)
+        self.add(link.name, "add", (branch, shortcut))
+
+    def finish(self) -> Graph:
+        return Graph(self._shapes[INPUT], tuple(self._nodes))
+
+
+@dataclass(frozen=True)
+class LayerType:
+    """`settings` name fields of the search space. `emit` takes a builder, a node name and those settings."""
+
+    settings: tuple[str, ...]
+    label: str
+    emit: Callable[..., None]
+    in_features: bool = True
+    in_head: bool = True
+    stacks: bool = False
+
+
+def _whiten(graph: GraphBuilder, name: str, patch: int, stride: int) -> None:
+    graph.add(name, "whiten", kernel=patch, stride=stride)
+
+
+def _conv(graph: GraphBuilder, name: str, channels: int, kernel: int, stride: int) -> None:
+    graph.advance_link(convolutions=1, stride=stride)
+    graph.add(name, "conv", channels=channels, kernel=kernel, stride=stride, bias=True)
+
+
+def _pool(graph: GraphBuilder, name: str, pooling: str) -> None:
+    graph.advance_link(convolutions=0, stride=2)
+    graph.add(name, f"{pooling}_pool", size=2)
+
+
+def _norm(graph: GraphBuilder, name: str, norm: str) -> None:
+    graph.add(name, f"{norm}_norm")
+
+
+def _activation(graph: GraphBuilder, name: str, activation: str) -> None:
+    graph.add(name, activation)
+
+
+def _dropout(graph: GraphBuilder, name: str, dropout: float) -> None:
+    graph.add(name, "dropout", rate=dropout)
+
+
+def _dense(graph: GraphBuilder, name: str, units: int) -> None:
+    graph.add(name, "linear", units=units)
+
+
+def _residual(graph: GraphBuilder, name: str, span: int) -> None:
+    graph.open_link(name, span)
+
+
+LAYER_TYPES: dict[str, LayerType] = {
+    "whiten": LayerType(("patch", "stride"), "whiten{patch}/{stride}", _whiten, in_head=False),
+    "conv": LayerType(
+        ("channels", "kernel", "stride"), "conv{kernel}x{channels}/{stride}", _conv, in_head=False, stacks=True
+    ),
+    "pool": LayerType(("pooling",), "{pooling}pool", _pool, in_head=False, stacks=True),
+    "norm": LayerType(("norm",), "{norm}norm", _norm),
+    "activation": LayerType(("activation",), "{activation}", _activation),
+    "dropout": LayerType(("dropout",), "drop{dropout:g}", _dropout),
+    "dense": LayerType(("units",), "dense{units}", _dense, in_features=False, stacks=True),
+    "residual": LayerType(("span",), "skip{span}", _residual, in_head=False),
+}
+CUSTOM_LAYERS: set[str] = set()
+
+READOUTS = {"max": "global_max", "mean": "global_mean", "flatten": "flatten"}
+
 
 CLASSIFIER = "classifier"
 # Maxima and long flat vectors give large first logits, which would waste the early steps.

@@ -1,14 +1,15 @@
-"""Make any genome valid for a problem, before it costs a worker anything."""
+"""Make any genome valid for a problem, and shrink it to the limits on cost."""
 
 import math
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from menndl.errors import MenndlError
+from menndl.genome.expression import LAYER_TYPES, node_name
 from menndl.genome.genes import SHORTEST_RESIZED_SIDE, Gene, Genome, Training
-from menndl.genome.layers import LAYER_TYPES
-from menndl.genome.shrinking import smaller
 from menndl.genome.space import Problem, SearchSpace
 from menndl.graph.graph import Cost
+from menndl.graph.operations import Footprint
 
 # Values held for one image in a forward pass. At batch 128 in float32, this is 2 GB.
 _AFFORDABLE_ACTIVATIONS = 4_000_000
@@ -101,3 +102,36 @@ def _repeats(gene: Gene, earlier: list[Gene]) -> bool:
         if other.kind == gene.kind:
             return True
     return False
+
+
+def smaller(genome: Genome, footprints: Mapping[str, Footprint], cost: Cost, space: SearchSpace) -> Genome | None:
+    return next(_reductions(genome, footprints, cost, space), None)
+
+
+def _reductions(
+    genome: Genome, footprints: Mapping[str, Footprint], cost: Cost, space: SearchSpace
+) -> Iterator[Genome]:
+    too_many_parameters = cost.parameters > space.max_parameters
+
+    def burden(name: str) -> int:
+        footprint = footprints[name]
+        return footprint.parameters if too_many_parameters else footprint.macs
+
+    global_readouts = [readout for readout in space.readout if readout != "flatten"]
+    pooled = [replace(genome, readout=readout) for readout in global_readouts if genome.readout == "flatten"]
+    if too_many_parameters:
+        yield from pooled
+
+    costliest_first = sorted(genome.genes, key=lambda gene: -burden(node_name(gene)))
+    for settings, direction in ((("channels", "units"), -1), (("kernel", "patch"), -1), (("stride",), 1)):
+        for gene in costliest_first:
+            for setting in gene.settings.keys() & settings:
+                choices = space.choices(setting)
+                position = choices.index(gene.settings[setting]) + direction
+                if 0 <= position < len(choices):
+                    yield genome.with_gene(gene.having(**{setting: choices[position]}))
+
+    yield from pooled
+    for gene in costliest_first:
+        if gene.kind != "pool" and (gene.kind != "conv" or genome.count("conv") > space.min_convolutions):
+            yield genome.without(gene)

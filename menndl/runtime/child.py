@@ -14,9 +14,9 @@ import time
 from contextlib import suppress
 from multiprocessing.connection import Connection
 
-from menndl.collector import collector_paused
-from menndl.plugins import import_named
+from menndl.runtime.plugins import import_named
 from menndl.runtime.slots import Slot
+from menndl.support.collector import collector_paused
 
 _PR_SET_PDEATHSIG = 1
 _SECONDS_BETWEEN_BEATS = 0.25
@@ -29,7 +29,7 @@ def _follow_parent(pausing: threading.Event) -> None:
     os._exit(0)
 
 
-class _Pulse:
+class _Heartbeat:
     """Tells the parent that work goes on. It beats from the working thread, so a hang silences it."""
 
     def __init__(self, connection: Connection) -> None:
@@ -57,7 +57,7 @@ def main() -> None:
 
         import_named()
         connection = Connection(int(descriptor))
-        executor = Executor(Slot(device, int(threads)), pausing.is_set, _Pulse(connection))
+        executor = Executor(Slot(device, int(threads)), pausing.is_set, _Heartbeat(connection))
         gc.freeze()
     with suppress(EOFError, ConnectionError):
         connection.send(None)

@@ -1,4 +1,4 @@
-"""Carry out tasks on one slot, turning whatever goes wrong into a reply."""
+"""Carry out the master's requests on one device, and turn whatever goes wrong into a reply."""
 
 import time
 import traceback
@@ -7,14 +7,14 @@ from collections.abc import Callable
 import torch
 
 from menndl.errors import DiskFullError
-from menndl.runtime.replies import failed
+from menndl.evolution.workers import Paused, Probe, Reply, Request
+from menndl.runtime.local import failed
 from menndl.runtime.slots import Slot
 from menndl.store.run import Run
-from menndl.tasks import Paused, Probe, Reply, Task
-from menndl.training.probe import measure_speed
+from menndl.store.trial import Failure
+from menndl.support.signals import StopRequest
 from menndl.training.trainer import DivergedError
-from menndl.training.workbench import Workbench
-from menndl.trial import Failure
+from menndl.training.trials import TrialRunner, measure_speed
 
 
 class Executor:
@@ -24,7 +24,7 @@ class Executor:
         """`beat` is called for every batch of images."""
         self._pausing, self._beat = pausing, beat
         self._slot, self._device = slot, torch.device(slot.device)
-        self._bench: Workbench | None = None
+        self._runner: TrialRunner | None = None
         torch.set_num_threads(slot.threads)
         # The first optimiser imports for seconds. Here that overlaps with the master's reading of the data.
         torch.optim.SGD([torch.zeros(1)])
@@ -32,20 +32,40 @@ class Executor:
             torch.cuda.set_device(self._device)
             torch.backends.cudnn.benchmark = True
 
-    def execute(self, task: Task, sent_at: float, catch: type[Exception] = Exception) -> Reply:
-        """`sent_at` is on this host's clock: the task may have waited while this process started."""
+    def execute(self, request: Request, sent_at: float, catch: type[Exception] = Exception) -> Reply:
+        """`sent_at` is on this host's clock: the request may have waited while this process started."""
         began = time.time()
         try:
-            if self._bench is None or self._bench.run.folder != task.run:
-                self._bench = Workbench(Run(task.run), self._device, self._beat)
-            if isinstance(task, Probe):
-                return measure_speed(self._bench, task.small, task.large)
-            deadline = None if task.time_left is None else sent_at + task.time_left
-            return self._bench.train_and_store(task.candidate, began, deadline, self._pausing) or Paused()
+            if self._runner is None or self._runner.run.folder != request.run:
+                self._runner = TrialRunner(Run(request.run), self._device, self._beat)
+            if isinstance(request, Probe):
+                return measure_speed(self._runner, request.small, request.large)
+            deadline = None if request.time_left is None else sent_at + request.time_left
+            return self._runner.train_and_store(request.candidate, began, deadline, self._pausing) or Paused()
         except DiskFullError as error:
             return Paused(str(error))
         except DivergedError as error:
             failure = Failure(f"diverged: {error}", blame="candidate")
         except catch as error:
             failure = Failure(f"{type(error).__name__}: {error}", traceback.format_exc())
-        return failed(task, self._slot, time.time() - began, failure)
+        return failed(request, self._slot, time.time() - began, failure)
+
+
+class InlineWorkers:
+    """A divergence is recorded as usual. Any other exception is raised, for the debugger to catch."""
+
+    slots = 1
+
+    def __init__(self, slot: Slot, stop: StopRequest) -> None:
+        self.stop = stop
+        self._executor = Executor(slot, lambda: stop.cause is not None)
+        self._waiting: list[tuple[Request, float]] = []
+
+    def send(self, slot: int, request: Request) -> None:
+        self._waiting.append((request, time.time()))
+
+    def receive(self, timeout: float) -> list[tuple[int, Reply]]:
+        return [(0, self._executor.execute(*self._waiting.pop(), catch=DivergedError))]
+
+    def pause(self) -> None:
+        """The trainer watches `stop` itself."""

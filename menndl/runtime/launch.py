@@ -8,12 +8,12 @@ from contextlib import closing
 from typing import TypeVar, cast
 
 from menndl.errors import MenndlError
+from menndl.evolution.workers import Workers
 from menndl.runtime.local import LocalWorkers
 from menndl.runtime.ranks import MASTER, RankWorkers, serve
 from menndl.runtime.slots import Hardware, Slot, find_allocation, share_out
 from menndl.runtime.world import World, join_world
-from menndl.stopping import Stopped, StopRequest
-from menndl.tasks import Workers
+from menndl.support.signals import Stopped, StopRequest
 
 Result = TypeVar("Result")
 
@@ -46,7 +46,7 @@ def own_slots(hardware: Hardware, world: World | None) -> list[Slot]:
 def _launch_here(job: Callable[[Workers], Result], hardware: Hardware, stop: StopRequest) -> Result:
     slots = own_slots(hardware, None)
     if hardware.debug:
-        from menndl.runtime.inline import InlineWorkers
+        from menndl.runtime.executor import InlineWorkers
 
         return job(InlineWorkers(slots[0], stop))
     with closing(LocalWorkers(slots, hardware.hang_seconds, stop)) as workers:

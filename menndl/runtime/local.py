@@ -1,41 +1,124 @@
-"""Workers as child processes, so that a crash or a hang costs one candidate."""
+"""Run workers as child processes, so that a crash or a hang costs one candidate."""
 
+import os
+import signal
+import subprocess
+import sys
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from multiprocessing.connection import wait
+from multiprocessing.connection import Pipe, wait
 
-from menndl.durations import readable
-from menndl.runtime.process import WorkerProcess
-from menndl.runtime.replies import failed, worker_failed
+from menndl.evolution.workers import Paused, Probe, Reply, Request
+from menndl.runtime.plugins import for_workers
 from menndl.runtime.slots import Slot
-from menndl.stopping import StopRequest
-from menndl.tasks import Paused, Reply, Task
-from menndl.trial import Failure
+from menndl.store.trial import Failure, Trial
+from menndl.support.signals import STOP_SIGNALS, StopRequest
+from menndl.support.units import readable
 
+# By default glibc hands every large tensor back to the kernel, and each step pays the page faults again.
+KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**30), "MALLOC_TRIM_THRESHOLD_": str(2**32)}
+_STDERR = 2
+# A process that is stuck in a driver or a file system does not end even when killed.
+_SECONDS_TO_DIE = 2
 # Thousands of ranks that import torch from one file system can take many minutes.
 _SECONDS_TO_START = 1800
 
 
+class WorkerProcess:
+    """Started afresh and not forked, so it needs no `__main__` guard and inherits neither MPI nor CUDA."""
+
+    def __init__(self, slot: Slot) -> None:
+        self.connection, theirs = Pipe()
+        crash_report, their_crash_report = os.pipe()
+        os.set_blocking(crash_report, False)
+        self._crash_report = os.fdopen(crash_report, "rb", buffering=0)
+        descriptors = theirs.fileno(), their_crash_report
+        own = {
+            "OMP_NUM_THREADS": str(slot.threads),
+            "PYTHONPATH": os.pathsep.join(each or os.curdir for each in sys.path),
+        }
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+        try:
+            self._process = subprocess.Popen(
+                [
+                    sys.executable,
+                    "-P",
+                    "-m",
+                    "menndl.runtime.child",
+                    *map(str, (*descriptors, slot.device, slot.threads)),
+                ],
+                bufsize=0,
+                stdin=subprocess.PIPE,
+                stdout=_STDERR,
+                pass_fds=descriptors,
+                env=KEEP_FREED_MEMORY | dict(os.environ) | own | for_workers(),
+            )
+        finally:
+            theirs.close()
+            os.close(their_crash_report)
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    def ask_to_pause(self) -> None:
+        assert self._process.stdin
+        with suppress(BrokenPipeError):
+            self._process.stdin.write(b"p")
+
+    def cause_of_death(self) -> Failure:
+        status = self._status()
+        if status is None:
+            cause = "the worker stopped answering"
+        elif status >= 0:
+            cause = f"the worker exited with status {status}"
+        else:
+            hint = ", which often means out of memory" if -status == signal.SIGKILL else ""
+            cause = f"the worker was ended by signal {-status} ({signal.strsignal(-status)}){hint}"
+        return Failure(cause, self._crash_traceback())
+
+    def where_it_hangs(self) -> str:
+        """Ends the process."""
+        self._process.send_signal(signal.SIGALRM)
+        self._process.send_signal(signal.SIGCONT)
+        self._status()
+        return self._crash_traceback()
+
+    def kill(self) -> None:
+        self._process.kill()
+
+    def close(self) -> None:
+        assert self._process.stdin
+        with self._process.stdin, self.connection, self._crash_report:
+            self.kill()
+            self._status()
+
+    def _status(self) -> int | None:
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(_SECONDS_TO_DIE)
+        return self._process.returncode
+
+    def _crash_traceback(self) -> str:
+        return (self._crash_report.read() or b"").decode(errors="replace")
+
+
 class _Worker:
-    """A slot and its process. `silence` is how long a task has gone without a sign of progress."""
+    """A slot and its process. `silence` is how long a request has gone without a sign of progress."""
 
     def __init__(self, slot: Slot, hang_seconds: float) -> None:
         self._slot, self._hang_seconds = slot, hang_seconds
         self.process, self._started = WorkerProcess(slot), False
-        self.task: Task | None = None
+        self.request: Request | None = None
         self._sent_at, self.silence = 0.0, 0.0
 
-    def send(self, task: Task) -> None:
-        self.task, self._sent_at, self.silence = task, time.time(), 0.0
+    def send(self, request: Request) -> None:
+        self.request, self._sent_at, self.silence = request, time.time(), 0.0
         # If the process has died, `poll` finds that out.
         with suppress(ConnectionError):
-            self.process.connection.send((task, self._sent_at))
+            self.process.connection.send((request, self._sent_at))
 
     def poll(self, pausing: bool) -> Reply | None:
         reply = self._reply(pausing)
         if reply:
-            self.task = None
+            self.request = None
             # After an error, such as one of CUDA's, a process may never work again.
             if worker_failed(reply):
                 self.process.close()
@@ -58,8 +141,8 @@ class _Worker:
         return None
 
     def _failed(self, failure: Failure) -> Reply:
-        assert self.task
-        return failed(self.task, self._slot, time.time() - self._sent_at, failure)
+        assert self.request
+        return failed(self.request, self._slot, time.time() - self._sent_at, failure)
 
 
 class LocalWorkers:
@@ -67,11 +150,11 @@ class LocalWorkers:
         self._workers = [_Worker(slot, hang_seconds) for slot in slots]
         self.slots, self.stop, self._pausing = len(slots), stop, False
 
-    def send(self, slot: int, task: Task) -> None:
-        self._workers[slot].send(task)
+    def send(self, slot: int, request: Request) -> None:
+        self._workers[slot].send(request)
 
     def receive(self, timeout: float) -> list[tuple[int, Reply]]:
-        busy = {slot: worker for slot, worker in enumerate(self._workers) if worker.task}
+        busy = {slot: worker for slot, worker in enumerate(self._workers) if worker.request}
         began = time.monotonic()
         wait([worker.process.connection for worker in busy.values()], timeout)
         # Time in which this process was suspended too is no sign of a hang.
@@ -91,3 +174,14 @@ class LocalWorkers:
             worker.process.kill()
         for worker in self._workers:
             worker.process.close()
+
+
+def failed(request: Request, slot: Slot, seconds: float, failure: Failure) -> Reply:
+    if isinstance(request, Probe):
+        return failure
+    return Trial(request.candidate.id, slot.host, slot.device, seconds, failure)
+
+
+def worker_failed(reply: Reply) -> bool:
+    outcome = reply.outcome if isinstance(reply, Trial) else reply
+    return isinstance(outcome, Failure) and outcome.blame == "worker"

@@ -1,4 +1,4 @@
-"""The two sides of the MPI back end. Each rank, the master's too, passes tasks on to its own local workers."""
+"""The two sides of the MPI back end. Each rank, the master's too, passes requests on to its own local workers."""
 
 import signal
 import time
@@ -7,12 +7,11 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 from menndl.errors import MenndlError
-from menndl.runtime.local import LocalWorkers
-from menndl.runtime.replies import failed
+from menndl.evolution.workers import Reply, Request
+from menndl.runtime.local import LocalWorkers, failed
 from menndl.runtime.slots import Slot
 from menndl.runtime.world import World
-from menndl.tasks import Reply, Task
-from menndl.trial import Failure
+from menndl.store.trial import Failure
 
 MASTER = 0
 _SHORTEST_SLEEP, _LONGEST_SLEEP = 0.0005, 0.02
@@ -41,16 +40,16 @@ class RankWorkers:
         self._world, self._local, self._slots_by_rank = world, local, slots_by_rank
         self._first_slots = [0, *accumulate(map(len, slots_by_rank))]
         self._places = [(rank, slot) for rank, own in enumerate(slots_by_rank) for slot in range(len(own))]
-        self._sent: dict[int, tuple[Task, float]] = {}
+        self._sent: dict[int, tuple[Request, float]] = {}
         self.slots, self.stop = len(self._places), local.stop
 
-    def send(self, slot: int, task: Task) -> None:
+    def send(self, slot: int, request: Request) -> None:
         rank, local_slot = self._places[slot]
         if rank == MASTER:
-            self._local.send(local_slot, task)
+            self._local.send(local_slot, request)
         else:
-            self._sent[slot] = task, time.time()
-            self._world.send(rank, (local_slot, task))
+            self._sent[slot] = request, time.time()
+            self._world.send(rank, (local_slot, request))
 
     def receive(self, timeout: float) -> list[tuple[int, Reply]]:
         give_up, sleeps = time.monotonic() + timeout, _sleeps()
@@ -71,8 +70,11 @@ class RankWorkers:
         for rank in self._world.dead_ranks:
             for slot, place in enumerate(self._slots_by_rank[rank], start=self._first_slots[rank]):
                 if slot in self._sent:
-                    task, sent_at = self._sent.pop(slot)
-                    yield slot, failed(task, place, time.time() - sent_at, Failure(f"rank {rank} died", blame="rank"))
+                    request, sent_at = self._sent.pop(slot)
+                    yield (
+                        slot,
+                        failed(request, place, time.time() - sent_at, Failure(f"rank {rank} died", blame="rank")),
+                    )
 
     def pause(self) -> None:
         self._local.pause()

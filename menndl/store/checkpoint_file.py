@@ -5,9 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from menndl.errors import DamagedFileError, warn
-from menndl.store.codec import from_json, to_json
-from menndl.store.files import Arrays, read_arrays, reading_hdf5, write_arrays, writing_hdf5
-from menndl.trial import Candidate
+from menndl.store.files import Arrays, from_json, read_arrays, reading_hdf5, to_json, write_arrays, writing_hdf5
+from menndl.store.trial import Candidate
 
 
 @dataclass(frozen=True)

@@ -14,12 +14,11 @@ from pathlib import Path
 import psutil
 
 from menndl.errors import MenndlError
-from menndl.store.codec import from_json, to_json
-from menndl.store.files import replacing
+from menndl.store.files import from_json, replacing, to_json
 from menndl.store.journal import HEARTBEAT_SECONDS
 from menndl.store.run import Run
 
-SILENCE_OF_THE_DEAD = 3 * HEARTBEAT_SECONDS
+HEARTBEAT_TIMEOUT = 3 * HEARTBEAT_SECONDS
 # Two that start together see each other. Both step back for a random moment.
 _ATTEMPTS, _LONGEST_BACK_OFF = 4, 0.3
 
@@ -84,8 +83,8 @@ class Claim:
 
     def _is_refreshed(self, note: Path) -> bool:
         """Both times are the file server's, so the hosts' clocks may differ."""
-        first, give_up = _changed_at(note), time.monotonic() + SILENCE_OF_THE_DEAD
-        while _changed_at(self._note) < first + SILENCE_OF_THE_DEAD and time.monotonic() < give_up:
+        first, give_up = _changed_at(note), time.monotonic() + HEARTBEAT_TIMEOUT
+        while _changed_at(self._note) < first + HEARTBEAT_TIMEOUT and time.monotonic() < give_up:
             time.sleep(HEARTBEAT_SECONDS / 20)
             if _changed_at(note) != first:
                 return True

@@ -7,11 +7,9 @@ import h5py
 import numpy as np
 
 from menndl.data.dataset import Dataset, Description, Preprocessing
-from menndl.data.folders import printable
-from menndl.data.found import DataOptions
-from menndl.errors import MenndlError
-from menndl.store.codec import from_json, to_json
-from menndl.store.files import reading_hdf5, replacing, writing_hdf5
+from menndl.data.readers.raw import DataOptions
+from menndl.errors import MenndlError, printable
+from menndl.store.files import from_json, reading_hdf5, replacing, to_json, writing_hdf5
 from menndl.store.run import Run
 
 

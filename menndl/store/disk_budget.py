@@ -7,11 +7,11 @@ from contextlib import suppress
 
 from menndl.errors import DamagedFileError, MenndlError, warn
 from menndl.store.history import History
-from menndl.store.journal import Dispatched, Event, Reported, Thinned
+from menndl.store.journal import Dispatched, Event, Reported, WeightsDropped
 from menndl.store.model_file import member_ids
 from menndl.store.network_file import drop_weights
 from menndl.store.run import Run, network_number
-from menndl.trial import Candidate, Success
+from menndl.store.trial import Candidate, Success
 
 # As many as an ensemble has by default.
 _FITTEST_KEPT = 8
@@ -39,7 +39,7 @@ class DiskBudget:
         for candidate, success in history.trained("search"):
             self._rank(candidate.id, success)
 
-    def observe(self, event: Event) -> Iterator[Thinned]:
+    def observe(self, event: Event) -> Iterator[WeightsDropped]:
         match event:
             case Dispatched(_, candidate):
                 self._started(candidate)
@@ -52,21 +52,21 @@ class DiskBudget:
                     self._rank(trial.id, trial.outcome)
                 yield from self.make_room(at)
 
-    def make_room(self, now: float) -> Iterator[Thinned]:
+    def make_room(self, now: float) -> Iterator[WeightsDropped]:
         in_use = []
         while self._used > self._limit and self._others:
             *_, network_id = entry = heapq.heappop(self._others)
             if self._children[network_id]:
                 in_use.append(entry)
             elif network_id not in self._members and network_id not in self._weightless:
-                yield from self._thin(network_id, now)
+                yield from self._drop_weights(network_id, now)
         for entry in in_use:
             heapq.heappush(self._others, entry)
         if self._used > self._limit and not in_use and not self._warned:
             self._warned = True
             warn("The networks exceed --disk: what is left is logits, and the weights that an ensemble needs.")
 
-    def _thin(self, network_id: str, now: float) -> Iterator[Thinned]:
+    def _drop_weights(self, network_id: str, now: float) -> Iterator[WeightsDropped]:
         try:
             size = drop_weights(self._run.network(network_id))
         except DamagedFileError as error:
@@ -74,7 +74,7 @@ class DiskBudget:
             return
         self._weightless.add(network_id)
         self._used += size - self._sizes.pop(network_id)
-        yield Thinned(now, network_id, size)
+        yield WeightsDropped(now, network_id, size)
 
     def _started(self, candidate: Candidate) -> None:
         if candidate.start and candidate.id not in self._parent_of:

@@ -1,14 +1,17 @@
-"""Write files atomically, and open HDF5 files of a known format version."""
+"""Write files atomically, open HDF5 files of a known format version, and store dataclasses as JSON."""
 
 import io
 import os
 import secrets
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
+from typing import Any, TypeVar
 
 import h5py
 import numpy as np
+from pydantic import TypeAdapter
 
 from menndl.errors import DamagedFileError, MenndlError, needing_room
 
@@ -16,6 +19,7 @@ from menndl.errors import DamagedFileError, MenndlError, needing_room
 FORMAT_VERSION = 1
 SUPERMODEL_VERSION = WEIGHTLESS_VERSION = LATEST_VERSION = 2
 Arrays = Mapping[str, np.ndarray]
+Stored = TypeVar("Stored")
 
 
 @contextmanager
@@ -73,3 +77,18 @@ def write_arrays(parent: h5py.Group, name: str, arrays: Arrays) -> None:
 
 def read_arrays(group: h5py.Group) -> dict[str, np.ndarray]:
     return {key: np.asarray(dataset) for key, dataset in group.items()}
+
+
+@cache
+def _adapter(kind: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(kind)
+
+
+def to_json(value: object) -> str:
+    kind: Any = type(value)
+    return _adapter(kind).dump_json(value).decode()
+
+
+def from_json(kind: type[Stored], text: str | bytes) -> Stored:
+    key: Any = kind
+    return _adapter(key).validate_json(text)

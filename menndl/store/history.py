@@ -4,17 +4,27 @@ import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
-from menndl.collector import collector_paused
 from menndl.errors import DamagedFileError, warn
-from menndl.store.claim import SILENCE_OF_THE_DEAD, Owner
-from menndl.store.journal import Began, Dispatched, Ended, Event, Reported, Retired, Skimmed, Thinned, read_journal
+from menndl.store.claim import HEARTBEAT_TIMEOUT, Owner
+from menndl.store.journal import (
+    Began,
+    Dispatched,
+    DispatchedOutline,
+    Ended,
+    Event,
+    Reported,
+    Retired,
+    WeightsDropped,
+    read_journal,
+)
 from menndl.store.network_file import has_weights, read_record
 from menndl.store.run import Run, network_number
-from menndl.trial import Candidate, Failure, Outline, Role, Success, Trial
+from menndl.store.trial import Candidate, Failure, Outline, Role, Success, Trial
+from menndl.support.collector import collector_paused
 
 
 @dataclass
-class Session:
+class Job:
     """One start of the master, to its end or its last sign of life."""
 
     began: Began
@@ -36,18 +46,18 @@ class Session:
         if self.ended:
             return False
         owner = Owner(self.began.host, self.began.pid, self.began.at)
-        return owner.lives_here() if owner.is_here else time.time() - self.last_seen < SILENCE_OF_THE_DEAD
+        return owner.lives_here() if owner.is_here else time.time() - self.last_seen < HEARTBEAT_TIMEOUT
 
 
 class Candidates(Mapping[str, Candidate]):
     """One that was skimmed is decoded when it is looked up."""
 
     def __init__(self) -> None:
-        self.known: dict[str, Candidate | Skimmed] = {}
+        self.known: dict[str, Candidate | DispatchedOutline] = {}
 
     def __getitem__(self, network_id: str) -> Candidate:
         known = self.known[network_id]
-        return known.whole() if isinstance(known, Skimmed) else known
+        return known.whole() if isinstance(known, DispatchedOutline) else known
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.known)
@@ -57,46 +67,46 @@ class Candidates(Mapping[str, Candidate]):
 
     def outline(self, network_id: str) -> Candidate | Outline:
         known = self.known[network_id]
-        return known.candidate if isinstance(known, Skimmed) else known
+        return known.candidate if isinstance(known, DispatchedOutline) else known
 
 
 @dataclass
 class History:
     """`sizes` are those of the network files. `weightless` networks have had their weights dropped."""
 
-    sessions: list[Session] = field(default_factory=list)
+    jobs: list[Job] = field(default_factory=list)
     candidates: Candidates = field(default_factory=Candidates)
     trials: dict[str, Trial] = field(default_factory=dict)
     sizes: dict[str, int] = field(default_factory=dict)
     weightless: set[str] = field(default_factory=set)
     damaged: list[str] = field(default_factory=list)
 
-    def apply(self, event: Event | Skimmed) -> None:
+    def apply(self, event: Event | DispatchedOutline) -> None:
         if isinstance(event, Began):
-            self.sessions.append(Session(event, event.at))
-        if isinstance(event, Thinned):
+            self.jobs.append(Job(event, event.at))
+        if isinstance(event, WeightsDropped):
             self.weightless.add(event.id)
             self.sizes[event.id] = event.file_bytes
             return
-        if not self.sessions:
+        if not self.jobs:
             return
-        session = self.sessions[-1]
-        session.last_seen = event.at
+        job = self.jobs[-1]
+        job.last_seen = event.at
         match event:
-            case Dispatched() | Skimmed():
+            case Dispatched() | DispatchedOutline():
                 network_id = event.candidate.id
-                self.candidates.known[network_id] = event if isinstance(event, Skimmed) else event.candidate
+                self.candidates.known[network_id] = event if isinstance(event, DispatchedOutline) else event.candidate
                 self.trials.pop(network_id, None)
                 self.weightless.discard(network_id)
-                session.running_since[network_id] = event.at
+                job.running_since[network_id] = event.at
             case Reported(_, trial) if trial.id in self.candidates.known:
                 self.trials[trial.id], self.sizes[trial.id] = trial, trial.file_bytes
-                session.running_since.pop(trial.id, None)
-                session.reported_seconds += trial.seconds
+                job.running_since.pop(trial.id, None)
+                job.reported_seconds += trial.seconds
             case Retired():
-                session.retired.append(event)
+                job.retired.append(event)
             case Ended():
-                session.ended = event
+                job.ended = event
 
     def trained_in_outline(self, role: Role | None = None) -> Iterator[tuple[Candidate | Outline, Success]]:
         for trial in self.trials.values():
@@ -119,8 +129,8 @@ class History:
     def next_number(self) -> int:
         return max(map(network_number, (*self.candidates, *self.sizes)), default=-1) + 1
 
-    def searches(self) -> list[Session]:
-        return [session for session in self.sessions if session.began.role == "search"]
+    def searches(self) -> list[Job]:
+        return [job for job in self.jobs if job.began.role == "search"]
 
 
 @collector_paused()

@@ -10,7 +10,7 @@ from typing import Annotated, Literal, cast
 from pydantic import Field, TypeAdapter, ValidationError
 
 from menndl.errors import MenndlError, needing_room
-from menndl.trial import Candidate, Outline, Role, Trial
+from menndl.store.trial import Candidate, Outline, Role, Trial
 
 HEARTBEAT_SECONDS = 10.0
 
@@ -42,7 +42,7 @@ class Dispatched:
 
 
 @dataclass
-class Skimmed:
+class DispatchedOutline:
     """A `Dispatched` whose genome is still text. Decoding genomes is most of the work of reading a journal."""
 
     at: float
@@ -68,7 +68,7 @@ class Reported:
 
 @dataclass(frozen=True)
 class Retired:
-    """A slot gets no more work in this session."""
+    """A slot gets no more work in this job."""
 
     at: float
     slot: int
@@ -79,7 +79,7 @@ class Retired:
 
 
 @dataclass(frozen=True)
-class Thinned:
+class WeightsDropped:
     """A network's weights were dropped."""
 
     at: float
@@ -101,13 +101,15 @@ class Ended:
     event: Literal["ended"] = "ended"
 
 
-_Brief = Began | Reported | Retired | Thinned | Heartbeat | Ended
+_Brief = Began | Reported | Retired | WeightsDropped | Heartbeat | Ended
 Event = _Brief | Dispatched
 _CODEC: TypeAdapter[Event] = TypeAdapter(Annotated[Event, Field(discriminator="event")])
-_SKIMMING: TypeAdapter[_Brief | Skimmed] = TypeAdapter(Annotated[_Brief | Skimmed, Field(discriminator="event")])
+_SKIMMING: TypeAdapter[_Brief | DispatchedOutline] = TypeAdapter(
+    Annotated[_Brief | DispatchedOutline, Field(discriminator="event")]
+)
 
 
-def read_journal(path: Path, skim: bool = False) -> Iterator[Event | Skimmed]:
+def read_journal(path: Path, skim: bool = False) -> Iterator[Event | DispatchedOutline]:
     if path.exists():
         with path.open("rb", buffering=2**20) as lines:
             for line in lines:
@@ -116,7 +118,7 @@ def read_journal(path: Path, skim: bool = False) -> Iterator[Event | Skimmed]:
                 except ValidationError:
                     # A kill can tear a line. Whatever it said of a trained network is in that network's file.
                     continue
-                if isinstance(event, Skimmed):
+                if isinstance(event, DispatchedOutline):
                     event.line = line
                 yield event
 

@@ -11,8 +11,16 @@ import h5py
 from menndl.data.dataset import Preprocessing
 from menndl.errors import MenndlError
 from menndl.graph.graph import Graph
-from menndl.store.codec import from_json, to_json
-from menndl.store.files import SUPERMODEL_VERSION, Arrays, read_arrays, reading_hdf5, write_arrays, writing_hdf5
+from menndl.store.files import (
+    SUPERMODEL_VERSION,
+    Arrays,
+    from_json,
+    read_arrays,
+    reading_hdf5,
+    to_json,
+    write_arrays,
+    writing_hdf5,
+)
 from menndl.store.network_file import weights_in
 
 

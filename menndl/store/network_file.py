@@ -10,9 +10,17 @@ from menndl.data.dataset import Preprocessing
 from menndl.errors import MenndlError
 from menndl.genome.expression import describe
 from menndl.graph.graph import Graph
-from menndl.store.codec import from_json, to_json
-from menndl.store.files import WEIGHTLESS_VERSION, Arrays, read_arrays, reading_hdf5, write_arrays, writing_hdf5
-from menndl.trial import Candidate, Success, Trial
+from menndl.store.files import (
+    WEIGHTLESS_VERSION,
+    Arrays,
+    from_json,
+    read_arrays,
+    reading_hdf5,
+    to_json,
+    write_arrays,
+    writing_hdf5,
+)
+from menndl.store.trial import Candidate, Success, Trial
 
 
 @dataclass(frozen=True)
@@ -93,9 +101,9 @@ def read_weights(path: Path) -> Arrays:
 
 def drop_weights(path: Path) -> int:
     """Keeps everything else, and returns the file's new size."""
-    with writing_hdf5(path) as thinned, reading_hdf5(path, "network file") as whole:
-        thinned.attrs.update(whole.attrs)
-        thinned.attrs.update(format_version=WEIGHTLESS_VERSION, weights_dropped=True)
+    with writing_hdf5(path) as weightless, reading_hdf5(path, "network file") as whole:
+        weightless.attrs.update(whole.attrs)
+        weightless.attrs.update(format_version=WEIGHTLESS_VERSION, weights_dropped=True)
         for name in whole.keys() - {"weights"}:
-            whole.copy(name, thinned)
+            whole.copy(name, weightless)
     return path.stat().st_size

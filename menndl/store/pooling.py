@@ -5,12 +5,12 @@ from functools import partial
 from typing import TypeVar
 
 from ensemble.pool import Entry, Pool
-from menndl.collector import collector_paused
 from menndl.errors import DamagedFileError, MenndlError, warn
 from menndl.store.data_file import read_description
 from menndl.store.history import load_history
 from menndl.store.network_file import read_logits
 from menndl.store.run import Run
+from menndl.support.collector import collector_paused
 
 Result = TypeVar("Result")
 

@@ -1,4 +1,4 @@
-"""Shifts and flips for a whole batch on its device, and the check that a flip keeps the labels."""
+"""Shift, flip and resize whole batches on their device."""
 
 import math
 
@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from menndl.training.images import ImageSource
-from menndl.training.inference import predict_logits
-from menndl.training.network import Network
+from menndl.genome.genes import SHORTEST_RESIZED_SIDE
+from menndl.nn.network import Network
+from menndl.training.examples import ImageSource, predict_logits
 
 _SHIFT_GROUPS = 8
 _FLIP_CHECK_IMAGES = 1500
@@ -49,3 +49,13 @@ def flips_are_harmless(network: Network, source: ImageSource, positions: np.ndar
     right_mirrored = predict_logits(network, source, positions, mirrored).argmax(axis=1) == truth
     lost, gained = (right & ~right_mirrored).sum(), (right_mirrored & ~right).sum()
     return bool(lost - gained <= _SIGNIFICANT_DEVIATIONS * math.sqrt(lost + gained))
+
+
+# Until this share of the schedule, this share of each side.
+_STAGES = ((0.2, 0.5), (0.5, 0.75))
+
+
+def resized(images: Tensor, progress: float) -> Tensor:
+    scale = next((scale for until, scale in _STAGES if progress < until), 1)
+    size = tuple(max(round(scale * side), min(side, SHORTEST_RESIZED_SIDE)) for side in images.shape[2:])
+    return images if size == images.shape[2:] else functional.interpolate(images, size, mode="bilinear")

@@ -10,8 +10,7 @@ from torch import Tensor, nn
 from ensemble.supermodel.training import Coach, Examples
 from menndl.genome.genes import Training
 from menndl.training.augmentation import augmented
-from menndl.training.precision import autocast, training_dtype
-from menndl.training.step import Stepper
+from menndl.training.step import Stepper, autocast, training_dtype
 from menndl.training.trainer import TrainingData
 
 _FINE_TUNING_RATE = 0.3

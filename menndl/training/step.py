@@ -1,15 +1,54 @@
-"""The tuned training step. It never waits for the device."""
+"""One training step: its number format, its learning rate and its update. It never waits for the device."""
+
+import time
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from menndl.genome.genes import Training
+from menndl.nn.network import to_arrays
 from menndl.store.files import Arrays
-from menndl.training.muon import Muon
-from menndl.training.network import to_arrays
-from menndl.training.optimisers import OPTIMISERS
-from menndl.training.precision import autocast, training_dtype
+from menndl.training.optimisers import OPTIMISERS, Muon
+
+
+def training_dtype(device: torch.device) -> torch.dtype:
+    if device.type == "cuda":
+        return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+    listed = any(present for name, present in torch.cpu.get_capabilities().items() if name.endswith("bf16"))
+    # Emulated bfloat16 is slower than float32, and torch runs it natively only through oneDNN.
+    native = listed and torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return torch.bfloat16 if native else torch.float32
+
+
+def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
+    return torch.autocast(device.type, dtype, enabled=dtype != torch.float32)
+
+
+_WARM_UP = 0.1
+
+
+def learning_rate(progress: float) -> float:
+    """A share of the peak: a straight line up, then a straight line down to nothing."""
+    return max(1e-3, min(progress / _WARM_UP, (1 - progress) / (1 - _WARM_UP)))
+
+
+class Pace:
+    """Progress follows the steps, or the clock if that runs ahead, so the rate has annealed when time is up."""
+
+    def __init__(
+        self, steps: int, done: float, seconds: float | None, clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        self._steps, self._done, self._seconds, self._clock = steps, done, seconds, clock
+        self._began = clock()
+
+    def progress(self, step: int) -> float:
+        by_steps = step / self._steps
+        if self._seconds is None:
+            return by_steps
+        spent = (self._clock() - self._began) / max(self._seconds, 1e-9)
+        return min(1.0, max(by_steps, self._done + (1 - self._done) * spent))
 
 
 class Stepper:

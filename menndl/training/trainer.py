@@ -9,15 +9,12 @@ import numpy as np
 import torch
 
 from ensemble.metrics import accuracy
+from menndl.nn.network import Network, to_arrays
 from menndl.store.checkpoint_file import Checkpoint, PartEpoch, Position
-from menndl.training.augmentation import augmented, flips_are_harmless
-from menndl.training.images import ImageSource
-from menndl.training.inference import predict_logits
-from menndl.training.network import Network, to_arrays
-from menndl.training.pacing import Pace, learning_rate
-from menndl.training.resizing import resized
-from menndl.training.step import Stepper
-from menndl.trial import Candidate
+from menndl.store.trial import Candidate
+from menndl.training.augmentation import augmented, flips_are_harmless, resized
+from menndl.training.examples import ImageSource, predict_logits
+from menndl.training.step import Pace, Stepper, learning_rate
 
 CHECKPOINT_SECONDS = 60.0
 _RUNG_IMAGES = 1000

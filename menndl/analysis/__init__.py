@@ -1,0 +1,1 @@
+"""Answer questions from stored runs and from data, without training."""

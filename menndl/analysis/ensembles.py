@@ -1,0 +1,66 @@
+"""Choose an ensemble from stored runs, measure it, and save it as a model."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from ensemble.combination import COMBINERS
+from ensemble.evaluation import EnsembleReport, evaluate
+from ensemble.pool import Ensemble, Pool
+from ensemble.selection import SELECTORS
+from ensemble.study import Study, run_study
+from menndl.errors import MenndlError, look_up, require_positive, warn
+from menndl.store.model_file import Mixture, require_replaceable, write_model
+from menndl.store.pooling import load_pool, skipping_damaged
+from menndl.store.run import Run
+
+DEFAULT_MEMBERS = 8
+
+
+def build_ensemble(
+    runs: Sequence[Run], method: str | None, k: int | None, combine: str, out: Path | None
+) -> EnsembleReport:
+    """With no `method`, the best one that the pool allows."""
+    require_positive(k, "-k")
+    look_up(COMBINERS, combine, "way to combine")
+    if out:
+        require_replaceable(out)
+    return skipping_damaged(load_pool(runs), lambda pool: _build(pool, method, k, combine, out))
+
+
+def choose(pool: Pool, method: str | None, k: int | None) -> Ensemble:
+    method = method or ("top-k" if pool.validation_labels is None else "greedy")
+    ranking = pool.ranking()
+    available = len(pool.copies_of(ranking[0]) if method == "top1x" else ranking)
+    return look_up(SELECTORS, method, "method")(pool, k or min(DEFAULT_MEMBERS, available) or DEFAULT_MEMBERS)
+
+
+def _build(pool: Pool, method: str | None, k: int | None, combine: str, out: Path | None) -> EnsembleReport:
+    chosen = choose(pool, method, k)
+    if out and (dropped := [member.id for member in chosen.members if not member.has_weights]):
+        warn(f"--disk has dropped the weights of {', '.join(dropped)}. The model is chosen from the others.")
+        return _build(pool.only(lambda entry: entry.has_weights), method, k, combine, out)
+    report = evaluate(pool, chosen, combine)
+    if out:
+        files = [Path(member.source) for member in chosen.members]
+        write_model(out, files, Mixture(chosen.weights, combine, report.temperature))
+    return report
+
+
+def study_pool(runs: Sequence[Run], pool: Pool, repeats: int, seed: int) -> Study:
+    own = [_networks_of(run, pool) for run in runs]
+    for position, (run, networks) in enumerate(zip(runs, own, strict=True)):
+        if not networks.ranking() or any(run.folder.samefile(earlier.folder) for earlier in runs[:position]):
+            raise MenndlError(
+                f"{run.folder} has no trained network that an earlier run lacks. Give each run once, and no copies."
+            )
+    study = run_study(own, repeats, seed)
+    if len({run.read_settings().seed for run in runs}) < len(runs):
+        return replace(study, notes=[*study.notes, "Some runs share a seed, so they are not independent."])
+    return study
+
+
+def _networks_of(run: Run, pool: Pool) -> Pool:
+    folder = f"{run.networks}{os.sep}"
+    return pool.only(lambda entry: entry.source.startswith(folder))

@@ -1,0 +1,75 @@
+"""What a search would make of some data."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from menndl.data.dataset import ClassName, Dataset, LeftOut
+from menndl.data.loading import load_dataset
+from menndl.data.readers.raw import DataOptions
+from menndl.errors import printable
+
+
+@dataclass(frozen=True)
+class ClassCount:
+    name: ClassName
+    train: int
+    validation: int
+    test: int
+
+
+@dataclass(frozen=True)
+class Duplicate:
+    train: str
+    test: str
+
+
+@dataclass(frozen=True)
+class DataReport:
+    """`train` leaves out the validation images. `shape` is (channels, height, width), and `range` is of the pixels."""
+
+    classes: list[ClassCount]
+    train: int
+    validation: int
+    test: int
+    shape: list[int]
+    pixel_type: str
+    range: list[float]
+    groups: int | None
+    left_out: list[LeftOut]
+    duplicates: list[Duplicate]
+    notes: list[str]
+
+
+def inspect_data(path: Path, options: DataOptions) -> DataReport:
+    dataset = load_dataset(path, replace(options, skip_bad=True))
+    description, images = dataset.description, dataset.train_images
+    names = description.preprocessing.class_names
+    test_labels = np.empty(0, int) if description.test_labels is None else description.test_labels
+    both, validation, test = (
+        np.bincount(labels, minlength=len(names))
+        for labels in (description.train_labels, description.validation_labels, test_labels)
+    )
+    counts = np.stack([both - validation, validation, test])
+    train_total, validation_total, test_total = counts.sum(axis=1).tolist()
+    return DataReport(
+        [ClassCount(name, *each) for name, each in zip(names, counts.T.tolist(), strict=True)],
+        train_total,
+        validation_total,
+        test_total,
+        list(description.preprocessing.image_shape),
+        images.dtype.name,
+        [images.min().item(), images.max().item()],
+        None if description.groups is None else int(description.groups.max()) + 1,
+        [LeftOut(printable(each.name), printable(each.why)) for each in dataset.left_out],
+        [
+            Duplicate(_name(dataset, "train", first), _name(dataset, "test", second))
+            for first, second in dataset.duplicates
+        ],
+        [printable(note) for note in dataset.notes],
+    )
+
+
+def _name(dataset: Dataset, split: str, position: int) -> str:
+    return printable(dataset.names[split][position]) if dataset.names.get(split) else f"{split} image {position}"

@@ -1,0 +1,151 @@
+"""Read a live or finished run's progress and its table of networks from the journal."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Literal
+
+from menndl.genome.expression import describe
+from menndl.store.history import History, load_history
+from menndl.store.run import Run
+from menndl.store.trial import Candidate, Failure, Success, Trial
+from menndl.support.collector import collector_paused
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+State = Literal["running", "finished", "stopped"]
+_LATEST_FAILURES = 20
+_COLUMNS = (
+    "run id role generation parents fitness validation_accuracy parameters macs depth cumulative_steps "
+    "stopped_early seconds host description has_weights file"
+)
+
+
+@dataclass(frozen=True)
+class BestNetwork:
+    id: str
+    fitness: float
+    validation_accuracy: float
+    description: str
+    parameters: int
+    macs: int
+    file: str
+
+
+@dataclass(frozen=True)
+class FailedNetwork:
+    id: str
+    cause: str
+    host: str
+    description: str
+    traceback: str
+    device: str = ""
+    genome: str = ""
+
+
+@dataclass(frozen=True)
+class RetiredWorker:
+    host: str
+    device: str
+    cause: str
+
+
+@dataclass(frozen=True)
+class RunStatus:
+    """`trained`, `generations`, `seconds` and `utilisation` are of the search; retrained `copies` count apart.
+
+    `utilisation` is the workers' time on candidates over all their time, start-up included.
+    """
+
+    state: State
+    protocol: str
+    seed: int
+    trained: int
+    copies: int
+    failed: int
+    running: int
+    generations: int
+    seconds: float
+    utilisation: float
+    best: BestNetwork | None
+    failures: list[FailedNetwork]
+    retired: list[RetiredWorker] = field(default_factory=list)
+    damaged: list[str] = field(default_factory=list)
+    interrupted: int = 0
+    weights_dropped: int = 0
+    network_bytes: int = 0
+
+
+@collector_paused()
+def read_status(run: Run) -> RunStatus:
+    settings, history = run.read_settings(), load_history(run, skim=True)
+    trained, failures, best = list(history.trained_in_outline("search")), history.failures(), history.best()
+    searches, state = history.searches(), _state(history)
+    running = len(history.jobs[-1].running_since) if state == "running" else 0
+    available = sum(each.seconds * each.began.slots for each in searches)
+    return RunStatus(
+        state=state,
+        protocol=settings.protocol,
+        seed=settings.seed,
+        trained=len(trained),
+        copies=sum(1 for _ in history.trained_in_outline("retrain")),
+        failed=len(failures),
+        running=running,
+        generations=max((candidate.generation + 1 for candidate, _ in trained), default=0),
+        seconds=sum(each.seconds for each in searches),
+        utilisation=min(1.0, sum(each.busy_seconds for each in searches) / available) if available > 0 else 0.0,
+        best=_best_network(run, *best) if best else None,
+        failures=[_failed_network(history, *each) for each in failures[-_LATEST_FAILURES:]],
+        retired=[
+            RetiredWorker(each.host, each.device, each.cause) for last in history.jobs[-1:] for each in last.retired
+        ],
+        damaged=history.damaged,
+        interrupted=max(0, len(history.candidates) - len(history.trials) - running),
+        weights_dropped=len(history.weightless & history.sizes.keys()),
+        network_bytes=sum(history.sizes.values()),
+    )
+
+
+def _failed_network(history: History, trial: Trial, failure: Failure) -> FailedNetwork:
+    genome = history.candidates[trial.id].genome
+    return FailedNetwork(
+        trial.id, failure.cause, trial.host, describe(genome), failure.traceback, trial.device, genome.to_json()
+    )
+
+
+def _state(history: History) -> State:
+    last = next(reversed(history.jobs), None)
+    if last and last.is_live():
+        return "running"
+    return "finished" if last and last.ended and last.ended.complete else "stopped"
+
+
+def _best_network(run: Run, candidate: Candidate, success: Success) -> BestNetwork:
+    return BestNetwork(
+        candidate.id,
+        success.fitness,
+        success.validation_accuracy,
+        describe(candidate.genome),
+        success.cost.parameters,
+        success.cost.macs,
+        str(run.network(candidate.id)),
+    )
+
+
+def networks_frame(runs: Sequence[Run]) -> "pd.DataFrame":
+    import pandas as pd
+
+    return pd.DataFrame([row for run in runs for row in _rows(run)], columns=_COLUMNS.split())
+
+
+def _rows(run: Run) -> Iterator[tuple[object, ...]]:
+    run.read_settings()
+    history = load_history(run)
+    for candidate, success in history.trained():
+        trial = history.trials[candidate.id]
+        yield (
+            *(str(run.folder), candidate.id, candidate.role, candidate.generation, candidate.parents),
+            *(success.fitness, success.validation_accuracy, success.cost.parameters, success.cost.macs),
+            *(candidate.genome.depth, success.cumulative_steps, success.stopped_early, trial.seconds, trial.host),
+            *(describe(candidate.genome), candidate.id not in history.weightless, str(run.network(candidate.id))),
+        )

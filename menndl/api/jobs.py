@@ -1,0 +1,234 @@
+"""Wire a master to its run: start, resume or extend a search, or retrain its winner."""
+
+import os
+import socket
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from ensemble.contribution import Contributions
+from menndl.api.arguments import SearchRequest
+from menndl.data.dataset import Description
+from menndl.data.loading import load_dataset
+from menndl.errors import DamagedFileError, DiskFullError, warn
+from menndl.evolution.master import Master
+from menndl.evolution.plan import Plan, TimeLimit, make_plan, probe_genomes
+from menndl.evolution.search import Retraining, Search
+from menndl.evolution.workers import Probe, Workers
+from menndl.genome.space import Problem
+from menndl.report.progress import Reporter
+from menndl.settings import Settings, resolve_settings
+from menndl.store.claim import Claim, claiming
+from menndl.store.data_file import map_images, options_for, read_description, store_dataset
+from menndl.store.disk_budget import DiskBudget
+from menndl.store.history import History, load_history
+from menndl.store.journal import Began, Budget, Ended, Event, Journal, Reported, WeightsDropped
+from menndl.store.network_file import read_logits
+from menndl.store.pooling import load_pool
+from menndl.store.run import Run
+from menndl.store.trial import Role
+from menndl.support.signals import Stopped, StopRequest
+from menndl.support.units import readable
+
+DEFAULT_NETWORKS = 12
+
+
+@dataclass(frozen=True)
+class RunWriter:
+    run: Run
+    claim: Claim
+    workers: Workers
+    reporter: Reporter
+    disk: DiskBudget | None = None
+    clock: Callable[[], float] = time.time
+
+    @contextmanager
+    def master(self, role: Role, budget: Budget, began: float) -> Iterator[Master]:
+        with closing(Journal(self.run.journal)) as journal:
+
+            def record(event: Event) -> None:
+                self.claim.require_held()
+                journal.append(event)
+                self.reporter.observe(event)
+                if isinstance(event, Reported):
+                    self.run.checkpoint(event.trial.id).unlink(missing_ok=True)
+                for dropped in self.disk.observe(event) if self.disk else ():
+                    journal.append(dropped)
+
+            journal.append(Began(began, role, budget, self.workers.slots, socket.gethostname(), os.getpid()))
+            complete = False
+            try:
+                yield Master(self.run.folder.resolve(), self.workers, record, self.clock)
+                complete = True
+            except Stopped as stopped:
+                self.reporter.say(f"Stopped by {stopped.cause.name}. The same command resumes from the checkpoints.")
+                raise
+            finally:
+                self.claim.require_held()
+                with suppress(DiskFullError):
+                    journal.append(Ended(self.clock(), complete))
+
+    def make_room(self) -> None:
+        dropped: Iterator[WeightsDropped] = self.disk.make_room(self.clock()) if self.disk else iter(())
+        for event in dropped:
+            with closing(Journal(self.run.journal)) as journal:
+                journal.append(event)
+
+
+def run_search(request: SearchRequest, workers: Workers, reporter: Reporter) -> None:
+    run = request.run
+    if not run.exists():
+        run.require_room()
+    with claiming(run) as claim:
+        history = take_over(run)
+        disk = DiskBudget(run, request.disk_bytes, history) if request.disk_bytes else None
+        settings, description = _open_run(request, history, workers.stop, reporter)
+        writer = RunWriter(run, claim, workers, reporter, disk)
+        writer.make_room()
+        _search(request, writer, settings, description, history)
+
+
+def _search(
+    request: SearchRequest, writer: RunWriter, settings: Settings, description: Description, history: History
+) -> None:
+    run, workers, reporter = writer.run, writer.workers, writer.reporter
+    budget = _budget(request.budget, history)
+    spent = sum(each.seconds for each in history.searches())
+    trained = sum(1 for _ in history.trained("search"))
+    if _used_up(budget, history, spent, trained):
+        reporter.say(f"{run.folder} has used its budget, with {trained} networks. Give a larger one to extend it.")
+        return
+    if trained:
+        reporter.say(f"Resuming after {trained} networks and {readable(spent)}.")
+    preprocessing = description.preprocessing
+    problem = Problem(preprocessing.image_shape, len(preprocessing.class_names), settings.searched_space())
+    images = len(description.train_labels) - len(description.validation_indices)
+    deadline = None if budget.seconds is None else request.began + _search_seconds(budget.seconds) - spent
+
+    with writer.master("search", budget, request.began) as master:
+        time_limit = None
+        if deadline is not None:
+            speed = master.measure(Probe(run.folder.resolve(), *probe_genomes(problem, images)))
+            scored = len(description.validation_indices) + _test_images(description)
+            time_limit = TimeLimit(max(deadline - time.time(), 0.001), speed, scored)
+        plan = make_plan(settings, problem, images, workers.slots, trained, budget.networks, time_limit)
+        reporter.say(_plan_line(plan, settings, workers.slots))
+        contributions = _contributions(run, description) if settings.breeds_for_ensemble else None
+        search = Search(settings, problem, plan, history, budget.networks, workers.slots, contributions)
+        with reporter.tracking(budget, request.began - spent, trained):
+            master.run(search, deadline)
+        if search.exhausted:
+            reporter.say("The search ended early: it found no untried genome in the space.")
+
+
+def _contributions(run: Run, description: Description) -> Contributions:
+    labels = description.validation_labels
+
+    def logits(network_id: str) -> np.ndarray:
+        try:
+            return read_logits(run.network(network_id), "validation")
+        except DamagedFileError as error:
+            warn(f"{error} It counts as adding nothing.")
+            return np.zeros((len(labels), len(description.preprocessing.class_names)))
+
+    return Contributions(logits, labels)
+
+
+def _search_seconds(budget: float) -> float:
+    """Leaves time for Python to start and stop, and for the ensemble and the report."""
+    return budget - min(4.5 + 0.003 * budget, 0.08 * budget, 60)
+
+
+def _open_run(
+    request: SearchRequest, history: History, stop: StopRequest, reporter: Reporter
+) -> tuple[Settings, Description]:
+    """Nothing is written until the settings and the data have passed their checks."""
+    run = request.run
+    stored = run.read_settings() if run.exists() else None
+    # A run in which nothing was ever tried may still take corrected settings.
+    settings = resolve_settings(request.config, request.flags, stored if history.candidates else None)
+    with stop.at_once():
+        dataset = load_dataset(request.data, options_for(run, request.reading))
+    if settings != stored:
+        run.create(settings)
+    store_dataset(run, dataset)
+    for line in (_data_line(dataset.description), *dataset.notes):
+        reporter.say(line)
+    return settings, read_description(run)
+
+
+def _budget(given: Budget, history: History) -> Budget:
+    if given != Budget():
+        return given
+    return history.searches()[-1].began.budget if history.searches() else Budget(networks=DEFAULT_NETWORKS)
+
+
+def _used_up(budget: Budget, history: History, spent: float, trained: int) -> bool:
+    if not trained:
+        return False
+    if budget.networks is not None and trained >= budget.networks:
+        return True
+    if budget.seconds is None:
+        return False
+    # A search that ran to its end stops a little short of its time, and the rest is too little for a training.
+    last = next(reversed(history.searches()), None)
+    repeated = last is not None and last.ended is not None and last.ended.complete and last.began.budget == budget
+    return (repeated and not history.unfinished("search")) or spent >= budget.seconds
+
+
+def _test_images(description: Description) -> int:
+    return 0 if description.test_labels is None else len(description.test_labels)
+
+
+def _data_line(description: Description) -> str:
+    channels, height, width = description.preprocessing.image_shape
+    tests = f"{count:,}" if (count := _test_images(description)) else "no"
+    return (
+        f"Data: {len(description.train_labels):,} training and {tests} test images of {height}×{width}×{channels}, "
+        f"in {len(description.preprocessing.class_names)} classes."
+    )
+
+
+def _plan_line(plan: Plan, settings: Settings, slots: int) -> str:
+    length = (
+        f"{plan.epochs:.3g} epochs"
+        if plan.seconds is None
+        else f"{readable(plan.seconds)} (about {plan.epochs:.3g} epochs)"
+    )
+    each = "each parent and its heir together" if plan.heirs else "each"
+    halving = " Weak ones stop early, which makes room for more." if plan.stops_early else ""
+    return (
+        f"Plan: about {plan.networks:,} networks of about {plan.macs / 1e6:.3g}M multiply-adds, {each} for {length}, "
+        f"on {slots} worker(s).{halving} "
+        f"Population {plan.population}, {settings.protocol} protocol, seed {settings.seed}."
+    )
+
+
+def run_retraining(runs: Sequence[Run], copies: int, workers: Workers, reporter: Reporter) -> list[str]:
+    began, pool = time.time(), load_pool(runs)
+    winner = pool.ranking()[0]
+    existing, file = len(pool.copies_of(winner)), Path(winner.source)
+    run = next(run for run in runs if run.network(file.stem) == file)
+    reporter.say(f"The best network is {winner.id} in {run.folder}. It has {existing} of {copies} copies.")
+    if existing < copies:
+        map_images(run, "train")
+        budget = Budget(networks=copies)
+        with claiming(run) as claim:
+            retraining = Retraining(run.read_settings(), take_over(run), file.stem, copies - existing)
+            with (
+                RunWriter(run, claim, workers, reporter).master("retrain", budget, began) as master,
+                reporter.tracking(budget, began, existing),
+            ):
+                master.run(retraining)
+    return [copy.id for copy in load_pool(runs).copies_of(winner)[:copies]]
+
+
+def take_over(run: Run) -> History:
+    """For the holder of the run's claim: its history, once what a killed job left lying about is cleared."""
+    history = load_history(run)
+    run.remove_leftovers(finished=history.trials.keys())
+    return history

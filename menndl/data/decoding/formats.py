@@ -1,0 +1,98 @@
+"""Choose one size, channel count and type for a set of images, and bring an image to it."""
+
+import statistics
+from collections import Counter
+from dataclasses import dataclass
+
+import numpy as np
+from PIL import Image
+
+from menndl.data.dataset import MOST_CHANNELS, MOST_VALUES_FOR_A_NETWORK, Preprocessing, require_within
+from menndl.data.decoding.files import BadImageError, Header
+
+_WHITES = {np.dtype("u1"): 255.0, np.dtype("u2"): 65535.0}
+_LONGEST_KEPT_SIDE, _LONGEST_CHOSEN_SIDE = 512, 128
+# Filtering can push an image that was meant to lie in 0..1 a little outside.
+_LARGEST_UNIT_VALUE = 1.5
+
+
+@dataclass(frozen=True)
+class Format:
+    """8- and 16-bit images are scaled so that their full brightness becomes `white`, if there is one."""
+
+    height: int
+    width: int
+    channels: int
+    dtype: np.dtype
+    white: float | None
+
+    @classmethod
+    def of_model(cls, preprocessing: Preprocessing) -> "Format":
+        channels, height, width = preprocessing.image_shape
+        return cls(height, width, channels, np.dtype(preprocessing.pixel_type or "f4"), preprocessing.white)
+
+    def conform(self, pixels: np.ndarray) -> np.ndarray:
+        if pixels.dtype.kind == "f" and not np.abs(pixels).max() <= np.finfo(np.float32).max:
+            raise BadImageError("has NaN or infinite pixels")
+        if pixels.shape[2] != self.channels and {pixels.shape[2], self.channels} != {1, 3}:
+            raise BadImageError(f"has {pixels.shape[2]} channel(s), and the training images have {self.channels}")
+        scale = self._scale(pixels)
+        if pixels.shape[2] > self.channels:
+            # As Pillow turns colour to grey.
+            pixels = pixels @ np.array([[0.299], [0.587], [0.114]], np.float32)
+        if pixels.shape[:2] != (self.height, self.width):
+            pixels = resize(pixels, self.height, self.width)
+        if scale != 1:
+            pixels = pixels * scale
+        if self.dtype.kind != "f" and pixels.dtype.kind == "f":
+            pixels = pixels.round()
+        pixels = pixels.astype(self.dtype, copy=False)
+        return pixels if pixels.shape[2] == self.channels else pixels.repeat(self.channels, axis=2)
+
+    def _scale(self, pixels: np.ndarray) -> float:
+        if self.white and pixels.dtype in _WHITES:
+            return self.white / _WHITES[pixels.dtype]
+        if self.white and pixels.dtype.kind == "f" and np.abs(pixels).max() <= _LARGEST_UNIT_VALUE:
+            return self.white
+        if self.white or (self.dtype.kind != "f" and not np.can_cast(pixels.dtype, self.dtype)):
+            raise BadImageError(
+                f"holds {pixels.dtype} values up to {pixels.max():g}, whose scale is unclear beside images of "
+                "another type (floats from 0 to 1 would be clear)"
+            )
+        return 1
+
+
+def resize(pixels: np.ndarray, height: int, width: int) -> np.ndarray:
+    """Stretches, so that nothing is cropped, and averages when it shrinks. Gives float32."""
+    planes = (Image.fromarray(np.ascontiguousarray(plane, np.float32)) for plane in np.moveaxis(pixels, 2, 0))
+    return np.stack([np.asarray(plane.resize((width, height), Image.Resampling.BILINEAR)) for plane in planes], axis=2)
+
+
+def choose_format(headers: Counter[Header], size: tuple[int, int] | None) -> Format:
+    """From the training images alone."""
+    channels = Counter[int]()
+    for header, count in headers.items():
+        channels[3 if header.channels == 1 else header.channels] += count
+    [(usual, _)] = channels.most_common(1)
+    if usual == 3 and not any(header.channels == 3 for header in headers):
+        usual = 1
+    height, width = size or _usual_size(headers)
+    require_within(usual, MOST_CHANNELS, "channels", "Check the order of the axes, or keep fewer.")
+    require_within(height * width * usual, MOST_VALUES_FOR_A_NETWORK, "values in an image", "Give a smaller --size.")
+    types = {header.dtype for header in headers}
+    if types <= _WHITES.keys():
+        widest = np.result_type(*types)
+        return Format(height, width, usual, widest, _WHITES[widest])
+    if types & _WHITES.keys():
+        return Format(height, width, usual, np.dtype("f4"), 1.0)
+    return Format(height, width, usual, np.result_type(*types), None)
+
+
+def _usual_size(headers: Counter[Header]) -> tuple[int, int]:
+    height = statistics.median_low(header.height for header in headers.elements())
+    width = statistics.median_low(header.width for header in headers.elements())
+    uniform = len({header[:2] for header in headers}) == 1
+    if uniform and max(height, width) <= _LONGEST_KEPT_SIDE:
+        return height, width
+    scale = min(1, _LONGEST_CHOSEN_SIDE / max(height, width))
+    return max(1, round(scale * height)), max(1, round(scale * width))

@@ -1,0 +1,56 @@
+"""The messages between the master and its workers. They hold paths, never weights or images."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from menndl.genome.genes import Genome
+from menndl.store.trial import Candidate, Failure, Speed, Trial
+from menndl.support.signals import StopRequest
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """Answered with a `Trial` or `Paused`. `time_left` is a duration, since the hosts' clocks may differ."""
+
+    run: Path
+    candidate: Candidate
+    time_left: float | None
+
+
+@dataclass(frozen=True)
+class Probe:
+    """Answered with a `Speed` or a `Failure`."""
+
+    run: Path
+    small: Genome
+    large: Genome
+
+
+@dataclass(frozen=True)
+class Paused:
+    """A training that neither finished nor failed. `error` says why, if nobody asked for the pause."""
+
+    error: str = ""
+
+
+Request = Assignment | Probe
+Reply = Trial | Paused | Speed | Failure
+
+
+class Workers(Protocol):
+    """Numbered slots, each of which takes one request at a time."""
+
+    @property
+    def slots(self) -> int: ...
+
+    @property
+    def stop(self) -> StopRequest: ...
+
+    def send(self, slot: int, request: Request) -> None: ...
+
+    def receive(self, timeout: float) -> list[tuple[int, Reply]]:
+        """Returns as soon as there is a reply. Without one, it returns within `timeout` seconds."""
+
+    def pause(self) -> None:
+        """Have every training write a checkpoint and reply. No request may follow."""

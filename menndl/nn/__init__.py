@@ -1,0 +1,1 @@
+"""Graphs as torch modules: building them, inheriting weights, and export."""

@@ -1,0 +1,62 @@
+"""Start a child from its parent's weights."""
+
+from collections.abc import Mapping
+
+import torch
+
+from menndl.graph.graph import Graph
+from menndl.nn.network import Network
+from menndl.store.files import Arrays
+
+
+@torch.no_grad()
+def inherit(network: Network, parent: Arrays, layer_map: Mapping[int, int]) -> None:
+    """Copy what each mapped layer has in common with the parent's.
+
+    Inputs and kernel taps that the parent lacked start at zero in the inherited units, so a wider child computes what
+    its parent did. New units keep their fresh weights, and so can learn.
+    """
+    state = network.state_dict()
+    reader, positions = _after_flattening(network.description)
+    for name, array in parent.items():
+        target = state.get(child_name := _name_in_child(name, layer_map))
+        source = torch.tensor(array)
+        if target is None or target.ndim != source.ndim or name.startswith("whiten"):
+            continue
+        if child_name == f"{reader}.weight" and source.shape[1] % positions == 0:
+            source, target = _by_channel(source, positions), _by_channel(target, positions)
+        sizes = list(zip(source.shape, target.shape, strict=True))
+        # Channels align at the start, and kernels at the centre.
+        common = [(min(pair), axis >= 2) for axis, pair in enumerate(sizes)]
+        source_part, target_part = (
+            tuple(
+                slice(start := (side - size) // 2 * centred, start + size)
+                for side, (size, centred) in zip(tensor.shape, common, strict=True)
+            )
+            for tensor in (source, target)
+        )
+        target[target_part[:1]] = 0
+        target[target_part] = source[source_part].to(target.device)
+
+
+def _after_flattening(graph: Graph) -> tuple[str, int]:
+    """The dense layer that reads channels interleaved by position, if there is one, and the number of positions."""
+    for node in graph.nodes:
+        if node.operation == "flatten":
+            _, height, width = graph.footprints()[node.inputs[0]].shape
+            return next(each.name for each in graph.nodes if each.operation == "linear"), height * width
+    return "", 1
+
+
+def _by_channel(weight: torch.Tensor, positions: int) -> torch.Tensor:
+    return weight.unflatten(1, (positions, -1)).transpose(1, 2)
+
+
+def _name_in_child(name: str, layer_map: Mapping[int, int]) -> str:
+    """Names are `<kind>_<gene id>[_projection].<parameter>`, or have no gene at all, as the classifier's."""
+    node, _, parameter = name.partition(".")
+    kind, *rest = node.split("_")
+    if not rest:
+        return name
+    gene = layer_map.get(int(rest[0]))
+    return "" if gene is None else f"{'_'.join([kind, str(gene), *rest[1:]])}.{parameter}"

@@ -1,0 +1,121 @@
+"""The page's pictures, as data URIs. No text of the user's goes into one."""
+
+import base64
+import io
+from collections.abc import Sequence
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter, MaxNLocator, NullFormatter
+from PIL import Image
+
+from menndl.report.timeline import Point
+
+_BLUE, _ORANGE, _GREY = "#2b6cb0", "#dd6b20", "#a0aec0"
+_LARGEST_THUMBNAIL, _MOST_CELLS = 160, 400
+
+
+def percent(share: float, position: float) -> str:
+    return f"{100 * share:.5g}%"
+
+
+def data_uri(png: bytes) -> str:
+    return f"data:image/png;base64,{base64.b64encode(png).decode()}"
+
+
+def new_chart(x: str, y: str, height: float = 3.0) -> tuple[Figure, Axes]:
+    # Fixed margins: an automatic layout would draw everything twice.
+    figure = Figure(figsize=(4.8, height))
+    axes = figure.add_axes((0.17, 0.52 / height, 0.8, 1 - 0.62 / height), xlabel=x, ylabel=y)
+    axes.spines[["top", "right"]].set_visible(False)
+    return figure, axes
+
+
+def rendered(figure: Figure) -> bytes:
+    figure.savefig(png := io.BytesIO(), format="png", dpi=150, metadata={"Software": None})
+    return png.getvalue()
+
+
+def _time_unit(seconds: float) -> tuple[int, str]:
+    return (1, "Seconds") if seconds < 300 else (60, "Minutes") if seconds < 18_000 else (3600, "Hours")
+
+
+def _networks(axes: Axes, points: Sequence[Point], x: Sequence[float], y: Sequence[float]) -> None:
+    members, xs, ys = np.array([each.is_member for each in points]), np.array(x), np.array(y)
+    crowded = len(points) > 200
+    axes.plot(xs[~members], ys[~members], "o", color=_GREY, ms=2 if crowded else 5, alpha=0.4 if crowded else 1, mew=0)
+    axes.plot(xs[members], ys[members], "o", color=_ORANGE, ms=6, label="members", zorder=3)
+    axes.legend(loc="lower right" if crowded else "best")
+
+
+def fitness_over_time(points: Sequence[Point]) -> str:
+    points = sorted(points, key=lambda each: each.seconds)
+    unit, name = _time_unit(points[-1].seconds)
+    figure, axes = new_chart(f"{name} of search", "Fitness")
+    times, fitnesses = [each.seconds / unit for each in points], [each.fitness for each in points]
+    axes.step(times, np.maximum.accumulate(fitnesses), where="post", color=_BLUE, label="best so far")
+    _networks(axes, points, times, fitnesses)
+    axes.set_xlim(left=0)
+    return data_uri(rendered(figure))
+
+
+def accuracy_against_cost(points: Sequence[Point], model: tuple[int, float] | None) -> str:
+    figure, axes = new_chart("Multiply-adds for one image", "Validation accuracy")
+    if model:
+        axes.plot(*model, "*", color=_BLUE, ms=13, label="the model")
+    _networks(axes, points, [each.macs for each in points], [each.accuracy for each in points])
+    axes.set_xscale("log")
+    low, high = axes.get_xlim()
+    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    axes.xaxis.set_minor_formatter(EngFormatter(sep="") if high < 5 * low else NullFormatter())
+    axes.yaxis.set_major_formatter(percent)
+    return data_uri(rendered(figure))
+
+
+def accuracy_by_size(accuracies: Sequence[float], model: tuple[int, float]) -> str:
+    figure, axes = new_chart("Networks", "Accuracy")
+    axes.plot(range(1, len(accuracies) + 1), accuracies, "o-", color=_GREY, label="the fittest, equally weighted")
+    axes.plot(*model, "*", color=_BLUE, ms=13, label="the model")
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    axes.yaxis.set_major_formatter(percent)
+    axes.legend()
+    return data_uri(rendered(figure))
+
+
+def calibration(reliability: np.ndarray) -> str:
+    figure, axes = new_chart("Confidence", "Accuracy")
+    confidence, accuracy, counts = reliability.T
+    axes.plot((0, 1), (0, 1), "--", color=_GREY)
+    axes.scatter(confidence, accuracy, 12 + 250 * counts / counts.sum(), color=_BLUE, clip_on=False)
+    return data_uri(rendered(figure))
+
+
+def confusion(pairs: np.ndarray, counts: np.ndarray, classes: int) -> str:
+    """With very many classes, neighbours share a cell."""
+    figure, axes = new_chart("Predicted class, by number", "True class, by number", height=4.4)
+    matrix = np.histogramdd(pairs, bins=min(classes, _MOST_CELLS), range=[(0, classes)] * 2, weights=counts)[0]
+    shares = matrix / matrix.sum(axis=1, keepdims=True).clip(min=1)
+    axes.imshow(np.sqrt(shares), cmap="Blues", vmin=0, vmax=1, extent=(-0.5, classes - 0.5, classes - 0.5, -0.5))
+    return data_uri(rendered(figure))
+
+
+def utilisation(edges: np.ndarray, busy: np.ndarray) -> str:
+    unit, name = _time_unit(edges[-1])
+    figure, axes = new_chart(f"{name} of search", "Workers busy")
+    axes.stairs(busy, edges / unit, fill=True, color=_BLUE)
+    axes.set(ylim=(0, 1.02), xlim=(0, edges[-1] / unit))
+    axes.yaxis.set_major_formatter(percent)
+    return data_uri(rendered(figure))
+
+
+def thumbnail(pixels: np.ndarray) -> str:
+    """Anything but 8-bit is stretched over its own range, and other than three channels show as their mean."""
+    shown = pixels if pixels.shape[2] == 3 else pixels.mean(axis=2)
+    if pixels.dtype != np.uint8 or pixels.max() < 32:
+        shown = shown.astype(float) - shown.min()
+        shown *= 255 / (shown.max() or 1)
+    image = Image.fromarray(shown.astype(np.uint8))
+    image.thumbnail((_LARGEST_THUMBNAIL, _LARGEST_THUMBNAIL))
+    image.save(png := io.BytesIO(), "png")
+    return data_uri(png.getvalue())

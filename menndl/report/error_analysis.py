@@ -1,0 +1,85 @@
+"""What a model gets right and wrong, from its members' stored logits. Nothing here feeds a choice."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from statistics import NormalDist
+
+import numpy as np
+
+from ensemble.calibration import tempered
+from ensemble.combination import COMBINERS, softmax
+from ensemble.evaluation import EnsembleReport
+from ensemble.pool import Ensemble, Pool, Split
+
+_Z = NormalDist().inv_cdf(0.975)
+_LARGEST_TOP = 16
+_CALIBRATION_BINS = 10
+
+
+def wilson_interval(right: int, count: int) -> tuple[float, float]:
+    """95%."""
+    centre = (right + _Z**2 / 2) / (count + _Z**2)
+    half = _Z * np.sqrt(right * (count - right) / count + _Z**2 / 4) / (count + _Z**2)
+    return float(centre - half), float(centre + half)
+
+
+@dataclass(frozen=True)
+class ErrorAnalysis:
+    pool: Pool
+    chosen: Ensemble
+    summary: EnsembleReport
+    split: Split
+    labels: np.ndarray
+
+    @cached_property
+    def probabilities(self) -> np.ndarray:
+        combined = COMBINERS[self.summary.combine](self.chosen.logits(self.split), self.chosen.weights)
+        return tempered(combined, self.summary.temperature)
+
+    @cached_property
+    def predicted(self) -> np.ndarray:
+        return self.probabilities.argmax(axis=1)
+
+    @cached_property
+    def right(self) -> np.ndarray:
+        return self.predicted == self.labels
+
+    @cached_property
+    def single_right(self) -> np.ndarray:
+        return self.pool.ranking()[0].logits(self.split).argmax(axis=1) == self.labels
+
+    def interval(self, right: np.ndarray) -> tuple[float, float]:
+        return wilson_interval(int(right.sum()), len(right))
+
+    def gain(self) -> tuple[float, float]:
+        """Over the best single network, on the same images, and the half-width of its 95% interval."""
+        differences = self.right.astype(float) - self.single_right
+        return float(differences.mean()), float(_Z * differences.std() / np.sqrt(len(differences)))
+
+    def by_size(self) -> list[float]:
+        """The accuracy of the top 1, 2, ... networks."""
+        total, accuracies = np.zeros_like(self.probabilities), []
+        for entry in self.pool.ranking()[:_LARGEST_TOP]:
+            total += softmax(entry.logits(self.split))
+            accuracies.append(float((total.argmax(axis=1) == self.labels).mean()))
+        return accuracies
+
+    def confusions(self) -> tuple[np.ndarray, np.ndarray]:
+        """The (true, predicted) pairs that occur, and their counts."""
+        return np.unique(np.stack([self.labels, self.predicted], axis=1), axis=0, return_counts=True)
+
+    def by_class(self) -> tuple[np.ndarray, np.ndarray]:
+        """How many images each class has, and how many of them are right."""
+        classes = self.probabilities.shape[1]
+        return np.bincount(self.labels, minlength=classes), np.bincount(self.labels[self.right], minlength=classes)
+
+    def reliability(self) -> np.ndarray:
+        """Rows of mean confidence, accuracy and count."""
+        confidence = self.probabilities.max(axis=1)
+        bins = np.minimum((confidence * _CALIBRATION_BINS).astype(int), _CALIBRATION_BINS - 1)
+        masks = [bins == each for each in np.unique(bins)]
+        return np.array([(confidence[mask].mean(), self.right[mask].mean(), mask.sum()) for mask in masks])
+
+    def most_confident_mistakes(self, count: int) -> np.ndarray:
+        wrong = np.flatnonzero(~self.right)
+        return wrong[np.argsort(-self.probabilities[wrong].max(axis=1), kind="stable")[:count]]

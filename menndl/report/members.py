@@ -1,0 +1,86 @@
+"""A member's layers and ancestors, ready to draw."""
+
+import math
+from dataclasses import dataclass
+
+from menndl.data.dataset import Preprocessing
+from menndl.genome.expression import LAYER_TYPES, describe, label_of, node_name, to_graph
+from menndl.genome.genes import Genome
+from menndl.store.history import History
+from menndl.store.trial import Success
+
+_MOST_ANCESTORS = 6
+
+
+@dataclass(frozen=True)
+class Block:
+    """`height` grows with the side of the layer's output, and `width` with its channels."""
+
+    kind: str
+    label: str
+    shape: str
+    height: int
+    width: int
+
+
+@dataclass(frozen=True)
+class Ancestor:
+    """`link` says how its child came from it."""
+
+    id: str
+    fitness: float | None
+    link: str
+
+
+@dataclass(frozen=True)
+class MemberView:
+    """`ancestors` run from the parent backwards. `earlier` counts those beyond them."""
+
+    success: Success
+    description: str
+    blocks: list[Block]
+    ancestors: list[Ancestor]
+    earlier: int
+
+
+def member_view(network_id: str, history: History, preprocessing: Preprocessing) -> MemberView:
+    candidate, success = history.candidates[network_id], history.trials[network_id].outcome
+    assert isinstance(success, Success)
+    line, child = [], candidate
+    while child.parents and child.parents[0] in history.candidates:
+        parent = history.trials.get(child.parents[0])
+        link = (
+            "retrained"
+            if child.role == "retrain"
+            else f"crossed with {child.parents[1]}"
+            if child.parents[1:]
+            else "mutated"
+        )
+        fitness = parent.outcome.fitness if parent and isinstance(parent.outcome, Success) else None
+        line.append(Ancestor(child.parents[0], fitness, link + ", weights kept" * bool(child.start)))
+        child = history.candidates[child.parents[0]]
+    blocks = _blocks(candidate.genome, preprocessing)
+    return MemberView(success, describe(candidate.genome), blocks, line[:_MOST_ANCESTORS], len(line[_MOST_ANCESTORS:]))
+
+
+def _blocks(genome: Genome, preprocessing: Preprocessing) -> list[Block]:
+    # A plugin's layer keeps its input's shape, so the rest can be drawn without the plugin.
+    genome = genome.without(*(gene for gene in genome.genes if gene.kind not in LAYER_TYPES))
+    footprints = to_graph(genome, preprocessing.image_shape, len(preprocessing.class_names)).footprints()
+
+    def block(kind: str, label: str, node: str) -> Block:
+        channels, *sides = footprints[node].shape
+        height = 18 + 70 * math.log1p(max(sides, default=0)) / math.log1p(max(preprocessing.image_shape[1:]))
+        width = 4 + 1.6 * math.sqrt(min(channels, 1024)) if kind in ("conv", "dense", "whiten", "input") else 5
+        return Block(kind, label, "×".join(map(str, (*sides, channels))), round(height), round(width))
+
+    features, head = (
+        [block(gene.kind, label_of(gene), node_name(gene)) for gene in section]
+        for section in (genome.features, genome.head)
+    )
+    ends = (
+        block("input", "input", "input"),
+        block("pool", genome.readout, "readout"),
+        block("dense", "classes", "logits"),
+    )
+    return [ends[0], *features, ends[1], *head, ends[2]]

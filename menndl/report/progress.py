@@ -1,0 +1,74 @@
+"""Progress on stderr: a bar on a terminal, plain lines in a batch log."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from menndl.genome.expression import describe
+from menndl.store.journal import Budget, Dispatched, Event, Reported, Retired
+from menndl.store.trial import Failure, Success
+from menndl.support.units import readable
+
+
+class Reporter:
+    def __init__(self, quiet: bool) -> None:
+        # Imported here so that `status` does not wait for it.
+        from rich.console import Console
+        from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+
+        self._console = Console(stderr=True, quiet=quiet, markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self._on_terminal = self._console.is_terminal
+        self._bar = Progress(
+            TextColumn("{task.description}"),
+            BarColumn(),
+            TimeElapsedColumn(),
+            console=self._console,
+            transient=True,
+            refresh_per_second=1,
+            disable=not self._on_terminal,
+        )
+        self._task = self._bar.add_task("starting", total=1)
+        self._budget, self._began, self._trained = Budget(), 0.0, 0
+
+    def say(self, line: str) -> None:
+        if self._on_terminal:
+            self._console.out(line)
+        elif not self._console.quiet:
+            # rich is many times slower, which a master of thousands of workers would feel.
+            print(line, file=self._console.file, flush=True)
+
+    @contextmanager
+    def tracking(self, budget: Budget, began: float, trained: int) -> Iterator[None]:
+        """`began` is when the budget's clock would have started, had the run never stopped."""
+        self._budget, self._began, self._trained = budget, began, trained
+        if self._on_terminal:
+            with self._bar:
+                yield
+        else:
+            yield
+
+    def count_steps(self, done: int, steps: int) -> None:
+        """A line at each quarter of a training."""
+        if 4 * done // steps > 4 * (done - 1) // steps:
+            self.say(f"  step {done:,} of {steps:,}")
+
+    def observe(self, event: Event) -> None:
+        elapsed = event.at - self._began
+        if isinstance(event, Dispatched):
+            self.say(f"{readable(elapsed):>7} {event.candidate.id} starts: {describe(event.candidate.genome)}")
+        elif isinstance(event, Reported):
+            trial = event.trial
+            self._trained += isinstance(trial.outcome, Success)
+            where = f"{readable(trial.seconds)} on {trial.host}"
+            self.say(f"{readable(elapsed):>7} {trial.id} {_verdict(trial.outcome)} ({where})")
+        elif isinstance(event, Retired):
+            self.say(f"{readable(elapsed):>7} A worker on {event.host} ({event.device}) is retired: {event.cause}")
+        limits = ((elapsed, self._budget.seconds), (self._trained, self._budget.networks))
+        done = max((used / limit for used, limit in limits if limit), default=0)
+        self._bar.update(self._task, completed=min(done, 0.999), description=f"{self._trained} trained")
+
+
+def _verdict(outcome: Success | Failure) -> str:
+    if isinstance(outcome, Failure):
+        return f"failed: {outcome.cause}"
+    verb = "stopped early at" if outcome.stopped_early else "reached"
+    return f"{verb} {outcome.validation_accuracy:.2%} on validation in {outcome.cumulative_steps:,} steps"

@@ -1,0 +1,53 @@
+"""Write CSV files that are safe to open in a spreadsheet, and the table of predictions."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from menndl.data.decoding.stacks import kept, left_out
+from menndl.data.preparation import require_usable
+from menndl.errors import MenndlError, listing, printable, warn
+from menndl.model import Model, prediction_columns
+from menndl.store.files import replacing
+
+COLUMNS = ["input", "label", "confidence", "disagreement"]
+_FORMULA = re.compile(r"(?![+-][0-9]*\.?[0-9]+\Z)(\s*[=+@-]|[\t\r])")
+
+
+def as_csv(frame: pd.DataFrame) -> str:
+    """An apostrophe goes before text that a spreadsheet would take for a formula."""
+    as_text = frame.map(lambda cell: f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell)
+    # With CRLF, as in RFC 4180, a cell that holds either character is quoted.
+    return as_text.to_csv(index=False, float_format="%.6g", lineterminator="\r\n")
+
+
+def write_csv(frame: pd.DataFrame, out: Path) -> None:
+    with replacing(out) as path:
+        path.write_text(as_csv(frame), encoding="utf-8", newline="")
+
+
+def require_replaceable_csv(out: Path, columns: Sequence[str], what: str) -> None:
+    """An earlier result may be overwritten; a mistyped path must not cost the user a table of labels."""
+    if out.suffix.lower() != ".csv":
+        raise MenndlError(f"--out is {out}. Give a file whose name ends in .csv.")
+    if out.exists():
+        with out.open("rb") as file:
+            if file.readline(1000).strip() not in (b"", ",".join(columns).encode()):
+                raise MenndlError(f"{out} exists, and does not hold {what}. Give another --out.")
+
+
+def predictions(model: Model, images: Path | np.ndarray, out: Path | None, skip_bad: bool) -> pd.DataFrame:
+    if out:
+        require_replaceable_csv(out, COLUMNS, "predictions")
+    source, columns = prediction_columns(model, images)
+    require_usable(bad := left_out(source), skip_bad)
+    if bad:
+        warn(f"Left out {len(bad):,} image(s): {listing([f'{each.name} {each.why}' for each in bad])}.")
+    names = [printable(source.name(position)) for position in kept(source).tolist()]
+    frame = pd.DataFrame(dict(zip(COLUMNS, [names, *columns], strict=True)))
+    if out:
+        write_csv(frame, out)
+    return frame

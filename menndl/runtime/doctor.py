@@ -1,0 +1,162 @@
+"""Rehearse a job in a scratch run, on every rank, and name the remedy for whatever fails."""
+
+import shutil
+import socket
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from menndl.data.preparation import prepare
+from menndl.data.readers.raw import DataOptions, RawDataset, RawSplit
+from menndl.errors import MenndlError, user_errors
+from menndl.evolution.plan import probe_genomes
+from menndl.evolution.workers import Probe, Reply
+from menndl.genome.space import Problem
+from menndl.runtime.launch import is_master, own_slots
+from menndl.runtime.library import installed_launcher, launcher_on_path, library_name
+from menndl.runtime.local import LocalWorkers
+from menndl.runtime.slots import Hardware, Slot
+from menndl.runtime.world import World, join_world
+from menndl.settings import Settings
+from menndl.store.data_file import store_dataset
+from menndl.store.files import replacing
+from menndl.store.run import Run
+from menndl.store.trial import Failure, Speed
+from menndl.support.signals import StopRequest
+from menndl.support.units import readable_size
+
+_LEAST_FREE_BYTES = 10**9
+_IMAGES, _SIDE = 64, 16
+
+
+@dataclass
+class RankCheck:
+    """`images_per_second` is that of its slowest worker, on a small network."""
+
+    rank: int
+    host: str
+    cores: int = 0
+    devices: list[str] = field(default_factory=list)
+    sees_folder: bool = False
+    writes_folder: bool = False
+    images_per_second: float | None = None
+    problems: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    """A job would fail on any of the `problems`. The `notes` may be as intended."""
+
+    mpi_library: str | None
+    launcher: str | None
+    ranks: list[RankCheck]
+    free_bytes: int
+    problems: list[str]
+    notes: list[str]
+
+
+def diagnose(folder: Path, hardware: Hardware) -> Diagnosis:
+    world = join_world()
+    existing = next(each for each in (folder.resolve(), *folder.resolve().parents) if each.exists())
+    with ExitStack() as cleanup:
+        scratch = _scratch_run(existing, cleanup) if is_master() else None
+        own = _check_rank(world, hardware, world.gather(scratch)[0] if world else scratch)
+        ranks = world.gather(own) if world else [own]
+    library, launcher, mpi_problems, notes = _check_mpi(world)
+    problems, free = [*mpi_problems, *_grouped_problems(ranks)], shutil.disk_usage(existing).free
+    if free < _LEAST_FREE_BYTES:
+        problems.append(f"Only {readable_size(free)} is free at {existing}. Free some, or put the run elsewhere.")
+    if any("cpu" in rank.devices for rank in ranks) and hardware.device == "auto":
+        notes.append("Workers train on the CPU. If you expect GPUs, ask the scheduler for them and use a CUDA torch.")
+    if world and any(rank.cores == 1 for rank in ranks):
+        notes.append("A rank has a single core. If the node has more to spare, pass Open MPI `--bind-to none`.")
+    return Diagnosis(library, launcher, ranks, free, problems, notes)
+
+
+def _check_mpi(world: World | None) -> tuple[str | None, str | None, list[str], list[str]]:
+    """The library, the launcher, problems and notes."""
+    try:
+        library = library_name()
+    except MenndlError as error:
+        return None, None, [], [f"{error} One machine needs no MPI."]
+    if world:
+        return library, f"matches: it has joined {world.size} ranks", [], []
+    if not (found := launcher_on_path()):
+        return library, None, [], ["There is no mpiexec on the path. Load the MPI module, or use srun or jsrun."]
+    path, family = found
+    if "site" in (family, installed_launcher()):
+        return library, path, [], ["To see whether the launcher matches the library, run `menndl doctor` under it."]
+    if family == installed_launcher():
+        return library, f"{path}, which matches", [], []
+    return (
+        library,
+        path,
+        [f"{path} is not the launcher of {library}. Put that library's mpiexec first on the path."],
+        [],
+    )
+
+
+def _scratch_run(parent: Path, cleanup: ExitStack) -> Run | str:
+    """Or why there can be none."""
+    images = np.random.default_rng(0).integers(256, size=(_IMAGES, _SIDE, _SIDE), dtype=np.uint8)
+    try:
+        with user_errors():
+            folder = tempfile.TemporaryDirectory(prefix=".doctor-", dir=parent, ignore_cleanup_errors=True)
+            run = Run(Path(cleanup.enter_context(folder)))
+            run.create(Settings(seed=0))
+            store_dataset(run, prepare(RawDataset({"train": RawSplit(images, np.arange(_IMAGES) % 2)}), DataOptions()))
+    except MenndlError as error:
+        return f"{error} Put the run in a folder that you can write to."
+    return run
+
+
+def _check_rank(world: World | None, hardware: Hardware, scratch: Run | str | None) -> RankCheck:
+    check = RankCheck(world.rank if world else 0, socket.gethostname())
+    try:
+        slots = own_slots(hardware, world)
+        check.cores, check.devices = sum(slot.threads for slot in slots), [slot.device for slot in slots]
+        if not isinstance(scratch, Run):
+            raise MenndlError(scratch)
+        check.sees_folder = scratch.exists()
+        if not check.sees_folder:
+            raise MenndlError(f"{scratch.folder.parent} is not rank 0's folder. Put the run on a shared file system.")
+        with user_errors(), replacing(scratch.folder / f"rank-{check.rank}") as path:
+            path.write_bytes(b"written")
+        check.writes_folder = True
+        check.images_per_second = min(_training_speeds(scratch, slots, hardware))
+    except MenndlError as error:
+        check.problems.append(str(error))
+    return check
+
+
+def _training_speeds(run: Run, slots: list[Slot], hardware: Hardware) -> Iterator[float]:
+    problem = Problem((1, _SIDE, _SIDE), 2, run.read_settings().searched_space())
+    probe = Probe(run.folder, *probe_genomes(problem, _IMAGES))
+    replies: dict[int, Reply] = {}
+    with closing(LocalWorkers(slots, hardware.hang_seconds, StopRequest())) as workers:
+        for slot in range(workers.slots):
+            workers.send(slot, probe)
+        while len(replies) < workers.slots:
+            replies.update(workers.receive(1))
+    for slot, reply in replies.items():
+        if isinstance(reply, Failure):
+            raise MenndlError(
+                f"A training step on {slots[slot].device} failed: {reply.cause}. "
+                "Check that torch suits this node's driver and that memory is free, or leave the node out."
+            )
+        assert isinstance(reply, Speed)
+        yield 1 / reply.seconds(problem.cost(probe.large).macs)
+
+
+def _grouped_problems(ranks: list[RankCheck]) -> Iterator[str]:
+    sufferers = defaultdict(list)
+    for rank in ranks:
+        for problem in rank.problems:
+            sufferers[problem].append(rank)
+    for problem, (first, *others) in sufferers.items():
+        yield f"Rank {first.rank} on {first.host}{f', and {len(others)} more' if others else ''}: {problem}"

@@ -1,0 +1,66 @@
+"""What `supermodel` is asked for, and what it reports."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from menndl.errors import MenndlError, look_up
+
+RecipeName = Literal["search", "errors", "continued", "reweighted", "seeds", "cyclic"]
+SkillSelection = Literal["none", "static", "dynamic"]
+_PROTOCOLS: dict[str, dict[str, Any]] = {
+    "fast": {},
+    "paper": {"recipe": "errors", "sparsity": 0.85, "selection": "dynamic", "literal": True},
+}
+
+
+class SupermodelRequest(BaseModel):
+    """`literal` selects skills by the paper's own rules, even where validation shows that they do harm."""
+
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+    k: Annotated[int, Field(ge=1)] | None = None
+    max_macs: Annotated[int, Field(ge=1)] | None = None
+    recipe: RecipeName = "search"
+    sparsity: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    tau: Annotated[float, Field(ge=0, lt=1)] | None = None
+    absolute_tau: bool = False
+    selection: SkillSelection = "none"
+    epochs: Annotated[float, Field(ge=0, le=100_000)] | None = None
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    literal: bool = False
+
+
+def supermodel_request(protocol: str, **flags: object) -> SupermodelRequest:
+    given = {name: value for name, value in flags.items() if value is not None}
+    try:
+        return SupermodelRequest.model_validate(look_up(_PROTOCOLS, protocol, "protocol") | given)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        flag = "-k" if problem["loc"][0] == "k" else f"--{problem['loc'][0]}".replace("_", "-")
+        raise MenndlError(f"{flag} is {problem['input']!r}, and {problem['msg'].removeprefix('Input ')}.") from None
+
+
+@dataclass(frozen=True)
+class Measures:
+    """Accuracies are 0..1, and None where the data cannot give them. Cost and time leave out skill selection."""
+
+    validation_accuracy: float | None
+    test_accuracy: float | None
+    macs: int
+    parameters: int
+    seconds_per_image: float
+
+
+@dataclass(frozen=True)
+class SupermodelReport(Measures):
+    """The saved model's measures, beside those of its members' mean softmax and of the first member alone."""
+
+    members: list[str]
+    recipe: RecipeName
+    sparsity: float
+    tau: float
+    selection: SkillSelection
+    ensemble: Measures
+    first_member: Measures
