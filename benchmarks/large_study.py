@@ -36,7 +36,7 @@ def grow(run: Run, rng: np.random.Generator) -> None:
                 os.link(run.network(original.id), run.network(name))
             else:
                 with h5py.File(shutil.copy(run.network(original.id), run.network(name)), "r+") as file:
-                    for split, labels in (("validation", data.validation_labels), ("test", data.test_labels)):
+                    for split, labels in (("validation", data.validation_targets), ("test", data.test_targets)):
                         # All the networks find the same images hard.
                         shared = np.random.default_rng(0).normal(size=(len(labels), 10))
                         noise = rng.uniform(0.5, 1) * rng.normal(size=shared.shape)

@@ -61,8 +61,8 @@ def main() -> None:
     executor = Executor(Slot("cpu", 1))
     world.barrier()
     data = read_description(run)
-    problem = Problem(data.preprocessing.image_shape, len(data.preprocessing.class_names), settings.searched_space())
-    images = len(data.train_labels) - len(data.validation_indices)
+    problem = Problem(data.preprocessing.image_shape, data.task.output_size, settings.searched_space())
+    images = len(data.train_targets) - len(data.validation_indices)
     numbers = iter(range(world.rank, 1_000_000, world.size))
     end = began + arguments.time
     search_end = end if settings.epochs else began + SEARCH_SHARE * arguments.time

@@ -13,13 +13,13 @@ import torch
 from machine import describe_machine
 from torch import nn
 
-from menndl.data.dataset import Preprocessing
 from menndl.genome.expression import to_graph
 from menndl.genome.genes import Gene, Genome, Training
 from menndl.nn.network import Network
 from menndl.runtime.local import KEEP_FREED_MEMORY
+from menndl.task.inputs import Preprocessing
 from menndl.training.examples import ImageSource
-from menndl.training.step import Stepper
+from menndl.training.step import TrainingStep
 
 SHAPE, CLASSES, IMAGES, BATCH = (3, 32, 32), 10, 4096, 64
 Step = Callable[[torch.Tensor], None]
@@ -50,11 +50,11 @@ def plain_step(genome: Genome, pixels: np.ndarray, labels: torch.Tensor) -> Step
 
 
 def tuned_step(genome: Genome, pixels: np.ndarray, labels: torch.Tensor) -> Step:
-    source = ImageSource(pixels, Preprocessing(SHAPE, (128,) * 3, (64,) * 3, tuple(range(CLASSES))), labels.device)
-    stepper = Stepper(Network(to_graph(genome, SHAPE, CLASSES)), genome.training, labels.device)
+    source = ImageSource(pixels, Preprocessing(SHAPE, (128,) * 3, (64,) * 3), labels.device)
+    update = TrainingStep(Network(to_graph(genome, SHAPE, CLASSES)), genome.training, labels.device)
 
     def step(indices: torch.Tensor) -> None:
-        stepper(source.batch(indices), labels[indices], 1.0)
+        update(source.batch(indices), partial(nn.functional.cross_entropy, target=labels[indices]), 1.0)
 
     return step
 

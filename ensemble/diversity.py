@@ -1,12 +1,11 @@
-"""How often members disagree."""
+"""Measure how often members disagree. Their decisions are shaped (members, images)."""
 
 import numpy as np
 
 
-def disagreement_matrix(logits: np.ndarray) -> np.ndarray:
+def disagreement_matrix(decisions: np.ndarray) -> np.ndarray:
     """Cell (i, j) is the share of images on which members i and j predict different classes."""
-    predictions = logits.argmax(axis=-1)
-    return np.stack([(predictions != row).mean(axis=1) for row in predictions])
+    return np.stack([(decisions != row).mean(axis=1) for row in decisions])
 
 
 def diversity(matrix: np.ndarray) -> float:
@@ -20,7 +19,7 @@ def pairwise_diversity(matrix: np.ndarray) -> float:
     return float(matrix.sum() / (size * (size - 1))) if size > 1 else 0.0
 
 
-def disagreement_by_image(logits: np.ndarray) -> np.ndarray:
+def disagreement_by_image(decisions: np.ndarray) -> np.ndarray:
     """For each image, the share of distinct pairs of members that predict different classes."""
-    predictions, members = logits.argmax(axis=-1), len(logits)
-    return np.sum([(predictions != row).sum(axis=0) for row in predictions], axis=0) / max(1, members * (members - 1))
+    members = len(decisions)
+    return np.sum([(decisions != row).sum(axis=0) for row in decisions], axis=0) / max(1, members * (members - 1))

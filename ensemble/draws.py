@@ -9,12 +9,9 @@ from random import Random
 
 import numpy as np
 
-from ensemble.combination import softmax
 from ensemble.diversity import disagreement_matrix, diversity
-from ensemble.greedy import greedy
-from ensemble.metrics import accuracy
 from ensemble.pool import Ensemble, Entry, Pool, Split
-from ensemble.selection import top_1x
+from ensemble.selection import greedy, top_1x
 
 # Of pools, in runs, and of ensembles, in networks.
 SIZES = (1, 2, 4, 8)
@@ -52,8 +49,9 @@ def copies_studied(runs: Sequence[Pool]) -> int:
 
 def measure_draws(runs: Sequence[Pool], split: Split, labels: np.ndarray, repeats: int, seed: int) -> Iterator[Draw]:
     """An ensemble is left out where its pool cannot fill it."""
+    task = runs[0].task
     read = lru_cache(_LOGITS_KEPT)(lambda entry, split: entry.logits(split))
-    probabilities = lru_cache(_LOGITS_KEPT)(lambda entry: softmax(entry.logits(split)))
+    probabilities = lru_cache(_LOGITS_KEPT)(lambda entry: task.link(entry.logits(split)))
     entries = [[replace(entry, logits=partial(read, entry)) for entry in run.entries] for run in runs]
     copies = copies_studied(runs)
     for size in SIZES:
@@ -66,8 +64,8 @@ def measure_draws(runs: Sequence[Pool], split: Split, labels: np.ndarray, repeat
                     name,
                     tuple(position + 1 for position in positions),
                     _ids(chosen.members),
-                    accuracy(np.average(scores, axis=0, weights=chosen.weights), labels),
-                    diversity(disagreement_matrix(scores)),
+                    task.accuracy(np.average(scores, axis=0, weights=chosen.weights), labels),
+                    diversity(disagreement_matrix(task.decide(scores))),
                 )
 
 
@@ -76,7 +74,7 @@ def _ensembles(pool: Pool, copies: int) -> Iterator[tuple[str, Ensemble]]:
     yield from ((f"top-{k}", Ensemble.uniform(ranking[:k])) for k in SIZES if k <= len(ranking))
     if 0 < copies <= len(pool.copies_of(ranking[0])):
         yield f"top-1x{copies}", top_1x(pool, copies)
-    if pool.validation_labels is not None:
+    if pool.validation_targets is not None:
         yield "greedy", greedy(pool, SIZES[-1])
 
 

@@ -4,10 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ensemble.calibration import fit_temperature, tempered
 from ensemble.combination import COMBINERS
 from ensemble.diversity import disagreement_matrix, diversity, pairwise_diversity
-from ensemble.metrics import accuracy, calibration_error, log_loss, union_accuracy
 from ensemble.pool import Ensemble, Pool, Split
 
 
@@ -44,21 +42,22 @@ class EnsembleReport:
 
 
 def evaluate(pool: Pool, chosen: Ensemble, combine: str) -> EnsembleReport:
-    known: dict[Split, np.ndarray | None] = {"test": pool.test_labels, "validation": pool.validation_labels}
-    labels = {split: values for split, values in known.items() if values is not None}
+    task, splits = pool.task, list[Split](["test", "validation"])
+    labels = {split: values for split in splits if (values := pool.targets(split)) is not None}
     logits = {split: chosen.logits(split) for split in labels}
-    combined = {split: COMBINERS[combine](logits[split], chosen.weights) for split in labels}
-    accuracies = {split: accuracy(combined[split], labels[split]) for split in labels}
-    temperature = fit_temperature(combined["validation"], labels["validation"]) if "validation" in labels else 1.0
+    combined = {split: COMBINERS[combine](task, logits[split], chosen.weights) for split in labels}
+    accuracies = {split: task.accuracy(combined[split], labels[split]) for split in labels}
+    temperature = task.fit_temperature(combined["validation"], labels["validation"]) if "validation" in labels else 1.0
     measured_on = next(iter(labels), None)
-    calibrated = (tempered(combined[measured_on], temperature), labels[measured_on]) if measured_on else None
-    matrix = disagreement_matrix(logits[measured_on]) if measured_on else None
+    calibrated = (task.calibrate(combined[measured_on], temperature), labels[measured_on]) if measured_on else None
+    decisions = task.decide(logits[measured_on]) if measured_on else None
+    matrix = None if decisions is None else disagreement_matrix(decisions)
     best_single, *details = (
         NetworkReport(
             entry.id,
             entry.source,
             entry.fitness,
-            accuracy(entry.logits("test"), labels["test"]) if "test" in labels else None,
+            task.accuracy(entry.logits("test"), labels["test"]) if "test" in labels else None,
         )
         for entry in (pool.ranking()[0], *chosen.members)
     )
@@ -70,9 +69,9 @@ def evaluate(pool: Pool, chosen: Ensemble, combine: str) -> EnsembleReport:
         validation_accuracy=accuracies.get("validation"),
         test_accuracy=accuracies.get("test"),
         measured_on=measured_on,
-        union_accuracy=union_accuracy(logits[measured_on], labels[measured_on]) if measured_on else None,
-        log_loss=log_loss(*calibrated) if calibrated else None,
-        calibration_error=calibration_error(*calibrated) if calibrated else None,
+        union_accuracy=float(np.any(decisions == labels[measured_on], axis=0).mean()) if measured_on else None,
+        log_loss=float(task.losses(*calibrated).mean()) if calibrated else None,
+        calibration_error=task.calibration_error(*calibrated) if calibrated else None,
         diversity=None if matrix is None else diversity(matrix),
         pairwise_diversity=None if matrix is None else pairwise_diversity(matrix),
         disagreement=None if matrix is None else matrix.tolist(),

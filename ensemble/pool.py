@@ -2,11 +2,23 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Literal, Protocol
 
 import numpy as np
 
 Split = Literal["validation", "test"]
+
+
+class Scoring(Protocol):
+    """What ensembles need of the caller's task: its link from logits to predictions, and how to score those."""
+
+    def link(self, outputs: np.ndarray) -> np.ndarray: ...
+    def decide(self, predictions: np.ndarray) -> np.ndarray: ...
+    def losses(self, predictions: np.ndarray, targets: np.ndarray) -> np.ndarray: ...
+    def accuracy(self, predictions: np.ndarray, targets: np.ndarray) -> float: ...
+    def calibrate(self, predictions: np.ndarray, temperature: float) -> np.ndarray: ...
+    def fit_temperature(self, predictions: np.ndarray, targets: np.ndarray) -> float: ...
+    def calibration_error(self, predictions: np.ndarray, targets: np.ndarray) -> float: ...
 
 
 @dataclass(frozen=True)
@@ -24,11 +36,12 @@ class Entry:
 
 @dataclass(frozen=True)
 class Pool:
-    """`validation_labels` is None unless every entry was validated on the same images."""
+    """The networks to choose from. `validation_targets` is None unless all were validated on the same images."""
 
+    task: Scoring
     entries: tuple[Entry, ...]
-    validation_labels: np.ndarray | None
-    test_labels: np.ndarray | None
+    validation_targets: np.ndarray | None
+    test_targets: np.ndarray | None
 
     def ranking(self) -> list[Entry]:
         """The fittest state of each training, best first, without retrained copies."""
@@ -36,6 +49,9 @@ class Pool:
         for entry in by_fitness(entry for entry in self.entries if entry.copy_of is None):
             best_states.setdefault(entry.training_id, entry)
         return list(best_states.values())
+
+    def targets(self, split: Split) -> np.ndarray | None:
+        return self.test_targets if split == "test" else self.validation_targets
 
     def only(self, wanted: Callable[[Entry], bool]) -> "Pool":
         return replace(self, entries=tuple(filter(wanted, self.entries)))

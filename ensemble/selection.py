@@ -1,12 +1,17 @@
 """Choose an ensemble's members. No selector reads the test set."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import lru_cache
+
+import numpy as np
 
 from ensemble.errors import EnsembleError
-from ensemble.greedy import greedy
-from ensemble.pool import Ensemble, Pool
+from ensemble.pool import Ensemble, Pool, Scoring
 
 Selector = Callable[[Pool, int], Ensemble]
+# These bound the time and memory of greedy selection, and how many chances a lucky network gets.
+_SHORTLIST_PER_MEMBER = 4
+_CHANGES_PER_MEMBER = 2
 
 
 def top_k(pool: Pool, k: int) -> Ensemble:
@@ -28,6 +33,71 @@ def top_1x(pool: Pool, k: int) -> Ensemble:
             f"Run `menndl retrain` on the same runs with --copies {k} first."
         )
     return Ensemble.uniform(copies[:k])
+
+
+class _MixtureLoss:
+    """Score lists of picks on the validation images. A network may be picked more than once."""
+
+    def __init__(self, task: Scoring, logits: Iterable[np.ndarray], targets: np.ndarray) -> None:
+        # Class by class in memory: a sum or a maximum over a few classes is then many times quicker.
+        self._predictions = [task.link(np.asfortranarray(each)).astype(np.float32) for each in logits]
+        self._task, self._targets = task, targets
+        # The options of a round differ only in their last pick.
+        self._sum = lru_cache(2)(lambda picks: sum(self._predictions[pick] for pick in picks))
+
+    def temperature(self, picks: list[int]) -> float:
+        return self._task.fit_temperature(self._mix(picks), self._targets)
+
+    def losses(self, picks: list[int], temperature: float) -> np.ndarray:
+        return self._task.losses(self._task.calibrate(self._mix(picks), temperature), self._targets)
+
+    def best(self, options: list[list[int]], temperature: float) -> list[int]:
+        return min(options, key=lambda picks: self.losses(picks, temperature).mean())
+
+    def _mix(self, picks: list[int]) -> np.ndarray:
+        return (self._sum(tuple(picks[:-1])) + self._predictions[picks[-1]]) / len(picks)
+
+
+def greedy(pool: Pool, k: int) -> Ensemble:
+    """Select at most `k` members greedily, with replacement (Caruana et al., 2004), from an equal mix of the fittest.
+
+    Two guards keep a small validation set from being overfitted: the score is calibrated log loss, which is steadier
+    than accuracy, and a change must gain more than its own standard error.
+    """
+    if pool.validation_targets is None:
+        raise EnsembleError(
+            "Greedy selection needs networks that share a validation split, and under the paper protocol "
+            "each has its own. Use --method top-k."
+        )
+    shortlist = pool.ranking()[: _SHORTLIST_PER_MEMBER * k]
+    mixture = _MixtureLoss(pool.task, (each.logits("validation") for each in shortlist), pool.validation_targets)
+    picks = _longest_good_top(mixture, min(k, len(shortlist)))
+    for _ in range(_CHANGES_PER_MEMBER * k):
+        temperature, members = mixture.temperature(picks), sorted(set(picks))
+        kept = picks
+        if len(members) == k:
+            # A newcomer must take the place of the member that is missed least.
+            remainders = [[pick for pick in picks if pick != member] for member in members]
+            kept = mixture.best(remainders, temperature) if k > 1 else []
+        options = [[*(picks if pick in members else kept), pick] for pick in range(len(shortlist))]
+        changed = mixture.best(options, temperature)
+        if not _clearly_better(mixture.losses(changed, temperature), mixture.losses(picks, temperature)):
+            break
+        picks = changed
+    chosen, counts = np.unique(picks, return_counts=True)
+    return Ensemble(tuple(shortlist[index] for index in chosen), tuple((counts / counts.sum()).tolist()))
+
+
+def _longest_good_top(mixture: _MixtureLoss, most: int) -> list[int]:
+    tops = [list(range(size)) for size in range(1, most + 1)]
+    losses = [mixture.losses(top, mixture.temperature(top)) for top in tops]
+    least = min(losses, key=np.mean)
+    return [top for top, loss in zip(tops, losses, strict=True) if not _clearly_better(least, loss)][-1]
+
+
+def _clearly_better(losses: np.ndarray, than: np.ndarray) -> bool:
+    gains = than - losses
+    return bool(gains.mean() > gains.std() / np.sqrt(len(gains)) + 1e-7)
 
 
 SELECTORS: dict[str, Selector] = {"top-k": top_k, "top1x": top_1x, "greedy": greedy}

@@ -28,8 +28,8 @@ def run_study(runs: Sequence[Pool], repeats: int, seed: int) -> Study:
     # Imported here so that `import menndl` does not wait for it.
     import pandas as pd
 
-    split: Split = "validation" if runs[0].test_labels is None else "test"
-    if (labels := runs[0].validation_labels if split == "validation" else runs[0].test_labels) is None:
+    split: Split = "validation" if runs[0].test_targets is None else "test"
+    if (labels := runs[0].targets(split)) is None:
         raise EnsembleError(
             "The data has no test set, and under the paper protocol networks share no validation images, so there "
             "is nothing to measure an ensemble on. Search data with a test set, or use the fast protocol."
@@ -74,5 +74,5 @@ def _needs(runs: Sequence[Pool]) -> Iterator[str]:
             f"Top-1x{wanted} needs `menndl retrain RUN --copies {wanted}` on each run by itself; {lacking} lack it."
             + " The copies' column covers only the pools whose winner has copies, so it is not like for like." * biased
         )
-    if runs[0].validation_labels is None:
+    if runs[0].validation_targets is None:
         yield "Greedy selection needs runs that share a validation split, as under the fast protocol."

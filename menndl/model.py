@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ensemble.calibration import tempered
 from ensemble.combination import COMBINERS
 from ensemble.diversity import disagreement_by_image
 from menndl.data.decoding.formats import Format
@@ -28,12 +27,12 @@ class Model:
         from ensemble.supermodel.paper.selection import Selection
         from menndl.nn.network import stored_networks
 
-        self._stored, self._device = stored, torch.device(device)
+        self._stored, self._task, self._device = stored, stored.task, torch.device(device)
         self._combine = look_up(COMBINERS, stored.mixture.combine, "way to combine")
         self._networks = [network.tuned_for(self._device) for network in stored_networks(stored)]
         self._selection = Selection(**stored.selection) if stored.selection else None
         self.members: list[str] = [member.id for member in stored.members]
-        self.classes: np.ndarray = np.array(stored.preprocessing.class_names)
+        self.classes: np.ndarray = np.array(stored.task.class_names)
 
     def __reduce__(self) -> tuple[type["Model"], tuple[StoredModel, str]]:
         """For scikit-learn, which copies fitted estimators between processes."""
@@ -41,7 +40,7 @@ class Model:
 
     def predict(self, images: ArrayLike) -> np.ndarray:
         """Each image's class, by the training data's own labels."""
-        return self.classes[self.predict_proba(images).argmax(axis=1)]
+        return self._task.decode(self._task.decide(self.predict_proba(images)))
 
     def predict_proba(self, images: ArrayLike) -> np.ndarray:
         """Calibrated probabilities, shaped (images, classes), in the order of `classes`."""
@@ -64,15 +63,15 @@ class Model:
 
     def _probabilities(self, logits: np.ndarray) -> np.ndarray:
         mixture = self._stored.mixture
-        return tempered(self._combine(logits, mixture.weights), mixture.temperature)
+        return self._task.calibrate(self._combine(self._task, logits, mixture.weights), mixture.temperature)
 
     def _logits_in_batches(self, source: Source) -> Iterator[np.ndarray]:
-        from menndl.training.examples import ImageSource, predict_logits
+        from menndl.training.examples import Examples, ImageSource
 
         preprocessing = self._stored.preprocessing
         for batch in in_batches(source.chunks(Format.of_model(preprocessing))):
-            images = ImageSource(batch, preprocessing, self._device)
-            logits = np.stack([predict_logits(network, images, np.arange(len(batch))) for network in self._networks])
+            images = Examples.all_of(ImageSource(batch, preprocessing, self._device))
+            logits = np.stack([images.logits(network) for network in self._networks])
             if self._selection:
                 logits[0] = self._selection.revise(self._networks[0], logits[0], images.read)
             yield logits
@@ -80,13 +79,12 @@ class Model:
 
 def prediction_columns(model: Model, images: Path | np.ndarray) -> tuple[Source, list[np.ndarray]]:
     """The input, and for each of its sound images the label, its probability, and the members' disagreement."""
-    source = open_input(images, model._stored.preprocessing)
+    source, task = open_input(images, model._stored.preprocessing), model._task
     batches = [(model.classes[:0], np.empty(0), np.empty(0))]
     for logits in model._logits_in_batches(source):
         probabilities = model._probabilities(logits)
-        batches.append(
-            (model.classes[probabilities.argmax(axis=1)], probabilities.max(axis=1), disagreement_by_image(logits))
-        )
+        labels = task.decode(task.decide(probabilities))
+        batches.append((labels, probabilities.max(axis=1), disagreement_by_image(task.decide(logits))))
     return source, [np.concatenate(column) for column in zip(*batches, strict=True)]
 
 

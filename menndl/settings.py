@@ -9,10 +9,10 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from ensemble.metrics import FITNESS_METRICS
 from menndl.errors import PLUGIN_HINT, MenndlError, look_up
 from menndl.genome.expression import LAYER_TYPES
 from menndl.genome.space import SearchSpace
+from menndl.task import Task
 
 Protocol = Literal["fast", "paper"]
 Augment = Literal["auto", "none"]
@@ -81,7 +81,7 @@ def resolve_settings(config: Path | None, flags: Mapping[str, object], stored: S
         problems = dict.fromkeys(_explain(problem) for problem in error.errors())
         raise MenndlError(f"Bad settings{f' (with {config})' if config else ''}: {'; '.join(problems)}.") from None
     # Not checked by the model: a stored run must open without the plugins that it was made with.
-    look_up(FITNESS_METRICS, settings.metric, "metric", PLUGIN_HINT)
+    Task.metric(settings.metric)
     for kind in settings.space.layers:
         look_up(LAYER_TYPES, kind, "layer in space.layers", PLUGIN_HINT)
     if stored and (conflicts := _differences(stored, settings)):

@@ -18,20 +18,18 @@ import numpy as np
 import torch
 from torch import nn
 
-from ensemble.combination import mean_softmax
-from ensemble.metrics import accuracy, union_accuracy
+from ensemble.combination import mean_prediction
 from ensemble.supermodel import backbones
-from ensemble.supermodel.building import Workshop
 from ensemble.supermodel.layers import Layers, macs
 from ensemble.supermodel.merging import Tolerance, merge
-from ensemble.supermodel.paper.recipes import RECIPES, School
-from ensemble.supermodel.paper.selection import Selection, Tuner
+from ensemble.supermodel.paper.recipes import RECIPES
+from ensemble.supermodel.paper.selection import Selection, SelectionTuner
 from ensemble.supermodel.tracing import trace
-from ensemble.supermodel.training import Examples, predict
 from menndl.data.loading import load_dataset
 from menndl.genome.genes import Training
-from menndl.training.coaching import coach_for, quick_logits
-from menndl.training.examples import ImageSource
+from menndl.supermodel.compression import Compressor
+from menndl.supermodel.training import SupermodelTraining
+from menndl.training.examples import Examples, ImageSource
 
 SETTING = ("data", "backbone", "seed")
 COLUMNS = (*SETTING, "method", "members", "test_accuracy", "macs", "nonzero_weights", "training_cost")
@@ -49,15 +47,15 @@ class Study:
 
     def __init__(self, arguments: argparse.Namespace, seed: int) -> None:
         dataset, device = load_dataset(arguments.data), torch.device(arguments.device)
-        description, rng = dataset.description, np.random.default_rng(0)
-        self.shape, classes = description.preprocessing.image_shape, len(description.preprocessing.class_names)
-        labels, held_out = description.train_labels, description.validation_indices
-        read = ImageSource(dataset.train_images, description.preprocessing, device).read
-        self.training = Examples(read, labels, np.delete(np.arange(len(labels)), held_out)).draw(arguments.images, rng)
-        self.validation = Examples(read, labels, held_out).draw(arguments.test_images, rng)
-        read = ImageSource(dataset.test_images, description.preprocessing, device).read
-        everything = Examples(read, description.test_labels, np.arange(len(description.test_labels)))
-        self.test = everything.draw(arguments.test_images, rng)
+        data, rng = dataset.description, np.random.default_rng(0)
+        self.shape, self.task, classes = data.preprocessing.image_shape, data.task, data.task.output_size
+        labelled = Examples.all_of(ImageSource(dataset.train_images, data.preprocessing, device), data.train_targets)
+        self.examples = labelled.only(np.delete(labelled.positions, data.validation_indices)).draw(
+            arguments.images, rng
+        )
+        self.validation = labelled.only(data.validation_indices).draw(arguments.test_images, rng)
+        test = Examples.all_of(ImageSource(dataset.test_images, data.preprocessing, device), data.test_targets)
+        self.test = test.draw(arguments.test_images, rng)
 
         torch.manual_seed(seed)
         depth = {"depth": arguments.depth} if arguments.depth else {}
@@ -65,37 +63,39 @@ class Study:
         self.fresh: Callable[..., nn.Module] = lambda **changes: design(**changes).to(device)
         self.k, self.width, self.steps_taken = arguments.k, arguments.width, 0
         training = Training("muon", 1, 1, 128, 0, 0.125 * arguments.augment, arguments.augment)
-        self.coach = coach_for(training, arguments.augment, device, seed, self._count_step)
-        self.school = School(self.fresh, self.training, self.coach, arguments.epochs, tolerance=Tolerance(0.1))
-        self.workshop = Workshop(self.training, self.validation, self.coach, logits_of=quick_logits)
-        self.steps = math.ceil(arguments.epochs * len(self.training) / training.batch_size)
+        self.training = SupermodelTraining(self.task, training, np.random.default_rng(seed), self._count_step)
+        self.member_trainer = self.training.member_trainer(
+            self.fresh, self.examples, arguments.epochs, tolerance=Tolerance(0.1)
+        )
+        self.compressor = Compressor(self.examples, self.validation, self.training)
+        self.steps = math.ceil(arguments.epochs * len(self.examples) / training.batch_size)
         self.layers = cache(partial(trace, image_shape=self.shape))
-        self.logits = cache(partial(predict, examples=self.test))
+        self.logits = cache(self.test.logits)
         self.base_macs = macs(self.layers(self.fresh()))
 
     def _count_step(self, done: int, steps: int) -> None:
         self.steps_taken += 1
 
     def rows(self) -> Iterator[Row]:
-        members = list(self.school.acquire(RECIPES["seeds"], self.k))
+        members = list(self.member_trainer.acquire(RECIPES["seeds"], self.k))
         yield self.ensemble("base model", members[:1], 1)
         yield self.ensemble("plain ensemble", members, self.k)
         yield self.union("plain ensemble", members, self.k)
         yield from self.literal_paper()
         for name in RECIPES:
             began = self.steps_taken
-            taught = members if name == "seeds" else list(self.school.acquire(RECIPES[name], self.k))
+            taught = members if name == "seeds" else list(self.member_trainer.acquire(RECIPES[name], self.k))
             cost = self.k if name == "seeds" else (self.steps_taken - began) / self.steps
             yield from self.supermodels(f"Supermodel, {name}, unpruned", taught, cost, name == "seeds", literal=False)
         yield from self.compressed(members)
         yield from self.cheap_ensembles(members[0])
 
     def ensemble(self, method: str, members: Sequence[nn.Module], cost: float) -> Row:
-        scores = mean_softmax(np.stack([self.logits(each) for each in members]), [1] * len(members))
+        scores = mean_prediction(self.task, np.stack([self.logits(each) for each in members]), [1] * len(members))
         return self.row(method, len(members), scores, [self.layers(each) for each in members], cost)
 
     def union(self, method: str, members: Sequence[nn.Module], cost: float) -> Row:
-        bound = union_accuracy(np.stack([self.logits(each) for each in members]), self.test.truth)
+        bound = np.any([self.task.decide(self.logits(each)) == self.test.targets for each in members], axis=0).mean()
         *_, cost_in_macs, weights, _ = self.ensemble(method, members, cost)
         return (
             f"{method}: union, an upper bound that needs the labels",
@@ -108,32 +108,32 @@ class Study:
 
     def row(self, method: str, count: int, scores: np.ndarray, parts: Sequence[Layers], cost: float) -> Row:
         sizes = sum(map(macs, parts)), sum(map(nonzero_weights, parts))
-        return method, count, accuracy(scores, self.test.truth), *sizes, cost
+        return method, count, self.task.accuracy(scores, self.test.targets), *sizes, cost
 
     def supermodels(
         self, method: str, members: Sequence[nn.Module], cost: float, select: bool, literal: bool
     ) -> Iterator[Row]:
         traced = [self.layers(each) for each in members]
-        merged = merge(traced, self.workshop.tolerance_for(traced))
-        network = self.workshop.network(merged)
+        merged = merge(traced, self.compressor.tolerance_for(traced))
+        network = self.compressor.network(merged)
         logits = self.logits(network)
         yield self.row(method, len(members), logits, [merged], cost)
         if select:
-            tuner = Tuner(network, self.validation, self.coach.rng)
+            tuner = SelectionTuner(network, self.validation, self.training.rng)
             for kind, selection in (
-                ("static", tuner.static(self.training, literal)),
+                ("static", tuner.static(self.examples, literal)),
                 ("dynamic", tuner.dynamic(literal)),
             ):
                 yield self.row(f"{method}, {kind}", len(members), self.revised(network, selection), [merged], cost)
 
     def revised(self, network: nn.Module, selection: Selection | None) -> np.ndarray:
         logits = self.logits(network)
-        return selection.revise(network, logits, lambda rows: self.test.only(rows).images()) if selection else logits
+        return selection.revise(network, logits, self.test.read) if selection else logits
 
     def literal_paper(self) -> Iterator[Row]:
         """The paper's Table 4, and then its Table 2."""
         began, members, method = self.steps_taken, [], "Supermodel, as the paper"
-        for member in replace(self.school, sparsity=PAPER_SPARSITY).acquire(RECIPES["errors"], self.k):
+        for member in replace(self.member_trainer, sparsity=PAPER_SPARSITY).acquire(RECIPES["errors"], self.k):
             members.append(member)
             cost = (self.steps_taken - began) / self.steps
             yield from self.supermodels(method, members, cost, select=len(members) == self.k, literal=True)
@@ -144,16 +144,18 @@ class Study:
 
     def from_scratch(self, method: str, network: nn.Module, cost: float, layers: Layers | None = None) -> Row:
         steps = math.ceil(cost * self.steps * self.base_macs / macs(layers or trace(network, self.shape)))
-        self.coach.train(network, self.training, steps, trained=False)
+        self.training.train(network, self.examples, steps, trained=False)
         final = network.layers() if layers else self.layers(network)
         return self.row(f"from scratch, {method}", 1, self.logits(network), [final], cost)
 
     def compressed(self, members: Sequence[nn.Module]) -> Iterator[Row]:
-        layers = self.workshop.within([self.layers(each) for each in members], Tolerance(), self.base_macs, self.steps)
+        layers = self.compressor.within(
+            [self.layers(each) for each in members], Tolerance(), self.base_macs, self.steps
+        )
         # The teachers see each image once, and a forward pass is a third of a training step.
-        cost = self.k + macs(layers) / self.base_macs + self.k / 3 / max(1, self.school.epochs)
-        yield self.row("Supermodel, compressed", self.k, self.logits(self.workshop.network(layers)), [layers], cost)
-        blank = self.workshop.network(tuple(layer.having(**initial_tensors(layer.tensors)) for layer in layers))
+        cost = self.k + macs(layers) / self.base_macs + self.k / 3 / max(1, self.member_trainer.epochs)
+        yield self.row("Supermodel, compressed", self.k, self.logits(self.compressor.network(layers)), [layers], cost)
+        blank = self.compressor.network(tuple(layer.having(**initial_tensors(layer.tensors)) for layer in layers))
         yield self.from_scratch("the compressed Supermodel's layers", blank, cost, layers)
         yield self.from_scratch("the base design", self.fresh(), cost)
 
@@ -169,16 +171,17 @@ class Study:
         geometric = self.cycles(copy.deepcopy(base), self.k - 1, self.steps // 2, triangle, trained=True)
         yield self.ensemble("fast geometric ensemble", [base, *geometric], 1 + (self.k - 1) / 2)
         network = self.fresh(dropout=DROPOUT)
-        self.coach.train(network, self.training, self.steps, trained=False)
+        self.training.train(network, self.examples, self.steps, trained=False)
         layers = self.layers(network)
         for layer in network.modules():
-            layer.training = isinstance(layer, nn.Dropout)
-        passes = np.stack([predict(network, self.test) for _ in range(DROPOUT_PASSES)])
-        scores = mean_softmax(passes, [1] * DROPOUT_PASSES)
+            if isinstance(layer, nn.Dropout):
+                layer.register_forward_pre_hook(lambda dropout, _: setattr(dropout, "training", True))
+        passes = np.stack([self.test.logits(network) for _ in range(DROPOUT_PASSES)])
+        scores = mean_prediction(self.task, passes, [1] * DROPOUT_PASSES)
         yield (
             "MC-dropout",
             1,
-            accuracy(scores, self.test.truth),
+            self.task.accuracy(scores, self.test.targets),
             DROPOUT_PASSES * macs(layers),
             nonzero_weights(layers),
             1,
@@ -194,9 +197,9 @@ class Study:
             if done % steps == 0:
                 copies.append(copy.deepcopy(network).eval())
 
-        self.coach.train(
+        self.training.train(
             network,
-            self.training,
+            self.examples,
             count * steps,
             trained=trained,
             rate=lambda at: rate(at * count % 1),

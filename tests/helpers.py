@@ -9,11 +9,16 @@ from pathlib import Path
 
 import h5py
 import psutil
+import torch
 
 from menndl.genome.genes import Gene, Genome, Training
+from menndl.task.classification import Classification
+from menndl.task.inputs import Preprocessing
+from menndl.training.examples import Examples, ImageSource
 
 BIN = Path(sys.executable).parent
 MENNDL = [sys.executable, "-m", "menndl"]
+TASK = Classification(tuple(range(10)))
 TRAINING = Training("adamw", 1.0, 1.0, 64, 0.0, 0.0, False)
 
 
@@ -109,3 +114,9 @@ POOL = ("pool", {"pooling": "max"})
 
 def genome_of(*layers, readout="mean", training=TRAINING):
     return Genome(tuple(Gene(position, *layer) for position, layer in enumerate(layers)), readout, (), training)
+
+
+def examples_of(images, labels, device="cpu"):
+    """Grey images, normalised by their own mean and deviation."""
+    preprocessing = Preprocessing((1, *images.shape[1:]), (float(images.mean()),), (float(images.std()),))
+    return Examples.all_of(ImageSource(images[..., None], preprocessing, torch.device(device)), labels)

@@ -61,9 +61,9 @@ def test_channels_may_come_first_or_last(load):
 )
 def test_labels_keep_the_users_names_and_a_class_may_be_missing_from_the_test_set(load, labels, names):
     description = load(x_train=GREY, y_train=labels, x_test=GREY[1::2], y_test=labels[1::2]).description
-    assert description.preprocessing.class_names == names
-    assert description.train_labels.tolist() == LABELS.tolist()
-    assert description.test_labels.tolist() == [1] * 20
+    assert description.task.class_names == names
+    assert description.train_targets.tolist() == LABELS.tolist()
+    assert description.test_targets.tolist() == [1] * 20
 
 
 def test_the_shared_split_is_stratified_and_ignores_order_and_the_test_set(load, digits):
@@ -105,7 +105,7 @@ def test_idx(tmp_path, name):
         write_idx(tmp_path / name.format(split, "labels", 1), LABELS[part])
     dataset = load_dataset(tmp_path)
     np.testing.assert_array_equal(np.concatenate([dataset.train_images, dataset.test_images])[..., 0], GREY)
-    assert dataset.description.test_labels.tolist() == LABELS[30:].tolist()
+    assert dataset.description.test_targets.tolist() == LABELS[30:].tolist()
 
     images = tmp_path / name.format("train", "images", 3)
     images.write_bytes(images.read_bytes()[:-9])
@@ -121,7 +121,7 @@ def test_cifar_batches(tmp_path):
     dataset = load_dataset(tmp_path)
     np.testing.assert_array_equal(dataset.train_images, COLOUR[:30])
     np.testing.assert_array_equal(dataset.test_images, COLOUR[30:])
-    assert dataset.description.preprocessing.class_names == ("bird", "cat")
+    assert dataset.description.task.class_names == ("bird", "cat")
 
     records.ravel()[:-1].tofile(tmp_path / "data_batch_2.bin")
     with pytest.raises(MenndlError, match=r"data_batch_2\.bin is not a whole number"):
@@ -139,10 +139,10 @@ def test_class_folders(tmp_path, split):
         write_folders(tmp_path / "extra", COLOUR[:1], ["train"])
     dataset = load_dataset(tmp_path)
     np.testing.assert_array_equal(dataset.train_images, COLOUR[:30])
-    assert dataset.description.preprocessing.class_names == ("a b", "train")
+    assert dataset.description.task.class_names == ("a b", "train")
     if split:
         np.testing.assert_array_equal(dataset.test_images, COLOUR[30:])
-        assert dataset.description.test_labels.tolist() == [1] * 10
+        assert dataset.description.test_targets.tolist() == [1] * 10
         assert "extra/train/000.png" in dataset.notes[0]
 
 
@@ -178,8 +178,8 @@ def test_every_array_format_keeps_values_and_labels(tmp_path, monkeypatch, kind,
     arrays |= {"y_train": names[:20], "y_val": names[20:30], "y_test": names[30:]}
     dataset = load_dataset(save_arrays(kind, tmp_path, arrays))
     np.testing.assert_array_equal(np.concatenate([dataset.train_images, dataset.test_images]), images)
-    assert dataset.description.preprocessing.class_names == ("2", "10")
-    assert dataset.description.train_labels.tolist() == (1 - LABELS[:30]).tolist()
+    assert dataset.description.task.class_names == ("2", "10")
+    assert dataset.description.train_targets.tolist() == (1 - LABELS[:30]).tolist()
     assert sorted(dataset.description.validation_indices) == list(range(20, 30))
 
 
@@ -196,7 +196,7 @@ def test_nan_images_of_an_array_are_all_named_and_can_be_left_out(load, tmp_path
 def test_rare_classes_keep_a_training_image(load):
     labels = np.array([0] * 37 + [1, 1, 2])
     dataset = load(x_train=GREY, y_train=labels)
-    assert np.bincount(dataset.description.validation_labels, minlength=3).tolist() == [4, 1, 0]
+    assert np.bincount(dataset.description.validation_targets, minlength=3).tolist() == [4, 1, 0]
     assert "no validation image: 2" in dataset.notes[0]
     assert "balanced_accuracy" in dataset.notes[1]
 
@@ -204,7 +204,7 @@ def test_rare_classes_keep_a_training_image(load):
 @pytest.mark.parametrize("groups", [np.arange(1400) // 20, np.arange(1400) % 3])
 def test_groups_stay_on_one_side_of_every_split(load, digits, groups):
     description = load(x_train=digits["x_train"], y_train=digits["y_train"], groups_train=groups).description
-    random = [random_split(description.train_labels, seed, description.groups) for seed in range(3)]
+    random = [random_split(description.train_targets, seed, description.groups) for seed in range(3)]
     for validation in (description.validation_indices, *random):
         assert not set(groups[validation]) & set(np.delete(groups, validation))
         assert set(digits["y_train"][validation]) == set(range(10))

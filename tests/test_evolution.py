@@ -8,10 +8,9 @@ from random import Random
 
 import numpy as np
 import pytest
-from helpers import RELU, conv, genome_of
+from helpers import RELU, TASK, conv, genome_of
 
 from ensemble.contribution import Contributions
-from ensemble.metrics import accuracy
 from menndl import MenndlError
 from menndl.evolution.master import Master
 from menndl.evolution.plan import TimeLimit, make_plan
@@ -207,10 +206,10 @@ def test_breeding_for_the_ensemble_prefers_a_weaker_network_with_other_mistakes(
         population, rng = Population(4, 1, contributions), Random(0)
         for name, values in logits.items():
             population.born(Individual(name, genome_of(conv(8))))
-            population.report(name, accuracy(values, labels))
+            population.report(name, TASK.accuracy(values, labels))
         return statistics.mode(population.choose(rng).id for _ in range(200))
 
-    assert (favourite(None), favourite(Contributions(logits.get, labels))) == ("a", "other")
+    assert (favourite(None), favourite(Contributions(TASK, logits.get, labels))) == ("a", "other")
 
 
 def test_more_time_buys_more_and_larger_networks_and_more_workers_a_wider_search():

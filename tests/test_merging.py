@@ -78,7 +78,7 @@ def test_the_merge_gives_the_mean_logits_at_the_sum_of_the_costs(designs):
 @given(problems, rngs)
 def test_any_genomes_merge_compress_and_become_a_stored_graph(problem, rng):
     members = [Network(problem.graph(descendant(problem, rng))) for _ in range(2)]
-    shape = members[0].description.input_shape
+    shape = members[0].graph.input_shape
     images = torch.randn(16, *shape)
     for member in members:
         member.initialise(images, as_identity=False)
@@ -89,7 +89,7 @@ def test_any_genomes_merge_compress_and_become_a_stored_graph(problem, rng):
     budget = int(0.8 * macs(layers))
     smaller = compress(layers, budget, images)
     network = to_network(smaller, shape)
-    assert counted_macs(network, images) == network.description.cost().macs <= budget
+    assert counted_macs(network, images) == network.graph.cost().macs <= budget
     close(network(images), logits(smaller, images), atol=1e-3)
 
 

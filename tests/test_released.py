@@ -32,6 +32,9 @@ def assert_keeps(now, then, where=""):
     elif isinstance(then, list):
         for position, pair in enumerate(zip(now, then, strict=True)):
             assert_keeps(*pair, f"{where}[{position}]")
+    elif where.endswith(("temperature", "log_loss", "calibration_error")):
+        # A release may find the best temperature more closely: a567ae5 searched in steps of 0.6%.
+        assert now == pytest.approx(then, rel=0.006, abs=1e-3), where
     else:
         assert now == (pytest.approx(then) if isinstance(then, float) else then), where
 

@@ -6,7 +6,7 @@ from itertools import combinations
 
 import numpy as np
 import pytest
-from helpers import command, stored
+from helpers import TASK, command, stored
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.special import comb, softmax
@@ -24,8 +24,8 @@ def network(name, fitness, votes, copy_of=None):
     return Entry(name, fitness, name, name, lambda split: logits, copy_of)
 
 
-def pool_of(*entries, test_labels=(0, 0, 0, 0)):
-    return Pool(entries, None, None if test_labels is None else np.array(test_labels))
+def pool_of(*entries, test_targets=(0, 0, 0, 0)):
+    return Pool(TASK, entries, None, None if test_targets is None else np.array(test_targets))
 
 
 def cells(table):
@@ -67,7 +67,7 @@ def test_pools_that_all_give_one_ensemble_show_no_deviation():
 
 def test_a_study_needs_images_that_no_network_has_trained_on():
     with pytest.raises(EnsembleError, match="no test set"):
-        run_study([pool_of(network("a", 1, [1] * 4), test_labels=None)], 24, 0)
+        run_study([pool_of(network("a", 1, [1] * 4), test_targets=None)], 24, 0)
 
 
 @given(st.integers(1, 30), st.sampled_from([1, 2, 4, 8]), st.integers(1, 80), st.integers(0, 9))

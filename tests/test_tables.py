@@ -32,9 +32,9 @@ def write(folder, rows, encoding="utf-8", name="labels.csv", **dialect):
 
 def assert_is_the_clean_data(path, **options):
     dataset = load_dataset(path, DataOptions(**options))
-    names = dataset.description.preprocessing.class_names
+    names = dataset.description.task.class_names
     assert dataset.train_images[:, 0, 0, 0].tolist() == list(range(12))
-    assert [names[each] for each in dataset.description.train_labels] == [label for _, label in ROWS]
+    assert [names[each] for each in dataset.description.train_targets] == [label for _, label in ROWS]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
@@ -87,7 +87,7 @@ def test_a_workbook(folder):
     book.save(folder / "labels.XLSX")
     assert_is_the_clean_data(folder / "labels.XLSX")
     graded = load_dataset(folder / "labels.XLSX", DataOptions(label_column="grade"))
-    assert graded.description.preprocessing.class_names == ("2", "10")
+    assert graded.description.task.class_names == ("2", "10")
 
 
 def test_splits_and_groups(folder):

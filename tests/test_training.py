@@ -4,86 +4,99 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from helpers import NORM, POOL, RELU, TRAINING, conv, genome_of
+from helpers import NORM, POOL, RELU, TASK, TRAINING, conv, examples_of, genome_of
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from menndl.data.dataset import Preprocessing
 from menndl.genome.expression import to_graph
 from menndl.nn.inheritance import inherit
 from menndl.nn.network import Network
 from menndl.store.checkpoint_file import read_checkpoint, write_checkpoint
 from menndl.store.trial import Candidate, Rung, Schedule
-from menndl.training import trainer as trainer_module
+from menndl.task.inputs import Preprocessing
 from menndl.training.augmentation import augmented, resized
-from menndl.training.examples import ImageSource, predict_logits
-from menndl.training.step import Pace, learning_rate
-from menndl.training.trainer import DivergedError, Trainer, TrainingData
+from menndl.training.examples import ImageSource
+from menndl.training.hooks import Checkpointing, decide_on_flips, stop_at_rungs
+from menndl.training.step import ScheduleClock, supervised_loss, warm_up_and_anneal
+from menndl.training.trainer import DivergedError, Trainer
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU"))]
 SMALL = (conv(16), NORM, RELU, ("dropout", {"dropout": 0.1}), conv(32), POOL, NORM, RELU)
 
 
-def data_of(images, labels, device="cpu"):
-    preprocessing = Preprocessing((1, 8, 8), (float(images.mean()),), (float(images.std()),), tuple(range(10)))
-    source = ImageSource(images[..., None], preprocessing, torch.device(device))
-    return TrainingData(source, labels, np.arange(200, len(labels)), np.arange(200))
+def split(images, labels, device="cpu"):
+    examples = examples_of(images, labels, device)
+    return examples.only(slice(200, None)), examples.only(slice(200))
 
 
-def trainer_for(data, steps, rungs=(), **training):
-    genome = genome_of(*SMALL, readout="flatten", training=replace(TRAINING, **training))
+@pytest.fixture
+def data(digits):
+    return split(digits["x_train"], digits["y_train"])
+
+
+def trainer_for(data, **changes):
+    genome = genome_of(*SMALL, readout="flatten", training=replace(TRAINING, **changes))
     torch.manual_seed(0)
     network = Network(to_graph(genome, (1, 8, 8), 10))
-    candidate = Candidate("a-000000", "search", genome, 0, Schedule(steps, rungs=rungs), "a-000000")
-    return Trainer(network, candidate, data), network, candidate
-
-
-def discard(checkpoint):
-    pass
+    return Trainer(network, data[0], genome.training, supervised_loss(TASK, genome.training), seed=0)
 
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("optimiser", ["sgd", "adamw", "muon"])
 def test_each_optimiser_learns(digits, optimiser, device):
-    data = data_of(digits["x_train"], digits["y_train"], device)
-    trainer, network, _ = trainer_for(data, 100, optimiser=optimiser)
-    trainer.train(None, discard)
-    assert (predict_logits(network, data.source, data.validation).argmax(1) == data.labels[:200]).mean() > 0.93
-    assert [step for step, _ in trainer.position.learning_curve] == [18, 36, 54, 72, 90, 100]
+    _, validation = data = split(digits["x_train"], digits["y_train"], device)
+    trainer = trainer_for(data, optimiser=optimiser)
+    trainer.train(100)
+    assert TASK.accuracy(validation.logits(trainer.network), validation.targets) > 0.93
+    assert [step for step, _ in trainer.state.learning_curve] == [18, 36, 54, 72, 90, 100]
+
+
+def test_the_loop_trains_any_module_on_any_loss_and_calls_its_hooks(data):
+    network, calls = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(64, 1)), []
+    pixel = data[0].source.batch(torch.arange(1400))[:, 0, 3, 3]
+
+    def loss(logits, targets, positions):
+        assert targets.tolist() == data[0].all_targets[positions].tolist()
+        return (logits[:, 0] - pixel[positions]).square().mean()
+
+    trainer = Trainer(network, data[0], replace(TRAINING, learning_rate=10), loss, seed=0)
+    trainer.train(90, after_step=[lambda _: calls.append("s")], after_epoch=[lambda _: calls.append("e")])
+    assert "".join(calls) == ("s" * 18 + "e") * 5
+    assert trainer.state.learning_curve[-1][1] < 0.1 * pixel.var()
 
 
 @pytest.mark.parametrize("optimiser", ["sgd", "adamw", "muon"])
-def test_a_training_resumed_from_its_checkpoint_ends_with_the_same_weights(digits, optimiser, tmp_path):
-    data, training = data_of(digits["x_train"], digits["y_train"]), {"optimiser": optimiser, "shift": 0.125}
-    whole, whole_network, candidate = trainer_for(data, 50, **training)
-    assert whole.train(None, discard)
+def test_a_training_resumed_from_its_checkpoint_ends_with_the_same_weights(data, optimiser, tmp_path):
+    training = {"optimiser": optimiser, "shift": 0.125}
+    candidate = Candidate("a-000000", "search", genome_of(*SMALL), 0, Schedule(50), "a-000000")
+    whole = trainer_for(data, **training)
+    whole.train(50)
 
     for pause_at in (7, 18, 40, None):
-        resumed, network, _ = trainer_for(data, 50, **training)
+        resumed = trainer_for(data, **training)
         if checkpoint := read_checkpoint(tmp_path / "last.h5", candidate):
             resumed.restore(checkpoint)
         save = partial(write_checkpoint, tmp_path / "last.h5", candidate)
-        finished = resumed.train(None, save, lambda: resumed.position.step == pause_at)  # noqa: B023
-        assert (finished, resumed.position.step) == (pause_at is None, pause_at or 50)
-    np.testing.assert_equal(network.weights(), whole_network.weights())
-    assert resumed.position == whole.position
+        checkpointing = Checkpointing(save, lambda: resumed.state.step == pause_at)  # noqa: B023
+        resumed.train(50, after_step=[checkpointing])
+        assert (checkpointing.paused, resumed.state.step) == (pause_at is not None, pause_at or 50)
+    np.testing.assert_equal(resumed.network.weights(), whole.network.weights())
+    assert resumed.state == whole.state
     assert read_checkpoint(tmp_path / "last.h5", replace(candidate, seed=1)) is None
 
 
-def test_checkpoints_do_not_wait_for_the_end_of_an_epoch(digits, monkeypatch):
-    monkeypatch.setattr(trainer_module, "CHECKPOINT_SECONDS", 0)
-    trainer, *_ = trainer_for(data_of(digits["x_train"], digits["y_train"]), 4)
+def test_checkpoints_do_not_wait_for_the_end_of_an_epoch(data, monkeypatch):
+    monkeypatch.setattr("menndl.training.hooks.CHECKPOINT_SECONDS", 0)
     steps = []
-    trainer.train(None, lambda checkpoint: steps.append(checkpoint.position.step))
+    trainer_for(data).train(4, after_step=[Checkpointing(lambda checkpoint: steps.append(checkpoint.state.step))])
     assert steps == [1, 2, 3]
 
 
-@pytest.mark.parametrize(("bars", "steps"), [((1.1, 0), 10), ((0, 1.1), 20), ((None, 0.2), 40)])
-def test_a_training_stops_at_the_first_rung_that_it_misses(digits, bars, steps):
-    rungs = (Rung(0.25, bars[0]), Rung(0.5, bars[1]))
-    trainer, *_ = trainer_for(data_of(digits["x_train"], digits["y_train"]), 40, rungs)
-    trainer.train(None, discard)
-    assert (trainer.position.step, trainer.position.progress) == (steps, steps / 40)
-    assert len(trainer.position.rung_scores) == min(2, steps // 10)
+@pytest.mark.parametrize(("thresholds", "steps"), [((1.1, 0), 10), ((0, 1.1), 20), ((None, 0.2), 40)])
+def test_a_training_stops_at_the_first_rung_that_it_misses(data, thresholds, steps):
+    rungs, trainer = (Rung(0.25, thresholds[0]), Rung(0.5, thresholds[1])), trainer_for(data)
+    trainer.train(40, after_step=[stop_at_rungs(rungs, data[1], TASK.accuracy)])
+    assert (trainer.state.step, trainer.state.progress) == (steps, steps / 40)
+    assert len(trainer.state.rung_scores) == min(2, steps // 10)
 
 
 def test_resizing_ends_at_full_size_and_spares_short_sides():
@@ -92,14 +105,14 @@ def test_resizing_ends_at_full_size_and_spares_short_sides():
     assert resized(images, 0).is_contiguous(memory_format=torch.channels_last)
 
 
-def test_divergence_is_caught(digits):
-    trainer, *_ = trainer_for(data_of(digits["x_train"], digits["y_train"]), 100, optimiser="sgd", learning_rate=1e30)
+def test_divergence_is_caught(data):
+    trainer = trainer_for(data, optimiser="sgd", learning_rate=1e30)
     with pytest.raises(DivergedError, match="by step 18"):
-        trainer.train(None, discard)
+        trainer.train(100)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
-def test_an_epoch_reads_one_value_back_from_the_device(digits, dtype, monkeypatch):
+def test_an_epoch_reads_one_value_back_from_the_device(data, dtype, monkeypatch):
     """In float16, as on a Volta GPU, the loss is scaled."""
     monkeypatch.setattr("menndl.training.step.training_dtype", lambda device: dtype)
 
@@ -110,11 +123,11 @@ def test_an_epoch_reads_one_value_back_from_the_device(digits, dtype, monkeypatc
             self.reads += function is torch.ops.aten._local_scalar_dense.default
             return function(*args, **(kwargs or {}))
 
-    trainer, *_ = trainer_for(data_of(digits["x_train"], digits["y_train"]), 36, optimiser="muon", shift=0.125)
+    trainer = trainer_for(data, optimiser="muon", shift=0.125)
     with CountReads() as counter:
-        trainer.train(None, discard)
+        trainer.train(36)
     assert counter.reads == 2
-    assert trainer.position.learning_curve[-1][1] < 1.9
+    assert trainer.state.learning_curve[-1][1] < 1.9
 
 
 @pytest.mark.parametrize("symmetric", [False, True])
@@ -122,9 +135,10 @@ def test_flips_are_used_only_if_they_keep_the_labels(digits, symmetric):
     images = digits["x_train"].copy()
     if symmetric:
         images[::2] = images[::2, :, ::-1]
-    trainer, *_ = trainer_for(data_of(images, digits["y_train"]), 150, flip=True)
-    trainer.train(None, discard)
-    assert trainer.position.flip is symmetric
+    trainer = trainer_for(data := split(images, digits["y_train"]), flip=True)
+    trainer.state.flip = None
+    trainer.train(150, after_epoch=[decide_on_flips(TASK, data[1])])
+    assert trainer.state.flip is symmetric
 
 
 def test_shifts_move_an_image_by_at_most_the_limit():
@@ -138,11 +152,11 @@ def test_shifts_move_an_image_by_at_most_the_limit():
 
 def test_the_schedule_anneals_by_the_clock_when_the_steps_would_take_too_long():
     now = [0.0]
-    pace = Pace(steps=1000, done=0.5, seconds=10, clock=lambda: now[0])
+    clock = ScheduleClock(steps=1000, done=0.5, seconds=10, clock=lambda: now[0])
     now[0] = 5
-    assert (pace.progress(501), pace.progress(900)) == (0.75, 0.9)
+    assert (clock.progress(501), clock.progress(900)) == (0.75, 0.9)
     now[0] = 10
-    assert learning_rate(pace.progress(502)) == pytest.approx(0.001)
+    assert warm_up_and_anneal(clock.progress(502)) == pytest.approx(0.001)
 
 
 def test_whitening_decorrelates_patches():
@@ -170,7 +184,7 @@ def test_a_widened_child_computes_what_its_parent_did(change, layer, readout):
 def test_batches_are_normalised_channels_last_and_leave_the_images_alone(dtype):
     images = np.random.default_rng(0).integers(0, 100, (6, 4, 5, 2)).astype(dtype)
     before = images.copy()
-    source = ImageSource(images, Preprocessing((2, 4, 5), (1.0, 2.0), (4.0, 8.0), (0, 1)), torch.device("cpu"))
+    source = ImageSource(images, Preprocessing((2, 4, 5), (1.0, 2.0), (4.0, 8.0)), torch.device("cpu"))
     batch = source.batch(source.indices(np.array([4, 1])))
     assert batch.is_contiguous(memory_format=torch.channels_last)
     np.testing.assert_allclose(batch.permute(0, 2, 3, 1), (images[[4, 1]].astype(float) - (1, 2)) / (4, 8))

@@ -1,6 +1,6 @@
 """Layers as one torch module."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,10 +9,19 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ensemble.supermodel.convolution import convolve
 from ensemble.supermodel.layers import INPUT, Layer, Layers, Units, gathering
 
 _STATISTICS = ("mean", "variance")
+
+
+def _conv(
+    images: Tensor, weight: Tensor, bias: Tensor | None = None, *, stride: tuple[int, ...], padding: tuple[int, ...]
+) -> Tensor:
+    if weight.shape[2:] != (1, 1) or stride == (1, 1):
+        return functional.conv2d(images, weight, bias, stride, padding)
+    # With torch 2.13, the backward pass of a strided 1×1 kernel can corrupt the heap, so subsample first.
+    padded = functional.pad(images, (padding[1],) * 2 + (padding[0],) * 2) if any(padding) else images
+    return functional.conv2d(padded[..., :: stride[0], :: stride[1]], weight, bias)
 
 
 def _linear(values: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -33,7 +42,7 @@ def _layer_norm(values: Tensor, eps: float, weight: Tensor, bias: Tensor) -> Ten
 
 # A vector is shaped (images, units, values of each unit).
 _OPERATIONS: dict[str, Callable[..., Tensor]] = {
-    "conv": convolve,
+    "conv": _conv,
     "fixed_conv": functional.conv2d,
     "linear": _linear,
     "batch_norm": _batch_norm,
@@ -53,12 +62,6 @@ _OPERATIONS: dict[str, Callable[..., Tensor]] = {
 }
 
 
-def pick_channels(inputs: Sequence[Tensor], picks: Tensor | None) -> Tensor:
-    joined = torch.cat(list(inputs), 1) if inputs[1:] else inputs[0]
-    # Picking along the last axis keeps images channels-last.
-    return joined if picks is None else joined.movedim(1, -1).index_select(-1, picks).movedim(-1, 1)
-
-
 class _Gather(nn.Module):
     picks: Tensor | None
 
@@ -68,7 +71,9 @@ class _Gather(nn.Module):
         self.register_buffer("picks", None if picks is None else torch.tensor(picks), persistent=False)
 
     def forward(self, values: Mapping[str, Tensor]) -> Tensor:
-        return pick_channels([values[name] for name in self.names], self.picks)
+        joined = torch.cat([values[name] for name in self.names], 1) if self.names[1:] else values[self.names[0]]
+        # Picking along the last axis keeps images channels-last.
+        return joined if self.picks is None else joined.movedim(1, -1).index_select(-1, self.picks).movedim(-1, 1)
 
 
 class Stage(nn.Module):

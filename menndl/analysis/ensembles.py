@@ -30,7 +30,7 @@ def build_ensemble(
 
 
 def choose(pool: Pool, method: str | None, k: int | None) -> Ensemble:
-    method = method or ("top-k" if pool.validation_labels is None else "greedy")
+    method = method or ("top-k" if pool.validation_targets is None else "greedy")
     ranking = pool.ranking()
     available = len(pool.copies_of(ranking[0]) if method == "top1x" else ranking)
     return look_up(SELECTORS, method, "method")(pool, k or min(DEFAULT_MEMBERS, available) or DEFAULT_MEMBERS)

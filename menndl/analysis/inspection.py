@@ -5,10 +5,11 @@ from pathlib import Path
 
 import numpy as np
 
-from menndl.data.dataset import ClassName, Dataset, LeftOut
+from menndl.data.dataset import Dataset, LeftOut
 from menndl.data.loading import load_dataset
 from menndl.data.readers.raw import DataOptions
 from menndl.errors import printable
+from menndl.task.classification import ClassName
 
 
 @dataclass(frozen=True)
@@ -45,11 +46,11 @@ class DataReport:
 def inspect_data(path: Path, options: DataOptions) -> DataReport:
     dataset = load_dataset(path, replace(options, skip_bad=True))
     description, images = dataset.description, dataset.train_images
-    names = description.preprocessing.class_names
-    test_labels = np.empty(0, int) if description.test_labels is None else description.test_labels
+    names = description.task.class_names
+    test_targets = np.empty(0, int) if description.test_targets is None else description.test_targets
     both, validation, test = (
         np.bincount(labels, minlength=len(names))
-        for labels in (description.train_labels, description.validation_labels, test_labels)
+        for labels in (description.train_targets, description.validation_targets, test_targets)
     )
     counts = np.stack([both - validation, validation, test])
     train_total, validation_total, test_total = counts.sum(axis=1).tolist()

@@ -71,8 +71,8 @@ class Classifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         return self.model_.predict_proba(self._images(X))
 
     def predict(self, X: ArrayLike) -> np.ndarray:
-        likeliest = self.predict_proba(X).argmax(axis=1)
-        return self.classes_[likeliest]
+        check_is_fitted(self)
+        return self.classes_[self.model_.predict(self._images(X))]
 
     def _new_run(self) -> Path | None:
         if not self.out:

@@ -29,7 +29,7 @@ from menndl.store.history import History, load_history
 from menndl.store.journal import Began, Budget, Ended, Event, Journal, Reported, WeightsDropped
 from menndl.store.network_file import read_logits
 from menndl.store.pooling import load_pool
-from menndl.store.run import Run
+from menndl.store.run import Run, run_holding
 from menndl.store.trial import Role
 from menndl.support.signals import Stopped, StopRequest
 from menndl.support.units import readable
@@ -104,9 +104,8 @@ def _search(
         return
     if trained:
         reporter.say(f"Resuming after {trained} networks and {readable(spent)}.")
-    preprocessing = description.preprocessing
-    problem = Problem(preprocessing.image_shape, len(preprocessing.class_names), settings.searched_space())
-    images = len(description.train_labels) - len(description.validation_indices)
+    problem = Problem(description.preprocessing.image_shape, description.task.output_size, settings.searched_space())
+    images = len(description.train_targets) - len(description.validation_indices)
     deadline = None if budget.seconds is None else request.began + _search_seconds(budget.seconds) - spent
 
     with writer.master("search", budget, request.began) as master:
@@ -126,16 +125,16 @@ def _search(
 
 
 def _contributions(run: Run, description: Description) -> Contributions:
-    labels = description.validation_labels
+    labels = description.validation_targets
 
     def logits(network_id: str) -> np.ndarray:
         try:
             return read_logits(run.network(network_id), "validation")
         except DamagedFileError as error:
             warn(f"{error} It counts as adding nothing.")
-            return np.zeros((len(labels), len(description.preprocessing.class_names)))
+            return np.zeros((len(labels), description.task.output_size))
 
-    return Contributions(logits, labels)
+    return Contributions(description.task, logits, labels)
 
 
 def _search_seconds(budget: float) -> float:
@@ -181,15 +180,15 @@ def _used_up(budget: Budget, history: History, spent: float, trained: int) -> bo
 
 
 def _test_images(description: Description) -> int:
-    return 0 if description.test_labels is None else len(description.test_labels)
+    return 0 if description.test_targets is None else len(description.test_targets)
 
 
 def _data_line(description: Description) -> str:
     channels, height, width = description.preprocessing.image_shape
     tests = f"{count:,}" if (count := _test_images(description)) else "no"
     return (
-        f"Data: {len(description.train_labels):,} training and {tests} test images of {height}×{width}×{channels}, "
-        f"in {len(description.preprocessing.class_names)} classes."
+        f"Data: {len(description.train_targets):,} training and {tests} test images of {height}×{width}×{channels}, "
+        f"in {description.task.output_size} classes."
     )
 
 
@@ -212,7 +211,7 @@ def run_retraining(runs: Sequence[Run], copies: int, workers: Workers, reporter:
     began, pool = time.time(), load_pool(runs)
     winner = pool.ranking()[0]
     existing, file = len(pool.copies_of(winner)), Path(winner.source)
-    run = next(run for run in runs if run.network(file.stem) == file)
+    run = run_holding(file, runs)
     reporter.say(f"The best network is {winner.id} in {run.folder}. It has {existing} of {copies} copies.")
     if existing < copies:
         map_images(run, "train")

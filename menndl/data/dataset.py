@@ -7,7 +7,8 @@ from typing import Literal
 import numpy as np
 
 from menndl.errors import MenndlError
-from menndl.graph.operations import Shape
+from menndl.task import Task
+from menndl.task.inputs import Preprocessing
 
 # Each limit is checked on headers, before the memory is asked for.
 MOST_IMAGES = 20_000_000
@@ -18,44 +19,28 @@ MOST_VALUES_FOR_A_NETWORK = 2**24
 MOST_TABLE_BYTES = 2**30
 
 
-ClassName = int | str
 SplitName = Literal["train", "validation", "test"]
 
 
 @dataclass(frozen=True)
-class Preprocessing:
-    """What a model needs to know of its data. `image_shape` is (channels, height, width).
-
-    `pixel_type` is what the images were stored as, and `white` its value for full brightness, where that is known.
-    """
-
-    image_shape: Shape
-    mean: tuple[float, ...]
-    std: tuple[float, ...]
-    class_names: tuple[ClassName, ...]
-    pixel_type: str | None = None
-    white: float | None = None
-    resized: bool = False
-
-
-@dataclass(frozen=True)
 class Description:
-    """Everything but the pixels. Labels index `class_names`, and `groups` number the training images' groups.
+    """Everything about a data set but its pixels. `groups` number the training images' groups.
 
     `fingerprint` ignores the order of the training images; `order` does not.
     """
 
     preprocessing: Preprocessing
-    train_labels: np.ndarray
-    test_labels: np.ndarray | None
+    task: Task
+    train_targets: np.ndarray
+    test_targets: np.ndarray | None
     validation_indices: np.ndarray
     fingerprint: str
     order: str
     groups: np.ndarray | None = None
 
     @property
-    def validation_labels(self) -> np.ndarray:
-        return self.train_labels[self.validation_indices]
+    def validation_targets(self) -> np.ndarray:
+        return self.train_targets[self.validation_indices]
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from menndl.data.dataset import ClassName, Description
+from menndl.data.dataset import Description
 from menndl.data.decoding.files import Header
 from menndl.data.decoding.formats import Format
 from menndl.errors import listing
+from menndl.task.classification import ClassName
 
 _STRONG_IMBALANCE = 10
 _MISSING_MARKS = {"na", "n/a", "nan", "null", "?", "-"}
@@ -23,8 +24,8 @@ def format_notes(headers: Counter[Header], target: Format) -> Iterator[str]:
 
 
 def class_notes(description: Description, duplicates: int) -> Iterator[str]:
-    names, counts = description.preprocessing.class_names, np.bincount(description.train_labels)
-    if unscored := sorted(set(range(len(names))) - set(description.validation_labels.tolist())):
+    names, counts = description.task.class_names, np.bincount(description.train_targets)
+    if unscored := sorted(set(range(len(names))) - set(description.validation_targets.tolist())):
         yield f"These classes have no validation image: {listing([names[each] for each in unscored])}."
     if counts.max() >= _STRONG_IMBALANCE * counts.min():
         yield (

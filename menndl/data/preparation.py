@@ -5,24 +5,17 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from menndl.data.dataset import (
-    MOST_IMAGES,
-    ClassName,
-    Dataset,
-    Description,
-    LeftOut,
-    Preprocessing,
-    SplitName,
-    require_within,
-)
+from menndl.data.dataset import MOST_CLASSES, MOST_IMAGES, Dataset, Description, LeftOut, SplitName, require_within
 from menndl.data.decoding.files import Header
 from menndl.data.decoding.formats import Format
 from menndl.data.decoding.stacks import Files, Source, Stack, kept, left_out, stack, stack_for_training
-from menndl.data.labels import as_labels, class_names, spelling
 from menndl.data.notes import class_notes, format_notes
 from menndl.data.readers.raw import DataOptions, RawDataset, RawSplit
 from menndl.data.splits import fingerprints, hashes_of, shared_split
 from menndl.errors import MenndlError, listing
+from menndl.task import Task
+from menndl.task.classification import Classification
+from menndl.task.inputs import Preprocessing
 
 _VALUES_FOR_STATISTICS = 16_000_000
 _MOST_NAMED = 100
@@ -34,9 +27,11 @@ def prepare(found: RawDataset, options: DataOptions) -> Dataset:
     if not options.given_validation:
         parts.pop("validation", None)
     require_within(sum(len(part.images) for part in parts.values()), MOST_IMAGES, "images", "Use a sample of them.")
-    labels = {split: as_labels(part.labels, f"y_{_SUFFIXES[split]}", len(part.images)) for split, part in parts.items()}
+    labels = {
+        split: _as_labels(part.labels, f"y_{_SUFFIXES[split]}", len(part.images)) for split, part in parts.items()
+    }
     # Checked again below, without the bad images. Here it spares the wait.
-    _numbered(labels, class_names(labels["train"]))
+    _task_and_targets(labels)
     groups, sources = _groups(parts), _sources(parts, options)
     training: list[SplitName] = ["train", "validation"] if "validation" in parts else ["train"]
 
@@ -45,12 +40,11 @@ def prepare(found: RawDataset, options: DataOptions) -> Dataset:
     bad = [*found.bad, *(each for source in sources.values() for each in left_out(source))]
     require_usable(bad, options.skip_bad and stacked is not None)
     assert stacked
-    images, target, headers = stacked
+    images, image_format, headers = stacked
     positions = {split: kept(source) for split, source in sources.items()}
-    names = class_names(labels["train"][positions["train"]])
-    numbers = _numbered({split: labels[split][positions[split]] for split in parts}, names)
-    train_labels = np.concatenate([numbers[split] for split in training])
-    test_labels = numbers.get("test") if test_images is not None and len(test_images) else None
+    task, targets = _task_and_targets({split: labels[split][positions[split]] for split in parts})
+    train_targets = np.concatenate([targets[split] for split in training])
+    test_targets = targets.get("test") if test_images is not None and len(test_images) else None
     group_numbers = None
     if groups:
         group_numbers = np.unique(
@@ -58,19 +52,19 @@ def prepare(found: RawDataset, options: DataOptions) -> Dataset:
         )[1]
 
     hashes = hashes_of(images)
-    test_hashes = None if test_images is None or test_labels is None else hashes_of(test_images)
+    test_hashes = None if test_images is None or test_targets is None else hashes_of(test_images)
     given = np.arange(len(positions["train"]), len(images))
     validation = (
         given[np.argsort(hashes[given], kind="stable")]
         if len(given)
-        else shared_split(train_labels, hashes, group_numbers)
+        else shared_split(task.strata(train_targets), hashes, group_numbers)
     )
-    preprocessing = _preprocessing(images, np.argsort(hashes, kind="stable"), target, headers, names)
+    preprocessing = _preprocessing(images, np.argsort(hashes, kind="stable"), image_format, headers)
     own_split = validation if len(given) or groups else None
-    digests = fingerprints(preprocessing, (hashes, train_labels), (test_hashes, test_labels), own_split)
-    description = Description(preprocessing, train_labels, test_labels, validation, *digests, group_numbers)
+    digests = fingerprints(preprocessing, task, (hashes, train_targets), (test_hashes, test_targets), own_split)
+    description = Description(preprocessing, task, train_targets, test_targets, validation, *digests, group_numbers)
     duplicates = _duplicates(hashes, test_hashes)
-    notes = [*found.notes, *format_notes(headers, target), *class_notes(description, len(duplicates))]
+    notes = [*found.notes, *format_notes(headers, image_format), *class_notes(description, len(duplicates))]
     if bad:
         notes.append(f"Left out {len(bad):,} image(s): {listing([each.name for each in bad])}.")
     file_names = {
@@ -82,7 +76,7 @@ def prepare(found: RawDataset, options: DataOptions) -> Dataset:
         ]
         for cached, splits in {"train": training, "test": list[SplitName](["test"])}.items()
     }
-    test_images = None if test_labels is None else test_images
+    test_images = None if test_targets is None else test_images
     return Dataset(description, images, test_images, tuple(notes), (*bad, *found.passed_over), file_names, duplicates)
 
 
@@ -107,22 +101,15 @@ def _sources(parts: Mapping[SplitName, RawSplit], options: DataOptions) -> dict[
     return sources
 
 
-def _numbered(labels: Mapping[SplitName, np.ndarray], names: Sequence[ClassName]) -> dict[SplitName, np.ndarray]:
-    numbers, numbered = {spelling(name): number for number, name in enumerate(names)}, {}
-    for split, values in labels.items():
-        present, inverse = np.unique(values, return_inverse=True)
-        if unknown := [repr(name) for name in present.tolist() if spelling(name) not in numbers]:
-            raise MenndlError(
-                f"The {split} set has classes that the training set lacks: {listing(unknown)}. "
-                "Name the classes alike in both, or remove those images."
-            )
-        numbered[split] = np.array([numbers[spelling(name)] for name in present.tolist()], np.int64)[inverse]
-    return numbered
+def _task_and_targets(labels: Mapping[SplitName, np.ndarray]) -> tuple[Task, dict[SplitName, np.ndarray]]:
+    task = Classification.from_labels(labels["train"])
+    require_within(task.output_size, MOST_CLASSES, "classes", "Check that the labels are classes, and not ids.")
+    return task, {split: task.encode(values, split) for split, values in labels.items()}
 
 
 def _groups(parts: Mapping[SplitName, RawSplit]) -> dict[SplitName, np.ndarray]:
     groups = {
-        split: as_labels(part.groups, f"groups_{_SUFFIXES[split]}", len(part.images)).astype(str)
+        split: _as_labels(part.groups, f"groups_{_SUFFIXES[split]}", len(part.images)).astype(str)
         for split, part in parts.items()
         if part.groups is not None
     }
@@ -138,7 +125,7 @@ def _groups(parts: Mapping[SplitName, RawSplit]) -> dict[SplitName, np.ndarray]:
 
 
 def _preprocessing(
-    images: np.ndarray, canonical: np.ndarray, target: Format, headers: Counter[Header], names: Sequence[ClassName]
+    images: np.ndarray, canonical: np.ndarray, target: Format, headers: Counter[Header]
 ) -> Preprocessing:
     """Each channel's mean and deviation come from a sample that does not depend on the images' order."""
     sample = images[canonical[: max(1, _VALUES_FOR_STATISTICS // images[0].size)]]
@@ -148,7 +135,6 @@ def _preprocessing(
         (target.channels, target.height, target.width),
         tuple(channels.mean(axis=1).tolist()),
         tuple(np.where(std > 0, std, 1).tolist()),
-        tuple(names),
         images.dtype.name,
         target.white,
         resized=any(header[:2] != (target.height, target.width) for header in headers),
@@ -161,3 +147,18 @@ def _duplicates(train: np.ndarray, test: np.ndarray | None) -> list[tuple[int, i
     distinct, first = np.unique(train, return_index=True)
     copied = np.flatnonzero(np.isin(test, distinct))
     return list(zip(first[np.searchsorted(distinct, test[copied])].tolist(), copied.tolist(), strict=True))
+
+
+def _as_labels(array: np.ndarray, name: str, images: int) -> np.ndarray:
+    """One whole number or string for each image."""
+    if array.ndim == 2 and 1 in array.shape and array.size == images:
+        array = array.ravel()
+    elif array.ndim == 2 and np.isin(array, (0, 1)).all() and (array.sum(axis=1) == 1).all():
+        array = array.argmax(axis=1)
+    if array.shape != (images,):
+        raise MenndlError(f"{name} has shape {array.shape}, but there are {images} images. Give one label for each.")
+    if array.dtype.kind in "SU":
+        return np.char.decode(array, "utf-8", "replace") if array.dtype.kind == "S" else array
+    if array.dtype.kind not in "buif" or not (np.isfinite(array).all() and (array == np.round(array)).all()):
+        raise MenndlError(f"{name} must hold class labels: whole numbers or text, with none missing.")
+    return array.astype(np.int64)

@@ -5,22 +5,23 @@ import json
 
 import numpy as np
 
-from menndl.data.dataset import Preprocessing
 from menndl.errors import MenndlError
+from menndl.task import Task
+from menndl.task.inputs import Preprocessing
 
 VALIDATION_SHARE = 0.1
 # More would say little more, and would cost every network training data and time.
 _MOST_SHARED = 5000
 
 
-def shared_split(labels: np.ndarray, hashes: np.ndarray, groups: np.ndarray | None = None) -> np.ndarray:
-    """A share of each class, chosen and ordered by the images' hashes, so that listing order plays no part."""
-    share = min(VALIDATION_SHARE, _MOST_SHARED / len(labels))
-    order = np.lexsort((hashes, labels))
+def shared_split(strata: np.ndarray, hashes: np.ndarray, groups: np.ndarray | None = None) -> np.ndarray:
+    """Pick a share of each stratum, by the images' hashes, so that listing order plays no part."""
+    share = min(VALIDATION_SHARE, _MOST_SHARED / len(strata))
+    order = np.lexsort((hashes, strata))
     if groups is not None:
-        held_out = _whole_groups(labels, groups, np.argsort(hashes, kind="stable"), share)
+        held_out = _whole_groups(strata, groups, np.argsort(hashes, kind="stable"), share)
         return order[held_out[order]]
-    classes = np.split(order, np.flatnonzero(np.diff(labels[order])) + 1)
+    classes = np.split(order, np.flatnonzero(np.diff(strata[order])) + 1)
     chosen = np.concatenate(
         [members[: min(max(1, round(share * len(members))), len(members) - 1)] for members in classes]
     )
@@ -29,11 +30,11 @@ def shared_split(labels: np.ndarray, hashes: np.ndarray, groups: np.ndarray | No
     return chosen
 
 
-def random_split(labels: np.ndarray, seed: int, groups: np.ndarray | None = None) -> np.ndarray:
-    order = np.random.default_rng(seed).permutation(len(labels))
+def random_split(strata: np.ndarray, seed: int, groups: np.ndarray | None = None) -> np.ndarray:
+    order = np.random.default_rng(seed).permutation(len(strata))
     if groups is not None:
-        return np.flatnonzero(_whole_groups(labels, groups, order, VALIDATION_SHARE))
-    return np.sort(order[: max(1, round(VALIDATION_SHARE * len(labels)))])
+        return np.flatnonzero(_whole_groups(strata, groups, order, VALIDATION_SHARE))
+    return np.sort(order[: max(1, round(VALIDATION_SHARE * len(strata)))])
 
 
 def _whole_groups(labels: np.ndarray, groups: np.ndarray, order: np.ndarray, share: float) -> np.ndarray:
@@ -69,16 +70,17 @@ def hashes_of(images: np.ndarray) -> np.ndarray:
 
 def fingerprints(
     preprocessing: Preprocessing,
+    task: Task,
     train: tuple[np.ndarray, np.ndarray],
     test: tuple[np.ndarray | None, np.ndarray | None],
     own_validation: np.ndarray | None,
 ) -> tuple[str, str]:
-    """Of the data in any order, and of the training images' order. A split is the images' hashes and their labels.
+    """Hash the data in any order, and the training images' order. Both hashes are part of the file format.
 
-    `own_validation` is for a validation set that does not follow from the images alone.
+    A split is its images' hashes and targets. `own_validation` is for one that does not follow from the images alone.
     """
     # Classes are numbered here by plain sorting, whatever order they are shown in.
-    names, renumbered = np.unique(preprocessing.class_names, return_inverse=True)
+    names, renumbered = np.unique(task.class_names, return_inverse=True)
     hashes, labels = train[0], renumbered[train[1]]
     canonical = np.lexsort((labels, hashes))
     header = np.frombuffer(json.dumps([preprocessing.image_shape, [str(name) for name in names]]).encode(), np.uint8)

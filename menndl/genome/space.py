@@ -15,7 +15,7 @@ Value = TypeVar("Value")
 Choices = Annotated[tuple[Value, ...], Field(min_length=1), AfterValidator(lambda values: tuple(sorted(set(values))))]
 Share = Annotated[float, Field(ge=0, lt=1)]
 Factor = Annotated[float, Field(ge=0, allow_inf_nan=False)]
-Layers = Annotated[tuple[str, ...], AfterValidator(lambda kinds: tuple(sorted(set(kinds))))]
+LayerKinds = Annotated[tuple[str, ...], AfterValidator(lambda kinds: tuple(sorted(set(kinds))))]
 
 
 class SearchSpace(BaseModel):
@@ -28,7 +28,7 @@ class SearchSpace(BaseModel):
     max_dense: Annotated[int, Field(ge=0, le=100)] = 2
     max_parameters: PositiveInt = 30_000_000
     max_macs: PositiveInt | None = None
-    layers: Layers = ("whiten", "conv", "pool", "norm", "activation", "dropout", "dense", "residual")
+    layers: LayerKinds = ("whiten", "conv", "pool", "norm", "activation", "dropout", "dense", "residual")
 
     # In bfloat16 a processor works on 32 channels at a time, and a remainder can double a layer's time.
     channels: Choices[PositiveInt] = (8, 16, 32, 64, 96, 128, 160, 192, 256, 320, 384, 512)

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
 
+from ensemble.combination import VOTE_TIE_BREAK
 from menndl.errors import MenndlError, look_up
 from menndl.nn.network import stored_networks
 from menndl.store.files import replacing
 from menndl.store.model_file import StoredModel
 
-_VOTE_TRACE = 1e-6
 # Keeps the logarithm of a probability that has underflowed finite.
 _TINIEST = 1e-37
 
@@ -27,7 +27,7 @@ def _log_mean_softmax(logits: Tensor, weights: Tensor) -> Tensor:
 
 def _log_vote(logits: Tensor, weights: Tensor) -> Tensor:
     ballots = (logits.argmax(-1, keepdim=True) == torch.arange(logits.shape[-1])).float()
-    shares = (1 - _VOTE_TRACE) * ballots + _VOTE_TRACE * logits.softmax(-1)
+    shares = (1 - VOTE_TIE_BREAK) * ballots + VOTE_TIE_BREAK * logits.softmax(-1)
     return (weights * shares).sum(0).clamp(min=_TINIEST).log()
 
 
@@ -39,7 +39,7 @@ _COMBINERS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 }
 
 
-class _Whole(nn.Module):
+class _PixelsToProbabilities(nn.Module):
     mean: Tensor
     std: Tensor
     weights: Tensor
@@ -95,10 +95,11 @@ def export_model(stored: StoredModel, out: Path) -> None:
             "Build the Supermodel with --selection none."
         )
     preprocessing = stored.preprocessing
-    facts = {name: getattr(preprocessing, name) for name in ("class_names", "image_shape", "pixel_type", "white")}
+    facts = {name: getattr(preprocessing, name) for name in ("image_shape", "pixel_type", "white")}
+    facts["class_names"] = stored.task.class_names
     example = torch.zeros(2, *preprocessing.image_shape)
     with warnings.catch_warnings(action="ignore"), replacing(out) as path:
         program = torch.export.export(
-            _Whole(stored).eval(), (example,), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},)
+            _PixelsToProbabilities(stored).eval(), (example,), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},)
         )
         write(program, {name: json.dumps(value) for name, value in facts.items()}, path)

@@ -17,7 +17,7 @@ def inherit(network: Network, parent: Arrays, layer_map: Mapping[int, int]) -> N
     its parent did. New units keep their fresh weights, and so can learn.
     """
     state = network.state_dict()
-    reader, positions = _after_flattening(network.description)
+    reader, positions = _after_flattening(network.graph)
     for name, array in parent.items():
         target = state.get(child_name := _name_in_child(name, layer_map))
         source = torch.tensor(array)

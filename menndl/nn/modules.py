@@ -6,13 +6,26 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ensemble.supermodel.convolution import Convolution
-from ensemble.supermodel.network import pick_channels
 from menndl.graph.operations import Shape
 
 # Keeps the filters for directions in which the patches hardly vary from amplifying noise.
 _VARIANCE_FLOOR = 5e-4
 _MOST_PATCHES = 200_000
+# The floats in the widest vector register.
+_FEWEST_SAFE_CHANNELS = 16
+
+
+class Convolution(nn.Conv2d):
+    """A convolution with a square kernel, padded so that only the stride changes the size."""
+
+    def __init__(self, inputs: int, channels: int, kernel: int, stride: int, bias: bool) -> None:
+        super().__init__(inputs, channels, kernel, stride, kernel // 2, bias=bias)
+
+    def forward(self, input: Tensor) -> Tensor:
+        # With torch 2.13, the backward pass of a strided 1×1 kernel on few channels-last inputs corrupts the heap.
+        if torch.is_grad_enabled() and self.kernel_size == (1, 1) and self.in_channels < _FEWEST_SAFE_CHANNELS:
+            return functional.conv2d(input[..., :: self.stride[0], :: self.stride[1]], self.weight, self.bias)
+        return super().forward(input)
 
 
 class Whiten(nn.Module):
@@ -63,7 +76,9 @@ class Gather(nn.Module):
         self.register_buffer("picks", torch.tensor(picks), persistent=False)
 
     def forward(self, *inputs: Tensor) -> Tensor:
-        return pick_channels(inputs, self.picks)
+        joined = torch.cat(inputs, 1) if inputs[1:] else inputs[0]
+        # Picking along the last axis keeps images channels-last.
+        return joined.movedim(1, -1).index_select(-1, self.picks).movedim(-1, 1)
 
 
 class Function(nn.Module):

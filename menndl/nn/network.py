@@ -15,7 +15,7 @@ class Network(nn.Module):
 
     def __init__(self, graph: Graph) -> None:
         super().__init__()
-        self.description = graph
+        self.graph = graph
         footprints = graph.footprints()
         for node in graph.nodes:
             self.add_module(node.name, MODULES[node.operation](footprints[node.inputs[0]].shape, **node.arguments))
@@ -23,21 +23,21 @@ class Network(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         values = {INPUT: images}
-        for node, module in zip(self.description.nodes, self.children(), strict=True):
+        for node, module in zip(self.graph.nodes, self.children(), strict=True):
             inputs = [values[name] for name in node.inputs]
             # Dropping a value at its last use keeps inference to a few layers' memory.
             for name in set(node.inputs):
                 if self._last_reader[name] == node.name:
                     del values[name]
             values[node.name] = module(*inputs)
-        return values[self.description.nodes[-1].name]
+        return values[self.graph.nodes[-1].name]
 
     def tuned_for(self, device: torch.device) -> "Network":
         return self.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def initialise(self, sample: Tensor, as_identity: bool = True) -> None:
         """Fit the whitening, and start convolutions as the identity where they can be: deep stacks learn sooner."""
-        for node, module in zip(self.description.nodes, self.children(), strict=True):
+        for node, module in zip(self.graph.nodes, self.children(), strict=True):
             if isinstance(module, Whiten):
                 module.fit(sample)
             elif (
@@ -51,15 +51,16 @@ class Network(nn.Module):
     def weights(self) -> dict[str, np.ndarray]:
         return to_arrays(self.state_dict())
 
-    def load_weights(self, weights: Arrays) -> None:
-        self.load_state_dict({name: torch.tensor(array) for name, array in weights.items()})
-
 
 def stored_networks(model: StoredModel) -> list[Network]:
     networks = [Network(member.graph).eval() for member in model.members]
     for network, member in zip(networks, model.members, strict=True):
-        network.load_weights(member.weights)
+        load_weights(network, member.weights)
     return networks
+
+
+def load_weights(network: nn.Module, weights: Arrays) -> None:
+    network.load_state_dict({name: torch.tensor(array) for name, array in weights.items()})
 
 
 def to_arrays(tensors: dict[str, Tensor]) -> dict[str, np.ndarray]:

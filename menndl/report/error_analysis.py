@@ -2,25 +2,17 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from statistics import NormalDist
 
 import numpy as np
+from scipy.stats import binomtest, norm
 
-from ensemble.calibration import tempered
-from ensemble.combination import COMBINERS, softmax
+from ensemble.combination import COMBINERS
 from ensemble.evaluation import EnsembleReport
 from ensemble.pool import Ensemble, Pool, Split
 
-_Z = NormalDist().inv_cdf(0.975)
+_Z = norm.ppf(0.975)
 _LARGEST_TOP = 16
 _CALIBRATION_BINS = 10
-
-
-def wilson_interval(right: int, count: int) -> tuple[float, float]:
-    """95%."""
-    centre = (right + _Z**2 / 2) / (count + _Z**2)
-    half = _Z * np.sqrt(right * (count - right) / count + _Z**2 / 4) / (count + _Z**2)
-    return float(centre - half), float(centre + half)
 
 
 @dataclass(frozen=True)
@@ -33,12 +25,12 @@ class ErrorAnalysis:
 
     @cached_property
     def probabilities(self) -> np.ndarray:
-        combined = COMBINERS[self.summary.combine](self.chosen.logits(self.split), self.chosen.weights)
-        return tempered(combined, self.summary.temperature)
+        combined = COMBINERS[self.summary.combine](self.pool.task, self.chosen.logits(self.split), self.chosen.weights)
+        return self.pool.task.calibrate(combined, self.summary.temperature)
 
     @cached_property
     def predicted(self) -> np.ndarray:
-        return self.probabilities.argmax(axis=1)
+        return self.pool.task.decide(self.probabilities)
 
     @cached_property
     def right(self) -> np.ndarray:
@@ -46,10 +38,11 @@ class ErrorAnalysis:
 
     @cached_property
     def single_right(self) -> np.ndarray:
-        return self.pool.ranking()[0].logits(self.split).argmax(axis=1) == self.labels
+        return self.pool.task.decide(self.pool.ranking()[0].logits(self.split)) == self.labels
 
     def interval(self, right: np.ndarray) -> tuple[float, float]:
-        return wilson_interval(int(right.sum()), len(right))
+        """Compute Wilson's 95% interval for an accuracy."""
+        return binomtest(int(right.sum()), len(right)).proportion_ci(method="wilson")
 
     def gain(self) -> tuple[float, float]:
         """Over the best single network, on the same images, and the half-width of its 95% interval."""
@@ -60,8 +53,8 @@ class ErrorAnalysis:
         """The accuracy of the top 1, 2, ... networks."""
         total, accuracies = np.zeros_like(self.probabilities), []
         for entry in self.pool.ranking()[:_LARGEST_TOP]:
-            total += softmax(entry.logits(self.split))
-            accuracies.append(float((total.argmax(axis=1) == self.labels).mean()))
+            total += self.pool.task.link(entry.logits(self.split))
+            accuracies.append(self.pool.task.accuracy(total, self.labels))
         return accuracies
 
     def confusions(self) -> tuple[np.ndarray, np.ndarray]:

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from menndl.data.dataset import Preprocessing
+from menndl.data.dataset import Description
 from menndl.genome.expression import LAYER_TYPES, describe, label_of, node_name, to_graph
 from menndl.genome.genes import Genome
 from menndl.store.history import History
@@ -43,7 +43,7 @@ class MemberView:
     earlier: int
 
 
-def member_view(network_id: str, history: History, preprocessing: Preprocessing) -> MemberView:
+def member_view(network_id: str, history: History, data: Description) -> MemberView:
     candidate, success = history.candidates[network_id], history.trials[network_id].outcome
     assert isinstance(success, Success)
     line, child = [], candidate
@@ -59,18 +59,18 @@ def member_view(network_id: str, history: History, preprocessing: Preprocessing)
         fitness = parent.outcome.fitness if parent and isinstance(parent.outcome, Success) else None
         line.append(Ancestor(child.parents[0], fitness, link + ", weights kept" * bool(child.start)))
         child = history.candidates[child.parents[0]]
-    blocks = _blocks(candidate.genome, preprocessing)
+    blocks = _blocks(candidate.genome, data)
     return MemberView(success, describe(candidate.genome), blocks, line[:_MOST_ANCESTORS], len(line[_MOST_ANCESTORS:]))
 
 
-def _blocks(genome: Genome, preprocessing: Preprocessing) -> list[Block]:
+def _blocks(genome: Genome, data: Description) -> list[Block]:
     # A plugin's layer keeps its input's shape, so the rest can be drawn without the plugin.
     genome = genome.without(*(gene for gene in genome.genes if gene.kind not in LAYER_TYPES))
-    footprints = to_graph(genome, preprocessing.image_shape, len(preprocessing.class_names)).footprints()
+    footprints = to_graph(genome, data.preprocessing.image_shape, data.task.output_size).footprints()
 
     def block(kind: str, label: str, node: str) -> Block:
         channels, *sides = footprints[node].shape
-        height = 18 + 70 * math.log1p(max(sides, default=0)) / math.log1p(max(preprocessing.image_shape[1:]))
+        height = 18 + 70 * math.log1p(max(sides, default=0)) / math.log1p(max(data.preprocessing.image_shape[1:]))
         width = 4 + 1.6 * math.sqrt(min(channels, 1024)) if kind in ("conv", "dense", "whiten", "input") else 5
         return Block(kind, label, "×".join(map(str, (*sides, channels))), round(height), round(width))
 

@@ -11,7 +11,6 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from ensemble.draws import REPEATS
 from ensemble.errors import EnsembleError
 from ensemble.evaluation import EnsembleReport, evaluate
-from ensemble.metrics import balanced_accuracy
 from ensemble.pool import Ensemble, Pool
 from ensemble.study import Study
 from menndl.analysis.ensembles import choose, study_pool
@@ -90,7 +89,7 @@ def write_page(
     def view_of(source: str) -> MemberView:
         file = Path(source)
         history = next(each for run, each in zip(runs, histories, strict=True) if run.network(file.stem) == file)
-        return member_view(file.stem, history, description.preprocessing)
+        return member_view(file.stem, history, description)
 
     members = [view_of(member.source) for member in chosen.members]
     timelines = [Timeline(*pair) for pair in zip(runs, histories, strict=True)]
@@ -110,8 +109,7 @@ def write_page(
         "analysis": None,
         "study": study and _studied(study),
     }
-    labels = pool.test_labels if summary.measured_on == "test" else pool.validation_labels
-    if summary.measured_on and labels is not None:
+    if summary.measured_on and (labels := pool.targets(summary.measured_on)) is not None:
         context |= _measured(ErrorAnalysis(pool, chosen, summary, summary.measured_on, labels), runs[0], description)
     environment = Environment(
         loader=PackageLoader("menndl.report", ""), autoescape=True, undefined=StrictUndefined, trim_blocks=True
@@ -127,14 +125,14 @@ def _studied(study: Study) -> dict[str, Any]:
 
 
 def _measured(analysis: ErrorAnalysis, run: Run, description: Description) -> dict[str, Any]:
-    names, (pairs, counts) = description.preprocessing.class_names, analysis.confusions()
+    names, (pairs, counts) = description.task.class_names, analysis.confusions()
     totals, right = analysis.by_class()
     few = len(names) <= _MOST_CLASSES_IN_A_TABLE
     cells = dict(zip(map(tuple, pairs.tolist()), counts.tolist(), strict=True))
     weakest = sorted(np.flatnonzero(totals).tolist(), key=lambda each: right[each] / totals[each])[:_MOST_LISTED]
     return {
         "analysis": analysis,
-        "balanced_accuracy": balanced_accuracy(analysis.probabilities, analysis.labels),
+        "balanced_accuracy": description.task.balanced_accuracy(analysis.probabilities, analysis.labels),
         "size_chart": charts.accuracy_by_size(
             analysis.by_size(), (len(analysis.chosen.members), analysis.right.mean())
         ),

@@ -14,7 +14,7 @@ from menndl.store.run import Run
 from menndl.store.trial import Failure
 from menndl.support.signals import StopRequest
 from menndl.training.trainer import DivergedError
-from menndl.training.trials import TrialRunner, measure_speed
+from menndl.training.trials import TrialRunner
 
 
 class Executor:
@@ -39,7 +39,7 @@ class Executor:
             if self._runner is None or self._runner.run.folder != request.run:
                 self._runner = TrialRunner(Run(request.run), self._device, self._beat)
             if isinstance(request, Probe):
-                return measure_speed(self._runner, request.small, request.large)
+                return self._runner.measure_speed(request.small, request.large)
             deadline = None if request.time_left is None else sent_at + request.time_left
             return self._runner.train_and_store(request.candidate, began, deadline, self._pausing) or Paused()
         except DiskFullError as error:

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ensemble.metrics import FITNESS_METRICS
 from menndl.errors import MenndlError
 from menndl.genome.expression import CUSTOM_LAYERS, LAYER_TYPES, LayerType
 from menndl.graph.operations import OPERATIONS, Footprint, Shape
+from menndl.task.classification import FITNESS_METRICS
 
 if TYPE_CHECKING:
     from torch import nn

@@ -19,7 +19,7 @@ class PartEpoch:
 
 
 @dataclass
-class Position:
+class TrainingState:
     """`progress` is the share of the schedule that is done. `flip` is None until validation has decided."""
 
     step: int
@@ -32,7 +32,7 @@ class Position:
 
 @dataclass(frozen=True)
 class Checkpoint:
-    position: Position
+    state: TrainingState
     weights: Arrays
     optimiser: Arrays
     random: Arrays
@@ -43,7 +43,7 @@ _GROUPS = ("weights", "optimiser", "random")
 
 def write_checkpoint(path: Path, candidate: Candidate, checkpoint: Checkpoint) -> None:
     with writing_hdf5(path) as file:
-        file.attrs.update(candidate=to_json(candidate), position=to_json(checkpoint.position))
+        file.attrs.update(candidate=to_json(candidate), position=to_json(checkpoint.state))
         for group in _GROUPS:
             write_arrays(file, group, getattr(checkpoint, group))
 
@@ -56,8 +56,8 @@ def read_checkpoint(path: Path, candidate: Candidate) -> Checkpoint | None:
         with reading_hdf5(path, "checkpoint") as file:
             if from_json(Candidate, file.attrs["candidate"]) != candidate:
                 return None
-            position = from_json(Position, file.attrs["position"])
-            return Checkpoint(position, *(read_arrays(file[group]) for group in _GROUPS))
+            state = from_json(TrainingState, file.attrs["position"])
+            return Checkpoint(state, *(read_arrays(file[group]) for group in _GROUPS))
     except DamagedFileError as error:
         warn(f"{error} Its training starts again.")
         return None

@@ -6,10 +6,10 @@ from dataclasses import replace
 import h5py
 import numpy as np
 
-from menndl.data.dataset import Dataset, Description, Preprocessing
+from menndl.data.dataset import Dataset, Description
 from menndl.data.readers.raw import DataOptions
 from menndl.errors import MenndlError, printable
-from menndl.store.files import from_json, reading_hdf5, replacing, to_json, writing_hdf5
+from menndl.store.files import read_task, reading_hdf5, replacing, write_task, writing_hdf5
 from menndl.store.run import Run
 
 
@@ -19,7 +19,7 @@ def options_for(run: Run, options: DataOptions) -> DataOptions:
     if not run.data.exists():
         return options
     with reading_hdf5(run.data, "data file") as file:
-        _, height, width = from_json(Preprocessing, file.attrs["preprocessing"]).image_shape
+        _, height, width = read_task(file)[0].image_shape
         given_validation = bool(file.attrs.get("given_validation", False))
     return replace(options, size=options.size or (height, width), given_validation=given_validation)
 
@@ -51,18 +51,14 @@ def _require_same(stored: Description, given: Description, run: Run) -> None:
 def _write_description(run: Run, dataset: Dataset) -> None:
     description = dataset.description
     with writing_hdf5(run.data) as file:
-        file.attrs.update(
-            preprocessing=to_json(description.preprocessing),
-            fingerprint=description.fingerprint,
-            order=description.order,
-            given_validation=True,
-        )
-        names = [str(name) for name in description.preprocessing.class_names]
+        write_task(file, description.preprocessing, description.task)
+        file.attrs.update(fingerprint=description.fingerprint, order=description.order, given_validation=True)
+        names = [str(name) for name in description.task.class_names]
         file.create_dataset("class_names", data=names, dtype=h5py.string_dtype())
         file["validation_indices"] = description.validation_indices
-        file["labels/train"] = description.train_labels
-        if description.test_labels is not None:
-            file["labels/test"] = description.test_labels
+        file["labels/train"] = description.train_targets
+        if description.test_targets is not None:
+            file["labels/test"] = description.test_targets
         if description.groups is not None:
             file["groups"] = description.groups
         for split, files in dataset.names.items():
@@ -73,7 +69,7 @@ def _write_description(run: Run, dataset: Dataset) -> None:
 def read_description(run: Run) -> Description:
     with reading_hdf5(run.data, "data file") as file:
         return Description(
-            from_json(Preprocessing, file.attrs["preprocessing"]),
+            *read_task(file),
             file["labels/train"][:],
             file["labels/test"][:] if "labels/test" in file else None,
             file["validation_indices"][:],

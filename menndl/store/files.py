@@ -1,10 +1,12 @@
 """Write files atomically, open HDF5 files of a known format version, and store dataclasses as JSON."""
 
 import io
+import json
 import os
 import secrets
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import asdict
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
@@ -14,6 +16,8 @@ import numpy as np
 from pydantic import TypeAdapter
 
 from menndl.errors import DamagedFileError, MenndlError, needing_room
+from menndl.task import Task
+from menndl.task.inputs import Preprocessing
 
 # A file carries the lowest version that can hold it, so that earlier releases read all that they can.
 FORMAT_VERSION = 1
@@ -92,3 +96,16 @@ def to_json(value: object) -> str:
 def from_json(kind: type[Stored], text: str | bytes) -> Stored:
     key: Any = kind
     return _adapter(key).validate_json(text)
+
+
+def write_task(file: h5py.File, preprocessing: Preprocessing, task: Task) -> None:
+    """Store what goes into a network and what comes out."""
+    # Users' programs read the classes' names from `preprocessing`.
+    documented = asdict(preprocessing) | {"class_names": task.class_names}
+    file.attrs.update(preprocessing=json.dumps(documented), task=to_json(task))
+
+
+def read_task(file: h5py.File) -> tuple[Preprocessing, Task]:
+    """Read what `write_task` stored. A file without a task is a classifier's."""
+    preprocessing = file.attrs["preprocessing"]
+    return from_json(Preprocessing, preprocessing), from_json(Task, file.attrs.get("task", preprocessing))

@@ -114,19 +114,13 @@ def read_journal(path: Path, skim: bool = False) -> Iterator[Event | DispatchedO
         with path.open("rb", buffering=2**20) as lines:
             for line in lines:
                 try:
-                    event = _SKIMMING.validate_json(_without_genome(line)) if skim else _CODEC.validate_json(line)
+                    event = (_SKIMMING if skim else _CODEC).validate_json(line)
                 except ValidationError:
                     # A kill can tear a line. Whatever it said of a trained network is in that network's file.
                     continue
                 if isinstance(event, DispatchedOutline):
                     event.line = line
                 yield event
-
-
-def _without_genome(line: bytes) -> bytes:
-    """A candidate's seed follows its genome. Within a JSON string the quotes would be escaped."""
-    start = line.find(b'"genome":')
-    return line if start < 0 else line[:start] + line[line.rfind(b'"seed":') :]
 
 
 class Journal:

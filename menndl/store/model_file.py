@@ -8,7 +8,6 @@ from typing import Any
 
 import h5py
 
-from menndl.data.dataset import Preprocessing
 from menndl.errors import MenndlError
 from menndl.graph.graph import Graph
 from menndl.store.files import (
@@ -16,12 +15,16 @@ from menndl.store.files import (
     Arrays,
     from_json,
     read_arrays,
+    read_task,
     reading_hdf5,
     to_json,
     write_arrays,
+    write_task,
     writing_hdf5,
 )
 from menndl.store.network_file import weights_in
+from menndl.task import Task
+from menndl.task.inputs import Preprocessing
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,7 @@ class Member:
 @dataclass(frozen=True)
 class StoredModel:
     preprocessing: Preprocessing
+    task: Task
     members: tuple[Member, ...]
     mixture: Mixture
     # A Supermodel's skill selection: its settings, and its arrays under `masks`.
@@ -67,8 +71,8 @@ def write_model(path: Path, networks: Sequence[Path], mixture: Mixture) -> None:
             member = model.create_group(f"members/{position}")
             with reading_hdf5(source, "network file") as network:
                 attributes = {name: network.attrs[name] for name in ("id", "graph", "description")}
-                preprocessing, weights = network.attrs["preprocessing"], weights_in(network)
-            model.attrs["preprocessing"] = preprocessing
+                (preprocessing, task), weights = read_task(network), weights_in(network)
+            write_task(model, preprocessing, task)
             member.attrs.update(attributes)
             write_arrays(member, "weights", weights)
 
@@ -76,7 +80,8 @@ def write_model(path: Path, networks: Sequence[Path], mixture: Mixture) -> None:
 def write_supermodel(path: Path, stored: StoredModel, description: str) -> None:
     (network,) = stored.members
     with writing_hdf5(path, SUPERMODEL_VERSION) as model:
-        model.attrs.update(vars(stored.mixture), preprocessing=to_json(stored.preprocessing))
+        model.attrs.update(vars(stored.mixture))
+        write_task(model, stored.preprocessing, stored.task)
         member = model.create_group("members/0")
         member.attrs.update(id=network.id, graph=to_json(network.graph), description=description)
         write_arrays(member, "weights", network.weights)
@@ -117,4 +122,4 @@ def read_model(path: Path) -> StoredModel:
             selection = {key: value.item() for key, value in group.attrs.items()} | {
                 "masks": read_arrays(group["masks"])
             }
-        return StoredModel(from_json(Preprocessing, file.attrs["preprocessing"]), members, mixture, selection)
+        return StoredModel(*read_task(file), members, mixture, selection)

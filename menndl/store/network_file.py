@@ -6,7 +6,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 
-from menndl.data.dataset import Preprocessing
+from menndl.data.dataset import Description
 from menndl.errors import MenndlError
 from menndl.genome.expression import describe
 from menndl.graph.graph import Graph
@@ -18,13 +18,14 @@ from menndl.store.files import (
     reading_hdf5,
     to_json,
     write_arrays,
+    write_task,
     writing_hdf5,
 )
 from menndl.store.trial import Candidate, Success, Trial
 
 
 @dataclass(frozen=True)
-class Trained:
+class TrainedNetwork:
     """`learning_curve` has a row of (step, mean training loss) for each epoch."""
 
     graph: Graph
@@ -35,9 +36,7 @@ class Trained:
     flipped: bool
 
 
-def write_network(
-    path: Path, candidate: Candidate, trial: Trial, trained: Trained, preprocessing: Preprocessing
-) -> None:
+def write_network(path: Path, candidate: Candidate, trial: Trial, trained: TrainedNetwork, data: Description) -> None:
     assert isinstance(trial.outcome, Success)
     with writing_hdf5(path) as file:
         # `candidate` and `trial` rebuild the journal. The plain attributes repeat them for readers with h5py alone.
@@ -45,7 +44,6 @@ def write_network(
             candidate=to_json(candidate),
             trial=to_json(trial),
             graph=to_json(trained.graph),
-            preprocessing=to_json(preprocessing),
             id=candidate.id,
             genome=candidate.genome.to_json(),
             description=describe(candidate.genome),
@@ -62,6 +60,7 @@ def write_network(
             stopped_early=trial.outcome.stopped_early,
             flipped=trained.flipped,
         )
+        write_task(file, data.preprocessing, data.task)
         write_arrays(file, "weights", trained.weights)
         write_arrays(file, "logits", trained.logits)
         file["validation_indices"] = trained.validation_indices

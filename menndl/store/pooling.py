@@ -24,7 +24,7 @@ def load_pool(runs: Sequence[Run]) -> Pool:
     for run, description, each in zip(runs, descriptions, settings, strict=True):
         if description.fingerprint != descriptions[0].fingerprint:
             raise MenndlError(f"{runs[0].folder} and {run.folder} are runs on different data, and cannot be pooled.")
-        if description.preprocessing.class_names != descriptions[0].preprocessing.class_names:
+        if description.task != descriptions[0].task:
             raise MenndlError(
                 f"{runs[0].folder} and {run.folder} number their classes differently, and cannot be pooled."
             )
@@ -38,7 +38,7 @@ def load_pool(runs: Sequence[Run]) -> Pool:
         raise MenndlError(f"No network has finished training in {runs[0].folder}. See `menndl status` for why.")
     data = descriptions[0]
     shared = all(each.shares_validation for each in settings)
-    return Pool(entries, data.validation_labels if shared else None, data.test_labels)
+    return Pool(data.task, entries, data.validation_targets if shared else None, data.test_targets)
 
 
 def skipping_damaged(pool: Pool, action: Callable[[Pool], Result]) -> Result:

@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -109,3 +109,7 @@ def network_number(network_id: str) -> int:
 
 def _shard(network_id: str) -> str:
     return network_id.rpartition("-")[2][:-3]
+
+
+def run_holding(network_file: Path, runs: Iterable[Run]) -> Run:
+    return next(run for run in runs if run.network(network_file.stem) == network_file)

@@ -1,37 +1,42 @@
-"""Merge the members, save the result as a model, and measure what was saved."""
+"""Choose or train the members, merge them, save the result as a model, and measure what was saved."""
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
+from itertools import count
 from pathlib import Path
 
+import numpy as np
 import torch
 
-from ensemble.calibration import fit_temperature
-from ensemble.combination import softmax
-from ensemble.pool import Pool
-from ensemble.supermodel.building import Workshop
+from ensemble.pool import Pool, Split
 from ensemble.supermodel.layers import Layers, macs
 from ensemble.supermodel.merging import Tolerance, merge
-from ensemble.supermodel.paper.selection import Selection, Tuner
+from ensemble.supermodel.paper.recipes import RECIPES, MemberTrainer
+from ensemble.supermodel.paper.selection import Selection, SelectionTuner
 from ensemble.supermodel.tracing import trace
-from menndl.nn.network import Network
+from menndl.analysis.ensembles import choose
+from menndl.nn.network import Network, stored_networks
 from menndl.report.progress import Reporter
-from menndl.store.data_file import read_description
 from menndl.store.history import load_history
-from menndl.store.model_file import Member, Mixture, StoredModel, require_replaceable, write_supermodel
+from menndl.store.model_file import Member, Mixture, StoredModel, read_model, require_replaceable, write_supermodel
+from menndl.store.network_file import read_record, was_flipped
 from menndl.store.pooling import load_pool, skipping_damaged
-from menndl.store.run import Run
+from menndl.store.run import Run, run_holding
+from menndl.store.trial import Success
+from menndl.supermodel.compression import Compressor
 from menndl.supermodel.conversion import to_network
-from menndl.supermodel.measures import Examiner
-from menndl.supermodel.members import Base, Faculty
+from menndl.supermodel.measures import NamedNetwork, measure
 from menndl.supermodel.request import SupermodelReport, SupermodelRequest
-from menndl.training.coaching import quick_logits
-from menndl.training.examples import predict_logits
+from menndl.supermodel.training import SupermodelTraining
+from menndl.training.examples import Examples
+from menndl.training.trials import TrialRunner
 
-_SHARE_OF_SEARCH = 0.3
-_FEWEST_STEPS = 100
-# As a multiple of the best member's steps.
-_LONGEST_DISTILLATION = 2
+DEFAULT_MEMBERS = 4
+# For telling known skills while training, before validation can choose a tolerance.
+_RESET_TAU = 0.1
+# Distillation gets this share of the search's work, within these bounds. The last is in the best member's steps.
+_SHARE_OF_SEARCH, _FEWEST_STEPS, _LONGEST_DISTILLATION = 0.3, 100, 2
 
 
 def build_supermodel(
@@ -39,62 +44,119 @@ def build_supermodel(
 ) -> SupermodelReport:
     require_replaceable(out)
     whole = load_pool(runs).only(lambda entry: entry.has_weights)
-    return skipping_damaged(whole, lambda pool: _build(runs, pool, out, request, device, reporter))
+    return skipping_damaged(whole, lambda pool: _Builder(runs, pool, request, device, reporter).build(out))
 
 
-def _build(
-    runs: Sequence[Run], pool: Pool, out: Path, request: SupermodelRequest, device: str, reporter: Reporter
-) -> SupermodelReport:
-    faculty = Faculty(runs, pool, request, torch.device(device), reporter)
-    preprocessing = read_description(faculty.run).preprocessing
-    torch.manual_seed(request.seed)
-    members = faculty.members()
-    traced = [trace(member.network, preprocessing.image_shape) for member in members]
-    reporter.say(f"Merging {len(members)} network(s) of {sum(map(macs, traced)):,} multiply-adds in all.")
-    layers, tolerance = _merged(traced, runs, request, faculty, reporter)
-    network = to_network(layers, preprocessing.image_shape).tuned_for(torch.device(device))
-    selection = _selection(network, request, faculty, reporter)
+class _Builder:
+    """Build one Supermodel, on the data split and with the training settings of the pool's best network."""
 
-    # In the paper protocol the search's networks have trained on each other's validation images.
-    unseen = pool.validation_labels is not None or request.recipe != "search"
-    validation = predict_logits(network, faculty.data.source, faculty.data.validation)
-    mixture = Mixture(temperature=fit_temperature(softmax(validation), faculty.validation.truth) if unseen else 1.0)
-    saved = Member("supermodel", network.description, network.weights())
-    names = [member.id for member in members]
-    stored = StoredModel(preprocessing, (saved,), mixture, vars(selection) if selection else None)
-    write_supermodel(out, stored, f"Supermodel of {' '.join(names)}")
+    def __init__(
+        self, runs: Sequence[Run], pool: Pool, request: SupermodelRequest, device: str, reporter: Reporter
+    ) -> None:
+        self._runs, self._pool, self._request, self._say = runs, pool, request, reporter.say
+        file = Path(pool.ranking()[0].source)
+        self._runner = TrialRunner(run_holding(file, runs), torch.device(device))
+        candidate, trial = read_record(file)
+        assert isinstance(trial.outcome, Success)
+        self._genome, self._best_steps = candidate.genome, trial.outcome.cumulative_steps
+        self._examples, self._validation = self._runner.split(candidate.seed)
+        training, rng = replace(self._genome.training, flip=was_flipped(file)), np.random.default_rng(request.seed)
+        self._training = SupermodelTraining(self._runner.data.task, training, rng, reporter.count_steps)
 
-    reporter.say("Measuring.")
-    examiner, merged = Examiner(faculty.run, faculty.data, unseen), Base(saved.id, network)
-    logits = [examiner.logits(member) for member in members]
-    return SupermodelReport(
-        **vars(examiner.measure([merged], [examiner.logits(merged, selection.revise if selection else None)])),
-        members=names,
-        recipe=request.recipe,
-        sparsity=request.sparsity,
-        tau=tolerance.tau,
-        selection=request.selection if selection else "none",
-        ensemble=examiner.measure(members, logits),
-        first_member=examiner.measure(members[:1], logits[:1]),
-    )
+    def build(self, out: Path) -> SupermodelReport:
+        request, data, validation = self._request, self._runner.data, self._validation
+        torch.manual_seed(request.seed)
+        members = self._from_search() if request.recipe == "search" else self._by_recipe()
+        layers, tolerance = self._merge([trace(each.network, data.preprocessing.image_shape) for each in members])
+        network = to_network(layers, data.preprocessing.image_shape).tuned_for(self._runner.device)
+        merged = NamedNetwork("supermodel", network, selection=self._tune_selection(network))
 
+        splits, mixture = dict[Split, Examples](), Mixture()
+        # In the paper protocol the search's networks have trained on each other's validation images.
+        if self._pool.validation_targets is not None or request.recipe != "search":
+            splits["validation"], predictions = validation, data.task.link(validation.logits(network))
+            mixture = Mixture(temperature=data.task.fit_temperature(predictions, validation.targets))
+        saved, names = Member(merged.id, network.graph, network.weights()), [each.id for each in members]
+        stored = StoredModel(
+            data.preprocessing, data.task, (saved,), mixture, vars(merged.selection) if merged.selection else None
+        )
+        write_supermodel(out, stored, f"Supermodel of {' '.join(names)}")
 
-def _merged(
-    members: list[Layers], runs: Sequence[Run], request: SupermodelRequest, faculty: Faculty, reporter: Reporter
-) -> tuple[Layers, Tolerance]:
-    workshop = Workshop(faculty.training, faculty.validation, faculty.coach, reporter.say, quick_logits)
-    if request.tau is None:
-        tolerance = workshop.tolerance_for(members, request.absolute_tau)
-    else:
-        tolerance = Tolerance(request.tau, request.absolute_tau)
-    if request.max_macs is None:
-        return merge(members, tolerance), tolerance
-    if request.epochs is None:
-        affordable = _SHARE_OF_SEARCH * _work_of(runs) / (request.max_macs * faculty.coach.batch_size)
-        steps = max(_FEWEST_STEPS, min(round(affordable), _LONGEST_DISTILLATION * faculty.best_steps))
-    else:
-        steps = math.ceil(request.epochs * len(faculty.training) / faculty.coach.batch_size)
-    return workshop.within(members, tolerance, request.max_macs, steps), tolerance
+        self._say("Measuring.")
+        if self._runner.test:
+            splits["test"] = Examples.all_of(self._runner.test.source, data.test_targets)
+        own, ensemble, first_member = measure(data.task, [[merged], members, members[:1]], splits, self._examples)
+        return SupermodelReport(
+            **vars(own),
+            members=names,
+            recipe=request.recipe,
+            sparsity=request.sparsity,
+            tau=tolerance.tau,
+            selection=request.selection if merged.selection else "none",
+            ensemble=ensemble,
+            first_member=first_member,
+        )
+
+    def _from_search(self) -> list[NamedNetwork]:
+        members, k = [], self._request.k or min(DEFAULT_MEMBERS, len(self._pool.ranking()))
+        for entry in choose(self._pool, "top-k", k).members:
+            network = stored_networks(read_model(Path(entry.source)))[0].tuned_for(self._runner.device)
+            if self._request.sparsity:
+                self._say(f"Pruning and fine-tuning {entry.id}.")
+                self._member_trainer().prune(network)
+            members.append(NamedNetwork(entry.id, network, None if self._request.sparsity else entry.logits))
+        return members
+
+    def _by_recipe(self) -> list[NamedNetwork]:
+        members, recipe, k = list[NamedNetwork](), self._request.recipe, self._request.k or DEFAULT_MEMBERS
+        self._say(f"Training {k} network(s) of the best genome by the recipe `{recipe}`.")
+        for network in self._member_trainer().acquire(RECIPES[recipe], k):
+            assert isinstance(network, Network)
+            members.append(NamedNetwork(f"{recipe}-{len(members) + 1}", network))
+            self._say(f"Trained {members[-1].id}.")
+        if len(members) < k:
+            self._say("Next to no training errors are left, so there is nothing for another network to learn.")
+        return members
+
+    def _member_trainer(self) -> MemberTrainer:
+        request, seeds = self._request, count(self._request.seed + 1)
+        epochs = self._best_steps * self._genome.training.batch_size / len(self._examples)
+        return self._training.member_trainer(
+            # Filters that start as the identity are mostly zeros, which GraSP cannot rank.
+            lambda: self._runner.fresh_network(self._genome, next(seeds), self._examples, not request.sparsity),
+            self._examples,
+            epochs if request.epochs is None else request.epochs,
+            request.sparsity,
+            Tolerance(_RESET_TAU) if request.tau is None else Tolerance(request.tau, request.absolute_tau),
+        )
+
+    def _merge(self, members: list[Layers]) -> tuple[Layers, Tolerance]:
+        request, batch_size = self._request, self._genome.training.batch_size
+        self._say(f"Merging {len(members)} network(s) of {sum(map(macs, members)):,} multiply-adds in all.")
+        compressor = Compressor(self._examples, self._validation, self._training, self._say)
+        if request.tau is None:
+            tolerance = compressor.tolerance_for(members, request.absolute_tau)
+        else:
+            tolerance = Tolerance(request.tau, request.absolute_tau)
+        if request.max_macs is None:
+            return merge(members, tolerance), tolerance
+        if request.epochs is None:
+            affordable = _SHARE_OF_SEARCH * _work_of(self._runs) / (request.max_macs * batch_size)
+            steps = max(_FEWEST_STEPS, min(round(affordable), _LONGEST_DISTILLATION * self._best_steps))
+        else:
+            steps = math.ceil(request.epochs * len(self._examples) / batch_size)
+        return compressor.within(members, tolerance, request.max_macs, steps), tolerance
+
+    def _tune_selection(self, network: Network) -> Selection | None:
+        kind, literal = self._request.selection, self._request.literal
+        if kind == "none":
+            return None
+        self._say(f"Tuning {kind} skill selection.")
+        tuner = SelectionTuner(network, self._validation, self._training.rng)
+        selection = tuner.static(self._examples, literal) if kind == "static" else tuner.dynamic(literal)
+        if selection is None:
+            self._say("No setting of it helps on validation, so it stays off.")
+        return selection
 
 
 def _work_of(runs: Sequence[Run]) -> int:
@@ -106,15 +168,3 @@ def _work_of(runs: Sequence[Run]) -> int:
         for run in runs
         for candidate, success in load_history(run).trained("search")
     )
-
-
-def _selection(network: Network, request: SupermodelRequest, faculty: Faculty, reporter: Reporter) -> Selection | None:
-    if request.selection == "none":
-        return None
-    reporter.say(f"Tuning {request.selection} skill selection.")
-    tuner = Tuner(network, faculty.validation, faculty.coach.rng)
-    static = request.selection == "static"
-    selection = tuner.static(faculty.training, request.literal) if static else tuner.dynamic(request.literal)
-    if selection is None:
-        reporter.say("No setting of it helps on validation, so it stays off.")
-    return selection

@@ -1,62 +1,56 @@
-"""Accuracy, cost and latency of a finished Supermodel and its members. Only here are the test labels used."""
+"""Measure a finished Supermodel and its members. Only here are the test labels used."""
 
 import timeit
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
-import torch
 
-from ensemble.combination import mean_softmax
-from ensemble.metrics import accuracy
 from ensemble.pool import Split
+from ensemble.supermodel.paper.selection import Selection
 from menndl.nn.network import Network
-from menndl.store.data_file import map_images, read_description
-from menndl.store.run import Run
-from menndl.supermodel.members import Base
 from menndl.supermodel.request import Measures
-from menndl.training.examples import ImageSource, predict_logits
-from menndl.training.trainer import TrainingData
+from menndl.task import Task
+from menndl.training.examples import Examples
 
 _TIMED_IMAGES = 128
-Revision = Callable[[Network, np.ndarray, Callable[[np.ndarray], torch.Tensor]], np.ndarray]
 
 
-class Examiner:
-    def __init__(self, run: Run, data: TrainingData, validation_is_unseen: bool) -> None:
-        description, self._data = read_description(run), data
-        self._splits: dict[Split, tuple[ImageSource, np.ndarray, np.ndarray]] = {}
-        if validation_is_unseen:
-            self._splits["validation"] = data.source, data.validation, data.labels[data.validation]
-        if description.test_labels is not None:
-            source = ImageSource(map_images(run, "test"), description.preprocessing, data.source.device)
-            self._splits["test"] = source, np.arange(len(source)), description.test_labels
+@dataclass(frozen=True)
+class NamedNetwork:
+    """A member or a Supermodel. `stored_logits` spares a network of the search from being run again."""
 
-    def logits(self, model: Base, revise: Revision | None = None) -> dict[Split, np.ndarray]:
-        if model.stored_logits:
-            return {split: model.stored_logits(split) for split in self._splits}
-        return {split: self._predict(model.network, *self._splits[split][:2], revise) for split in self._splits}
+    id: str
+    network: Network
+    stored_logits: Callable[[Split], np.ndarray] | None = None
+    selection: Selection | None = None
 
-    def measure(self, models: Sequence[Base], logits: Sequence[dict[Split, np.ndarray]]) -> Measures:
+    def logits(self, split: Split, examples: Examples) -> np.ndarray:
+        logits = self.stored_logits(split) if self.stored_logits else examples.logits(self.network)
+        return self.selection.revise(self.network, logits, examples.read) if self.selection else logits
+
+
+def measure(
+    task: Task, groups: Sequence[Sequence[NamedNetwork]], splits: Mapping[Split, Examples], timed: Examples
+) -> Iterator[Measures]:
+    """Measure each group as an equally weighted ensemble. A network that is in several is run once."""
+    networks, timed = {each.id: each for group in groups for each in group}, timed.only(slice(_TIMED_IMAGES))
+    logits = {(name, split): each.logits(split, splits[split]) for name, each in networks.items() for split in splits}
+    seconds = {
+        name: min(timeit.repeat(partial(timed.logits, each.network), number=1, repeat=4)) / len(timed)
+        for name, each in networks.items()
+    }
+    for group in groups:
         accuracies = {
-            split: accuracy(mean_softmax(np.stack([each[split] for each in logits]), [1] * len(logits)), labels)
-            for split, (_, _, labels) in self._splits.items()
+            split: task.accuracy(np.mean([task.link(logits[each.id, split]) for each in group], 0), examples.targets)
+            for split, examples in splits.items()
         }
-        costs = [model.network.description.cost() for model in models]
-        return Measures(
+        costs = [each.network.graph.cost() for each in group]
+        yield Measures(
             accuracies.get("validation"),
             accuracies.get("test"),
             sum(cost.macs for cost in costs),
             sum(cost.parameters for cost in costs),
-            sum(self._seconds_per_image(model.network) for model in models),
+            sum(seconds[each.id] for each in group),
         )
-
-    def _predict(
-        self, network: Network, source: ImageSource, positions: np.ndarray, revise: Revision | None
-    ) -> np.ndarray:
-        logits = predict_logits(network, source, positions)
-        return revise(network, logits, lambda rows: source.read(positions[rows])) if revise else logits
-
-    def _seconds_per_image(self, network: Network) -> float:
-        positions = self._data.train[:_TIMED_IMAGES]
-        timings = timeit.repeat(lambda: predict_logits(network, self._data.source, positions), number=1, repeat=4)
-        return min(timings) / len(positions)

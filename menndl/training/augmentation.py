@@ -1,19 +1,15 @@
 """Shift, flip and resize whole batches on their device."""
 
-import math
-
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from menndl.genome.genes import SHORTEST_RESIZED_SIDE
-from menndl.nn.network import Network
-from menndl.training.examples import ImageSource, predict_logits
 
 _SHIFT_GROUPS = 8
-_FLIP_CHECK_IMAGES = 1500
-_SIGNIFICANT_DEVIATIONS = 3
+# Until this share of the schedule, this share of each side.
+_RESIZING_STAGES = ((0.2, 0.5), (0.5, 0.75))
 
 
 def augmented(images: Tensor, shift: float, flip: bool, rng: np.random.Generator) -> Tensor:
@@ -38,24 +34,8 @@ def mirrored(images: Tensor) -> Tensor:
     return images.flip(3)
 
 
-def flips_are_harmless(network: Network, source: ImageSource, positions: np.ndarray, labels: np.ndarray) -> bool | None:
-    """Whether a network that has seen no flips does as well on mirrored images. None while it knows too little."""
-    positions = positions[:: math.ceil(len(positions) / _FLIP_CHECK_IMAGES)]
-    truth = labels[positions]
-    right = predict_logits(network, source, positions).argmax(axis=1) == truth
-    by_guessing = np.bincount(truth).max()
-    if right.sum() < by_guessing + _SIGNIFICANT_DEVIATIONS * math.sqrt(len(truth)) / 2:
-        return None
-    right_mirrored = predict_logits(network, source, positions, mirrored).argmax(axis=1) == truth
-    lost, gained = (right & ~right_mirrored).sum(), (right_mirrored & ~right).sum()
-    return bool(lost - gained <= _SIGNIFICANT_DEVIATIONS * math.sqrt(lost + gained))
-
-
-# Until this share of the schedule, this share of each side.
-_STAGES = ((0.2, 0.5), (0.5, 0.75))
-
-
 def resized(images: Tensor, progress: float) -> Tensor:
-    scale = next((scale for until, scale in _STAGES if progress < until), 1)
+    """Shrink a batch early in training, when steps learn coarse features that cost less to see on small images."""
+    scale = next((scale for until, scale in _RESIZING_STAGES if progress < until), 1)
     size = tuple(max(round(scale * side), min(side, SHORTEST_RESIZED_SIDE)) for side in images.shape[2:])
     return images if size == images.shape[2:] else functional.interpolate(images, size, mode="bilinear")

@@ -1,15 +1,20 @@
 """Serve stored images as normalised batches, and run a network over them."""
 
+import math
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from menndl.data.dataset import Preprocessing
 from menndl.nn.network import Network
+from menndl.task.inputs import Preprocessing
 
 _RESIDENT_SHARE_OF_FREE_MEMORY = 0.4
+# Activations in one batch: few enough to stay in a processor's cache, or enough to fill a GPU.
+_BATCH_VALUES = {"cpu": 8_000_000, "cuda": 256_000_000}
+_BATCH_OF_UNKNOWN_COST = 128
 
 
 class ImageSource:
@@ -39,9 +44,6 @@ class ImageSource:
         """Positions, placed where `batch` can use them with no transfer."""
         return torch.tensor(positions, device="cpu" if self._resident is None else self.device)
 
-    def read(self, positions: np.ndarray) -> Tensor:
-        return self.batch(self.indices(positions))
-
     def batch(self, indices: Tensor) -> Tensor:
         self._on_batch()
         if self._resident is None:
@@ -49,6 +51,56 @@ class ImageSource:
         else:
             pixels = self._resident[indices]
         return pixels.float().sub_(self._mean).div_(self._std).permute(0, 3, 1, 2)
+
+
+@dataclass(frozen=True)
+class Examples:
+    """Some of a source's images. `all_targets` covers the whole source, and is empty if the images have no labels."""
+
+    source: ImageSource
+    positions: np.ndarray
+    all_targets: np.ndarray
+
+    @classmethod
+    def all_of(cls, source: ImageSource, targets: np.ndarray | None = None) -> "Examples":
+        return cls(source, np.arange(len(source)), np.empty(0) if targets is None else targets)
+
+    def __len__(self) -> int:
+        return len(self.positions)
+
+    @property
+    def targets(self) -> np.ndarray:
+        return self.all_targets[self.positions]
+
+    def only(self, rows: np.ndarray | slice) -> "Examples":
+        return replace(self, positions=self.positions[rows])
+
+    def draw(self, count: int, rng: np.random.Generator) -> "Examples":
+        return self.only(rng.permutation(len(self))[:count])
+
+    def evenly_spaced(self, most: int) -> "Examples":
+        return self.only(slice(None, None, math.ceil(len(self) / most)))
+
+    def read(self, rows: np.ndarray | slice = slice(None)) -> Tensor:
+        """Load these rows, or all of them, as one batch on the device."""
+        return self.source.batch(self.source.indices(self.positions[rows]))
+
+    def inference_batch_size(self, network: nn.Module) -> int:
+        if not isinstance(network, Network):
+            return _BATCH_OF_UNKNOWN_COST
+        return min(4096, max(1, _BATCH_VALUES[self.source.device.type] // network.graph.cost().activations))
+
+    @torch.no_grad()
+    def logits(self, network: nn.Module, transform: Callable[[Tensor], Tensor] = lambda batch: batch) -> np.ndarray:
+        """Run the network in evaluation mode. Outside autocast that is in float32, which any machine reproduces."""
+        was_training = network.training
+        network.eval()
+        batches = self.source.indices(self.positions).split(self.inference_batch_size(network))
+        # cuDNN would otherwise round float32 convolutions to ten bits.
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            logits = torch.cat([network(transform(self.source.batch(indices))) for indices in batches])
+        network.train(was_training)
+        return logits.float().cpu().numpy()
 
 
 def _fits(images: np.ndarray, device: torch.device) -> bool:
@@ -60,25 +112,3 @@ def _fits(images: np.ndarray, device: torch.device) -> bool:
 
 def _tensor(pixels: np.ndarray) -> Tensor:
     return torch.from_numpy(pixels if pixels.dtype == np.uint8 else pixels.astype(np.float32, copy=False))
-
-
-# Activations in one batch: few enough to stay in a processor's cache, or enough to fill a GPU.
-_BATCH_VALUES = {"cpu": 8_000_000, "cuda": 256_000_000}
-
-
-def batch_size(network: Network, device: torch.device) -> int:
-    return min(4096, max(1, _BATCH_VALUES[device.type] // network.description.cost().activations))
-
-
-@torch.no_grad()
-def predict_logits(
-    network: Network, source: ImageSource, positions: np.ndarray, view: Callable[[Tensor], Tensor] = lambda batch: batch
-) -> np.ndarray:
-    was_training = network.training
-    network.eval()
-    batches = source.indices(positions).split(batch_size(network, source.device))
-    # cuDNN would otherwise round float32 convolutions to ten bits.
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        logits = torch.cat([network(view(source.batch(indices))) for indices in batches])
-    network.train(was_training)
-    return logits.cpu().numpy()

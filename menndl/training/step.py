@@ -2,7 +2,9 @@
 
 import time
 from collections.abc import Callable
+from typing import Protocol
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -10,7 +12,24 @@ from torch.nn import functional
 from menndl.genome.genes import Training
 from menndl.nn.network import to_arrays
 from menndl.store.files import Arrays
+from menndl.task import Task
 from menndl.training.optimisers import OPTIMISERS, Muon
+
+LOSSES: dict[str, Callable[[Tensor, Tensor, Training], Tensor]] = {
+    "cross_entropy": lambda logits, targets, training: functional.cross_entropy(
+        logits, targets, label_smoothing=training.label_smoothing
+    ),
+}
+_WARM_UP = 0.1
+
+
+class Loss(Protocol):
+    def __call__(self, logits: Tensor, targets: Tensor, positions: np.ndarray) -> Tensor:
+        """Compute a batch's mean loss. `positions` are those of its images in their source."""
+
+
+def supervised_loss(task: Task, training: Training) -> Loss:
+    return lambda logits, targets, positions: LOSSES[task.loss](logits, targets, training)
 
 
 def training_dtype(device: torch.device) -> torch.dtype:
@@ -26,15 +45,12 @@ def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
     return torch.autocast(device.type, dtype, enabled=dtype != torch.float32)
 
 
-_WARM_UP = 0.1
-
-
-def learning_rate(progress: float) -> float:
+def warm_up_and_anneal(progress: float) -> float:
     """A share of the peak: a straight line up, then a straight line down to nothing."""
     return max(1e-3, min(progress / _WARM_UP, (1 - progress) / (1 - _WARM_UP)))
 
 
-class Pace:
+class ScheduleClock:
     """Progress follows the steps, or the clock if that runs ahead, so the rate has annealed when time is up."""
 
     def __init__(
@@ -51,11 +67,12 @@ class Pace:
         return min(1.0, max(by_steps, self._done + (1 - self._done) * spent))
 
 
-class Stepper:
+class TrainingStep:
+    """Update a network from one batch. `trained` says that its weights have been trained before."""
+
     def __init__(self, network: nn.Module, training: Training, device: torch.device, trained: bool = False) -> None:
         self._network = network.to(device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
         self._device, self._dtype = device, training_dtype(device)
-        self._smoothing = training.label_smoothing
         self._optimisers = OPTIMISERS[training.optimiser](list(network.parameters()), training, self._dtype)
         for optimiser in self._optimisers:
             if trained and isinstance(optimiser, Muon):
@@ -63,13 +80,13 @@ class Stepper:
         self._peaks = [(group, group["lr"]) for optimiser in self._optimisers for group in optimiser.param_groups]
         self._scaler = torch.amp.GradScaler(device.type, enabled=self._dtype == torch.float16)
 
-    def __call__(self, images: Tensor, labels: Tensor, rate: float) -> Tensor:
-        """Returns the loss. `rate` is the share of the peak learning rate to use."""
+    def __call__(self, images: Tensor, loss_of: Callable[[Tensor], Tensor], rate: float) -> Tensor:
+        """Take a step at this share of the peak learning rate, and return the loss of the batch's logits."""
         for group, peak in self._peaks:
             group["lr"] = peak * rate
         with autocast(self._device, self._dtype):
             logits = self._network(images)
-        loss = functional.cross_entropy(logits.float(), labels, label_smoothing=self._smoothing)
+        loss = loss_of(logits.float())
         self._scaler.scale(loss).backward()
         for optimiser in self._optimisers:
             self._scaler.step(optimiser)

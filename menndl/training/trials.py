@@ -1,9 +1,11 @@
 """Run a worker's trials: train a candidate and store it, or measure the speed of training."""
 
 import hashlib
+import math
 import socket
 import statistics
 import time
+import timeit
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -11,160 +13,145 @@ from functools import partial
 import numpy as np
 import torch
 
-from ensemble.metrics import FITNESS_METRICS, accuracy
 from menndl.data.splits import random_split
-from menndl.errors import PLUGIN_HINT, MenndlError, look_up, warn
+from menndl.errors import MenndlError, warn
 from menndl.genome.expression import to_graph
 from menndl.genome.genes import Genome
 from menndl.nn.inheritance import inherit
 from menndl.nn.network import Network
-from menndl.store.checkpoint_file import Position, read_checkpoint, write_checkpoint
+from menndl.store.checkpoint_file import TrainingState, read_checkpoint, write_checkpoint
 from menndl.store.data_file import map_images, read_description
-from menndl.store.network_file import Trained, read_weights, was_flipped, write_network
+from menndl.store.network_file import TrainedNetwork, read_weights, was_flipped, write_network
 from menndl.store.run import Run
 from menndl.store.trial import Candidate, Speed, Success, Trial
-from menndl.training.examples import ImageSource, batch_size, predict_logits
-from menndl.training.step import Stepper
-from menndl.training.trainer import Trainer, TrainingData, require_finite
+from menndl.training.examples import Examples, ImageSource
+from menndl.training.hooks import Checkpointing, decide_on_flips, require_finite, stop_at_rungs
+from menndl.training.step import TrainingStep, supervised_loss
+from menndl.training.trainer import Trainer
 
-_WHITENING_SAMPLE_VALUES = 1_500_000
+_WHITENING_SAMPLE_VALUES, _WHITENING_SAMPLE_IMAGES = 1_500_000, 1000
+_PROBE_WARM_UP_STEPS, _PROBE_SECONDS = 2, 0.2
 
 
 class TrialRunner:
-    """Keeps the test images, and not their labels."""
+    """Hold one run's images on a device, and train networks on them. It never looks at the test labels."""
 
     def __init__(self, run: Run, device: torch.device, on_batch: Callable[[], None] = lambda: None) -> None:
-        self.run, self._device = run, device
-        self._settings = run.read_settings()
-        description = read_description(run)
-        self._preprocessing = description.preprocessing
-        self._labels, self._shared_validation = description.train_labels, description.validation_indices
-        self._groups = description.groups
-        splits = ("train",) if description.test_labels is None else ("train", "test")
-        self._sources = {
-            split: ImageSource(map_images(run, split), self._preprocessing, device, on_batch) for split in splits
-        }
+        self.run, self.device, self._settings = run, device, run.read_settings()
+        self.data = data = read_description(run)
 
-    def data(self, seed: int) -> TrainingData:
-        count = len(self._labels)
-        validation = (
-            self._shared_validation
-            if self._settings.shares_validation
-            else random_split(self._labels, seed, self._groups)
-        )
-        train, fitness = (
-            np.delete(np.arange(count), validation),
-            look_up(FITNESS_METRICS, self._settings.metric, "metric", PLUGIN_HINT),
-        )
-        return TrainingData(self._sources["train"], self._labels, train, validation, fitness)
+        def source(split: str) -> ImageSource:
+            return ImageSource(map_images(run, split), data.preprocessing, device, on_batch)
 
-    def fresh_network(self, genome: Genome, seed: int, data: TrainingData, as_identity: bool = True) -> Network:
+        self._labelled = Examples.all_of(source("train"), data.train_targets)
+        self.test = None if data.test_targets is None else Examples.all_of(source("test"))
+
+    def split(self, seed: int) -> tuple[Examples, Examples]:
+        """Divide the labelled images into those for training and those for validation."""
+        data, held_out = self.data, self.data.validation_indices
+        if not self._settings.shares_validation:
+            held_out = random_split(data.task.strata(data.train_targets), seed, data.groups)
+        return self._labelled.only(np.delete(self._labelled.positions, held_out)), self._labelled.only(held_out)
+
+    def fresh_network(self, genome: Genome, seed: int, examples: Examples, as_identity: bool = True) -> Network:
         torch.manual_seed(seed)
-        shape = self._preprocessing.image_shape
-        network = Network(to_graph(genome, shape, len(self._preprocessing.class_names))).tuned_for(self._device)
-        sample = np.random.default_rng(seed).permutation(data.train)[: 1 + _WHITENING_SAMPLE_VALUES // np.prod(shape)]
-        network.initialise(data.source.read(sample[:1000]), as_identity)
+        shape = self.data.preprocessing.image_shape
+        network = Network(to_graph(genome, shape, self.data.task.output_size)).tuned_for(self.device)
+        count = min(_WHITENING_SAMPLE_IMAGES, 1 + _WHITENING_SAMPLE_VALUES // math.prod(shape))
+        network.initialise(examples.draw(count, np.random.default_rng(seed)).read(), as_identity)
         return network
 
     def train_and_store(
         self, candidate: Candidate, began: float, deadline: float | None, pausing: Callable[[], bool] = lambda: False
     ) -> Trial | None:
-        """None if it paused at a checkpoint. `began` and `deadline` are on this host's `time.time`."""
-        data = self.data(candidate.seed)
-        network = self.fresh_network(candidate.genome, candidate.seed, data)
-        trainer = Trainer(network, candidate, data)
-        inherited_steps = self._inherit(network, trainer.position, candidate)
+        """Train a candidate and write its file, or return None if it paused. Times are this host's `time.time`."""
+        task, schedule, training = self.data.task, candidate.schedule, candidate.genome.training
+        examples, validation = self.split(candidate.seed)
+        network = self.fresh_network(candidate.genome, candidate.seed, examples)
+        inherited_steps, parent_flipped = self._inherit(network, candidate)
+        trainer = Trainer(network, examples, training, supervised_loss(task, training), candidate.seed)
+        if training.flip and not parent_flipped:
+            trainer.state.flip = None
         checkpoint_path = self.run.checkpoint(candidate.id)
         if checkpoint := read_checkpoint(checkpoint_path, candidate):
             trainer.restore(checkpoint)
 
-        ends = [] if deadline is None else [deadline]
-        if ends and candidate.schedule.seconds is not None:
-            ends.append(began + candidate.schedule.seconds * (1 - trainer.position.progress))
-        seconds = min(ends) - self._scoring_seconds(network, data) - time.time() if ends else None
-        if not trainer.train(seconds, partial(write_checkpoint, checkpoint_path, candidate), pausing):
+        seconds = None
+        if deadline is not None:
+            if schedule.seconds is not None:
+                deadline = min(deadline, began + schedule.seconds * (1 - trainer.state.progress))
+            seconds = deadline - self._scoring_seconds(network, validation) - time.time()
+        checkpointing = Checkpointing(partial(write_checkpoint, checkpoint_path, candidate), pausing)
+        after_step = stop_at_rungs(schedule.rungs, validation, task.metric(self._settings.metric)), checkpointing
+        trainer.train(schedule.steps, seconds, after_step=after_step, after_epoch=[decide_on_flips(task, validation)])
+        if checkpointing.paused:
             return None
+        return self._store(candidate, network, trainer.state, validation, inherited_steps, began)
 
-        trained = Trained(
-            network.description,
-            network.weights(),
-            self._logits(network, data),
-            data.validation,
-            np.array(trainer.position.learning_curve),
-            bool(trainer.position.flip),
-        )
-        success = self._score(trained, data, trainer.position, inherited_steps)
-        trial = Trial(candidate.id, socket.gethostname(), str(self._device), time.time() - began, success)
-        path = self.run.network(candidate.id)
-        write_network(path, candidate, trial, trained, self._preprocessing)
-        return replace(trial, file_bytes=path.stat().st_size)
+    def measure_speed(self, small: Genome, large: Genome) -> Speed:
+        """Fit a straight line through the time that one image takes in two networks."""
+        (small_macs, small_seconds), (large_macs, large_seconds) = map(self._time_steps, (small, large))
+        proportional = large_seconds / large_macs
+        slope = (large_seconds - small_seconds) / (large_macs - small_macs) if large_macs > small_macs else proportional
+        # Noise, or a GPU that waits on kernel launches, can flatten the line to nothing.
+        slope = min(max(slope, proportional / 10), proportional)
+        return Speed(large_seconds - slope * large_macs, slope)
 
-    def _inherit(self, network: Network, position: Position, candidate: Candidate) -> int:
-        """Returns the steps that the inherited weights have been trained for."""
+    def _inherit(self, network: Network, candidate: Candidate) -> tuple[int, bool]:
+        """Copy the parent's weights, if there is a parent. Return its steps, and whether it trained with flips."""
         if not (start := candidate.start):
-            return 0
+            return 0, False
         parent = self.run.network(start.network)
         try:
             weights, flipped = read_weights(parent), was_flipped(parent)
         except MenndlError as error:
             warn(f"{error} {candidate.id} starts without its parent's weights.")
-            return 0
+            return 0, False
         inherit(network, weights, start.layer_map)
-        if flipped:
-            position.flip = candidate.genome.training.flip
-        return start.steps
+        return start.steps, flipped
 
-    def _logits(self, network: Network, data: TrainingData) -> dict[str, np.ndarray]:
-        logits = {"validation": require_finite(predict_logits(network, data.source, data.validation))}
-        if test := self._sources.get("test"):
-            logits["test"] = predict_logits(network, test, np.arange(len(test)))
-        return logits
-
-    def _score(self, trained: Trained, data: TrainingData, position: Position, inherited_steps: int) -> Success:
-        logits, labels = trained.logits["validation"], self._labels[trained.validation_indices]
-        return Success(
-            data.fitness(logits, labels),
-            accuracy(logits, labels),
-            inherited_steps + position.step,
-            trained.graph.cost(),
-            hashlib.sha256(logits.tobytes()).hexdigest()[:16],
-            tuple(position.rung_scores),
-            stopped_early=position.progress < 1,
+    def _store(
+        self,
+        candidate: Candidate,
+        network: Network,
+        state: TrainingState,
+        validation: Examples,
+        inherited_steps: int,
+        began: float,
+    ) -> Trial:
+        task, logits = self.data.task, {"validation": require_finite(validation.logits(network))}
+        if self.test:
+            logits["test"] = self.test.logits(network)
+        success = Success(
+            task.metric(self._settings.metric)(logits["validation"], validation.targets),
+            task.accuracy(logits["validation"], validation.targets),
+            inherited_steps + state.step,
+            network.graph.cost(),
+            hashlib.sha256(logits["validation"].tobytes()).hexdigest()[:16],
+            tuple(state.rung_scores),
+            stopped_early=state.progress < 1,
         )
+        curve, path = np.array(state.learning_curve), self.run.network(candidate.id)
+        trained = TrainedNetwork(
+            network.graph, network.weights(), logits, validation.positions, curve, bool(state.flip)
+        )
+        trial = Trial(candidate.id, socket.gethostname(), str(self.device), time.time() - began, success)
+        write_network(path, candidate, trial, trained, self.data)
+        return replace(trial, file_bytes=path.stat().st_size)
 
-    def _scoring_seconds(self, network: Network, data: TrainingData) -> float:
-        """How long the logits will take, from the quickest of a few batches."""
-        sample, timings = data.validation[: batch_size(network, self._device)], []
-        for _ in range(3):
-            began = time.perf_counter()
-            predict_logits(network, data.source, sample)
-            timings.append(time.perf_counter() - began)
-        return 1.1 * min(timings) / len(sample) * (len(data.validation) + len(self._sources.get("test", ())))
+    def _scoring_seconds(self, network: Network, validation: Examples) -> float:
+        """Estimate how long the validation and test logits will take, from the quickest of a few batches."""
+        sample = validation.only(slice(validation.inference_batch_size(network)))
+        quickest = min(timeit.repeat(partial(sample.logits, network), number=1, repeat=3))
+        return 1.1 * quickest / len(sample) * (len(validation) + len(self.test or ()))
 
-
-_WARM_UP_STEPS = 2
-_SECONDS_EACH = 0.2
-
-
-def measure_speed(bench: TrialRunner, small: Genome, large: Genome) -> Speed:
-    """A straight line through the cost of an image in two networks."""
-    (small_macs, small_seconds), (large_macs, large_seconds) = (_time(bench, genome) for genome in (small, large))
-    proportional = large_seconds / large_macs
-    slope = (large_seconds - small_seconds) / (large_macs - small_macs) if large_macs > small_macs else proportional
-    # Noise, or a GPU that waits on kernel launches, can flatten the line to nothing.
-    slope = min(max(slope, proportional / 10), proportional)
-    return Speed(large_seconds - slope * large_macs, slope)
-
-
-def _time(bench: TrialRunner, genome: Genome) -> tuple[int, float]:
-    data = bench.data(seed=0)
-    network = bench.fresh_network(genome, 0, data)
-    stepper = Stepper(network, genome.training, data.source.device)
-    positions = data.train[: genome.training.batch_size]
-    indices, labels = data.source.indices(positions), torch.from_numpy(data.labels[positions]).to(data.source.device)
-    timings: list[float] = []
-    while sum(timings[_WARM_UP_STEPS:]) < _SECONDS_EACH:
-        began = time.perf_counter()
-        stepper(data.source.batch(indices), labels, 0.01).item()
-        timings.append(time.perf_counter() - began)
-    return network.description.cost().macs, statistics.median(timings[_WARM_UP_STEPS:]) / len(positions)
+    def _time_steps(self, genome: Genome) -> tuple[int, float]:
+        """Return a network's multiply-adds, and the seconds that training takes for each image."""
+        examples, training = self.split(seed=0)[0], genome.training
+        network, batch = self.fresh_network(genome, 0, examples), examples.only(slice(training.batch_size))
+        step, targets = TrainingStep(network, training, self.device), torch.from_numpy(batch.targets).to(self.device)
+        loss_of = partial(supervised_loss(self.data.task, training), targets=targets, positions=batch.positions)
+        timings: list[float] = []
+        while sum(timings[_PROBE_WARM_UP_STEPS:]) < _PROBE_SECONDS:
+            timings.append(timeit.timeit(lambda: step(batch.read(), loss_of, 0.01).item(), number=1))
+        return network.graph.cost().macs, statistics.median(timings[_PROBE_WARM_UP_STEPS:]) / len(batch)

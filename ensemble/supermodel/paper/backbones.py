@@ -2,8 +2,6 @@
 
 from torch import Tensor, nn
 
-from ensemble.supermodel.convolution import Convolution
-
 _VGG16_STAGES = ((1, 2), (2, 2), (4, 3), (8, 3), (8, 3))
 
 
@@ -20,7 +18,9 @@ class _Residual(nn.Module):
             layers.append(nn.Conv2d(width, out, kernel, stride if number == strided else 1, kernel // 2, bias=False))
             width = out
         self.branch = nn.Sequential(*layers)
-        self.project = Convolution(channels, width, 1, stride, bias=False) if (width, stride) != (channels, 1) else None
+        # With torch 2.13, the backward pass of a strided 1×1 kernel can corrupt the heap, so subsample first.
+        projection = nn.AvgPool2d(1, stride), nn.Conv2d(channels, width, 1, bias=False)
+        self.project = nn.Sequential(*projection) if (width, stride) != (channels, 1) else None
 
     def forward(self, images: Tensor) -> Tensor:
         activated = self.activate(images)

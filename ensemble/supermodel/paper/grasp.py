@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ensemble.supermodel.network import Stage
-from ensemble.supermodel.training import Examples, labels_for
+from ensemble.supermodel.paper.examples import LabelledImages, of_each_class
 
 # The authors' value. It keeps the softmax smooth.
 _TEMPERATURE = 200.0
@@ -28,27 +28,27 @@ def _connects(module: nn.Module) -> bool:
     return isinstance(module, nn.Conv2d | nn.Linear)
 
 
-def grasp_scores(network: nn.Module, examples: Examples) -> dict[str, Tensor]:
+def grasp_scores(network: nn.Module, examples: LabelledImages) -> dict[str, Tensor]:
     """-w·Hg for each weight w, where g and H are the loss's gradient and Hessian. The highest are removed."""
     # A copy, so that the running statistics stay as they are.
     network = copy.deepcopy(network).train()
     named = connections(network)
-    weights, batches = list(named.values()), np.array_split(examples.positions, -(-len(examples) // _BATCH))
+    weights, batches = list(named.values()), np.array_split(np.arange(len(examples)), -(-len(examples) // _BATCH))
 
-    def gradient(positions: np.ndarray, create_graph: bool) -> tuple[Tensor, ...]:
-        images = examples.read(positions)
-        loss = functional.cross_entropy(network(images) / _TEMPERATURE, labels_for(examples, positions, images))
-        return torch.autograd.grad(loss * len(positions) / len(examples), weights, create_graph=create_graph)
+    def gradient(rows: np.ndarray, create_graph: bool) -> tuple[Tensor, ...]:
+        logits = network(examples.read(rows)) / _TEMPERATURE
+        loss = functional.cross_entropy(logits, torch.from_numpy(examples.targets[rows]).to(logits.device))
+        return torch.autograd.grad(loss * len(rows) / len(examples), weights, create_graph=create_graph)
 
     total, product = ([torch.zeros_like(weight) for weight in weights] for _ in range(2))
-    for positions in batches:
-        torch._foreach_add_(total, gradient(positions, False))
-    for positions in batches:
-        torch._foreach_add_(product, torch.autograd.grad(gradient(positions, True), weights, total))
+    for rows in batches:
+        torch._foreach_add_(total, gradient(rows, False))
+    for rows in batches:
+        torch._foreach_add_(product, torch.autograd.grad(gradient(rows, True), weights, total))
     return {name: -weight.detach() * each for (name, weight), each in zip(named.items(), product, strict=True)}
 
 
-def grasp_masks(network: nn.Module, examples: Examples, sparsity: float, rng: np.random.Generator) -> Masks:
+def grasp_masks(network: nn.Module, examples: LabelledImages, sparsity: float, rng: np.random.Generator) -> Masks:
     """True for the weights to keep, ranked over the whole network."""
     scores = grasp_scores(network, of_each_class(examples, _IMAGES_PER_CLASS, rng))
     flat = torch.cat([score.flatten() for score in scores.values()])
@@ -62,9 +62,3 @@ def grasp_masks(network: nn.Module, examples: Examples, sparsity: float, rng: np
 def apply_masks(network: nn.Module, masks: Masks) -> None:
     for name, mask in masks.items():
         network.get_parameter(name).mul_(mask)
-
-
-def of_each_class(examples: Examples, count: int, rng: np.random.Generator) -> Examples:
-    shuffled = examples.draw(len(examples), rng)
-    truth = shuffled.truth
-    return shuffled.only(np.concatenate([np.flatnonzero(truth == label)[:count] for label in np.unique(truth)]))

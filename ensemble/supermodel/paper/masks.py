@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
-from ensemble.supermodel.paper.grasp import connections, of_each_class
-from ensemble.supermodel.training import Examples
+from ensemble.supermodel.paper.examples import LabelledImages, of_each_class
+from ensemble.supermodel.paper.grasp import connections
 
 _IMAGES_PER_CLASS = 32
 # For each weight tensor, one row of packed bits for each class.
@@ -17,37 +17,37 @@ PackedMasks = Mapping[str, np.ndarray]
 
 
 @dataclass(frozen=True)
-class Evidence:
+class GradientStatistics:
     """For one class and each weight: the share of its images whose confidence has a positive gradient, and the mean
     of weight × gradient, which is what that confidence loses, to first order, without the weight."""
 
     support: Tensor
-    worth: Tensor
+    saliency: Tensor
 
     def by_quorum(self, share: float) -> Tensor:
         """The paper's rule is a share of 1."""
         return self.support >= share
 
-    def by_worth(self, dropped: float) -> Tensor:
-        worst = self.worth.kthvalue(max(1, round(dropped * len(self.worth)))).values
-        return (self.worth > worst) | (self.worth >= 0)
+    def by_saliency(self, dropped: float) -> Tensor:
+        worst = self.saliency.kthvalue(max(1, round(dropped * len(self.saliency)))).values
+        return (self.saliency > worst) | (self.saliency >= 0)
 
 
-def gather_evidence(
-    network: nn.Module, examples: Examples, classes: int, rng: np.random.Generator
-) -> Iterator[Evidence]:
+def gradient_statistics(
+    network: nn.Module, examples: LabelledImages, classes: int, rng: np.random.Generator
+) -> Iterator[GradientStatistics]:
     weights, chosen = list(connections(network).values()), of_each_class(examples, _IMAGES_PER_CLASS, rng)
     flat = torch.cat([weight.detach().flatten() for weight in weights])
     for label in range(classes):
         positive, total = torch.zeros_like(flat), torch.zeros_like(flat)
-        positions = chosen.positions[chosen.truth == label]
-        for position in positions:
+        rows = np.flatnonzero(chosen.targets == label)
+        for row in rows:
             # The logarithm's gradient has the confidence's signs, and does not vanish as soon.
-            confidence = network(examples.read(np.array([position]))).double().log_softmax(1)[0, label]
+            confidence = network(chosen.read(slice(row, row + 1))).double().log_softmax(1)[0, label]
             gradient = torch.cat([each.flatten() for each in torch.autograd.grad(confidence, weights)])
             positive += gradient > 0
             total += gradient * float(confidence.detach().exp())
-        yield Evidence(positive / max(1, len(positions)), flat * total / max(1, len(positions)))
+        yield GradientStatistics(positive / max(1, len(rows)), flat * total / max(1, len(rows)))
 
 
 def packed(network: nn.Module, keep: Tensor) -> dict[str, np.ndarray]:
@@ -71,7 +71,7 @@ def masked_confidences(network: nn.Module, masks: PackedMasks, images: Tensor) -
     return torch.stack(columns, 1).cpu().numpy()
 
 
-def static_verdicts(logits: np.ndarray, confidences: np.ndarray, alpha: float) -> np.ndarray:
+def static_decisions(logits: np.ndarray, confidences: np.ndarray, alpha: float) -> np.ndarray:
     """The likeliest class whose mask makes it sure, or else the one that its mask makes most confident."""
     sure = confidences > alpha
     return np.where(sure.any(1), np.where(sure, logits, -np.inf).argmax(1), confidences.argmax(1))

@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 from ensemble.supermodel.merging import EXACT, Tolerance
+from ensemble.supermodel.paper.examples import LabelledImages, Train
 from ensemble.supermodel.paper.grasp import Masks, apply_masks, connections, grasp_masks
-from ensemble.supermodel.training import Coach, Examples, predict
 
 _ERROR_WEIGHT = 4
 _FEWEST_ERRORS = 8
@@ -22,10 +22,10 @@ _RESETS = (0.25, 0.5)
 
 @dataclass(frozen=True)
 class Recipe:
-    """`lesson` takes which images every earlier model gets wrong, and gives the rows to train on, with repeats."""
+    """`subset` takes which images every earlier model gets wrong, and gives the rows to train on, with repeats."""
 
     continues: bool
-    lesson: Callable[[np.ndarray], np.ndarray] | None = None
+    subset: Callable[[np.ndarray], np.ndarray] | None = None
     resets_known_skills: bool = False
 
 
@@ -39,46 +39,49 @@ RECIPES = {
 
 
 @dataclass(frozen=True)
-class School:
-    """`fresh` gives a newly initialised network each time. Each model makes `epochs` passes over its lesson."""
+class MemberTrainer:
+    """Train base models by a recipe, each for `epochs` passes over its images. `fresh` makes a new network."""
 
     fresh: Callable[[], nn.Module]
-    examples: Examples
-    coach: Coach
+    examples: LabelledImages
+    train: Train
+    batch_size: int
+    rng: np.random.Generator
     epochs: float
     sparsity: float = 0.0
     tolerance: Tolerance = EXACT
 
     def acquire(self, recipe: Recipe, count: int) -> Iterator[nn.Module]:
         """Ends sooner if the recipe learns from errors and next to none are left."""
-        models, masks, lesson = list[nn.Module](), Masks(), self.examples
+        models, masks, subset = list[nn.Module](), Masks(), self.examples
         wrong = np.ones(len(self.examples), dtype=bool)
         for _ in range(count):
-            if models and recipe.lesson:
-                wrong &= predict(models[-1], self.examples).argmax(1) != self.examples.truth
+            if models and recipe.subset:
+                wrong &= self.examples.logits(models[-1]).argmax(1) != self.examples.targets
                 if wrong.sum() < _FEWEST_ERRORS:
                     return
-                lesson = self.examples.only(recipe.lesson(wrong))
+                subset = self.examples.only(recipe.subset(wrong))
             if continues := bool(models) and recipe.continues:
                 model = copy.deepcopy(models[-1])
             else:
                 model = self.fresh()
-                masks = self._masks(model, lesson)
-            self._teach(model, lesson, masks, continues, models if recipe.resets_known_skills else ())
+                masks = self._masks(model, subset)
+            self._train(model, subset, masks, continues, models if recipe.resets_known_skills else ())
             models.append(model)
             yield model
 
     def prune(self, model: nn.Module) -> None:
         """Prune a trained model, and fine-tune it."""
-        self._teach(model, self.examples, self._masks(model, self.examples), True, ())
+        self._train(model, self.examples, self._masks(model, self.examples), True, ())
 
-    def _masks(self, model: nn.Module, lesson: Examples) -> Masks:
-        return grasp_masks(model, lesson, self.sparsity, self.coach.rng) if self.sparsity else {}
+    def _masks(self, model: nn.Module, subset: LabelledImages) -> Masks:
+        return grasp_masks(model, subset, self.sparsity, self.rng) if self.sparsity else {}
 
-    def _teach(
-        self, model: nn.Module, lesson: Examples, masks: Masks, trained: bool, earlier: Sequence[nn.Module]
+    def _train(
+        self, model: nn.Module, subset: LabelledImages, masks: Masks, trained: bool, earlier: Sequence[nn.Module]
     ) -> None:
-        steps = max(_FEWEST_STEPS, math.ceil(self.epochs * len(np.unique(lesson.positions)) / self.coach.batch_size))
+        # A subset with repeats gets no more steps than the whole.
+        steps = max(_FEWEST_STEPS, math.ceil(self.epochs * min(len(subset), len(self.examples)) / self.batch_size))
 
         def after_step(done: int) -> None:
             if earlier and done in {round(share * steps) for share in _RESETS}:
@@ -86,7 +89,7 @@ class School:
             apply_masks(model, masks)
 
         apply_masks(model, masks)
-        self.coach.train(model, lesson, steps, trained=trained, after_step=after_step)
+        self.train(model, subset, steps, trained=trained, after_step=after_step)
 
 
 @torch.no_grad()

@@ -5,31 +5,31 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import torch
+from scipy.special import softmax
 from torch import Tensor, nn
 from torch.func import functional_call
 
-from ensemble.combination import softmax
+from ensemble.supermodel.paper.examples import LabelledImages
 from ensemble.supermodel.paper.masks import (
-    Evidence,
+    GradientStatistics,
     PackedMasks,
-    gather_evidence,
+    gradient_statistics,
     masked_confidences,
     packed,
-    static_verdicts,
+    static_decisions,
 )
-from ensemble.supermodel.training import Examples, predict
 
 _ALPHAS = (0.5, 0.7, 0.9)
 _STEP_SIZES = (1e-3, 1e-2, 1e-1)
 _STEPS = (1, 4)
 _TUNING_IMAGES = 128
 _BATCH = 128
-MASK_RULES: dict[str, Callable[[Evidence], Tensor]] = {
-    "quorum 1": lambda evidence: evidence.by_quorum(1.0),
-    "quorum 0.25": lambda evidence: evidence.by_quorum(0.25),
-    "quorum 0.05": lambda evidence: evidence.by_quorum(0.05),
-    "worst 1%": lambda evidence: evidence.by_worth(0.01),
-    "worst 0.1%": lambda evidence: evidence.by_worth(0.001),
+MASK_RULES: dict[str, Callable[[GradientStatistics], Tensor]] = {
+    "quorum 1": lambda statistics: statistics.by_quorum(1.0),
+    "quorum 0.25": lambda statistics: statistics.by_quorum(0.25),
+    "quorum 0.05": lambda statistics: statistics.by_quorum(0.05),
+    "worst 1%": lambda statistics: statistics.by_saliency(0.01),
+    "worst 0.1%": lambda statistics: statistics.by_saliency(0.001),
 }
 
 
@@ -50,8 +50,8 @@ class Selection:
         `read` takes rows of `logits`. `remember` is the paper's fallback on the last sure image's class, which makes a
         prediction depend on the order of the images.
         """
-        first, sure = logits.argmax(1), softmax(logits).max(1) > self.alpha
-        fallback, verdicts, unsure = first, first.copy(), np.flatnonzero(~sure)
+        first, sure = logits.argmax(1), softmax(logits, axis=1).max(1) > self.alpha
+        fallback, decisions, unsure = first, first.copy(), np.flatnonzero(~sure)
         if remember:
             last_sure = np.maximum.accumulate(np.where(sure, np.arange(len(sure)), -1))
             fallback = np.where(last_sure < 0, first, first[last_sure])
@@ -59,31 +59,31 @@ class Selection:
             rows = unsure[start : start + _BATCH]
             if self.masks:
                 confidences = masked_confidences(network, self.masks, read(rows))
-                verdicts[rows] = static_verdicts(logits[rows], confidences, self.alpha)
+                decisions[rows] = static_decisions(logits[rows], confidences, self.alpha)
             else:
                 for row, image in zip(rows, read(rows), strict=True):
                     path = ascend(network, image, self.step_size, self.steps, self.alpha)
-                    verdicts[row] = dynamic_verdict(path, self.alpha, fallback[row])
+                    decisions[row] = dynamic_decision(path, self.alpha, fallback[row])
         revised, rows = logits.copy(), np.arange(len(logits))
-        revised[rows, first], revised[rows, verdicts] = logits[rows, verdicts], logits[rows, first]
+        revised[rows, first], revised[rows, decisions] = logits[rows, decisions], logits[rows, first]
         return revised
 
 
-class Tuner:
+class SelectionTuner:
     """Tries settings on a sample of the unsure validation images. None means that no setting beat leaving them be."""
 
-    def __init__(self, network: nn.Module, validation: Examples, rng: np.random.Generator) -> None:
-        logits = predict(network, validation)
-        rows = rng.permutation(np.flatnonzero(softmax(logits).max(1) <= max(_ALPHAS)))[:_TUNING_IMAGES]
+    def __init__(self, network: nn.Module, validation: LabelledImages, rng: np.random.Generator) -> None:
+        logits = validation.logits(network)
+        rows = rng.permutation(np.flatnonzero(softmax(logits, axis=1).max(1) <= max(_ALPHAS)))[:_TUNING_IMAGES]
         self._network, self._rng = network, rng
         self._unsure, self._logits = validation.only(rows), logits[rows]
 
-    def static(self, training: Examples, literal: bool = False) -> Selection | None:
+    def static(self, training: LabelledImages, literal: bool = False) -> Selection | None:
         """`literal` holds to the paper's rule for the masks, and uses it even where it does harm."""
         rules = [MASK_RULES["quorum 1"]] if literal else list(MASK_RULES.values())
         rows = [
-            [packed(self._network, rule(evidence)) for rule in rules]
-            for evidence in gather_evidence(self._network, training, self._logits.shape[1], self._rng)
+            [packed(self._network, rule(statistics)) for rule in rules]
+            for statistics in gradient_statistics(self._network, training, self._logits.shape[1], self._rng)
         ]
         candidates = [
             {name: np.stack([row[name] for row in each]) for name in each[0]} for each in zip(*rows, strict=True)
@@ -91,31 +91,31 @@ class Tuner:
 
         def trials() -> Iterator[tuple[Selection, np.ndarray]]:
             for masks in candidates:
-                confidences = masked_confidences(self._network, masks, self._unsure.images())
+                confidences = masked_confidences(self._network, masks, self._unsure.read())
                 for alpha in _ALPHAS:
-                    yield Selection(alpha, masks), static_verdicts(self._logits, confidences, alpha)
+                    yield Selection(alpha, masks), static_decisions(self._logits, confidences, alpha)
 
         return self._best(trials(), literal)
 
     def dynamic(self, literal: bool = False) -> Selection | None:
         def trials() -> Iterator[tuple[Selection, np.ndarray]]:
             for size in _STEP_SIZES:
-                paths = [ascend(self._network, each, size, max(_STEPS), max(_ALPHAS)) for each in self._unsure.images()]
+                paths = [ascend(self._network, each, size, max(_STEPS), max(_ALPHAS)) for each in self._unsure.read()]
                 for steps in _STEPS:
                     for alpha in _ALPHAS:
                         pairs = zip(paths, self._logits.argmax(1), strict=True)
-                        verdicts = [dynamic_verdict(path[:steps], alpha, first) for path, first in pairs]
-                        yield Selection(alpha, step_size=size, steps=steps), np.array(verdicts)
+                        decisions = [dynamic_decision(path[:steps], alpha, first) for path, first in pairs]
+                        yield Selection(alpha, step_size=size, steps=steps), np.array(decisions)
 
         return self._best(trials(), literal)
 
     def _best(self, trials: Iterator[tuple[Selection, np.ndarray]], literal: bool) -> Selection | None:
         if not len(self._unsure):
             return None
-        first, confidence, truth = self._logits.argmax(1), softmax(self._logits).max(1), self._unsure.truth
+        first, confidence, truth = self._logits.argmax(1), softmax(self._logits, axis=1).max(1), self._unsure.targets
         best, most_right = None, -1 if literal else (first == truth).sum()
-        for selection, verdicts in trials:
-            if (right := (np.where(confidence > selection.alpha, first, verdicts) == truth).sum()) > most_right:
+        for selection, decisions in trials:
+            if (right := (np.where(confidence > selection.alpha, first, decisions) == truth).sum()) > most_right:
                 best, most_right = selection, right
         return best
 
@@ -142,5 +142,5 @@ def ascend(network: nn.Module, image: Tensor, step_size: float, steps: int, alph
     return np.stack(path)
 
 
-def dynamic_verdict(path: np.ndarray, alpha: float, fallback: int) -> int:
+def dynamic_decision(path: np.ndarray, alpha: float, fallback: int) -> int:
     return next((int(probabilities.argmax()) for probabilities in path if probabilities.max() > alpha), fallback)

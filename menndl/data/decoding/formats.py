@@ -7,8 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image
 
-from menndl.data.dataset import MOST_CHANNELS, MOST_VALUES_FOR_A_NETWORK, Preprocessing, require_within
+from menndl.data.dataset import MOST_CHANNELS, MOST_VALUES_FOR_A_NETWORK, require_within
 from menndl.data.decoding.files import BadImageError, Header
+from menndl.task.inputs import Preprocessing
 
 _WHITES = {np.dtype("u1"): 255.0, np.dtype("u2"): 65535.0}
 _LONGEST_KEPT_SIDE, _LONGEST_CHOSEN_SIDE = 512, 128

@@ -5,11 +5,11 @@ from pathlib import Path
 
 import numpy as np
 
-from menndl.data.dataset import Preprocessing
 from menndl.data.decoding.stacks import Files, Source, Stack
 from menndl.data.readers.arrays import ARRAY_SUFFIXES, arrays_in, role_and_split
 from menndl.data.readers.folders import files_below, is_image
 from menndl.errors import MenndlError, listing
+from menndl.task.inputs import Preprocessing
 
 _BATCH_VALUES = 2**23
 

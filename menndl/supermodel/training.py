@@ -1,0 +1,83 @@
+"""Train the Supermodel's members, and distil them into it. Steps are counted and never timed, so a seed repeats."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ensemble.supermodel.merging import EXACT, Tolerance
+from ensemble.supermodel.paper.recipes import MemberTrainer
+from menndl.errors import MenndlError
+from menndl.genome.genes import Training
+from menndl.task import Task
+from menndl.training.examples import Examples
+from menndl.training.step import Loss, autocast, supervised_loss, training_dtype, warm_up_and_anneal
+from menndl.training.trainer import DivergedError, Trainer
+
+_FINE_TUNING_RATE = 0.3
+_TEACHER_SHARE = 0.5
+
+
+@dataclass(frozen=True)
+class SupermodelTraining:
+    """The settings that all of a Supermodel's trainings share. `on_step` takes the steps done and their total."""
+
+    task: Task
+    training: Training
+    rng: np.random.Generator
+    on_step: Callable[[int, int], None] = lambda done, steps: None
+
+    def train(
+        self,
+        network: nn.Module,
+        examples: Examples,
+        steps: int,
+        *,
+        trained: bool,
+        after_step: Callable[[int], None] = lambda done: None,
+        loss: Loss | None = None,
+        rate: Callable[[float], float] = warm_up_and_anneal,
+    ) -> None:
+        """Train a network, at a lower learning rate if it is `trained` already, and leave it in evaluation mode."""
+        peak = self.training.learning_rate * (_FINE_TUNING_RATE if trained else 1)
+        training = replace(self.training, learning_rate=peak, resize=False)
+        loss, seed = loss or supervised_loss(self.task, training), int(self.rng.integers(2**31))
+
+        def report(trainer: Trainer) -> None:
+            after_step(trainer.state.step)
+            self.on_step(trainer.state.step, steps)
+
+        try:
+            Trainer(network, examples, training, loss, seed, trained).train(steps, after_step=[report], rate=rate)
+        except DivergedError as error:
+            raise MenndlError(f"Training diverged: {error}. Try another seed, or less sparsity.") from None
+        network.eval()
+
+    def distil(self, student: nn.Module, teacher: nn.Module, examples: Examples, steps: int) -> None:
+        """Train the student on the targets and the teacher's predictions. The teacher sees each image at most once."""
+        device, supervised = examples.source.device, supervised_loss(self.task, self.training)
+        predictions: dict[int, np.ndarray] = {}
+
+        def loss(logits: Tensor, targets: Tensor, positions: np.ndarray) -> Tensor:
+            if new := [position for position in positions if position not in predictions]:
+                with autocast(device, training_dtype(device)):
+                    teacher_logits = replace(examples, positions=np.array(new)).logits(teacher)
+                predictions.update(zip(new, self.task.link(teacher_logits).astype(np.float32), strict=True))
+            soft = torch.from_numpy(np.stack([predictions[position] for position in positions])).to(device)
+            return supervised(logits, targets, positions).lerp(supervised(logits, soft, positions), _TEACHER_SHARE)
+
+        self.train(student, examples, steps, trained=True, loss=loss)
+
+    def member_trainer(
+        self,
+        fresh: Callable[[], nn.Module],
+        examples: Examples,
+        epochs: float,
+        sparsity: float = 0.0,
+        tolerance: Tolerance = EXACT,
+    ) -> MemberTrainer:
+        return MemberTrainer(
+            fresh, examples, self.train, self.training.batch_size, self.rng, epochs, sparsity, tolerance
+        )

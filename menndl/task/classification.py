@@ -1,0 +1,139 @@
+"""Classification: each image belongs to one of several named classes."""
+
+import math
+import re
+import unicodedata
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import ClassVar, Literal
+
+import numpy as np
+
+from menndl.errors import PLUGIN_HINT, MenndlError, listing, look_up
+
+Metric = Callable[[np.ndarray, np.ndarray], float]
+ClassName = int | str
+_CALIBRATION_BINS = 15
+_LEAST_PROBABILITY = 1e-15
+# The temperature stays within this factor of one.
+_LARGEST_TEMPERATURE = 5.0
+
+
+@dataclass(frozen=True)
+class Classification:
+    """The stored task. Targets are positions in `class_names`, and classes run along the last axis of an array."""
+
+    class_names: tuple[ClassName, ...]
+    kind: Literal["classification"] = "classification"
+    # A key of `training.step.LOSSES`.
+    loss: ClassVar[str] = "cross_entropy"
+
+    @classmethod
+    def from_labels(cls, labels: np.ndarray) -> "Classification":
+        """Find the classes of the training labels, and sort them so that `2` comes before `10`."""
+        names = list({_spelling(name): name for name in np.unique(labels).tolist()}.values())
+        if len(names) < 2:
+            raise MenndlError(f"The training data has {len(names)} class(es). A classifier needs at least two.")
+        return cls(tuple(sorted(names, key=_natural_order) if labels.dtype.kind == "U" else names))
+
+    @property
+    def output_size(self) -> int:
+        return len(self.class_names)
+
+    def encode(self, labels: np.ndarray, split: str) -> np.ndarray:
+        """Turn the user's labels into targets."""
+        numbers = {_spelling(name): number for number, name in enumerate(self.class_names)}
+        present, inverse = np.unique(labels, return_inverse=True)
+        if unknown := [repr(name) for name in present.tolist() if _spelling(name) not in numbers]:
+            raise MenndlError(
+                f"The {split} set has classes that the training set lacks: {listing(unknown)}. "
+                "Name the classes alike in both, or remove those images."
+            )
+        return np.array([numbers[_spelling(name)] for name in present.tolist()], np.int64)[inverse]
+
+    def decode(self, decisions: np.ndarray) -> np.ndarray:
+        """Turn decisions or targets into the user's labels."""
+        return np.array(self.class_names)[decisions]
+
+    def strata(self, targets: np.ndarray) -> np.ndarray:
+        """Number the sets of examples that a split should divide in equal shares."""
+        return targets
+
+    @staticmethod
+    def link(outputs: np.ndarray) -> np.ndarray:
+        exponentials = np.exp(outputs - outputs.max(axis=-1, keepdims=True), dtype=np.float64)
+        return exponentials / exponentials.sum(axis=-1, keepdims=True)
+
+    @staticmethod
+    def decide(predictions: np.ndarray) -> np.ndarray:
+        """Pick the likeliest class, from predictions or from outputs."""
+        return predictions.argmax(axis=-1)
+
+    @staticmethod
+    def losses(predictions: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        """Compute each example's log loss."""
+        return -np.log(predictions[np.arange(len(targets)), targets].clip(min=_LEAST_PROBABILITY), dtype=np.float64)
+
+    @staticmethod
+    def accuracy(predictions: np.ndarray, targets: np.ndarray) -> float:
+        return float((Classification.decide(predictions) == targets).mean())
+
+    @staticmethod
+    def balanced_accuracy(predictions: np.ndarray, targets: np.ndarray) -> float:
+        """Compute the mean recall of the classes that occur."""
+        counts = np.bincount(targets)
+        right = np.bincount(targets, weights=Classification.decide(predictions) == targets)
+        return float((right[counts > 0] / counts[counts > 0]).mean())
+
+    @staticmethod
+    def metric(name: str) -> Metric:
+        """Look up a fitness: a function of outputs and targets, of which more is better."""
+        return look_up(FITNESS_METRICS, name, "metric", PLUGIN_HINT)
+
+    @staticmethod
+    def calibrate(predictions: np.ndarray, temperature: float) -> np.ndarray:
+        """Soften or sharpen probabilities, in their own precision. The likeliest class never changes."""
+        logits = np.log(predictions.clip(min=np.finfo(predictions.dtype).tiny)) / temperature
+        exponentials = np.exp(logits - logits.max(axis=-1, keepdims=True))
+        return exponentials / exponentials.sum(axis=-1, keepdims=True)
+
+    @staticmethod
+    def fit_temperature(predictions: np.ndarray, targets: np.ndarray) -> float:
+        """Find the temperature of least log loss. It allows for one unseen mistake, lest a small set give certainty."""
+        # Imported here so that `status` does not wait for it.
+        from scipy.optimize import minimize_scalar
+
+        logits, doubt = np.log(predictions.clip(min=_LEAST_PROBABILITY)), 1 / (len(targets) + 2)
+        true_logit = (1 - doubt) * logits[np.arange(len(targets)), targets].mean() + doubt * logits.mean()
+
+        def loss(log_temperature: float) -> float:
+            sharpness = math.exp(-log_temperature)
+            return np.log(np.exp(sharpness * logits).sum(axis=1)).mean(dtype=float) - sharpness * float(true_logit)
+
+        reach = math.log(_LARGEST_TEMPERATURE)
+        return math.exp(minimize_scalar(loss, bounds=(-reach, reach), options={"xatol": 0.003}).x)
+
+    @staticmethod
+    def calibration_error(predictions: np.ndarray, targets: np.ndarray) -> float:
+        """Compute the mean gap between confidence and accuracy, over equally wide bins of confidence."""
+        confidence = predictions.max(axis=-1)
+        bins = np.minimum((confidence * _CALIBRATION_BINS).astype(int), _CALIBRATION_BINS - 1)
+        gaps = np.bincount(bins, weights=confidence - (Classification.decide(predictions) == targets))
+        return float(np.abs(gaps).sum() / len(targets))
+
+
+FITNESS_METRICS: dict[str, Metric] = {
+    "accuracy": Classification.accuracy,
+    "balanced_accuracy": Classification.balanced_accuracy,
+    "log_loss": lambda outputs, targets: -float(Classification.losses(Classification.link(outputs), targets).mean()),
+}
+
+
+def _spelling(name: int | str) -> int | str:
+    """Normalise a name: macOS and Windows store one accented letter in two ways."""
+    return unicodedata.normalize("NFC", name) if isinstance(name, str) else name
+
+
+def _natural_order(name: str) -> tuple[float, list[str | int]]:
+    number = float(name) if re.fullmatch(r"-?[0-9]+(\.[0-9]+)?", name) else np.inf
+    return number, [int(part) if index % 2 else part for index, part in enumerate(re.split("([0-9]{1,99})", name))]

@@ -1,0 +1,77 @@
+"""The trainer's hooks for a search: checkpoints, early stopping, and the check that flips keep the labels."""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from menndl.store.checkpoint_file import Checkpoint
+from menndl.store.trial import Rung
+from menndl.task import Task
+from menndl.task.classification import Metric
+from menndl.training.augmentation import mirrored
+from menndl.training.examples import Examples
+from menndl.training.trainer import DivergedError, Hook, Trainer
+
+CHECKPOINT_SECONDS = 60.0
+_RUNG_IMAGES, _FLIP_CHECK_IMAGES = 1000, 1500
+_LATEST_FLIP_CHECK = 0.7
+_SIGNIFICANT_DEVIATIONS = 3
+
+
+def require_finite(validation_logits: np.ndarray) -> np.ndarray:
+    if not np.isfinite(validation_logits).all():
+        raise DivergedError("its validation logits are not finite")
+    return validation_logits
+
+
+class Checkpointing:
+    """Save a checkpoint every minute. When a pause is asked for, save one and stop the training."""
+
+    def __init__(self, save: Callable[[Checkpoint], None], pausing: Callable[[], bool] = lambda: False) -> None:
+        self._save, self._pausing, self._saved_at = save, pausing, time.monotonic()
+        self.paused = False
+
+    def __call__(self, trainer: Trainer) -> None:
+        if trainer.is_over:
+            return
+        self.paused = self._pausing()
+        if self.paused or time.monotonic() - self._saved_at > CHECKPOINT_SECONDS:
+            self._save(trainer.checkpoint())
+            self._saved_at = time.monotonic()
+        if self.paused:
+            trainer.stop()
+
+
+def stop_at_rungs(rungs: Sequence[Rung], validation: Examples, fitness: Metric) -> Hook:
+    """Make a hook that scores the network at each rung, and stops it if the score is below the rung's threshold."""
+    sample = validation.evenly_spaced(_RUNG_IMAGES)
+
+    def after_step(trainer: Trainer) -> None:
+        scores = trainer.state.rung_scores
+        if len(scores) < len(rungs) and (rung := rungs[len(scores)]).progress <= trainer.state.progress < 1:
+            logits = require_finite(sample.logits(trainer.network, trainer.at_present_size))
+            scores.append(fitness(logits, sample.targets))
+            if rung.bar is not None and scores[-1] < rung.bar:
+                trainer.stop()
+
+    return after_step
+
+
+def decide_on_flips(task: Task, validation: Examples) -> Hook:
+    """Make a hook that turns flips on if a network that has seen none does as well on mirrored images, or else off."""
+    sample = validation.evenly_spaced(_FLIP_CHECK_IMAGES)
+
+    def after_epoch(trainer: Trainer) -> None:
+        if trainer.state.flip is not None or trainer.state.progress >= _LATEST_FLIP_CHECK:
+            return
+        right = task.decide(sample.logits(trainer.network)) == sample.targets
+        by_guessing = np.bincount(task.strata(sample.targets)).max()
+        # A network that is no better than guessing cannot tell yet.
+        if right.sum() >= by_guessing + _SIGNIFICANT_DEVIATIONS * math.sqrt(len(sample)) / 2:
+            right_mirrored = task.decide(sample.logits(trainer.network, mirrored)) == sample.targets
+            lost, gained = (right & ~right_mirrored).sum(), (right_mirrored & ~right).sum()
+            trainer.state.flip = bool(lost - gained <= _SIGNIFICANT_DEVIATIONS * math.sqrt(lost + gained))
+
+    return after_epoch
