@@ -17,9 +17,8 @@ from mpi4py import MPI
 
 import menndl
 from menndl.data.loading import load_dataset
-from menndl.evolution.plan import usual_training
 from menndl.evolution.workers import Assignment
-from menndl.genome.designs import Design, at_width, reference_width
+from menndl.genome.designs import Design, at_width, reference_width, usual_training
 from menndl.genome.genes import Genome
 from menndl.genome.space import Problem
 from menndl.runtime.executor import Executor

@@ -18,9 +18,10 @@ import psutil
 from machine import processor
 
 from menndl.api.jobs import RunWriter
-from menndl.evolution.plan import TimeLimit, make_plan
+from menndl.evolution.plan import Planner, TimeLimit
 from menndl.evolution.search import Search
 from menndl.evolution.workers import Assignment, Reply
+from menndl.genome.cnn import CnnFamily
 from menndl.genome.space import Problem
 from menndl.graph.graph import Cost
 from menndl.report.progress import Reporter
@@ -79,14 +80,14 @@ class SimulatedWorkers:
 
 def simulate(slots: int, seconds: float, spread: float) -> SimulatedWorkers:
     settings = Settings(seed=0, protocol="paper")
-    problem = Problem((3, 32, 32), 10, settings.searched_space())
-    plan = make_plan(settings, problem, 45_000, slots, 0, None, TimeLimit(seconds, Speed(MEAN_SECONDS / 450_000, 0)))
+    genomes = CnnFamily(Problem((3, 32, 32), 10, settings.searched_space()), 45_000)
+    plan = Planner(settings, genomes, 45_000, slots).plan(0, None, TimeLimit(seconds, Speed(MEAN_SECONDS / 450_000, 0)))
     with tempfile.TemporaryDirectory() as folder, Path(os.devnull).open("w") as log, redirect_stderr(log):
         run, workers = Run(Path(folder)), SimulatedWorkers(slots, seconds, spread)
         with claiming(run) as claim:
             writer = RunWriter(run, claim, workers, Reporter(quiet=False), clock=workers.now)
             with writer.master("search", Budget(seconds), 0) as master:
-                master.run(Search(settings, problem, plan, History(), None, slots), seconds)
+                master.run(Search(settings, genomes, plan, History(), None, slots), seconds)
     return workers
 
 

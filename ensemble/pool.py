@@ -23,12 +23,15 @@ class Scoring(Protocol):
 
 @dataclass(frozen=True)
 class Entry:
-    """One network. Its logits are read only when asked for, so a pool can be far larger than memory."""
+    """One network. Its logits are read only when asked for, so a pool can be far larger than memory.
+
+    Networks of one `lineage` have passed weights on to one another, so they are not independent.
+    """
 
     id: str
     fitness: float
     source: str
-    training_id: str
+    lineage: str
     logits: Callable[[Split], np.ndarray] = field(compare=False, repr=False)
     copy_of: str | None = None
     has_weights: bool = True
@@ -44,17 +47,24 @@ class Pool:
     test_targets: np.ndarray | None
 
     def ranking(self) -> list[Entry]:
-        """The fittest state of each training, best first, without retrained copies."""
-        best_states: dict[str, Entry] = {}
+        """List the fittest network of each lineage, best first, without retrained copies."""
+        fittest: dict[str, Entry] = {}
         for entry in by_fitness(entry for entry in self.entries if entry.copy_of is None):
-            best_states.setdefault(entry.training_id, entry)
-        return list(best_states.values())
+            fittest.setdefault(entry.lineage, entry)
+        return list(fittest.values())
 
     def targets(self, split: Split) -> np.ndarray | None:
         return self.test_targets if split == "test" else self.validation_targets
 
     def only(self, wanted: Callable[[Entry], bool]) -> "Pool":
         return replace(self, entries=tuple(filter(wanted, self.entries)))
+
+    def with_relatives(self, count: int) -> "Pool":
+        """Let this many of the fittest networks that `ranking` leaves out rank as lineages of their own."""
+        ranked = {entry.id for entry in self.ranking()}
+        relatives = by_fitness(entry for entry in self.entries if entry.copy_of is None and entry.id not in ranked)
+        admitted = {entry.id: replace(entry, lineage=f"{entry.lineage}/{entry.id}") for entry in relatives[:count]}
+        return replace(self, entries=tuple(admitted.get(entry.id, entry) for entry in self.entries))
 
     def copies_of(self, original: Entry) -> list[Entry]:
         return sorted((entry for entry in self.entries if entry.copy_of == original.id), key=lambda entry: entry.id)

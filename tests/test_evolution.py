@@ -13,12 +13,14 @@ from helpers import RELU, TASK, conv, genome_of
 from ensemble.contribution import Contributions
 from menndl import MenndlError
 from menndl.evolution.master import Master
-from menndl.evolution.plan import TimeLimit, make_plan
+from menndl.evolution.plan import Planner, TimeLimit
 from menndl.evolution.population import Individual, Population
 from menndl.evolution.search import Search
+from menndl.genome.cnn import CnnFamily
 from menndl.genome.expression import describe
+from menndl.genome.interface import Child
 from menndl.genome.space import Problem, SearchSpace
-from menndl.graph.graph import Cost
+from menndl.graph.graph import Cost, Graph, Node
 from menndl.settings import Settings
 from menndl.store.history import History
 from menndl.store.journal import Began, Budget
@@ -26,6 +28,7 @@ from menndl.store.trial import Failure, Speed, Success, Trial
 from menndl.support.signals import StopRequest
 
 CORE = Speed(2e-4, 3e-11)
+CIFAR = CnnFamily(Problem((3, 32, 32), 10, SearchSpace()), 45_000)
 
 
 class SimulatedWorkers:
@@ -54,13 +57,26 @@ class SimulatedWorkers:
         return [(slot, trial)]
 
 
-def simulate(networks, fitness, duration=lambda candidate: 1, slots=4, history=None, seconds=None, broken=(), **chosen):
+def simulate(
+    networks,
+    fitness,
+    duration=lambda candidate: 1,
+    slots=4,
+    history=None,
+    seconds=None,
+    broken=(),
+    genomes=None,
+    **chosen,
+):
     settings = Settings(**{"seed": 0, "protocol": "paper", **chosen})
-    problem, history = Problem((1, 8, 8), 10, settings.searched_space()), history or History()
+    genomes, history = (
+        genomes or CnnFamily(Problem((1, 8, 8), 10, settings.searched_space()), 1000),
+        history or History(),
+    )
     workers = SimulatedWorkers(slots, fitness, duration, broken)
     history.apply(Began(0, "search", Budget(), slots, "", 0))
-    plan = make_plan(settings, problem, 1000, slots, 0, networks, seconds and TimeLimit(seconds, CORE))
-    search = Search(settings, problem, plan, history, networks, slots)
+    plan = Planner(settings, genomes, 1000, slots).plan(0, networks, seconds and TimeLimit(seconds, CORE))
+    search = Search(settings, genomes, plan, history, networks, slots)
     Master(Path(), workers, history.apply, lambda: workers.now).run(search, seconds)
     return history
 
@@ -76,6 +92,58 @@ def test_evolution_climbs():
     assert statistics.mean(fitnesses[-50:]) > statistics.mean(fitnesses[:20]) + 1.5
     assert {len(candidate.parents) for candidate in history.candidates.values()} == {0, 1, 2}
     assert max(candidate.generation for candidate in history.candidates.values()) == 9
+
+
+class BitStrings:
+    """A family whose genomes have nothing in common with networks."""
+
+    def sample(self, rng):
+        return "".join(rng.choices("01", k=24))
+
+    def mutate(self, genome, mutations, rng):
+        flipped = rng.sample(range(24), min(mutations, 24))
+        return Child("".join("10"[int(bit)] if place in flipped else bit for place, bit in enumerate(genome)), {})
+
+    def cross(self, first, second, rng):
+        return Child(first[:12] + second[12:], {})
+
+    def widen(self, genome, rng):
+        return Child(genome, {})
+
+    def express(self, genome):
+        return Graph((1000,), (Node("dense", "linear", ("input",), {"units": 1000}),))
+
+    def describe(self, genome):
+        return genome
+
+    def batch_size(self, genome):
+        return 64
+
+    def reference(self, width=1):
+        return "0" * 24
+
+    def designs(self, macs, epochs, timed):
+        yield "01" * 12
+
+    def limited_to(self, macs):
+        return self
+
+
+def test_evolution_needs_only_the_genome_interface():
+    def ones(genome):
+        return genome.count("1")
+
+    assert simulate(400, ones, genomes=BitStrings(), protocol="fast", population=16).best()[1].fitness >= 23
+    assert any(each.start for each in timed(3, ones, genomes=BitStrings(), slots=1).candidates.values())
+
+
+def test_children_that_inherit_belong_to_their_founders_lineage_even_across_a_resume():
+    always = {"protocol": "fast", "inherit": "always", "slots": 1, "population": 4}
+    history = simulate(40, near_six_layers, history=simulate(20, near_six_layers, **always), **always)
+    for each in history.candidates.values():
+        assert each.training_id == (history.candidates[each.start.network].training_id if each.start else each.id)
+        assert history.inherited_lineages().get(each.id, each.id) == each.training_id
+    assert len({each.training_id for each in history.candidates.values()}) == 4
 
 
 def test_no_genome_is_tried_twice_even_across_a_resume():
@@ -174,6 +242,8 @@ def test_in_a_short_budget_each_founder_hands_its_weights_to_one_wider_heir(slot
         parent = candidates[each.start.network]
         assert problem.cost(each.genome).macs > problem.cost(parent.genome).macs
         assert each.schedule.seconds == pytest.approx(parent.schedule.seconds / 2)
+        assert (each.training_id, each.genome.training) == (parent.id, parent.genome.training)
+        assert each.training == replace(parent.training, learning_rate=0.5, resize=False)
     for history in (timed(3, slots=slots, inherit="never"), timed(300, slots=slots)):
         assert not any(each.start for each in history.candidates.values())
 
@@ -213,10 +283,8 @@ def test_breeding_for_the_ensemble_prefers_a_weaker_network_with_other_mistakes(
 
 
 def test_more_time_buys_more_and_larger_networks_and_more_workers_a_wider_search():
-    problem = Problem((3, 32, 32), 10, SearchSpace())
-
     def plan(seconds, workers):
-        return make_plan(Settings(), problem, 45_000, workers, 0, None, TimeLimit(seconds, CORE))
+        return Planner(Settings(), CIFAR, 45_000, workers).plan(0, None, TimeLimit(seconds, CORE))
 
     short, long, wide = plan(300, 2), plan(30_000, 2), plan(300, 1000)
     assert short.networks <= 4 < long.networks
@@ -226,17 +294,16 @@ def test_more_time_buys_more_and_larger_networks_and_more_workers_a_wider_search
 
 
 def test_a_budget_that_scoring_would_eat_trains_one_network_to_a_worker():
-    problem = Problem((3, 32, 32), 10, SearchSpace())
     tight, roomier = (
-        make_plan(Settings(), problem, 45_000, 2, 0, None, TimeLimit(seconds, CORE, 15_000)) for seconds in (60, 200)
+        Planner(Settings(), CIFAR, 45_000, 2).plan(0, None, TimeLimit(seconds, CORE, 15_000)) for seconds in (60, 200)
     )
     assert (tight.networks, tight.heirs, roomier.networks, roomier.heirs) == (2, False, 4, True)
 
 
 @pytest.mark.parametrize(("scored", "starts"), [(0, True), (15_000, False)])
 def test_no_training_starts_that_could_not_be_scored_in_time(scored, starts):
-    settings, problem = Settings(seed=0), Problem((3, 32, 32), 10, SearchSpace())
-    plan = make_plan(settings, problem, 45_000, 2, 0, None, TimeLimit(40, CORE, scored))
-    search = Search(settings, problem, plan, History(), None, 2)
+    settings = Settings(seed=0)
+    plan = Planner(settings, CIFAR, 45_000, 2).plan(0, None, TimeLimit(40, CORE, scored))
+    search = Search(settings, CIFAR, plan, History(), None, 2)
     assert search.ask(time_left=40)
     assert (search.ask(time_left=5) is not None) == starts

@@ -12,13 +12,14 @@ from hypothesis import strategies as st
 from torch.utils.flop_counter import FlopCounterMode
 
 from menndl import MenndlError
-from menndl.evolution.plan import usual_training
-from menndl.genome.designs import DESIGNS, at_cost, at_width
+from menndl.evolution import breeding
+from menndl.genome.cnn import CnnFamily
+from menndl.genome.designs import DESIGNS, at_cost, at_width, usual_training
 from menndl.genome.expression import LAYER_TYPES, describe
 from menndl.genome.genes import Genome
 from menndl.genome.repair import repair
 from menndl.genome.space import Problem, SearchSpace
-from menndl.genome.variation import random_genome, vary
+from menndl.genome.variation import random_genome
 from menndl.nn.network import Network
 from menndl.training.augmentation import resized
 
@@ -35,6 +36,10 @@ problems = st.builds(
 )
 rngs = st.integers(0, 2**32).map(Random)
 PROBLEM = Problem((3, 16, 16), 10, SearchSpace())
+
+
+def vary(parents, mutations, problem, rng):
+    return breeding.vary(CnnFamily(problem, 1000), parents, mutations, rng)
 
 
 def descendant(problem, rng):
@@ -55,7 +60,7 @@ def test_every_descendant_trains_traces_and_costs_what_was_computed(problem, rng
     with FlopCounterMode(display=False) as counter:
         logits = network(images)
     logits.sum().backward()
-    assert logits.shape == (2, problem.classes)
+    assert logits.shape == (2, problem.outputs)
     assert all(parameter.grad is not None for parameter in network.parameters())
     assert cost.parameters == sum(parameter.numel() for parameter in network.parameters())
     assert cost.macs == counter.get_total_flops() / 2 / len(images)

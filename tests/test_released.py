@@ -33,8 +33,8 @@ def assert_keeps(now, then, where=""):
         for position, pair in enumerate(zip(now, then, strict=True)):
             assert_keeps(*pair, f"{where}[{position}]")
     elif where.endswith(("temperature", "log_loss", "calibration_error")):
-        # A release may find the best temperature more closely: a567ae5 searched in steps of 0.6%.
-        assert now == pytest.approx(then, rel=0.006, abs=1e-3), where
+        # a567ae5 found the temperature in steps of 0.6%, and one such step moves a probability by up to 0.002.
+        assert now == pytest.approx(then, rel=0.006, abs=2e-3), where
     else:
         assert now == (pytest.approx(then) if isinstance(then, float) else then), where
 
@@ -51,7 +51,11 @@ def test_every_name_argument_flag_setting_and_key_is_still_there(tmp_path):
 
 @pytest.mark.parametrize("run", RUNS)
 def test_a_run_opens_whole_and_gives_the_results_that_it_gave(run):
-    assert_keeps(results_of(run), json.loads(Path("results.json").read_text())[run])
+    now, then = results_of(run), json.loads(Path("results.json").read_text())[run]
+    if run == "heirs":
+        # Its top two were a parent and its own heir, which the last test here corrects.
+        del then["top"]
+    assert_keeps(now, then)
     images = np.load("data.npz")["x_test"]
     for network in stored(Path(run)).values():
         if "weights_dropped" not in network:
@@ -107,3 +111,20 @@ def test_runs_pool_with_a_new_one_into_an_ensemble_and_a_supermodel():
 def test_copies_are_added_to_those_that_the_release_trained():
     before = menndl.ensemble("fast", method="top1x").members
     assert menndl.retrain("fast", copies=3, **QUIETLY)[:2] == before
+
+
+def test_an_heir_is_one_lineage_with_its_parent_and_is_retrained_at_the_full_rate(caplog):
+    first, _, second, _ = networks = menndl.networks("heirs").id.tolist()
+    assert menndl.ensemble("heirs").members == [second, first]
+    assert not caplog.text
+    assert sorted(menndl.ensemble("heirs", k=4).members) == networks
+    assert "Only 2 networks were trained independently" in caplog.text
+    with pytest.raises(menndl.MenndlError, match="only 2 independently"):
+        menndl.ensemble("heirs", k=5)
+
+    # The parents tie with their heirs, so they must go for an heir to be the best.
+    for path in network_files(Path("heirs"))[::2]:
+        path.unlink()
+    assert "lr*0.5" in menndl.status("heirs").best.description
+    [copy] = menndl.retrain("heirs", copies=1, **QUIETLY)
+    assert "lr*1 " in stored(Path("heirs"))[copy]["description"]

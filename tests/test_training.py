@@ -8,7 +8,6 @@ from helpers import NORM, POOL, RELU, TASK, TRAINING, conv, examples_of, genome_
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from menndl.genome.expression import to_graph
-from menndl.nn.inheritance import inherit
 from menndl.nn.network import Network
 from menndl.store.checkpoint_file import read_checkpoint, write_checkpoint
 from menndl.store.trial import Candidate, Rung, Schedule
@@ -165,19 +164,6 @@ def test_whitening_decorrelates_patches():
     network.initialise(images)
     outputs = network.whiten_0(images)[:, :8].permute(1, 0, 2, 3).flatten(1)
     assert torch.allclose(outputs @ outputs.T / outputs.shape[1], torch.eye(8), atol=0.02)
-
-
-@pytest.mark.parametrize("readout", ["mean", "flatten"])
-@pytest.mark.parametrize("layer", [0, 4])
-@pytest.mark.parametrize("change", [{"channels": 48}, {"kernel": 5}])
-def test_a_widened_child_computes_what_its_parent_did(change, layer, readout):
-    genome = genome_of(*SMALL, readout=readout)
-    child_genome = genome.with_gene(genome.features[layer].having(**change))
-    parent, child = (Network(to_graph(each, (1, 8, 8), 10)) for each in (genome, child_genome))
-    images = torch.randn(16, 1, 8, 8)
-    parent(images)
-    inherit(child, parent.weights(), {gene.id: gene.id for gene in genome.genes})
-    assert torch.allclose(child.eval()(images), parent.eval()(images), atol=1e-5)
 
 
 @pytest.mark.parametrize("dtype", ["u1", "u2", "i2", "i8", "f2", "f4", "f8", "?"])

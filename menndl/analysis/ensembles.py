@@ -32,6 +32,14 @@ def build_ensemble(
 def choose(pool: Pool, method: str | None, k: int | None) -> Ensemble:
     method = method or ("top-k" if pool.validation_targets is None else "greedy")
     ranking = pool.ranking()
+    if (
+        method == "top-k"
+        and k
+        and k > len(ranking)
+        and k <= len((wider := pool.with_relatives(k - len(ranking))).ranking())
+    ):
+        warn(f"Only {len(ranking)} networks were trained independently. The rest of the {k} share weights with those.")
+        pool = wider
     available = len(pool.copies_of(ranking[0]) if method == "top1x" else ranking)
     return look_up(SELECTORS, method, "method")(pool, k or min(DEFAULT_MEMBERS, available) or DEFAULT_MEMBERS)
 

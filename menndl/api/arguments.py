@@ -1,15 +1,65 @@
 """The public functions' arguments, as the package's own types."""
 
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from functools import wraps
+from inspect import signature
 from pathlib import Path
+from time import time as now
+from typing import ParamSpec, TypeVar
 
 from menndl.data.readers.raw import DataOptions, ImageSize, parse_size
+from menndl.errors import require_positive
+from menndl.runtime.slots import HANG_SECONDS, Hardware
+from menndl.settings import Augment, Protocol
 from menndl.store.journal import Budget
 from menndl.store.run import Run
+from menndl.support.units import Duration, Size, to_bytes, to_seconds
 
 PathName = str | os.PathLike[str]
+Parameters = ParamSpec("Parameters")
+Gathered = TypeVar("Gathered")
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class SearchArguments:
+    """The parameters of `fit` and `search`, and so of their commands. docs/commands.md explains each."""
+
+    data: PathName
+    out: PathName
+    _: KW_ONLY
+    time: Duration | None = None
+    networks: int | None = None
+    workers: int | None = None
+    seed: int | None = None
+    protocol: Protocol | None = None
+    augment: Augment | None = None
+    device: str = "auto"
+    config: PathName | None = None
+    size: ImageSize | None = None
+    skip_bad: bool = False
+    label_column: str | None = None
+    group_column: str | None = None
+    disk: Size | None = None
+    hang_after: Duration = HANG_SECONDS
+    debug: bool = False
+    quiet: bool = False
+
+    def parsed(self) -> "SearchRequest":
+        require_positive(self.networks, "--networks")
+        return SearchRequest(
+            as_path(self.data),
+            Run(as_path(self.out)),
+            Budget(None if self.time is None else to_seconds(self.time), self.networks),
+            None if self.config is None else as_path(self.config),
+            {"seed": self.seed, "protocol": self.protocol, "augment": self.augment},
+            now(),
+            None if self.disk is None else to_bytes(self.disk),
+            data_options(self.size, self.skip_bad, self.label_column, self.group_column),
+            hardware(self.workers, self.device, self.debug, self.networks, self.hang_after),
+        )
 
 
 @dataclass(frozen=True)
@@ -22,6 +72,29 @@ class SearchRequest:
     began: float
     disk_bytes: int | None
     reading: DataOptions
+    hardware: Hardware
+
+
+def with_parameters_of(
+    gather: Callable[Parameters, Gathered],
+) -> Callable[[Callable[[Gathered], Result]], Callable[Parameters, Result]]:
+    """Turn a function of one dataclass into a function of that dataclass's fields, for callers and for `help`."""
+
+    def decorate(function: Callable[[Gathered], Result]) -> Callable[Parameters, Result]:
+        @wraps(function)
+        def spread(*positional: Parameters.args, **named: Parameters.kwargs) -> Result:
+            return function(gather(*positional, **named))
+
+        public = signature(gather).replace(return_annotation=function.__annotations__["return"])
+        spread.__annotations__ = {name: each.annotation for name, each in public.parameters.items()}
+        spread.__annotations__["return"], spread.__signature__ = public.return_annotation, public  # type: ignore[attr-defined]
+        return spread
+
+    return decorate
+
+
+def hardware(workers: int | None, device: str, debug: bool, useful: int | None, hang_after: Duration) -> Hardware:
+    return Hardware(workers, device, debug, useful, to_seconds(hang_after, "--hang-after"))
 
 
 def as_path(name: PathName) -> Path:

@@ -3,18 +3,23 @@
 import os
 import sys
 from collections.abc import Callable, Sequence
-from time import time as now
-from typing import Literal, TypeVar
+from typing import Literal
 
 from ensemble.evaluation import EnsembleReport
 from menndl.analysis.ensembles import build_ensemble
 from menndl.analysis.status import RunStatus, read_status
-from menndl.api.arguments import PathName, SearchRequest, as_path, as_runs, data_options
-from menndl.api.jobs import run_retraining
+from menndl.api.arguments import (
+    PathName,
+    Result,
+    SearchArguments,
+    as_path,
+    as_runs,
+    hardware,
+    with_parameters_of,
+)
 from menndl.api.offline import report
 from menndl.batch.request import JobRequest, Launcher
 from menndl.batch.script import SchedulerName, write_script
-from menndl.data.readers.raw import DataOptions, ImageSize
 from menndl.errors import MenndlError, require_positive, user_errors, warn
 from menndl.evolution.workers import Workers
 from menndl.report.progress import Reporter
@@ -22,71 +27,25 @@ from menndl.runtime.doctor import Diagnosis, diagnose
 from menndl.runtime.launch import launch
 from menndl.runtime.library import installed_launcher
 from menndl.runtime.slots import HANG_SECONDS, Hardware, one_device
-from menndl.settings import Augment, Protocol
-from menndl.store.journal import Budget
+from menndl.settings import Protocol
 from menndl.store.run import Run
 from menndl.supermodel.request import RecipeName, SkillSelection, SupermodelReport, supermodel_request
-from menndl.support.units import Duration, Size, to_bytes, to_seconds
+from menndl.support.units import Duration, to_seconds
 
 Method = Literal["top-k", "top1x", "greedy"]
 Combine = Literal["softmax", "vote", "logits"]
-Result = TypeVar("Result")
 
 
-def fit(
-    data: PathName,
-    out: PathName,
-    *,
-    time: Duration | None = None,
-    networks: int | None = None,
-    workers: int | None = None,
-    seed: int | None = None,
-    protocol: Protocol | None = None,
-    augment: Augment | None = None,
-    device: str = "auto",
-    config: PathName | None = None,
-    size: ImageSize | None = None,
-    skip_bad: bool = False,
-    label_column: str | None = None,
-    group_column: str | None = None,
-    disk: Size | None = None,
-    hang_after: Duration = HANG_SECONDS,
-    debug: bool = False,
-    quiet: bool = False,
-) -> EnsembleReport:
+@with_parameters_of(SearchArguments)
+def fit(arguments: SearchArguments) -> EnsembleReport:
     """Search, choose an ensemble and write `model.h5` and `report.html` in `out`, all within `time`."""
-    reading = data_options(size, skip_bad, label_column, group_column)
-    request = _request(data, out, time, networks, config, disk, reading, seed=seed, protocol=protocol, augment=augment)
-    hardware, run = _hardware(workers, device, debug, networks, hang_after), request.run
-    return _search_then(lambda: _model_and_report(run), request, hardware, quiet)
+    return _search_then(_model_and_report, arguments)
 
 
-def search(
-    data: PathName,
-    out: PathName,
-    *,
-    time: Duration | None = None,
-    networks: int | None = None,
-    workers: int | None = None,
-    seed: int | None = None,
-    protocol: Protocol | None = None,
-    augment: Augment | None = None,
-    device: str = "auto",
-    config: PathName | None = None,
-    size: ImageSize | None = None,
-    skip_bad: bool = False,
-    label_column: str | None = None,
-    group_column: str | None = None,
-    disk: Size | None = None,
-    hang_after: Duration = HANG_SECONDS,
-    debug: bool = False,
-    quiet: bool = False,
-) -> RunStatus:
+@with_parameters_of(SearchArguments)
+def search(arguments: SearchArguments) -> RunStatus:
     """Evolve networks into `out`. Called again it resumes, and with a larger budget it extends."""
-    reading = data_options(size, skip_bad, label_column, group_column)
-    request = _request(data, out, time, networks, config, disk, reading, seed=seed, protocol=protocol, augment=augment)
-    hardware = _hardware(workers, device, debug, networks, hang_after)
-    return _search_then(lambda: read_status(request.run), request, hardware, quiet)
+    return _search_then(read_status, arguments)
 
 
 @user_errors()
@@ -106,13 +65,15 @@ def retrain(
     quiet: bool = False,
 ) -> list[str]:
     """Train the best genome afresh until it has this many copies, and return their ids."""
+    from menndl.api.jobs import run_retraining
+
     require_positive(copies, "--copies")
 
     @user_errors()
     def work(pool: Workers) -> list[str]:
         return run_retraining(as_runs(runs), copies, pool, Reporter(quiet))
 
-    return launch(work, _hardware(workers, device, debug, copies, hang_after))
+    return launch(work, hardware(workers, device, debug, copies, hang_after))
 
 
 @user_errors()
@@ -222,33 +183,14 @@ def _model_and_report(run: Run) -> EnsembleReport:
     return summary
 
 
-def _search_then(finish: Callable[[], Result], request: SearchRequest, hardware: Hardware, quiet: bool) -> Result:
+def _search_then(finish: Callable[[Run], Result], arguments: SearchArguments) -> Result:
+    request = arguments.parsed()
     # Imported here so that `status` does not wait for DEAP.
     from menndl.api.jobs import run_search
 
     @user_errors()
     def work(workers: Workers) -> Result:
-        run_search(request, workers, Reporter(quiet))
-        return finish()
+        run_search(request, workers, Reporter(arguments.quiet))
+        return finish(request.run)
 
-    return launch(work, hardware)
-
-
-def _request(
-    data: PathName,
-    out: PathName,
-    time: Duration | None,
-    networks: int | None,
-    config: PathName | None,
-    disk: Size | None,
-    reading: DataOptions,
-    **flags: object,
-) -> SearchRequest:
-    require_positive(networks, "--networks")
-    budget = Budget(None if time is None else to_seconds(time), networks)
-    settings_file, disk_bytes = None if config is None else as_path(config), None if disk is None else to_bytes(disk)
-    return SearchRequest(as_path(data), Run(as_path(out)), budget, settings_file, flags, now(), disk_bytes, reading)
-
-
-def _hardware(workers: int | None, device: str, debug: bool, useful: int | None, hang_after: Duration) -> Hardware:
-    return Hardware(workers, device, debug, useful, to_seconds(hang_after, "--hang-after"))
+    return launch(work, request.hardware)

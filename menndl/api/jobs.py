@@ -15,12 +15,14 @@ from menndl.api.arguments import SearchRequest
 from menndl.data.dataset import Description
 from menndl.data.loading import load_dataset
 from menndl.errors import DamagedFileError, DiskFullError, warn
+from menndl.evolution.budget import BudgetAccount
 from menndl.evolution.master import Master
-from menndl.evolution.plan import Plan, TimeLimit, make_plan, probe_genomes
+from menndl.evolution.plan import Planner, TimeLimit
 from menndl.evolution.search import Retraining, Search
 from menndl.evolution.workers import Probe, Workers
+from menndl.genome.cnn import CnnFamily
 from menndl.genome.space import Problem
-from menndl.report.progress import Reporter
+from menndl.report.progress import Reporter, data_line, plan_line
 from menndl.settings import Settings, resolve_settings
 from menndl.store.claim import Claim, claiming
 from menndl.store.data_file import map_images, options_for, read_description, store_dataset
@@ -33,8 +35,6 @@ from menndl.store.run import Run, run_holding
 from menndl.store.trial import Role
 from menndl.support.signals import Stopped, StopRequest
 from menndl.support.units import readable
-
-DEFAULT_NETWORKS = 12
 
 
 @dataclass(frozen=True)
@@ -95,30 +95,27 @@ def run_search(request: SearchRequest, workers: Workers, reporter: Reporter) -> 
 def _search(
     request: SearchRequest, writer: RunWriter, settings: Settings, description: Description, history: History
 ) -> None:
-    run, workers, reporter = writer.run, writer.workers, writer.reporter
-    budget = _budget(request.budget, history)
-    spent = sum(each.seconds for each in history.searches())
-    trained = sum(1 for _ in history.trained("search"))
-    if _used_up(budget, history, spent, trained):
-        reporter.say(f"{run.folder} has used its budget, with {trained} networks. Give a larger one to extend it.")
+    run, slots, reporter = writer.run, writer.workers.slots, writer.reporter
+    used = BudgetAccount(request.budget, history)
+    if used.is_used_up():
+        reporter.say(f"{run.folder} has used its budget, with {used.trained} networks. Give a larger one to extend it.")
         return
-    if trained:
-        reporter.say(f"Resuming after {trained} networks and {readable(spent)}.")
+    if used.trained:
+        reporter.say(f"Resuming after {used.trained} networks and {readable(used.seconds)}.")
     problem = Problem(description.preprocessing.image_shape, description.task.output_size, settings.searched_space())
-    images = len(description.train_targets) - len(description.validation_indices)
-    deadline = None if budget.seconds is None else request.began + _search_seconds(budget.seconds) - spent
+    genomes = CnnFamily(problem, len(description.train_targets) - len(description.validation_indices))
+    budget, deadline, time_limit = used.budget, used.deadline(request.began), None
 
     with writer.master("search", budget, request.began) as master:
-        time_limit = None
         if deadline is not None:
-            speed = master.measure(Probe(run.folder.resolve(), *probe_genomes(problem, images)))
-            scored = len(description.validation_indices) + _test_images(description)
+            speed = master.measure(Probe.of(run.folder.resolve(), genomes))
+            scored = len(description.validation_indices) + description.test_images
             time_limit = TimeLimit(max(deadline - time.time(), 0.001), speed, scored)
-        plan = make_plan(settings, problem, images, workers.slots, trained, budget.networks, time_limit)
-        reporter.say(_plan_line(plan, settings, workers.slots))
+        plan = Planner(settings, genomes, genomes.images, slots).plan(used.trained, budget.networks, time_limit)
+        reporter.say(plan_line(plan, settings, slots))
         contributions = _contributions(run, description) if settings.breeds_for_ensemble else None
-        search = Search(settings, problem, plan, history, budget.networks, workers.slots, contributions)
-        with reporter.tracking(budget, request.began - spent, trained):
+        search = Search(settings, genomes, plan, history, budget.networks, slots, contributions)
+        with reporter.tracking(budget, request.began - used.seconds, used.trained):
             master.run(search, deadline)
         if search.exhausted:
             reporter.say("The search ended early: it found no untried genome in the space.")
@@ -137,11 +134,6 @@ def _contributions(run: Run, description: Description) -> Contributions:
     return Contributions(description.task, logits, labels)
 
 
-def _search_seconds(budget: float) -> float:
-    """Leaves time for Python to start and stop, and for the ensemble and the report."""
-    return budget - min(4.5 + 0.003 * budget, 0.08 * budget, 60)
-
-
 def _open_run(
     request: SearchRequest, history: History, stop: StopRequest, reporter: Reporter
 ) -> tuple[Settings, Description]:
@@ -155,56 +147,9 @@ def _open_run(
     if settings != stored:
         run.create(settings)
     store_dataset(run, dataset)
-    for line in (_data_line(dataset.description), *dataset.notes):
+    for line in (data_line(dataset.description), *dataset.notes):
         reporter.say(line)
     return settings, read_description(run)
-
-
-def _budget(given: Budget, history: History) -> Budget:
-    if given != Budget():
-        return given
-    return history.searches()[-1].began.budget if history.searches() else Budget(networks=DEFAULT_NETWORKS)
-
-
-def _used_up(budget: Budget, history: History, spent: float, trained: int) -> bool:
-    if not trained:
-        return False
-    if budget.networks is not None and trained >= budget.networks:
-        return True
-    if budget.seconds is None:
-        return False
-    # A search that ran to its end stops a little short of its time, and the rest is too little for a training.
-    last = next(reversed(history.searches()), None)
-    repeated = last is not None and last.ended is not None and last.ended.complete and last.began.budget == budget
-    return (repeated and not history.unfinished("search")) or spent >= budget.seconds
-
-
-def _test_images(description: Description) -> int:
-    return 0 if description.test_targets is None else len(description.test_targets)
-
-
-def _data_line(description: Description) -> str:
-    channels, height, width = description.preprocessing.image_shape
-    tests = f"{count:,}" if (count := _test_images(description)) else "no"
-    return (
-        f"Data: {len(description.train_targets):,} training and {tests} test images of {height}×{width}×{channels}, "
-        f"in {description.task.output_size} classes."
-    )
-
-
-def _plan_line(plan: Plan, settings: Settings, slots: int) -> str:
-    length = (
-        f"{plan.epochs:.3g} epochs"
-        if plan.seconds is None
-        else f"{readable(plan.seconds)} (about {plan.epochs:.3g} epochs)"
-    )
-    each = "each parent and its heir together" if plan.heirs else "each"
-    halving = " Weak ones stop early, which makes room for more." if plan.stops_early else ""
-    return (
-        f"Plan: about {plan.networks:,} networks of about {plan.macs / 1e6:.3g}M multiply-adds, {each} for {length}, "
-        f"on {slots} worker(s).{halving} "
-        f"Population {plan.population}, {settings.protocol} protocol, seed {settings.seed}."
-    )
 
 
 def run_retraining(runs: Sequence[Run], copies: int, workers: Workers, reporter: Reporter) -> list[str]:

@@ -7,10 +7,12 @@ from collections.abc import Callable
 from contextlib import ExitStack, redirect_stderr, redirect_stdout
 from dataclasses import asdict
 from importlib import metadata
+from inspect import Parameter, Signature, signature
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from pydantic.alias_generators import to_pascal
 
 from menndl.api import commands
 from menndl.cli import model_commands, options
@@ -49,49 +51,20 @@ def _menndl(
 
 
 def _searching_command(function: Callable[..., Any], summarise: Callable[[Any, Path], str]) -> Callable[..., None]:
-    def command(
-        data: options.Data,
-        out: options.Out,
-        time: options.Time = None,
-        networks: options.Networks = None,
-        workers: options.Workers = None,
-        seed: options.Seed = None,
-        protocol: options.Protocol = None,
-        augment: options.Augment = None,
-        device: options.Device = "auto",
-        config: options.Config = None,
-        size: options.Size = None,
-        skip_bad: options.SkipBad = False,
-        label_column: options.LabelColumn = None,
-        group_column: options.GroupColumn = None,
-        disk: options.Disk = None,
-        hang_after: options.HangAfter = options.HANG_AFTER,
-        debug: options.Debug = False,
-        quiet: options.Quiet = False,
-        as_json: options.Json = False,
-    ) -> None:
-        result = function(
-            data,
-            out,
-            time=time,
-            networks=networks,
-            workers=workers,
-            seed=seed,
-            protocol=protocol,
-            augment=augment,
-            device=device,
-            config=config,
-            size=size,
-            skip_bad=skip_bad,
-            label_column=label_column,
-            group_column=group_column,
-            disk=disk,
-            hang_after=hang_after,
-            debug=debug,
-            quiet=quiet,
-        )
-        show(as_json, asdict(result), summarise(result, out))
+    """Make a command with a flag for each of the function's parameters: `skip_bad` is read as `options.SkipBad`."""
 
+    def command(as_json: bool, **arguments: Any) -> None:
+        result = function(**arguments)
+        show(as_json, asdict(result), summarise(result, arguments["out"]))
+
+    flags = {
+        name: each.replace(annotation=getattr(options, to_pascal(name)))
+        for name, each in signature(function).parameters.items()
+    }
+    flags["hang_after"] = flags["hang_after"].replace(default=options.HANG_AFTER)
+    flags["as_json"] = Parameter("as_json", Parameter.KEYWORD_ONLY, default=False, annotation=options.Json)
+    command.__signature__ = Signature(list(flags.values()))  # type: ignore[attr-defined]
+    command.__annotations__ = {name: each.annotation for name, each in flags.items()}
     return command
 
 

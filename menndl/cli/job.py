@@ -1,18 +1,18 @@
 """`menndl job`, which also checks the command that it wraps: a mistake should show before the job queues."""
 
 import sys
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from menndl.api import commands
+from menndl.api.arguments import SearchArguments
 from menndl.batch.request import INDEX, Launcher
 from menndl.batch.script import SchedulerName
 from menndl.data.readers.raw import parse_size
 from menndl.errors import look_up, require_positive, warn
 from menndl.settings import resolve_settings
-from menndl.support.units import to_bytes, to_seconds
+from menndl.support.units import to_seconds
 
 
 def job(
@@ -61,17 +61,14 @@ def job(
 
 
 def _check(given: dict[str, Any]) -> None:
-    for name in ("networks", "workers", "copies", "k"):
+    for name in ("workers", "copies", "k"):
         require_positive(given.get(name), "-k" if name == "k" else f"--{name}")
-    for name in ("time", "hang_after"):
-        if given.get(name) is not None:
-            to_seconds(given[name], f"--{name.replace('_', '-')}")
-    if given.get("disk") is not None:
-        to_bytes(given["disk"])
+    if given.get("hang_after") is not None:
+        to_seconds(given["hang_after"], "--hang-after")
     if given.get("size") is not None:
         parse_size(given["size"])
     if "config" in given:
-        config = given["config"] and Path(given["config"]).expanduser()
-        resolve_settings(config, {name: given[name] for name in ("seed", "protocol", "augment")}, None)
-        if str(given["data"]) != "digits" and not Path(given["data"]).expanduser().exists():
+        request = SearchArguments(**{name: value for name, value in given.items() if name != "as_json"}).parsed()
+        resolve_settings(request.config, request.flags, None)
+        if str(given["data"]) != "digits" and not request.data.exists():
             warn(f"{given['data']} does not exist yet. The job will look for it in the folder that you submit from.")

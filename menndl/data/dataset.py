@@ -39,6 +39,10 @@ class Description:
     groups: np.ndarray | None = None
 
     @property
+    def test_images(self) -> int:
+        return 0 if self.test_targets is None else len(self.test_targets)
+
+    @property
     def validation_targets(self) -> np.ndarray:
         return self.train_targets[self.validation_indices]
 

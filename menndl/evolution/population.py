@@ -7,7 +7,7 @@ from random import Random
 from deap import base, tools
 
 from ensemble.contribution import Contributions
-from menndl.genome.genes import Genome
+from menndl.genome.interface import Genome
 from menndl.support.deap_random import drawing_from
 
 _TOURNAMENT_SIZE = 3

@@ -7,10 +7,10 @@ from dataclasses import replace
 from random import Random
 
 from ensemble.contribution import Contributions
-from menndl.evolution.breeding import Breeder, Offspring, founders, heir
+from menndl.evolution.breeding import Breeder, Offspring
 from menndl.evolution.plan import Plan
 from menndl.evolution.population import Population
-from menndl.genome.space import Problem
+from menndl.genome.interface import GenomeFamily
 from menndl.settings import Settings
 from menndl.store.history import History
 from menndl.store.run import network_id
@@ -20,13 +20,37 @@ from menndl.store.trial import Candidate, Failure, Rung, Schedule, Start, Succes
 _SHORTEST_TRAINING, _LAST_TRAINING = 0.1, 1.5
 # A network is scored however little it has trained, and may be several times slower at that than planned.
 _SCORINGS_LEFT = 3
+_HEIR_LEARNING_RATE = 0.5
+_RUNGS = (0.25, 0.5)
+_FEWEST_SCORES = 4
+# Only the latest scores count, so that the bar rises with the population.
+_REMEMBERED = 32
+
+
+class EarlyStopping:
+    """Keep the median scores at each rung. A candidate is sent with them as thresholds, so no worker waits."""
+
+    def __init__(self) -> None:
+        self._scores: list[deque[float]] = [deque(maxlen=_REMEMBERED) for _ in _RUNGS]
+
+    def rungs(self) -> tuple[Rung, ...]:
+        return tuple(
+            Rung(progress, statistics.median_low(scores) if len(scores) >= _FEWEST_SCORES else None)
+            for progress, scores in zip(_RUNGS, self._scores, strict=True)
+        )
+
+    def observe(self, rung_scores: Sequence[float]) -> None:
+        for scores, score in zip(self._scores, rung_scores, strict=False):
+            scores.append(score)
 
 
 class Search:
+    """Propose candidates by breeding, within a budget, on top of a run's history."""
+
     def __init__(
         self,
         settings: Settings,
-        problem: Problem,
+        genomes: GenomeFamily,
         plan: Plan,
         history: History,
         most: int | None,
@@ -34,16 +58,16 @@ class Search:
         contributions: Contributions | None = None,
     ) -> None:
         """With `contributions`, parents are chosen by what they add to the ensemble."""
-        self._settings, self._problem, self._plan, self._most = settings, problem, plan, most
-        affordable = replace(problem, affordable_macs=plan.largest_macs)
-        first = founders(plan, affordable) if settings.starts_from_designs else iter(())
-        self._breeder = Breeder(affordable, plan.population, Population(plan.population, workers, contributions), first)
+        self._settings, self._genomes, self._plan, self._most = settings, genomes, plan, most
+        population = Population(plan.population, workers, contributions)
+        self._breeder = Breeder(genomes, plan, population, settings.starts_from_designs)
         self._early_stopping = EarlyStopping()
         self._number, self._generation = history.next_number(), 0
         self._unfinished = deque(history.unfinished("search"))
         self._in_training: dict[str, Candidate] = {}
         # Beside a digest of its genome, this is all that stays in memory of a finished network.
         self._cumulative_steps: dict[str, int] = {}
+        self._lineages = history.inherited_lineages()
         self._weightless = history.weightless
         self._without_heir: dict[str, tuple[Candidate, float]] = {}
         self._durations: deque[float] = deque(maxlen=32)
@@ -104,21 +128,24 @@ class Search:
         births = self._breeder.births
         # Seeded by the birth, so a resume needs no generator state and repeats no draw.
         rng = Random(f"{self._settings.seed}/{births}")
-        successor = self._heir(time_left, rng)
-        offspring = successor or self._breeder.propose(rng)
+        heir = self._heir(time_left, rng)
+        offspring = heir or self._breeder.propose(rng)
         self.exhausted = offspring is None
         if offspring is None:
             return None
         new_id = network_id(self._settings, self._number)
         self._number += 1
+        start = self._start(offspring) if heir or self._settings.children_inherit else None
+        if start:
+            self._lineages[new_id] = self._lineages.get(start.network, start.network)
         candidate = Candidate(
             new_id,
             "search",
             offspring.genome,
             seed=rng.getrandbits(31),
-            schedule=self._schedule(offspring, time_left, is_heir=successor is not None),
-            training_id=new_id,
-            start=self._start(offspring) if successor or self._settings.children_inherit else None,
+            schedule=self._schedule(offspring, time_left, is_heir=heir is not None),
+            training_id=self._lineages.get(new_id, new_id),
+            start=replace(start, learning_rate=_HEIR_LEARNING_RATE, resize=False) if start and heir else start,
             generation=max(self._generation, births // self._plan.population),
             parents=offspring.parents,
         )
@@ -138,11 +165,11 @@ class Search:
         if not waiting:
             return None
         parent, _ = min(waiting, key=lambda pair: (-pair[1], pair[0].id))
-        child = heir(parent.genome, self._problem, rng)
+        child = self._genomes.widen(parent.genome, rng)
         return Offspring(child.genome, (parent.id,), child.layer_map)
 
     def _schedule(self, offspring: Offspring, time_left: float | None, is_heir: bool) -> Schedule:
-        schedule = self._plan.schedule(offspring.genome, time_left, is_heir)
+        schedule = self._plan.schedule(self._genomes.batch_size(offspring.genome), time_left, is_heir)
         if self._plan.stops_early and time_left is not None and time_left > _LAST_TRAINING * self._usual_seconds():
             return replace(schedule, rungs=self._early_stopping.rungs())
         return schedule
@@ -154,32 +181,13 @@ class Search:
         return Start(parent, offspring.layer_map, self._cumulative_steps[parent])
 
 
-_RUNGS = (0.25, 0.5)
-_FEWEST_SCORES = 4
-# Only the latest scores count, so that the bar rises with the population.
-_REMEMBERED = 32
-
-
-class EarlyStopping:
-    def __init__(self) -> None:
-        self._scores: list[deque[float]] = [deque(maxlen=_REMEMBERED) for _ in _RUNGS]
-
-    def rungs(self) -> tuple[Rung, ...]:
-        return tuple(
-            Rung(progress, statistics.median_low(scores) if len(scores) >= _FEWEST_SCORES else None)
-            for progress, scores in zip(_RUNGS, self._scores, strict=True)
-        )
-
-    def observe(self, rung_scores: Sequence[float]) -> None:
-        for scores, score in zip(self._scores, rung_scores, strict=False):
-            scores.append(score)
-
-
 class Retraining:
+    """Propose fresh trainings of one stored network's genome, for as many steps as it had in all."""
+
     def __init__(self, settings: Settings, history: History, original: str, missing: int) -> None:
         self._settings, self._missing = settings, missing
-        self._original, success = next(pair for pair in history.trained() if pair[0].id == original)
-        self._steps = success.cumulative_steps
+        self._original, self._genome = original, history.genome_from_scratch(original, settings)
+        self._steps = next(success for each, success in history.trained() if each.id == original).cumulative_steps
         self._number = history.next_number()
         self._unfinished = deque(each for each in history.unfinished("retrain") if each.parents == (original,))
 
@@ -192,9 +200,8 @@ class Retraining:
         copy_id = network_id(self._settings, self._number)
         seed = Random(f"{self._settings.seed}/copy/{self._number}").getrandbits(31)
         self._number += 1
-        original = self._original
         return Candidate(
-            copy_id, "retrain", original.genome, seed, Schedule(self._steps), copy_id, parents=(original.id,)
+            copy_id, "retrain", self._genome, seed, Schedule(self._steps), copy_id, parents=(self._original,)
         )
 
     def tell(self, trial: Trial) -> None:

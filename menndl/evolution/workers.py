@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from menndl.genome.genes import Genome
+from menndl.genome.interface import Genome, GenomeFamily
 from menndl.store.trial import Candidate, Failure, Speed, Trial
 from menndl.support.signals import StopRequest
 
@@ -25,6 +25,10 @@ class Probe:
     run: Path
     small: Genome
     large: Genome
+
+    @classmethod
+    def of(cls, run: Path, genomes: GenomeFamily) -> "Probe":
+        return cls(run, genomes.reference(width=0.5), genomes.reference())
 
 
 @dataclass(frozen=True)

@@ -37,6 +37,11 @@ DESIGNS = (
 )
 
 
+def usual_training(images: int) -> Training:
+    batch_size = 128 if images >= 10_000 else 64 if images >= 1000 else 32
+    return Training("muon", 1.0, 1.0, batch_size, label_smoothing=0.1, shift=0.0, flip=True, resize=False)
+
+
 def reference_width(problem: Problem) -> int:
     """Tiny images are seldom halved, so the usual width would cost as much on them as on large ones."""
     return 32 if max(problem.image_shape[1:]) > 22 else 16

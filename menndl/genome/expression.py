@@ -120,9 +120,6 @@ LAYER_TYPES: dict[str, LayerType] = {
 CUSTOM_LAYERS: set[str] = set()
 
 READOUTS = {"max": "global_max", "mean": "global_mean", "flatten": "flatten"}
-
-
-CLASSIFIER = "classifier"
 # Maxima and long flat vectors give large first logits, which would waste the early steps.
 _LOGIT_SCALES = {"max": 0.25, "mean": 1.0, "flatten": 0.25}
 
@@ -131,7 +128,7 @@ def node_name(gene: Gene) -> str:
     return f"{gene.kind}_{gene.id}"
 
 
-def to_graph(genome: Genome, image_shape: Shape, classes: int) -> Graph:
+def to_graph(genome: Genome, image_shape: Shape, outputs: int) -> Graph:
     builder = GraphBuilder(image_shape)
     for gene in genome.features:
         LAYER_TYPES[gene.kind].emit(builder, node_name(gene), **gene.settings)
@@ -139,7 +136,7 @@ def to_graph(genome: Genome, image_shape: Shape, classes: int) -> Graph:
     builder.add("readout", READOUTS[genome.readout])
     for gene in genome.head:
         LAYER_TYPES[gene.kind].emit(builder, node_name(gene), **gene.settings)
-    builder.add(CLASSIFIER, "linear", units=classes)
+    builder.add("classifier", "linear", units=outputs)
     builder.add("logits", "scale", factor=_LOGIT_SCALES[genome.readout])
     return _without_cancelled_biases(builder.finish())
 

@@ -24,9 +24,9 @@ def repair(genome: Genome, problem: Problem) -> Genome:
     while True:
         footprints = problem.graph(genome).footprints()
         cost = Cost.of(footprints.values())
-        if within_limits(cost, problem) and _affordable(cost, problem):
+        if fits(cost, problem):
             return genome
-        if (shrunk := smaller(genome, footprints, cost, problem.space)) is None:
+        if (shrunk := next(_reductions(genome, footprints, cost, problem.space), None)) is None:
             break
         genome = _tidy(shrunk, problem)
     if not within_limits(cost, problem):
@@ -41,10 +41,11 @@ def within_limits(cost: Cost, problem: Problem) -> bool:
     return cost.parameters <= problem.space.max_parameters and cost.macs <= (problem.space.max_macs or math.inf)
 
 
-def _affordable(cost: Cost, problem: Problem) -> bool:
+def fits(cost: Cost, problem: Problem) -> bool:
+    """Tell whether a cost is within the user's limits, the plan's limit and a worker's memory."""
     channels, height, width = problem.image_shape
     activations = max(_AFFORDABLE_ACTIVATIONS, _AFFORDABLE_ACTIVATIONS_PER_VALUE * max(3, channels) * height * width)
-    return cost.macs <= problem.affordable_macs and cost.activations <= activations
+    return within_limits(cost, problem) and cost.macs <= problem.affordable_macs and cost.activations <= activations
 
 
 def _clamp(genome: Genome, space: SearchSpace) -> Genome:
@@ -104,13 +105,10 @@ def _repeats(gene: Gene, earlier: list[Gene]) -> bool:
     return False
 
 
-def smaller(genome: Genome, footprints: Mapping[str, Footprint], cost: Cost, space: SearchSpace) -> Genome | None:
-    return next(_reductions(genome, footprints, cost, space), None)
-
-
 def _reductions(
     genome: Genome, footprints: Mapping[str, Footprint], cost: Cost, space: SearchSpace
 ) -> Iterator[Genome]:
+    """Yield genomes that are one step cheaper, the mildest change first."""
     too_many_parameters = cost.parameters > space.max_parameters
 
     def burden(name: str) -> int:

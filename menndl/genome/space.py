@@ -78,12 +78,12 @@ class Problem:
     """`affordable_macs` is the plan's wish, not the user's limit: a genome that cannot meet it is still valid."""
 
     image_shape: Shape
-    classes: int
+    outputs: int
     space: SearchSpace
     affordable_macs: float = float("inf")
 
     def graph(self, genome: Genome) -> Graph:
-        return to_graph(genome, self.image_shape, self.classes)
+        return to_graph(genome, self.image_shape, self.outputs)
 
     def cost(self, genome: Genome) -> Cost:
         return self.graph(genome).cost()

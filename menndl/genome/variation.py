@@ -1,8 +1,8 @@
 """Sample, mutate and cross genomes."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, fields, replace
+from collections.abc import Callable, Iterator
+from dataclasses import fields, replace
 from itertools import count, pairwise
 from random import Random
 from typing import Any
@@ -11,7 +11,7 @@ from deap import tools
 
 from menndl.genome.expression import CUSTOM_LAYERS, LAYER_TYPES
 from menndl.genome.genes import Gene, Genome, Setting, Training
-from menndl.genome.repair import fit_depth, repair
+from menndl.genome.repair import repair
 from menndl.genome.space import Problem, SearchSpace
 from menndl.support.deap_random import drawing_from
 
@@ -130,31 +130,6 @@ MUTATIONS: dict[Mutation, float] = {
     add_block: 1,
     remove_block: 1,
 }
-
-
-@dataclass(frozen=True)
-class Child:
-    """`layer_map` takes the id of a gene in the first parent to its id in the child."""
-
-    genome: Genome
-    layer_map: dict[int, int]
-
-
-def vary(parents: Sequence[Genome], mutations: int, problem: Problem, rng: Random) -> Child:
-    """Cross the parents if there are two, then mutate."""
-    first = parents[0]
-    genome = fit_depth(crossover(first, parents[1], rng), problem.space) if len(parents) > 1 else first
-    inherited = {gene.id for gene in first.genes} & {gene.id for gene in genome.genes}
-    for mutation in rng.choices(list(MUTATIONS), list(MUTATIONS.values()), k=mutations):
-        genome = mutation(genome, problem.space, rng)
-        # A later gene may reuse the id of one that has gone.
-        inherited &= {gene.id for gene in genome.genes}
-        # The next mutation needs a convolution. The rest of the repair is costly, and can wait.
-        genome = fit_depth(genome, problem.space)
-        inherited &= {gene.id for gene in genome.genes}
-    genome = repair(genome, problem)
-    origins = {(gene.id, gene.kind) for gene in first.genes if gene.id in inherited}
-    return Child(genome, {gene.id: gene.id for gene in genome.genes if (gene.id, gene.kind) in origins})
 
 
 def crossover(first: Genome, second: Genome, rng: Random) -> Genome:

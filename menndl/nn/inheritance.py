@@ -1,5 +1,6 @@
 """Start a child from its parent's weights."""
 
+import math
 from collections.abc import Mapping
 
 import torch
@@ -14,16 +15,21 @@ def inherit(network: Network, parent: Arrays, layer_map: Mapping[int, int]) -> N
     """Copy what each mapped layer has in common with the parent's.
 
     Inputs and kernel taps that the parent lacked start at zero in the inherited units, so a wider child computes what
-    its parent did. New units keep their fresh weights, and so can learn.
+    its parent did. New units keep their fresh weights, and so can learn. A new residual projection is the identity.
     """
     state = network.state_dict()
-    reader, positions = _after_flattening(network.graph)
+    flat_nodes, positions = _after_flattening(network.graph)
+    for name in state:
+        if name.endswith("_projection.weight"):
+            torch.nn.init.dirac_(state[name])
     for name, array in parent.items():
         target = state.get(child_name := _name_in_child(name, layer_map))
         source = torch.tensor(array)
-        if target is None or target.ndim != source.ndim or name.startswith("whiten"):
+        # Whitening filters of another patch size have nothing in common.
+        if target is None or target.ndim != source.ndim or (name.startswith("whiten") and target.shape != source.shape):
             continue
-        if child_name == f"{reader}.weight" and source.shape[1] % positions == 0:
+        node = child_name.partition(".")[0]
+        if source.ndim == flat_nodes.get(node) and source.shape[-1] % positions == 0:
             source, target = _by_channel(source, positions), _by_channel(target, positions)
         sizes = list(zip(source.shape, target.shape, strict=True))
         # Channels align at the start, and kernels at the centre.
@@ -39,17 +45,21 @@ def inherit(network: Network, parent: Arrays, layer_map: Mapping[int, int]) -> N
         target[target_part] = source[source_part].to(target.device)
 
 
-def _after_flattening(graph: Graph) -> tuple[str, int]:
-    """The dense layer that reads channels interleaved by position, if there is one, and the number of positions."""
-    for node in graph.nodes:
-        if node.operation == "flatten":
-            _, height, width = graph.footprints()[node.inputs[0]].shape
-            return next(each.name for each in graph.nodes if each.operation == "linear"), height * width
-    return "", 1
+def _after_flattening(graph: Graph) -> tuple[dict[str, int], int]:
+    """Find the nodes that read channels interleaved by position, and the number of positions.
+
+    Each node comes with the number of axes of its tensors that run over those inputs: a dense layer's bias does not.
+    """
+    operations = [node.operation for node in graph.nodes]
+    if "flatten" not in operations:
+        return {}, 1
+    flatten, *norms, dense = graph.nodes[operations.index("flatten") : operations.index("linear") + 1]
+    positions = math.prod(graph.footprints()[flatten.inputs[0]].shape[1:])
+    return {node.name: 1 for node in norms} | {dense.name: 2}, positions
 
 
 def _by_channel(weight: torch.Tensor, positions: int) -> torch.Tensor:
-    return weight.unflatten(1, (positions, -1)).transpose(1, 2)
+    return weight.unflatten(-1, (positions, -1)).mT
 
 
 def _name_in_child(name: str, layer_map: Mapping[int, int]) -> str:

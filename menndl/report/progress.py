@@ -3,7 +3,10 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from menndl.data.dataset import Description
+from menndl.evolution.plan import Plan
 from menndl.genome.expression import describe
+from menndl.settings import Settings
 from menndl.store.journal import Budget, Dispatched, Event, Reported, Retired
 from menndl.store.trial import Failure, Success
 from menndl.support.units import readable
@@ -72,3 +75,27 @@ def _verdict(outcome: Success | Failure) -> str:
         return f"failed: {outcome.cause}"
     verb = "stopped early at" if outcome.stopped_early else "reached"
     return f"{verb} {outcome.validation_accuracy:.2%} on validation in {outcome.cumulative_steps:,} steps"
+
+
+def data_line(description: Description) -> str:
+    channels, height, width = description.preprocessing.image_shape
+    tests = f"{count:,}" if (count := description.test_images) else "no"
+    return (
+        f"Data: {len(description.train_targets):,} training and {tests} test images of {height}×{width}×{channels}, "
+        f"in {description.task.output_size} classes."
+    )
+
+
+def plan_line(plan: Plan, settings: Settings, slots: int) -> str:
+    length = (
+        f"{plan.epochs:.3g} epochs"
+        if plan.seconds is None
+        else f"{readable(plan.seconds)} (about {plan.epochs:.3g} epochs)"
+    )
+    each = "each parent and its heir together" if plan.heirs else "each"
+    halving = " Weak ones stop early, which makes room for more." if plan.stops_early else ""
+    return (
+        f"Plan: about {plan.networks:,} networks of about {plan.macs / 1e6:.3g}M multiply-adds, {each} for {length}, "
+        f"on {slots} worker(s).{halving} "
+        f"Population {plan.population}, {settings.protocol} protocol, seed {settings.seed}."
+    )

@@ -14,8 +14,8 @@ import numpy as np
 from menndl.data.preparation import prepare
 from menndl.data.readers.raw import DataOptions, RawDataset, RawSplit
 from menndl.errors import MenndlError, user_errors
-from menndl.evolution.plan import probe_genomes
 from menndl.evolution.workers import Probe, Reply
+from menndl.genome.cnn import CnnFamily
 from menndl.genome.space import Problem
 from menndl.runtime.launch import is_master, own_slots
 from menndl.runtime.library import installed_launcher, launcher_on_path, library_name
@@ -136,7 +136,7 @@ def _check_rank(world: World | None, hardware: Hardware, scratch: Run | str | No
 
 def _training_speeds(run: Run, slots: list[Slot], hardware: Hardware) -> Iterator[float]:
     problem = Problem((1, _SIDE, _SIDE), 2, run.read_settings().searched_space())
-    probe = Probe(run.folder, *probe_genomes(problem, _IMAGES))
+    probe = Probe.of(run.folder, CnnFamily(problem, _IMAGES))
     replies: dict[int, Reply] = {}
     with closing(LocalWorkers(slots, hardware.hang_seconds, StopRequest())) as workers:
         for slot in range(workers.slots):

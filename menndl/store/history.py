@@ -2,9 +2,12 @@
 
 import time
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import cast
 
 from menndl.errors import DamagedFileError, warn
+from menndl.genome.genes import Genome
+from menndl.settings import Settings
 from menndl.store.claim import HEARTBEAT_TIMEOUT, Owner
 from menndl.store.journal import (
     Began,
@@ -19,7 +22,7 @@ from menndl.store.journal import (
 )
 from menndl.store.network_file import has_weights, read_record
 from menndl.store.run import Run, network_number
-from menndl.store.trial import Candidate, Failure, Outline, Role, Success, Trial
+from menndl.store.trial import Candidate, Failure, Outline, Role, Start, Success, Trial
 from menndl.support.collector import collector_paused
 
 
@@ -122,6 +125,27 @@ class History:
     def best(self) -> tuple[Candidate, Success] | None:
         best = min(self.trained_in_outline("search"), key=lambda pair: (-pair[1].fitness, pair[0].id), default=None)
         return best and (self.candidates[best[0].id], best[1])
+
+    def inherited_lineages(self) -> dict[str, str]:
+        """Map each network that inherited weights to the one in which they began.
+
+        It follows the starts, since released runs gave every network a `training_id` of its own.
+        """
+        lineages: dict[str, str] = {}
+        for name in sorted(
+            (name for name in self.candidates if self.candidates.outline(name).start), key=network_number
+        ):
+            parent = cast(Start, self.candidates.outline(name).start).network
+            lineages[name] = lineages.get(parent, parent)
+        return lineages
+
+    def genome_from_scratch(self, network_id: str, settings: Settings) -> Genome:
+        """Give a network's genome. Released runs wrote an heir's lowered learning rate into it, so undo that."""
+        candidate = self.candidates[network_id]
+        founder = self.inherited_lineages().get(network_id, network_id)
+        if settings.children_inherit or founder == candidate.training_id or founder not in self.candidates:
+            return candidate.genome
+        return replace(candidate.genome, training=self.candidates[founder].genome.training)
 
     def unfinished(self, role: Role) -> list[Candidate]:
         return [each for each in self.candidates.values() if each.id not in self.trials and each.role == role]

@@ -64,7 +64,7 @@ def _entries(runs: Sequence[Run]) -> tuple[Entry, ...]:
     earlier_runs: dict[str, str] = {}
     for position, run in enumerate(runs, start=1):
         history = load_history(run, skim=True)
-        trained = list(history.trained_in_outline())
+        trained, lineages = list(history.trained_in_outline()), history.inherited_lineages()
         names = {
             candidate.id: earlier_runs.get(success.digest)
             or (f"{position}:{candidate.id}" if candidate.id in entries else candidate.id)
@@ -76,7 +76,7 @@ def _entries(runs: Sequence[Run]) -> tuple[Entry, ...]:
                 names[candidate.id],
                 success.fitness,
                 str(path),
-                names.get(candidate.training_id, candidate.training_id),
+                names.get(lineage := lineages.get(candidate.id, candidate.id), lineage),
                 partial(read_logits, path),
                 original and names.get(original, original),
                 has_weights=candidate.id not in history.weightless,

@@ -1,9 +1,9 @@
 """What to train, and what came of it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
-from menndl.genome.genes import Genome
+from menndl.genome.genes import Genome, Training
 from menndl.graph.graph import Cost
 
 Role = Literal["search", "retrain"]
@@ -28,16 +28,21 @@ class Schedule:
 
 @dataclass(frozen=True)
 class Start:
-    """A stored network whose weights a training begins with. `steps` is what they have been trained for."""
+    """The stored network whose weights a training begins with, and the steps that they have been trained for.
+
+    `learning_rate` multiplies the genome's, and `resize` can turn the genome's off. Neither is passed on to copies.
+    """
 
     network: str
     layer_map: dict[int, int]
     steps: int
+    learning_rate: float = 1.0
+    resize: bool = True
 
 
 @dataclass(frozen=True)
 class Candidate:
-    """Trains from step `start.steps`, or from scratch, to the end of its schedule."""
+    """A network to train. `training_id` names its lineage: the network in which its weights began from scratch."""
 
     id: str
     role: Role
@@ -49,6 +54,14 @@ class Candidate:
     generation: int = 0
     parents: tuple[str, ...] = ()
 
+    @property
+    def training(self) -> Training:
+        """The genome's training settings, as its start adjusts them."""
+        own, start = self.genome.training, self.start
+        if start is None:
+            return own
+        return replace(own, learning_rate=start.learning_rate * own.learning_rate, resize=start.resize and own.resize)
+
 
 @dataclass(frozen=True)
 class Outline:
@@ -56,7 +69,7 @@ class Outline:
 
     id: str
     role: Role
-    training_id: str
+    start: Start | None = None
     generation: int = 0
     parents: tuple[str, ...] = ()
 

@@ -55,10 +55,11 @@ class _Builder:
     ) -> None:
         self._runs, self._pool, self._request, self._say = runs, pool, request, reporter.say
         file = Path(pool.ranking()[0].source)
-        self._runner = TrialRunner(run_holding(file, runs), torch.device(device))
+        self._runner = TrialRunner(run := run_holding(file, runs), torch.device(device))
         candidate, trial = read_record(file)
         assert isinstance(trial.outcome, Success)
-        self._genome, self._best_steps = candidate.genome, trial.outcome.cumulative_steps
+        self._genome = load_history(run, skim=True).genome_from_scratch(candidate.id, run.read_settings())
+        self._best_steps = trial.outcome.cumulative_steps
         self._examples, self._validation = self._runner.split(candidate.seed)
         training, rng = replace(self._genome.training, flip=was_flipped(file)), np.random.default_rng(request.seed)
         self._training = SupermodelTraining(self._runner.data.task, training, rng, reporter.count_steps)

@@ -65,11 +65,12 @@ class TrialRunner:
         self, candidate: Candidate, began: float, deadline: float | None, pausing: Callable[[], bool] = lambda: False
     ) -> Trial | None:
         """Train a candidate and write its file, or return None if it paused. Times are this host's `time.time`."""
-        task, schedule, training = self.data.task, candidate.schedule, candidate.genome.training
+        task, schedule, training = self.data.task, candidate.schedule, candidate.training
         examples, validation = self.split(candidate.seed)
         network = self.fresh_network(candidate.genome, candidate.seed, examples)
         inherited_steps, parent_flipped = self._inherit(network, candidate)
-        trainer = Trainer(network, examples, training, supervised_loss(task, training), candidate.seed)
+        loss = supervised_loss(task, training)
+        trainer = Trainer(network, examples, training, loss, candidate.seed, trained=inherited_steps > 0)
         if training.flip and not parent_flipped:
             trainer.state.flip = None
         checkpoint_path = self.run.checkpoint(candidate.id)

@@ -1,0 +1,107 @@
+"""The family of convolutional networks that are lists of layers."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import cycle
+from random import Random
+
+from menndl.genome.designs import DESIGNS, at_cost, at_width, reference_width, usual_training
+from menndl.genome.expression import CUSTOM_LAYERS, describe
+from menndl.genome.genes import Genome
+from menndl.genome.interface import Child
+from menndl.genome.repair import fit_depth, fits, repair
+from menndl.genome.space import Problem
+from menndl.genome.variation import MUTATIONS, crossover, random_genome
+from menndl.graph.graph import Graph
+
+# Shifts slow a network's learning, and pay that back only in a long training. A shorter one needs steps instead.
+_LONG_TRAINING_EPOCHS = 10
+_SHIFT = 0.07
+
+
+@dataclass(frozen=True)
+class CnnFamily:
+    """A `GenomeFamily`. `images` is the size of the training split."""
+
+    problem: Problem
+    images: int
+
+    def sample(self, rng: Random) -> Genome:
+        return random_genome(self.problem, rng)
+
+    def mutate(self, genome: Genome, mutations: int, rng: Random) -> Child:
+        space, inherited = self.problem.space, _layers(genome)
+        for mutation in rng.choices(list(MUTATIONS), list(MUTATIONS.values()), k=mutations):
+            genome = mutation(genome, space, rng)
+            # A later gene may reuse the id of one that has gone.
+            inherited &= _layers(genome)
+            # The next mutation needs a convolution. The rest of the repair is costly, and can wait.
+            genome = fit_depth(genome, space)
+            inherited &= _layers(genome)
+        return _child(repair(genome, self.problem), inherited)
+
+    def cross(self, first: Genome, second: Genome, rng: Random) -> Child:
+        return _child(fit_depth(crossover(first, second, rng), self.problem.space), _layers(first))
+
+    def widen(self, genome: Genome, rng: Random) -> Child:
+        """Widen one of the last two convolutions, where that costs least."""
+        options = [
+            genome.with_gene(gene.having(channels=wider))
+            for gene in [gene for gene in genome.features if gene.kind == "conv"][-2:]
+            for wider in [choice for choice in self.problem.space.channels if choice > int(gene.settings["channels"])][
+                :1
+            ]
+        ]
+        graph = self.express(genome)
+        safe = [
+            each
+            for each in options
+            if keeps_function(graph, wider := self.express(each)) and fits(wider.cost(), self.problem)
+        ]
+        return _child(rng.choice(safe or [genome]), _layers(genome))
+
+    def express(self, genome: Genome) -> Graph:
+        return self.problem.graph(genome)
+
+    def describe(self, genome: Genome) -> str:
+        return describe(genome)
+
+    def batch_size(self, genome: Genome) -> int:
+        return genome.training.batch_size
+
+    def reference(self, width: float = 1) -> Genome:
+        channels = round(width * reference_width(self.problem))
+        return at_width(DESIGNS[0], channels, usual_training(self.images), self.problem)
+
+    def designs(self, macs: float, epochs: float, timed: bool) -> Iterator[Genome]:
+        """Yield each design at three costs. In a long training every other one has shifts, for validation to choose."""
+        # Smaller images buy more steps only when the clock ends a training.
+        usual = replace(usual_training(self.images), resize=timed and epochs < _LONG_TRAINING_EPOCHS)
+        shifts = cycle((_SHIFT, 0.0) if epochs >= _LONG_TRAINING_EPOCHS else (0.0,))
+        for scale in (1, 0.5, 2):
+            for design in DESIGNS:
+                yield at_cost(design, scale * macs, replace(usual, shift=next(shifts)), self.problem)
+            next(shifts)
+
+    def limited_to(self, macs: float) -> "CnnFamily":
+        return replace(self, problem=replace(self.problem, affordable_macs=macs))
+
+
+def keeps_function(parent: Graph, wider: Graph) -> bool:
+    """Tell whether a wider network computes what its parent did, once it has the parent's weights.
+
+    It does not if it has lost a residual projection, or if a layer that pools over channels sees new ones.
+    """
+    before, after = parent.footprints(), wider.footprints()
+    pooling_over_channels = (node for node in parent.nodes if node.operation in ("layer_norm", *CUSTOM_LAYERS))
+    return before.keys() <= after.keys() and all(
+        before[node.name] == after[node.name] for node in pooling_over_channels
+    )
+
+
+def _layers(genome: Genome) -> set[tuple[int, str]]:
+    return {(gene.id, gene.kind) for gene in genome.genes}
+
+
+def _child(genome: Genome, inherited: set[tuple[int, str]]) -> Child:
+    return Child(genome, {gene.id: gene.id for gene in genome.genes if (gene.id, gene.kind) in inherited})

@@ -1,0 +1,53 @@
+"""All that evolution may do with genomes. It never looks inside one."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from random import Random
+from typing import Protocol
+
+from menndl.genome.genes import Genome
+from menndl.graph.graph import Graph
+
+__all__ = ["Child", "Genome", "GenomeFamily"]
+
+
+@dataclass(frozen=True)
+class Child:
+    """A new genome. `layer_map` takes the id of a layer in its first parent to that layer's id in the child."""
+
+    genome: Genome
+    layer_map: dict[int, int]
+
+
+class GenomeFamily(Protocol):
+    """The genomes that suit one data set and search space."""
+
+    def sample(self, rng: Random) -> Genome:
+        """Draw a valid genome at random."""
+
+    def mutate(self, genome: Genome, mutations: int, rng: Random) -> Child:
+        """Make this many random changes, and repair the result."""
+
+    def cross(self, first: Genome, second: Genome, rng: Random) -> Child:
+        """Combine two parents. The child is valid only once it has been through `mutate`."""
+
+    def widen(self, genome: Genome, rng: Random) -> Child:
+        """Add capacity, if that can be done so that the child, given its parent's weights, computes the same."""
+
+    def express(self, genome: Genome) -> Graph:
+        """Build the network's graph."""
+
+    def describe(self, genome: Genome) -> str:
+        """Print a genome as one line. Equal lines mean equal trainings."""
+
+    def batch_size(self, genome: Genome) -> int:
+        """Say how many images one step of training takes."""
+
+    def reference(self, width: float = 1) -> Genome:
+        """Give the genome whose cost is the plan's unit, or one that is this many times as wide."""
+
+    def designs(self, macs: float, epochs: float, timed: bool) -> Iterator[Genome]:
+        """Yield known good genomes for a training of this length, first those nearest to this cost."""
+
+    def limited_to(self, macs: float) -> "GenomeFamily":
+        """Give the same family, with new genomes shrunk to this cost where they can be."""
