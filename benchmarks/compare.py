@@ -41,7 +41,6 @@ def main() -> None:
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--epochs", type=float, help="for every network, in place of the plan; few make a wide search")
-    parser.add_argument("--rivals", type=Path, help="the folder of expert.py and optuna_cnn.py")
     parser.add_argument("--table", type=Path, default=Path("results/runs.csv"))
     arguments = parser.parse_args()
     if not arguments.table.exists():
@@ -51,7 +50,7 @@ def main() -> None:
     for seed in arguments.seeds:
         for contender in arguments.contenders:
             if (key := (*setting, contender, str(seed))) not in done:
-                work = Work(arguments.data, round(arguments.time), seed, arguments.epochs, arguments.rivals)
+                work = Work(arguments.data, round(arguments.time), seed, arguments.epochs)
                 measured = {name: round(value, 4) for name, value in CONTENDERS[contender](work).items()}
                 with arguments.table.open("a", newline="") as file:
                     csv.writer(file, lineterminator="\n").writerow([*key, *map(measured.get, MEASURES)])

@@ -16,6 +16,7 @@ import joblib
 import menndl
 
 Measures = dict[str, float]
+RIVALS = Path(__file__).with_name("rivals")
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,6 @@ class Work:
     seconds: int
     seed: int
     epochs: float | None
-    rivals: Path | None
 
 
 def timed(*line: object) -> tuple[str, float]:
@@ -55,9 +55,7 @@ def on_every_core(work: Work, program: tuple[object, ...], settings: str, augmen
 
 
 def rival(work: Work, script: str, *before_seed: object) -> Measures:
-    if work.rivals is None:
-        sys.exit(f"Give --rivals, the folder that holds {script}.")
-    output, wall_seconds = timed(sys.executable, work.rivals / script, work.data, work.seconds, *before_seed, work.seed)
+    output, wall_seconds = timed(sys.executable, RIVALS / script, work.data, work.seconds, *before_seed, work.seed)
     return {"wall_seconds": wall_seconds, "test_accuracy": float(re.findall(r"test ([\d.]+)", output)[-1])}
 
 

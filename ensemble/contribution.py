@@ -14,7 +14,7 @@ _REMEMBERED = 512
 
 
 class Contributions:
-    """Holds one number for each validation image of a bounded number of networks, and reads the rest again."""
+    """Measure what networks add to the ensemble. It caches a bounded number of them, and reads the rest again."""
 
     def __init__(self, task: Scoring, validation_logits: Callable[[str], np.ndarray], targets: np.ndarray) -> None:
         self._task, self._logits, self._targets = task, validation_logits, targets
@@ -25,7 +25,7 @@ class Contributions:
         self._fittest = heapq.nlargest(_MEMBERS, [*self._fittest, (fitness, network_id)])
 
     def of(self, network_id: str) -> float:
-        """The fall in log loss when this network joins the others."""
+        """Compute the fall in loss when this network joins the fittest others."""
         others = [self._likelihoods(member) for _, member in self._fittest if member != network_id]
         if not others:
             return 0.0

@@ -4,22 +4,22 @@ import numpy as np
 
 
 def disagreement_matrix(decisions: np.ndarray) -> np.ndarray:
-    """Cell (i, j) is the share of images on which members i and j predict different classes."""
+    """Compute, for each pair of members, the share of images on which they differ."""
     return np.stack([(decisions != row).mean(axis=1) for row in decisions])
 
 
 def diversity(matrix: np.ndarray) -> float:
-    """The slides' measure: the mean over all n² cells, the zero diagonal included."""
+    """Average all n² cells, the zero diagonal included, as the MENNDL slides do."""
     return float(matrix.mean())
 
 
 def pairwise_diversity(matrix: np.ndarray) -> float:
-    """The mean over distinct pairs, which does not grow with the number of members."""
+    """Average over distinct pairs, which does not grow with the number of members."""
     size = len(matrix)
     return float(matrix.sum() / (size * (size - 1))) if size > 1 else 0.0
 
 
 def disagreement_by_image(decisions: np.ndarray) -> np.ndarray:
-    """For each image, the share of distinct pairs of members that predict different classes."""
+    """Compute, for each image, the share of distinct pairs of members that differ."""
     members = len(decisions)
     return np.sum([(decisions != row).sum(axis=0) for row in decisions], axis=0) / max(1, members * (members - 1))

@@ -32,7 +32,7 @@ class Draw:
 
 
 def draw_pools(runs: int, size: int, repeats: int, seed: int) -> list[tuple[int, ...]]:
-    """Never the same pool twice: a repeat would give the same figures, and only shrink their deviation."""
+    """Draw distinct pools of runs. A repeat would give the same figures, and only shrink their deviation."""
     if math.comb(runs, size) <= repeats:
         return list(combinations(range(runs), size))
     rng, pools = Random(f"{seed}/{size}"), set[tuple[int, ...]]()
@@ -42,13 +42,13 @@ def draw_pools(runs: int, size: int, repeats: int, seed: int) -> list[tuple[int,
 
 
 def copies_studied(runs: Sequence[Pool]) -> int:
-    """The largest size that some run's winner has the copies for, or 0."""
+    """Find the largest ensemble size that some run's winner has the copies for, or 0."""
     most = max(len(run.copies_of(run.ranking()[0])) for run in runs)
     return max((size for size in SIZES[1:] if size <= most), default=0)
 
 
 def measure_draws(runs: Sequence[Pool], split: Split, labels: np.ndarray, repeats: int, seed: int) -> Iterator[Draw]:
-    """An ensemble is left out where its pool cannot fill it."""
+    """Measure every ensemble that each drawn pool can fill."""
     task = runs[0].task
     read = lru_cache(_LOGITS_KEPT)(lambda entry, split: entry.logits(split))
     probabilities = lru_cache(_LOGITS_KEPT)(lambda entry: task.link(entry.logits(split)))

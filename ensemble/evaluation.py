@@ -19,7 +19,7 @@ class NetworkReport:
 
 @dataclass(frozen=True)
 class EnsembleReport:
-    """Accuracies are 0..1, and None where the data cannot give them.
+    """An ensemble and its scores. Accuracies are 0..1, and None where the data cannot give them.
 
     The measures from `union_accuracy` to `disagreement` are taken on `measured_on`.
     """

@@ -80,7 +80,7 @@ class Ensemble:
         return cls(tuple(members), (1 / len(members),) * len(members))
 
     def logits(self, split: Split) -> np.ndarray:
-        """Shaped (members, images, classes)."""
+        """Read the members' logits, shaped (members, images, outputs)."""
         return np.stack([member.logits(split) for member in self.members])
 
 

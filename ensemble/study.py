@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Study:
-    """`draws` has a row for each ensemble of each pool. `accuracy` and `diversity` sum them up, over the pools."""
+    """A study's tables. `draws` has a row for each ensemble of each pool, and the other two sum them up."""
 
     measured_on: Split
     accuracy: "pd.DataFrame"
@@ -24,7 +24,7 @@ class Study:
 
 
 def run_study(runs: Sequence[Pool], repeats: int, seed: int) -> Study:
-    """Each pool of `runs` holds one run's networks."""
+    """Measure ensembles from pools of these runs, each of which is given as a pool of its own."""
     # Imported here so that `import menndl` does not wait for it.
     import pandas as pd
 
@@ -40,7 +40,7 @@ def run_study(runs: Sequence[Pool], repeats: int, seed: int) -> Study:
 
 
 def _summary(draws: "pd.DataFrame", measure: str) -> "pd.DataFrame":
-    """The deviation is missing where all the pools gave one ensemble."""
+    """Average a measure over the pools. The deviation is missing where they all gave one ensemble."""
     table = draws.groupby(["runs", "ensemble"], as_index=False).agg(
         pools=("pool", "size"), ensembles=("members", "nunique"), mean=(measure, "mean"), std=(measure, "std")
     )

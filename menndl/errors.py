@@ -27,7 +27,7 @@ class DamagedFileError(MenndlError):
 
 
 def warn(message: str) -> None:
-    """On stderr, unless the calling program has set up logging."""
+    """Log a warning, which goes to stderr unless the calling program has set up logging."""
     logging.getLogger("menndl").warning(message)
 
 
@@ -72,5 +72,5 @@ def listing(items: Sequence[object], most: int = 10) -> str:
 
 
 def printable(name: str) -> str:
-    """A file's name need not be valid text."""
+    """Escape the bytes of a file's name that are not valid text."""
     return os.fsencode(name).decode(errors="backslashreplace")

@@ -18,7 +18,7 @@ from menndl.store.model_file import StoredModel, read_model
 
 
 class Model:
-    """Made by `load_model`. Its methods take a stack of images with the size and value range of the training data."""
+    """A loaded model. Its methods take a stack of images with the size and value range of the training data."""
 
     def __init__(self, stored: StoredModel, device: str) -> None:
         # Imported here so that `import menndl` does not wait for torch.
@@ -35,19 +35,19 @@ class Model:
         self.classes: np.ndarray = np.array(stored.task.class_names)
 
     def __reduce__(self) -> tuple[type["Model"], tuple[StoredModel, str]]:
-        """For scikit-learn, which copies fitted estimators between processes."""
+        """Support pickling, with which scikit-learn copies fitted estimators between processes."""
         return Model, (self._stored, str(self._device))
 
     def predict(self, images: ArrayLike) -> np.ndarray:
-        """Each image's class, by the training data's own labels."""
+        """Predict each image's class, by the training data's own labels."""
         return self._task.decode(self._task.decide(self.predict_proba(images)))
 
     def predict_proba(self, images: ArrayLike) -> np.ndarray:
-        """Calibrated probabilities, shaped (images, classes), in the order of `classes`."""
+        """Predict calibrated probabilities, shaped (images, classes), in the order of `classes`."""
         return self._probabilities(self.member_logits(images))
 
     def member_logits(self, images: ArrayLike) -> np.ndarray:
-        """Shaped (members, images, classes)."""
+        """Compute every member's logits, shaped (members, images, classes)."""
         try:
             array = np.asarray(images)
         except ValueError:
@@ -78,7 +78,7 @@ class Model:
 
 
 def prediction_columns(model: Model, images: Path | np.ndarray) -> tuple[Source, list[np.ndarray]]:
-    """The input, and for each of its sound images the label, its probability, and the members' disagreement."""
+    """Open the input, and predict each usable image's label, confidence and disagreement."""
     source, task = open_input(images, model._stored.preprocessing), model._task
     batches = [(model.classes[:0], np.empty(0), np.empty(0))]
     for logits in model._logits_in_batches(source):

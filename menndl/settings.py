@@ -20,7 +20,7 @@ _PAPER_BATCH_SIZE = 64
 
 
 class Settings(BaseModel):
-    """Fixed when a run is created. The budget and the hardware are not settings: they may change on a resume."""
+    """What is fixed when a run is created. The budget and the hardware may change, so they are not here."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
@@ -56,11 +56,11 @@ class Settings(BaseModel):
 
     @property
     def children_inherit(self) -> bool:
-        """Without a shared split, a parent has trained on its child's validation images."""
+        """Whether all children inherit. Without a shared split, a parent has seen its child's validation."""
         return self.inherit == "always" and self.shares_validation
 
     def searched_space(self) -> SearchSpace:
-        """`space`, less what the protocol and `augment` rule out."""
+        """Narrow `space` to what the protocol and `augment` allow."""
         fixed: dict[str, tuple[Any, ...]] = {}
         if self.protocol == "paper" or self.augment == "none":
             fixed |= {"shift": (0.0,), "flip": (False,)}
@@ -70,7 +70,7 @@ class Settings(BaseModel):
 
 
 def resolve_settings(config: Path | None, flags: Mapping[str, object], stored: Settings | None) -> Settings:
-    """Flags override the file. Whatever neither gives comes from the stored run, which they must not contradict."""
+    """Combine the flags, the file and the stored run's settings, which the first two must not contradict."""
     given = (_read_toml(config) if config else {}) | {name: value for name, value in flags.items() if value is not None}
     base = stored.model_dump() if stored else {}
     if stored and isinstance(given.get("space"), dict):

@@ -1,12 +1,17 @@
+import fcntl
+import json
 import os
+import pickle
 import shutil
 
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 from sklearn.datasets import load_digits
+from typer.testing import CliRunner
 
 import menndl
+from menndl.cli.app import app
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
@@ -52,13 +57,55 @@ def quick(quick_config):
 
 
 @pytest.fixture(scope="session")
-def fitted(digits_file, quick, tmp_path_factory):
+def shared(tmp_path_factory, worker_id):
+    """Calls `make(folder)` once for all the test processes, and gives each the folder and the result."""
+    root = tmp_path_factory.getbasetemp()
+
+    def once(make):
+        folder = (root if worker_id == "master" else root.parent) / make.__name__
+        with folder.with_suffix(".result").open("a+b") as result:
+            fcntl.flock(result, fcntl.LOCK_EX)
+            if not result.seek(0, os.SEEK_END):
+                shutil.rmtree(folder, ignore_errors=True)
+                folder.mkdir()
+                pickle.dump(make(folder), result)
+            result.seek(0)
+            return folder, pickle.load(result)
+
+    return once
+
+
+@pytest.fixture(scope="session")
+def fitted(shared, digits_file, quick):
     """A finished run and its report, for tests that only read."""
-    run = tmp_path_factory.mktemp("runs") / "fitted"
-    return run, menndl.fit(digits_file, run, networks=6, seed=1, **quick)
+
+    def six_networks(folder):
+        return menndl.fit(digits_file, folder, networks=6, seed=1, **quick)
+
+    return shared(six_networks)
 
 
 @pytest.fixture
 def run(fitted, tmp_path):
     """A copy of that run, for tests that change it."""
     return shutil.copytree(fitted[0], tmp_path / "run")
+
+
+@pytest.fixture(scope="session")
+def compressed(shared, fitted):
+    """The file and the JSON report of a Supermodel at a tenth of its members' cost, from the command line."""
+
+    def supermodel(folder):
+        line = ["supermodel", fitted[0], "-k", 4, "--out", folder / "small.h5", "--max-macs", 150_000, "--json"]
+        return json.loads(CliRunner().invoke(app, list(map(str, line)), catch_exceptions=False).stdout)
+
+    folder, report = shared(supermodel)
+    return folder / "small.h5", report
+
+
+@pytest.fixture(scope="session")
+def two_runs(shared, fitted, digits_file, quick):
+    def another_seed(folder):
+        menndl.search(digits_file, folder, networks=3, seed=2, **quick)
+
+    return fitted[0], shared(another_seed)[0]

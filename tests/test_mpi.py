@@ -7,6 +7,7 @@ import sys
 
 import h5py
 import numpy as np
+import pytest
 from helpers import command, command_json, mpiexec, stored
 
 
@@ -16,18 +17,34 @@ def on_ranks(ranks, script, tmp_path):
     return subprocess.run(line, capture_output=True, text=True, timeout=120, cwd=tmp_path)
 
 
-def test_a_search_on_two_ranks_and_a_reader_with_only_h5py_and_numpy(digits_file, tmp_path):
-    (tmp_path / "short.toml").write_text("epochs = 3\n[space]\nmax_macs = 500_000")
-    flags = ("--out", tmp_path, "--networks", 12, "--seed", 0, "--config", tmp_path / "short.toml", "--workers", 1)
-    status = command_json("search", digits_file, *flags, launcher=mpiexec(2))
-    networks = stored(tmp_path)
-    assert status["trained"] == len(networks) == 12
+@pytest.fixture(scope="session")
+def on_two_ranks(shared, digits_file):
+    """A search and two retrained copies, from a script."""
+
+    def twelve_networks(folder):
+        (folder / "short.toml").write_text("epochs = 3\n[space]\nmax_macs = 500_000")
+        script = f"""
+import menndl
+report = menndl.fit({str(digits_file)!r}, "run", networks=12, seed=0, workers=1, device="cpu", config="short.toml")
+print(len(menndl.retrain("run", copies=2, workers=1, device="cpu")), end="")
+assert report.test_accuracy > 0.5
+"""
+        return on_ranks(2, script, folder)
+
+    folder, done = shared(twelve_networks)
+    return folder / "run", done
+
+
+def test_a_search_on_two_ranks_and_a_reader_with_only_h5py_and_numpy(on_two_ranks):
+    run, _ = on_two_ranks
+    networks = {name: each for name, each in stored(run).items() if each["role"] == "search"}
+    assert command_json("status", run)["trained"] == len(networks) == 12
     assert len({each["description"].count("conv") for each in networks.values()}) >= 3
 
-    report = command_json("ensemble", tmp_path, "--method", "top-k", "-k", 4)
+    report = command_json("ensemble", run, "--method", "top-k", "-k", 4)
     top = sorted(networks.values(), key=lambda each: (-each["fitness"], each["id"]))[:4]
     assert report["members"] == [each["id"] for each in top]
-    with h5py.File(tmp_path / "data.h5") as data:
+    with h5py.File(run / "data.h5") as data:
         labels = data["labels/test"][:]
     exponentials = np.exp([each["test"] for each in top])
     probabilities = exponentials / exponentials.sum(axis=2, keepdims=True)
@@ -36,16 +53,10 @@ def test_a_search_on_two_ranks_and_a_reader_with_only_h5py_and_numpy(digits_file
     assert np.isclose(report["diversity"], np.mean([a != b for a in predictions for b in predictions]))
 
 
-def test_rank_0_trains_too_and_every_rank_gets_the_result(digits_file, quick_config, tmp_path):
-    script = f"""
-import menndl
-report = menndl.fit({str(digits_file)!r}, "run", networks=3, workers=1, device="cpu", config={str(quick_config)!r})
-print(len(menndl.retrain("run", copies=2, workers=1, device="cpu")), end="")
-assert report.test_accuracy > 0.5
-"""
-    done = on_ranks(2, script, tmp_path)
+def test_rank_0_trains_too_and_every_rank_gets_the_result(on_two_ranks):
+    run, done = on_two_ranks
     assert (done.returncode, done.stdout) == (0, "22"), done.stderr
-    events = [json.loads(line)["event"] for line in (tmp_path / "run" / "journal.jsonl").read_text().splitlines()]
+    events = [json.loads(line)["event"] for line in (run / "journal.jsonl").read_text().splitlines()]
     assert [event for event in events if event != "heartbeat"][:4] == ["began", *["dispatched"] * 2, "reported"]
 
 

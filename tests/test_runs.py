@@ -119,10 +119,9 @@ def test_retraining_and_top_1x(run):
         assert networks[name]["role"] == "retrain"
 
 
-def test_pooling(run, digits, digits_file, quick, tmp_path):
-    menndl.search(digits_file, tmp_path / "second", networks=2, seed=2, **quick)
-    pooled = menndl.ensemble([run, tmp_path / "second"], k=8)
-    assert set(pooled.members) == set(stored(run)) | set(stored(tmp_path / "second"))
+def test_pooling(run, two_runs, digits, digits_file, quick, tmp_path):
+    pooled = menndl.ensemble([run, two_runs[1]], k=9)
+    assert set(pooled.members) == set(stored(run)) | set(stored(two_runs[1]))
     assert pooled.validation_accuracy is not None
 
     with pytest.raises(MenndlError, match="only 6"):

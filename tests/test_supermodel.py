@@ -1,14 +1,10 @@
-import json
-
 import h5py
 import numpy as np
 import pytest
 import torch
 from helpers import stored
-from typer.testing import CliRunner
 
 import menndl
-from menndl.cli.app import app
 from menndl.store.model_file import read_model
 
 QUIETLY = {"quiet": True, "device": "cpu"}
@@ -27,10 +23,8 @@ def test_the_saved_merge_gives_its_members_mean_logits(fitted, digits, tmp_path)
     assert report.ensemble.macs == sum(networks[each]["macs"] for each in top.members)
 
 
-def test_the_command_keeps_to_a_budget(fitted, digits, tmp_path):
-    out = tmp_path / "small.h5"
-    line = ["supermodel", fitted[0], "-k", 4, "--out", out, "--max-macs", 150_000, "--json"]
-    report = json.loads(CliRunner().invoke(app, list(map(str, line)), catch_exceptions=False).stdout)
+def test_the_command_keeps_to_a_budget(compressed, digits):
+    out, report = compressed
     (member,) = read_model(out).members
     assert report["macs"] == member.graph.cost().macs <= 150_000 < report["ensemble"]["macs"] / 4
     # Seeds and processors give 94% to 98% at this tenth of the ensemble's cost.

@@ -107,11 +107,10 @@ def test_onnx_runtime_agrees_with_predict(untidy, tmp_path):
     assert run_onnx(tmp_path / "model.onnx", images[:1])[1].shape == (1, len(NAMES))
 
 
-def test_a_supermodel_exports(fitted, digits, tmp_path):
-    menndl.supermodel(fitted[0], tmp_path / "small.h5", k=2, max_macs=200_000, epochs=0.2, tau=0, quiet=True)
-    _, probabilities = run_onnx(menndl.export(tmp_path / "small.h5", tmp_path / "a.onnx"), digits["x_test"][:, None])
+def test_a_supermodel_exports(compressed, digits, tmp_path):
+    _, probabilities = run_onnx(menndl.export(compressed[0], tmp_path / "a.onnx"), digits["x_test"][:, None])
     np.testing.assert_allclose(
-        probabilities, menndl.load_model(tmp_path / "small.h5").predict_proba(digits["x_test"]), atol=1e-4
+        probabilities, menndl.load_model(compressed[0]).predict_proba(digits["x_test"]), atol=1e-4
     )
 
 

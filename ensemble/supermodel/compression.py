@@ -21,7 +21,7 @@ _PLACES = 4096
 
 
 def sample_size(layers: Layers) -> int:
-    """How many training images to give `compress`."""
+    """Say how many training images to give `compress`."""
     fewest, most = _SAMPLE_IMAGES
     return min(most, max(fewest, _SAMPLE_ACTIVATIONS // sum(each.width * math.prod(each.size) for each in layers)))
 
@@ -53,7 +53,7 @@ def without_twins(layers: Layers, sample: Tensor) -> Layers:
 
 
 def _responses(layers: Layers, sample: Tensor) -> list[dict[Unit, Tensor]]:
-    """For each size of unit, those that filters read, in the order they are computed, at the same places."""
+    """Record the activations of the units that filters read, grouped by size, in the order they are computed."""
     read = {unit for layer in layers if layer.mixes for unit in layer.sources[0]}
     by_size: dict[tuple[int, ...], dict[Unit, Tensor]] = defaultdict(dict)
     for layer, _, output in build(layers, sample).walk(sample):
@@ -66,7 +66,7 @@ def _responses(layers: Layers, sample: Tensor) -> list[dict[Unit, Tensor]]:
 
 
 def _pair_up(responses: dict[Unit, Tensor], needed: set[Unit]) -> dict[Unit, tuple[Unit, float]]:
-    """Each unit that can go, with its twin and the factor that turns the twin's values into its own."""
+    """Map each unit that can go to its twin, and to the factor that turns the twin's values into its own."""
     units, values = list(responses), torch.stack(list(responses.values()))
     values -= values.mean(1, keepdim=True)
     lengths = values.norm(dim=1).clamp(min=1e-12)

@@ -16,7 +16,7 @@ Units = tuple[Unit, ...]
 
 @dataclass(frozen=True, eq=False)
 class Layer:
-    """`size` is each unit's extent: (height, width) in an image, and (values,) in a vector.
+    """One operation on units. `size` is each unit's extent: (height, width), or (values,) in a vector.
 
     A layer that mixes has a `weight` shaped (units, sources, ...). In any other, unit i reads source i of each operand.
     Every tensor's first axis runs over the units.
@@ -60,7 +60,7 @@ class Layer:
         return replace(self, sources=tuple(tuple(moves.get(unit, unit) for unit in units) for units in self.sources))
 
     def folded(self) -> "Layer":
-        """The same function, with one column for each source that it really reads."""
+        """Rewrite the layer with one column for each source that it really reads."""
         if not self.mixes:
             return self
         places = {unit: place for place, unit in enumerate(dict.fromkeys(self.sources[0]))}
@@ -80,7 +80,7 @@ def macs(layers: Layers) -> int:
 
 
 def unused(layers: Layers) -> set[Unit]:
-    """The units that the logits do not depend on."""
+    """Find the units that the logits do not depend on."""
     needed = set(layers[-1].units)
     for layer in reversed(layers):
         rows = [row for row, unit in enumerate(layer.units) if unit in needed]
@@ -98,7 +98,7 @@ def kept_rows(layer: Layer, gone: Set[Unit]) -> list[int]:
 
 
 def without(layers: Layers, gone: Set[Unit]) -> Layers:
-    """Smaller tensors, with the remaining units renumbered."""
+    """Remove these units from the tensors, and renumber the rest."""
     result, moves = [], dict[Unit, Unit]()
     for layer in layers:
         if rows := kept_rows(layer, gone):
@@ -114,7 +114,7 @@ def trimmed(layers: Layers) -> Layers:
 
 
 def gathering(units: Units, widths: Mapping[str, int]) -> tuple[tuple[str, ...], tuple[int, ...] | None]:
-    """The layers to concatenate for these units, and the channels to pick from them: None if it is all, in order."""
+    """Find the layers to concatenate for these units, and the channels to pick: None if it is all, in order."""
     starts, total = {}, 0
     for name in dict.fromkeys(name for name, _ in units):
         starts[name], total = total, total + widths[name]

@@ -16,7 +16,7 @@ _SCREENING_WEIGHTS = 8
 
 @dataclass(frozen=True)
 class Tolerance:
-    """Every pair of weights must differ by at most `tau`: as a share of the larger, or as it stands if `absolute`."""
+    """The rule for twins: all weights differ by at most `tau`, as a share of the larger unless `absolute`."""
 
     tau: float = 0.0
     absolute: bool = False
@@ -26,7 +26,7 @@ class Tolerance:
         return ((first - second).abs() <= self.tau * scale).all(-1)
 
     def twin(self, skill: Tensor, known: Tensor) -> int | None:
-        """The nearest row of `known` that is close to `skill`."""
+        """Find the nearest row of `known` that is close to `skill`."""
         largest = skill.abs().topk(min(_SCREENING_WEIGHTS, len(skill))).indices
         rows = self.close(skill[largest], known[:, largest]).nonzero().flatten()
         rows = rows[self.close(skill, known[rows])]
@@ -40,7 +40,7 @@ _NO_NORM = torch.zeros(4)
 
 
 def merge(members: Sequence[Layers], tolerance: Tolerance = EXACT) -> Layers:
-    """One network whose logits are the mean of the members'. What they do not share stays in parallel branches."""
+    """Build one network whose logits are the mean of the members'. What they do not share stays in branches."""
     if len({member[-1].width for member in members}) != 1:
         raise EnsembleError("Give at least one network to merge, and all with the same number of classes.")
     skills = _SkillSet(tolerance)
@@ -62,7 +62,7 @@ class _SkillSet:
         self._channelwise: dict[Hashable, list[tuple[Unit, Tensor]]] = defaultdict(list)
 
     def collect(self, member: Layers, prefix: str) -> Units:
-        """Returns where the member's logits now are."""
+        """Add a member's new skills, and return the units that now hold its logits."""
         moves, norms = dict[Unit, Unit](), _following_norms(member)
         for original in member:
             layer = replace(original.rewired(moves).folded(), name=prefix + original.name)
@@ -125,7 +125,7 @@ def _rows(tensor: Tensor) -> Tensor:
 
 
 def _skills(layer: Layer, norms: Tensor, sources: list[Unit]) -> Tensor:
-    """A row for each unit: its weights, with zeros for the sources that it lacks, its bias and its batch norm."""
+    """Make a row for each unit: its weights, with zeros for the sources that it lacks, its bias and its norm."""
     weight, places = layer.tensors["weight"], {unit: place for place, unit in enumerate(sources)}
     spread = weight.new_zeros(len(weight), len(sources), *weight.shape[2:])
     spread[:, [places[unit] for unit in layer.sources[0]]] = weight
@@ -133,7 +133,7 @@ def _skills(layer: Layer, norms: Tensor, sources: list[Unit]) -> Tensor:
 
 
 def _following_norms(layers: Layers) -> dict[Unit, Tensor]:
-    """The batch norm that each unit goes into, directly or through pooling."""
+    """Find the batch norm that each unit goes into, directly or through pooling."""
     norms: dict[Unit, Tensor] = {}
     for layer in reversed(layers):
         if layer.operation == "batch_norm" and layer.tensors["mean"].numel() == layer.width:
@@ -146,7 +146,7 @@ def _following_norms(layers: Layers) -> dict[Unit, Tensor]:
 
 
 def _by_depth(layers: list[Layer]) -> list[Layer]:
-    """The members advance together, so that compression can point any of them at another's earlier units."""
+    """Sort layers by depth, so that compression can point any member at another's earlier units."""
     depths = {INPUT: 0}
     for layer in layers:
         depths[layer.name] = layer.mixes + max(depths[name] for units in layer.sources for name, _ in units)

@@ -102,7 +102,7 @@ class Stage(nn.Module):
 
 
 class SkillNetwork(nn.Module):
-    """Begins in evaluation mode."""
+    """Layers as a torch module, which begins in evaluation mode."""
 
     def __init__(self, layers: Layers, channels: int) -> None:
         super().__init__()
@@ -122,7 +122,7 @@ class SkillNetwork(nn.Module):
     def walk(
         self, images: Tensor, before: Callable[[Stage, Tensor], None] | None = None
     ) -> Iterator[tuple[Layer, Tensor, Tensor]]:
-        """Each layer with its first operand and its output. `before` may change a stage that is about to run."""
+        """Yield each layer with its first operand and its output. `before` may change a stage before it runs."""
         values = {INPUT: images}
         for stage, spent in zip(self._stages, self._spent, strict=True):
             operands = [gather(values) for gather in stage.operands]
@@ -146,5 +146,5 @@ class SkillNetwork(nn.Module):
 
 
 def build(layers: Layers, like: Tensor) -> SkillNetwork:
-    """A network for batches such as this one, on their device."""
+    """Build a network for batches such as this one, on their device."""
     return SkillNetwork(layers, like.shape[1]).to(like.device)

@@ -73,7 +73,7 @@ class _Channel:
 
 
 def least_useful(layers: Layers, most_macs: int, sample: Tensor) -> set[Unit]:
-    """Units whose removal brings the cost down to `most_macs`, or as near as it can come."""
+    """Find the units whose removal brings the cost down to `most_macs`, or as near as it can come."""
     channels, cost, gone = _channels(layers, _measure(layers, sample)), macs(layers), set[Unit]()
     queue = sorted((channel.price(), number) for number, channel in enumerate(channels))
     while queue and cost > most_macs:
@@ -92,7 +92,7 @@ def least_useful(layers: Layers, most_macs: int, sample: Tensor) -> set[Unit]:
 
 
 def _channels(layers: Layers, filters: dict[str, _Filters]) -> list[_Channel]:
-    """Every layer that does not mix ties its units to their sources. The image's and the logits' own channels stay."""
+    """Group the units that layers without mixing tie together, leaving out the image's and the logits'."""
     every = [unit for layer in layers for units in (*layer.sources, layer.units) for unit in units]
     numbers = {unit: number for number, unit in enumerate(dict.fromkeys(every))}
     ties = [
@@ -117,7 +117,7 @@ def _channels(layers: Layers, filters: dict[str, _Filters]) -> list[_Channel]:
 
 
 def _measure(layers: Layers, sample: Tensor) -> dict[str, _Filters]:
-    """The covariance of each mixing layer's inputs, and the Fisher information of its outputs. No label is needed."""
+    """Measure the covariance of each mixing layer's inputs, and the Fisher information of its outputs."""
     network, generator = build(layers, sample).requires_grad_(False), torch.Generator().manual_seed(0)
     covariances: dict[str, Tensor] = {}
     sensitivities: dict[str, Tensor] = {}

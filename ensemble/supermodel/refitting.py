@@ -19,7 +19,7 @@ _SCARCITY_RIDGE = 0.1
 
 @torch.no_grad()
 def refitted(original: Layers, changed: Layers, gone: Set[Unit], sample: Tensor) -> Layers:
-    """`changed` without the units in `gone`, fitted layer by layer to `original`, which has the same units."""
+    """Remove `gone` from `changed`, and fit it layer by layer to `original`, which has the same units."""
     generator, wanted = torch.Generator().manual_seed(0), {}
     for layer, _, output in build(original, sample).walk(sample):
         if layer.mixes:
@@ -39,12 +39,12 @@ def refitted(original: Layers, changed: Layers, gone: Set[Unit], sample: Tensor)
 
 
 def by_place(values: Tensor) -> Tensor:
-    """A row for each position of each image, and a column for each unit."""
+    """Reshape to a row for each position of each image, and a column for each unit."""
     return values.movedim(1, -1).flatten(0, -2)
 
 
 def _with_bias(layer: Layer) -> Layer:
-    """It takes over the mean of what was removed."""
+    """Give a layer a bias, which can take over the mean of what was removed."""
     lacks = layer.operation in ("conv", "linear") and "bias" not in layer.tensors
     return layer.having(bias=torch.zeros(layer.width)) if lacks else layer
 
@@ -60,7 +60,7 @@ def _patches(layer: Layer, operand: Tensor, places: Tensor) -> Tensor:
 
 
 def _fit(stage: Stage, inputs: Tensor, outputs: Tensor) -> None:
-    """Solves for a change of the weights, so that whatever the sample does not show stays as it was trained."""
+    """Solve for a change of the weights, so that whatever the sample does not show stays as it was trained."""
     weight, bias = stage.weight, getattr(stage, "bias", None)
     if not isinstance(weight, nn.Parameter):
         return

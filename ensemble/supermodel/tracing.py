@@ -23,7 +23,7 @@ class _Value:
 
 
 class _Reader(fx.Interpreter):
-    """Runs the module, so that every shape is known."""
+    """Record a module's layers while running it, so that every shape is known."""
 
     def __init__(self, module: fx.GraphModule) -> None:
         super().__init__(module)
@@ -89,14 +89,14 @@ class _Reader(fx.Interpreter):
 
 
 def _nodes_in(node: fx.Node) -> list[fx.Node]:
-    """With repeats, as in x + x."""
+    """List a node's operands, with repeats, as in x + x."""
     found: list[fx.Node] = []
     fx.map_arg((node.args, node.kwargs), found.append)
     return found
 
 
 def _by_unit(tensor: Tensor, vector: _Value) -> Tensor:
-    """Splits a last axis that runs over a flat vector into (units, values of each)."""
+    """Split a last axis that runs over a flat vector into (units, values of each)."""
     if vector.channels_last:
         return tensor.unflatten(-1, (-1, len(vector.units))).transpose(-1, -2).contiguous()
     return tensor.unflatten(-1, (len(vector.units), -1))
@@ -104,7 +104,7 @@ def _by_unit(tensor: Tensor, vector: _Value) -> Tensor:
 
 @torch.no_grad()
 def trace(module: nn.Module, image_shape: tuple[int, ...]) -> Layers:
-    """The module's function in evaluation mode. `image_shape` is (channels, height, width)."""
+    """Read a module, in evaluation mode, into layers. `image_shape` is (channels, height, width)."""
     module = copy.deepcopy(module).cpu().eval()
     try:
         reader = _Reader(fx.symbolic_trace(module))

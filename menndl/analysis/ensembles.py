@@ -21,7 +21,7 @@ DEFAULT_MEMBERS = 8
 def build_ensemble(
     runs: Sequence[Run], method: str | None, k: int | None, combine: str, out: Path | None
 ) -> EnsembleReport:
-    """With no `method`, the best one that the pool allows."""
+    """Choose, measure and perhaps save an ensemble. With no `method`, use the best that the pool allows."""
     require_positive(k, "-k")
     look_up(COMBINERS, combine, "way to combine")
     if out:

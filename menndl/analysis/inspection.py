@@ -28,7 +28,7 @@ class Duplicate:
 
 @dataclass(frozen=True)
 class DataReport:
-    """`train` leaves out the validation images. `shape` is (channels, height, width), and `range` is of the pixels."""
+    """How data is understood. `train` leaves out validation, and `shape` is (channels, height, width)."""
 
     classes: list[ClassCount]
     train: int

@@ -52,7 +52,7 @@ class RetiredWorker:
 
 @dataclass(frozen=True)
 class RunStatus:
-    """`trained`, `generations`, `seconds` and `utilisation` are of the search; retrained `copies` count apart.
+    """A run's progress. `trained`, `generations`, `seconds` and `utilisation` leave out retrained `copies`.
 
     `utilisation` is the workers' time on candidates over all their time, start-up included.
     """

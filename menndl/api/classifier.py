@@ -21,7 +21,7 @@ from menndl.support.units import Duration
 
 
 class Classifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
-    """Takes a stack of images, or flat rows that `image_shape` folds into images; by default into grey squares.
+    """A scikit-learn classifier of images. Flat rows are folded by `image_shape`, or into grey squares.
 
     Each `fit` is a new run. It is kept in a new folder inside `out` if that is given, and `run_` then names it.
     The other arguments are those of `menndl.fit`.
@@ -48,7 +48,7 @@ class Classifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         self.debug, self.quiet, self.image_shape, self.out = debug, quiet, image_shape, out
 
     def fit(self, X: ArrayLike, y: ArrayLike, groups: ArrayLike | None = None) -> Self:
-        """`groups` keeps each group on one side of the validation split."""
+        """Run a search. `groups` keeps each group on one side of the validation split."""
         check_classification_targets(labels := column_or_1d(y))
         classes, numbers = np.unique(labels, return_inverse=True)
         arrays = {"x_train": self._images(X), "y_train": numbers}

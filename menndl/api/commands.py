@@ -50,7 +50,7 @@ def search(arguments: SearchArguments) -> RunStatus:
 
 @user_errors()
 def status(run: PathName) -> RunStatus:
-    """The progress of a live or finished run."""
+    """Read the progress of a live or finished run."""
     return read_status(Run(as_path(run)))
 
 
@@ -155,7 +155,7 @@ def job(
     setup: Sequence[str] = (),
     python: PathName = sys.executable,
 ) -> str:
-    """A batch script that runs a menndl command, such as `["fit", "images", "--out", "run"]`, until it is done."""
+    """Write a batch script that runs a command, such as `["fit", "images", "--out", "run"]`, until it is done."""
     request = JobRequest(
         tuple(os.fspath(word) for word in command),
         to_seconds(time),

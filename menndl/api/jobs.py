@@ -137,7 +137,7 @@ def _contributions(run: Run, description: Description) -> Contributions:
 def _open_run(
     request: SearchRequest, history: History, stop: StopRequest, reporter: Reporter
 ) -> tuple[Settings, Description]:
-    """Nothing is written until the settings and the data have passed their checks."""
+    """Create or reopen the run. Nothing is written until the settings and the data have passed their checks."""
     run = request.run
     stored = run.read_settings() if run.exists() else None
     # A run in which nothing was ever tried may still take corrected settings.
@@ -172,7 +172,7 @@ def run_retraining(runs: Sequence[Run], copies: int, workers: Workers, reporter:
 
 
 def take_over(run: Run) -> History:
-    """For the holder of the run's claim: its history, once what a killed job left lying about is cleared."""
+    """Load a claimed run's history, and clear what a killed job left behind."""
     history = load_history(run)
     run.remove_leftovers(finished=history.trials.keys())
     return history

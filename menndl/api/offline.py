@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 def inspect(
     data: PathName, *, size: ImageSize | None = None, label_column: str | None = None, group_column: str | None = None
 ) -> DataReport:
-    """How `fit` would understand the data. Bad images are listed, and raise no error."""
+    """Report how `fit` would understand the data. Bad images are listed, and raise no error."""
     return inspect_data(as_path(data), data_options(size, True, label_column, group_column))
 
 
@@ -38,7 +38,7 @@ def predict(
     skip_bad: bool = False,
     device: str = "auto",
 ) -> "pd.DataFrame":
-    """A row of `input`, `label`, `confidence` and `disagreement` for each image of a file, a folder or an array."""
+    """Label the images of a file, a folder or an array: `input`, `label`, `confidence` and `disagreement`."""
     from menndl.report.tables import predictions
 
     loaded = model if isinstance(model, Model) else load_model(model, device=device)
@@ -65,7 +65,7 @@ def report(runs: PathName | Sequence[PathName], *, out: PathName | None = None) 
 
 @user_errors()
 def networks(runs: PathName | Sequence[PathName]) -> "pd.DataFrame":
-    """A row for each trained network."""
+    """Tabulate the trained networks."""
     from menndl.analysis.status import networks_frame
 
     return networks_frame(as_runs(runs))
@@ -75,7 +75,7 @@ def networks(runs: PathName | Sequence[PathName]) -> "pd.DataFrame":
 def study(
     runs: PathName | Sequence[PathName], *, out: PathName | None = None, repeats: int = REPEATS, seed: int = 0
 ) -> Study:
-    """Accuracy and diversity by pool size and ensemble size. The folder `out` gets them as CSV files and plots."""
+    """Measure accuracy and diversity by pool size and ensemble size. `out` gets CSV files and plots."""
     from menndl.report.study import study_runs
 
     require_positive(repeats, "--repeats")

@@ -73,7 +73,7 @@ class JobRequest:
         return f"{self.minutes // 60:02d}:{self.minutes % 60:02d}"
 
     def shell_command(self, launcher: str, index_variable: str) -> str:
-        """A search with no budget gets one that ends before the warning."""
+        """Quote the command for the shell. A search with no budget gets one that ends before the warning."""
         words = [self.python, "-m", "menndl", *self.command]
         if self.command[0] in _SEARCHES and not any(word.split("=")[0] in ("--time", "--networks") for word in words):
             words += ["--time", f"{self.minutes - _WARNING_MINUTES - 2}m"]

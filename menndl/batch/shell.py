@@ -20,19 +20,19 @@ def mpiexec(job: JobRequest) -> str:
 
 
 def directive_text(text: str, flag: str) -> str:
-    """LSF and PBS take quotes in a directive, and document no way to put one inside them."""
+    """Quote text for a directive. LSF and PBS document no way to put a quote inside one."""
     if "'" in text or "\\" in text:
         raise MenndlError(f"{flag} is {text!r}, and this scheduler cannot take an apostrophe or a backslash there.")
     return shlex.quote(text)
 
 
 def label(name: str) -> str:
-    """PBS refuses other characters in a job's name, and LSF reads some as patterns."""
+    """Make a safe job name: PBS refuses other characters, and LSF reads some as patterns."""
     return re.sub(r"[^A-Za-z0-9_.+-]", "_", name).lstrip("-.+") or "menndl"
 
 
 def forwarding(warning: str, command: str) -> str:
-    """Runs the command, passes a warning on to it, and leaves its exit status in `$status`."""
+    """Write shell that runs the command, passes a warning on to it, and leaves its exit status in `$status`."""
     return f"""\
 {command} &
 launcher=$! warned=

@@ -3,19 +3,19 @@
 import gc
 import io
 import sys
-from collections.abc import Callable
 from contextlib import ExitStack, redirect_stderr, redirect_stdout
 from dataclasses import asdict
 from importlib import metadata
-from inspect import Parameter, Signature, signature
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from pydantic.alias_generators import to_pascal
 
+from ensemble.evaluation import EnsembleReport
+from menndl.analysis.status import RunStatus
 from menndl.api import commands
 from menndl.cli import model_commands, options
+from menndl.cli.forwarding import forwarding
 from menndl.cli.job import job
 from menndl.cli.summaries import (
     diagnosis_summary,
@@ -30,7 +30,7 @@ from menndl.errors import MenndlError
 from menndl.runtime.launch import is_master
 from menndl.runtime.plugins import import_named
 from menndl.settings import Protocol
-from menndl.supermodel.request import RecipeName, SkillSelection
+from menndl.supermodel.request import RecipeName, SkillSelection, SupermodelReport
 
 _USER_ERROR_STATUS = 2
 
@@ -50,30 +50,18 @@ def _menndl(
     """Labelled images and a compute budget in, an ensemble of evolved CNNs out."""
 
 
-def _searching_command(function: Callable[..., Any], summarise: Callable[[Any, Path], str]) -> Callable[..., None]:
-    """Make a command with a flag for each of the function's parameters: `skip_bad` is read as `options.SkipBad`."""
-
-    def command(as_json: bool, **arguments: Any) -> None:
-        result = function(**arguments)
-        show(as_json, asdict(result), summarise(result, arguments["out"]))
-
-    flags = {
-        name: each.replace(annotation=getattr(options, to_pascal(name)))
-        for name, each in signature(function).parameters.items()
-    }
-    flags["hang_after"] = flags["hang_after"].replace(default=options.HANG_AFTER)
-    flags["as_json"] = Parameter("as_json", Parameter.KEYWORD_ONLY, default=False, annotation=options.Json)
-    command.__signature__ = Signature(list(flags.values()))  # type: ignore[attr-defined]
-    command.__annotations__ = {name: each.annotation for name, each in flags.items()}
-    return command
+@app.command()
+@forwarding(commands.fit)
+def fit(report: EnsembleReport, as_json: bool, out: Path, **_: Any) -> None:
+    """Search, choose an ensemble and write RUN/model.h5 and RUN/report.html, all within the time."""
+    show(as_json, asdict(report), fit_summary(report, out))
 
 
-app.command("fit", help="Search, choose an ensemble and write RUN/model.h5 and RUN/report.html, all within the time.")(
-    _searching_command(commands.fit, fit_summary)
-)
-app.command("search", help="Evolve networks, and keep every one.")(
-    _searching_command(commands.search, lambda status, out: status_summary(status))
-)
+@app.command()
+@forwarding(commands.search)
+def search(status: RunStatus, as_json: bool, **_: Any) -> None:
+    """Evolve networks, and keep every one."""
+    show(as_json, asdict(status), status_summary(status))
 
 
 @app.command()
@@ -88,26 +76,15 @@ def status(
 
 
 @app.command()
-def retrain(
-    runs: options.RunFolders,
-    copies: Annotated[int, typer.Option(help="How many copies there should be in all.")] = 8,
-    workers: options.Workers = None,
-    device: options.Device = "auto",
-    hang_after: options.HangAfter = options.HANG_AFTER,
-    debug: options.Debug = False,
-    quiet: options.Quiet = False,
-    as_json: options.Json = False,
-) -> None:
+@forwarding(commands.retrain, copies=Annotated[int, typer.Option(help="How many copies there should be in all.")])
+def retrain(ids: list[str], as_json: bool, **_: Any) -> None:
     """Train the best genome afresh, in parallel, and store the copies."""
-    ids = commands.retrain(
-        runs, copies=copies, workers=workers, device=device, hang_after=hang_after, debug=debug, quiet=quiet
-    )
     show(as_json, {"copies": ids}, f"Copies: {' '.join(ids)}")
 
 
 @app.command()
 def ensemble(
-    runs: options.RunFolders,
+    runs: options.Runs,
     method: Annotated[commands.Method, typer.Option(help="How to choose the members.")] = "top-k",
     k: Annotated[int | None, typer.Option("-k", help="Members. By default 8, or as many as there are.")] = None,
     combine: Annotated[commands.Combine, typer.Option(help="Mean softmax, majority vote or mean logits.")] = "softmax",
@@ -120,44 +97,22 @@ def ensemble(
 
 
 @app.command()
-def supermodel(
-    runs: options.RunFolders,
-    out: Annotated[Path, typer.Option(metavar="MODEL.h5", help="Where to save the merged network.")],
-    k: Annotated[int | None, typer.Option("-k", help="Members. By default 4, or as many as there are.")] = None,
-    max_macs: Annotated[int | None, typer.Option(help="Compress to this many multiply-adds for one image.")] = None,
-    protocol: Annotated[Protocol, typer.Option(help="`paper` follows the Supermodel paper to the letter.")] = "fast",
-    recipe: Annotated[RecipeName | None, typer.Option(help="Where members come from. By default the search.")] = None,
-    sparsity: Annotated[
-        float | None, typer.Option(help="The share of weights that GraSP prunes, such as 0.85.")
-    ] = None,
-    tau: Annotated[float | None, typer.Option(help="How far twin skills may differ. By default validated.")] = None,
-    absolute_tau: Annotated[
-        bool, typer.Option("--absolute-tau", help="Take --tau as a difference, not a share.")
-    ] = False,
-    selection: Annotated[SkillSelection | None, typer.Option(help="Second thoughts on unsure images.")] = None,
-    epochs: Annotated[float | None, typer.Option(help="For each training. By default scaled to the search.")] = None,
-    seed: Annotated[int, typer.Option(help="For the training and the samples.")] = 0,
-    device: options.Device = "auto",
-    quiet: options.Quiet = False,
-    as_json: options.Json = False,
-) -> None:
+@forwarding(
+    commands.supermodel,
+    out=Annotated[Path, typer.Option(metavar="MODEL.h5", help="Where to save the merged network.")],
+    k=Annotated[int | None, typer.Option("-k", help="Members. By default 4, or as many as there are.")],
+    max_macs=Annotated[int | None, typer.Option(help="Compress to this many multiply-adds for one image.")],
+    protocol=Annotated[Protocol, typer.Option(help="`paper` follows the Supermodel paper to the letter.")],
+    recipe=Annotated[RecipeName | None, typer.Option(help="Where members come from. By default the search.")],
+    sparsity=Annotated[float | None, typer.Option(help="The share of weights that GraSP prunes, such as 0.85.")],
+    tau=Annotated[float | None, typer.Option(help="How far twin skills may differ. By default validated.")],
+    absolute_tau=Annotated[bool, typer.Option("--absolute-tau", help="Take --tau as a difference, not a share.")],
+    selection=Annotated[SkillSelection | None, typer.Option(help="Look again at images of low confidence.")],
+    epochs=Annotated[float | None, typer.Option(help="For each training. By default scaled to the search.")],
+    seed=Annotated[int, typer.Option(help="For the training and the samples.")],
+)
+def supermodel(report: SupermodelReport, as_json: bool, out: Path, **_: Any) -> None:
     """Merge several networks into one, and compress it to a budget."""
-    report = commands.supermodel(
-        runs,
-        out,
-        k=k,
-        max_macs=max_macs,
-        protocol=protocol,
-        recipe=recipe,
-        sparsity=sparsity,
-        tau=tau,
-        absolute_tau=absolute_tau,
-        selection=selection,
-        epochs=epochs,
-        seed=seed,
-        device=device,
-        quiet=quiet,
-    )
     show(as_json, asdict(report), f"{supermodel_summary(report)}\nThe model is {out}")
 
 

@@ -53,7 +53,7 @@ def export(
 
 
 def report(
-    runs: options.RunFolders,
+    runs: options.Runs,
     out: Annotated[Path | None, typer.Option(metavar="FILE.html", help="By default RUN/report.html.")] = None,
     as_json: options.Json = False,
 ) -> None:
@@ -63,7 +63,7 @@ def report(
 
 
 def study(
-    runs: options.RunFolders,
+    runs: options.Runs,
     out: Annotated[Path, typer.Option(metavar="FOLDER", help="For the CSV files and the plots.")] = Path("study"),
     repeats: Annotated[int, typer.Option(help="How many pools to draw of each size.")] = REPEATS,
     seed: Annotated[int, typer.Option(help="For the draws.")] = 0,

@@ -6,15 +6,13 @@ from typing import Annotated
 from typer import Argument, Option
 
 from menndl import settings
-from menndl.runtime.slots import HANG_SECONDS
-from menndl.support.units import readable
 
 Data = Annotated[
     Path,
     Argument(metavar="DATA", help="Class folders, a table of files and labels, an array file, or `digits`."),
 ]
 RunFolder = Annotated[Path, Argument(metavar="RUN", help="A run's folder.")]
-RunFolders = Annotated[list[Path], Argument(metavar="RUN...", help="One or more runs on the same data.")]
+Runs = Annotated[list[Path], Argument(metavar="RUN...", help="One or more runs on the same data.")]
 Out = Annotated[Path, Option(metavar="RUN", help="The run's folder. Use it again to resume or extend.")]
 Time = Annotated[str | None, Option(help="Wall time, in total across restarts: 90s, 10m, 1h30m or 02:00:00.")]
 Networks = Annotated[int | None, Option(help="Networks to train, in total across restarts. 12 if no budget is given.")]
@@ -32,7 +30,6 @@ LabelColumn = Annotated[str | None, Option(help="A table's column of classes, if
 GroupColumn = Annotated[str | None, Option(help="A table's column whose groups must not be split up, or `none`.")]
 Disk = Annotated[str | None, Option(help="Past this size, such as 50GB, the least fit networks lose their weights.")]
 HangAfter = Annotated[str, Option(help="A trainer that makes no progress for this long is ended.")]
-HANG_AFTER = readable(HANG_SECONDS)
 Debug = Annotated[bool, Option("--debug", help="Train in this process, and let exceptions through.")]
 Quiet = Annotated[bool, Option("--quiet", help="Print no progress.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object on stdout.")]

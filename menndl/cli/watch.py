@@ -9,7 +9,7 @@ _SECONDS_BETWEEN = 1.0
 
 
 def watch(read: Callable[[], RunStatus], show: Callable[[RunStatus], str]) -> RunStatus:
-    """In place on a terminal, and in a log again whenever a count changes. Returns the last status."""
+    """Show the status, in place on a terminal or at each change in a log, and return the last one."""
     # Imported here so that a plain `status` does not wait for it.
     from rich.console import Console
     from rich.live import Live

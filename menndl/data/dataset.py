@@ -55,7 +55,7 @@ class LeftOut:
 
 @dataclass(frozen=True)
 class Dataset:
-    """Images are (count, height, width, channels), in their own dtype, mapped from disk. `train` includes validation.
+    """Decoded images of (count, height, width, channels), mapped from disk. `train` includes validation.
 
     `duplicates` are pairs of positions, in the training and the test images.
     """

@@ -14,7 +14,7 @@ from menndl.errors import MenndlError, listing
 
 
 def _read_folder(folder: Path, options: DataOptions) -> RawDataset | None:
-    """Class folders come first. Without two of them, a table or arrays in the folder are what is meant."""
+    """Read class folders, or else, if there are not two of them, a table or arrays in the folder."""
     found = read_folders(folder, options)
     if not folder.is_dir() or (found and len(set(found.parts["train"].labels)) > 1 and not _asks_for_table(options)):
         return found

@@ -127,7 +127,7 @@ def _groups(parts: Mapping[SplitName, RawSplit]) -> dict[SplitName, np.ndarray]:
 def _preprocessing(
     images: np.ndarray, canonical: np.ndarray, target: Format, headers: Counter[Header]
 ) -> Preprocessing:
-    """Each channel's mean and deviation come from a sample that does not depend on the images' order."""
+    """Measure each channel's mean and deviation, on a sample that does not depend on the images' order."""
     sample = images[canonical[: max(1, _VALUES_FOR_STATISTICS // images[0].size)]]
     channels = np.ascontiguousarray(sample.reshape(-1, images.shape[-1]).T, dtype=np.float64)
     std = channels.std(axis=1)
@@ -150,7 +150,7 @@ def _duplicates(train: np.ndarray, test: np.ndarray | None) -> list[tuple[int, i
 
 
 def _as_labels(array: np.ndarray, name: str, images: int) -> np.ndarray:
-    """One whole number or string for each image."""
+    """Convert to one whole number or string for each image."""
     if array.ndim == 2 and 1 in array.shape and array.size == images:
         array = array.ravel()
     elif array.ndim == 2 and np.isin(array, (0, 1)).all() and (array.sum(axis=1) == 1).all():

@@ -38,7 +38,7 @@ def random_split(strata: np.ndarray, seed: int, groups: np.ndarray | None = None
 
 
 def _whole_groups(labels: np.ndarray, groups: np.ndarray, order: np.ndarray, share: float) -> np.ndarray:
-    """A mask. Groups come up as their first images do in `order`, and no class loses its last training image.
+    """Mark whole groups to hold out, in `order`, so that no class loses its last training image.
 
     A group is taken if it brings the classes nearer to their shares, or else if it has a class that is still missing.
     """

@@ -33,7 +33,7 @@ class Breeder:
         self.births = 0
 
     def propose(self, rng: Random) -> Offspring | None:
-        """None if the space seems to hold nothing new."""
+        """Propose an untried genome, or None if the space seems to hold no more."""
         refusal: MenndlError | None = None
         for attempt in range(_ATTEMPTS):
             try:

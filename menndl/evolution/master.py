@@ -21,7 +21,7 @@ _FEWEST_TO_GIVE_UP = 10
 
 class CandidateSource(Protocol):
     def ask(self, time_left: float | None) -> Candidate | None:
-        """None means nothing for now: a later `tell` may change that."""
+        """Propose a candidate, or None for now: a later `tell` may change that."""
 
     def tell(self, trial: Trial) -> None: ...
 
@@ -34,7 +34,7 @@ class FailureWatch:
         self._by_candidates: list[str] = []
 
     def retires(self, slot: int, trial: Trial) -> bool:
-        """Raises if the job should end."""
+        """Note a trial, and tell whether its slot should be retired. Raise if the job should end."""
         if not isinstance(failure := trial.outcome, Failure):
             self._by_slot.pop(slot, None)
             self._by_candidates.clear()
@@ -59,7 +59,7 @@ class Master:
         self._last_heartbeat = clock()
 
     def measure(self, probe: Probe) -> Speed:
-        """The slots that are tried lie far apart, so that one bad node does not end the job."""
+        """Measure a worker's speed. The slots tried lie far apart, so that one bad node does not end the job."""
         slots = self._workers.slots
         for attempt in range(_MOST_PROBES):
             self._workers.send(attempt * slots // _MOST_PROBES, probe)
@@ -72,7 +72,7 @@ class Master:
         raise MenndlError(f"A worker could not take a first training step: {reply.cause}. Try `menndl doctor`.")
 
     def run(self, source: CandidateSource, deadline: float | None = None) -> None:
-        """Returns when every worker is idle and the source has nothing for them."""
+        """Hand out candidates until every worker is idle and the source has nothing for them."""
         stop, watch = self._workers.stop, FailureWatch(self._workers.slots)
         idle, busy = list(reversed(range(self._workers.slots))), set[int]()
         paused: list[Paused] = []
@@ -94,7 +94,7 @@ class Master:
         raise MenndlError(paused[0].error)
 
     def _learn(self, slot: int, trial: Reply, source: CandidateSource, watch: FailureWatch) -> bool:
-        """Whether the slot may take more work."""
+        """Record a trial, and tell whether its slot may take more work."""
         assert isinstance(trial, Trial)
         self._record(Reported(self._clock(), trial))
         source.tell(trial)
@@ -104,7 +104,7 @@ class Master:
         return not retired
 
     def _checkpoint(self, busy: set[int]) -> None:
-        """A failure is not recorded now: whatever stops the job may be its cause, and the resume tries again."""
+        """Pause all trainings. Failures go unrecorded: the stop may be their cause, and a resume tries again."""
         self._workers.pause()
         give_up = self._clock() + SECONDS_TO_CHECKPOINT
         while busy and self._clock() < give_up:

@@ -45,7 +45,7 @@ class Population:
         self._running[individual.id] = individual
 
     def report(self, individual_id: str, fitness: float | None) -> None:
-        """A failure has no fitness, and is never chosen."""
+        """Record a fitness. A failure has none, and is never chosen."""
         individual = self._running.pop(individual_id)
         if fitness is not None:
             individual.fitness.values = (fitness,)
@@ -55,7 +55,7 @@ class Population:
                 self.best = individual
 
     def choose(self, rng: Random) -> Individual:
-        """Needs at least one success."""
+        """Choose a parent by tournament. At least one network must have succeeded."""
         drawn = rng.choice(self._window)
         if drawn.id in self._running:
             return drawn

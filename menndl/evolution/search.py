@@ -57,7 +57,7 @@ class Search:
         workers: int,
         contributions: Contributions | None = None,
     ) -> None:
-        """With `contributions`, parents are chosen by what they add to the ensemble."""
+        """Replay the history. With `contributions`, parents are chosen by what they add to the ensemble."""
         self._settings, self._genomes, self._plan, self._most = settings, genomes, plan, most
         population = Population(plan.population, workers, contributions)
         self._breeder = Breeder(genomes, plan, population, settings.starts_from_designs)
@@ -153,7 +153,7 @@ class Search:
         return candidate
 
     def _heir(self, time_left: float | None, rng: Random) -> Offspring | None:
-        """Of the fittest network that has none. An heir gets its own only if there is no time for a new line."""
+        """Widen the fittest network that has no heir. An heir gets one only if no new lineage fits the time."""
         if not self._plan.heirs or time_left is None:
             return None
         ending = time_left < self._usual_seconds() / 2

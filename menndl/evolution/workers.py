@@ -11,7 +11,7 @@ from menndl.support.signals import StopRequest
 
 @dataclass(frozen=True)
 class Assignment:
-    """Answered with a `Trial` or `Paused`. `time_left` is a duration, since the hosts' clocks may differ."""
+    """A request to train, answered with a `Trial` or `Paused`. It has no deadline, as hosts' clocks may differ."""
 
     run: Path
     candidate: Candidate
@@ -20,7 +20,7 @@ class Assignment:
 
 @dataclass(frozen=True)
 class Probe:
-    """Answered with a `Speed` or a `Failure`."""
+    """A request to time two networks, answered with a `Speed` or a `Failure`."""
 
     run: Path
     small: Genome
@@ -54,7 +54,7 @@ class Workers(Protocol):
     def send(self, slot: int, request: Request) -> None: ...
 
     def receive(self, timeout: float) -> list[tuple[int, Reply]]:
-        """Returns as soon as there is a reply. Without one, it returns within `timeout` seconds."""
+        """Wait for replies, for at most `timeout` seconds."""
 
     def pause(self) -> None:
         """Have every training write a checkpoint and reply. No request may follow."""

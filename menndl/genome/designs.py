@@ -43,19 +43,19 @@ def usual_training(images: int) -> Training:
 
 
 def reference_width(problem: Problem) -> int:
-    """Tiny images are seldom halved, so the usual width would cost as much on them as on large ones."""
+    """Give the usual width, or half of it for tiny images, which are seldom halved and so cost more."""
     return 32 if max(problem.image_shape[1:]) > 22 else 16
 
 
 def at_cost(design: Design, macs: float, training: Training, problem: Problem) -> Genome:
-    """The design at the allowed width whose multiply-adds are nearest to `macs`."""
+    """Scale a design to the allowed width whose multiply-adds are nearest to `macs`."""
     widths = [at_width(design, width, training, problem) for width in _WIDTHS]
     allowed = [genome for genome in widths if within_limits(problem.cost(genome), problem)] or widths[:1]
     return repair(min(allowed, key=lambda genome: abs(math.log(problem.cost(genome).macs / macs))), problem)
 
 
 def at_width(design: Design, width: int, training: Training, problem: Problem) -> Genome:
-    """Within the space's choices, but not yet within its limits on cost."""
+    """Build a design within the space's choices, but not yet within its limits on cost."""
     layers = _features(design, width, max(problem.image_shape[1:]))
     features = tuple(Gene(position, kind, settings) for position, (kind, settings) in enumerate(layers))
     head = (Gene(len(features), "dropout", {"dropout": 0.2}),) if design.readout == "flatten" else ()

@@ -38,7 +38,7 @@ class GraphBuilder:
         self._link = _Link(name, self._last, span)
 
     def advance_link(self, convolutions: int, stride: int) -> None:
-        """Call before a convolution or pooling: a link that has covered its span ends there."""
+        """Count a coming convolution or pooling against the open link, which ends once it has its span."""
         if self._link and self._link.convolutions_left == 0:
             self.close_link()
         if self._link:
@@ -61,7 +61,7 @@ class GraphBuilder:
 
 @dataclass(frozen=True)
 class LayerType:
-    """`settings` name fields of the search space. `emit` takes a builder, a node name and those settings."""
+    """A kind of gene. `settings` name fields of the space, and `emit` adds its nodes to a builder."""
 
     settings: tuple[str, ...]
     label: str
@@ -142,7 +142,7 @@ def to_graph(genome: Genome, image_shape: Shape, outputs: int) -> Graph:
 
 
 def _without_cancelled_biases(graph: Graph) -> Graph:
-    """Batch normalisation subtracts a convolution's bias again, even through pooling."""
+    """Drop the biases that batch normalisation subtracts again, even through pooling."""
     normalised: set[str] = set()
     for node in reversed(graph.nodes):
         if node.operation == "batch_norm" or (node.operation.endswith("_pool") and node.name in normalised):
@@ -162,7 +162,7 @@ def label_of(gene: Gene) -> str:
 
 
 def describe(genome: Genome) -> str:
-    """One line that shows every setting and no gene id, so equal lines mean equal trainings."""
+    """Print every setting and no gene id, so that equal lines mean equal trainings."""
     features, head = map(label_of, genome.features), map(label_of, genome.head)
     training = genome.training
     return (

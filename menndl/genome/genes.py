@@ -22,7 +22,7 @@ class Gene:
 
 @dataclass(frozen=True)
 class Training:
-    """`learning_rate` and `weight_decay` multiply the optimiser's usual values, so they survive a change of it."""
+    """The settings of a training. `learning_rate` and `weight_decay` multiply the optimiser's usual values."""
 
     optimiser: str
     learning_rate: float

@@ -18,7 +18,7 @@ _AFFORDABLE_ACTIVATIONS_PER_VALUE = 20
 
 
 def repair(genome: Genome, problem: Problem) -> Genome:
-    """Leaves a valid genome as it is."""
+    """Make a genome valid, and leave a valid one as it is."""
     genome = _tidy(fit_depth(_clamp(genome, problem.space), problem.space), problem)
     # This loop is most of the master's work, so each step builds one graph.
     while True:
@@ -96,7 +96,7 @@ def _tidy(genome: Genome, problem: Problem) -> Genome:
 
 
 def _repeats(gene: Gene, earlier: list[Gene]) -> bool:
-    """Whether the gene's kind has already appeared since the last layer that changes the shape."""
+    """Tell whether the gene's kind has already appeared since the last layer that changes the shape."""
     for other in reversed(earlier):
         if LAYER_TYPES[other.kind].stacks:
             return False

@@ -75,7 +75,7 @@ class SearchSpace(BaseModel):
 
 @dataclass(frozen=True)
 class Problem:
-    """`affordable_macs` is the plan's wish, not the user's limit: a genome that cannot meet it is still valid."""
+    """The data's shape and the space. `affordable_macs` is the plan's wish, which a valid genome may miss."""
 
     image_shape: Shape
     outputs: int

@@ -65,7 +65,7 @@ def _inserted(genes: tuple[Gene, ...], position: int, *new: Gene) -> tuple[Gene,
 
 
 def _random_block(genome: Genome, rng: Random) -> tuple[int, int]:
-    """Where a convolution stands, and where the next one does."""
+    """Pick a convolution, and return its position and that of the next."""
     starts = [position for position, gene in enumerate(genome.features) if gene.kind == "conv"]
     return rng.choice(list(pairwise([*starts, len(genome.features)])))
 
@@ -103,7 +103,7 @@ def remove_layer(genome: Genome, space: SearchSpace, rng: Random) -> Genome:
 
 
 def add_block(genome: Genome, space: SearchSpace, rng: Random) -> Genome:
-    """A normalised, activated convolution after an existing block, and as wide as it."""
+    """Add a normalised, activated convolution after an existing block, and as wide as it."""
     start, end = _random_block(genome, rng)
     block = (
         genome.features[start].having(kernel=3, stride=1),
@@ -115,7 +115,7 @@ def add_block(genome: Genome, space: SearchSpace, rng: Random) -> Genome:
 
 
 def remove_block(genome: Genome, space: SearchSpace, rng: Random) -> Genome:
-    """A convolution with what follows it, but for the pooling that later layers count on."""
+    """Remove a convolution with what follows it, but for the pooling that later layers count on."""
     start, end = _random_block(genome, rng)
     return genome.without(*(gene for gene in genome.features[start:end] if gene.kind != "pool"))
 
@@ -133,7 +133,7 @@ MUTATIONS: dict[Mutation, float] = {
 
 
 def crossover(first: Genome, second: Genome, rng: Random) -> Genome:
-    """The first parent's early stages, then the second's later ones; each training setting comes from either."""
+    """Join the first parent's early stages to the second's later ones. Each setting comes from either."""
     ids = count(first.next_id())
     features, head = (
         tuple(replace(gene, id=next(ids)) for gene in section) for section in (second.features, second.head)

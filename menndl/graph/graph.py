@@ -30,7 +30,7 @@ def _footprint(operation: str, input_shape: Shape, /, **arguments: Argument) -> 
 
 @dataclass(frozen=True)
 class Cost:
-    """For one image. `macs` counts the multiply-adds of convolutions and dense layers."""
+    """What a network costs for one image. `macs` counts the multiply-adds of convolutions and dense layers."""
 
     parameters: int
     macs: int

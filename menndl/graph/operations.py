@@ -25,13 +25,13 @@ def _conv(shape: Shape, channels: int, kernel: int, stride: int, bias: bool) -> 
 
 
 def _whiten(shape: Shape, kernel: int, stride: int) -> Footprint:
-    """One filter for each direction of the patches' variance, and its negative. They are fitted, not trained."""
+    """Count one fitted, untrained filter for each direction of the patches' variance, and its negative."""
     convolution = _conv(shape, 2 * shape[0] * kernel * kernel, kernel, stride, bias=False)
     return convolution._replace(parameters=0)
 
 
 def _fixed_conv(shape: Shape, channels: int, kernel: int, stride: int) -> Footprint:
-    """Unpadded, and not trained."""
+    """Count a convolution that is neither padded nor trained."""
     size = tuple((side - kernel) // stride + 1 for side in shape[1:])
     return Footprint((channels, *size), 0, channels * shape[0] * kernel * kernel * math.prod(size))
 

@@ -63,7 +63,7 @@ def _by_channel(weight: torch.Tensor, positions: int) -> torch.Tensor:
 
 
 def _name_in_child(name: str, layer_map: Mapping[int, int]) -> str:
-    """Names are `<kind>_<gene id>[_projection].<parameter>`, or have no gene at all, as the classifier's."""
+    """Renumber a name of the form `<kind>_<gene id>[_projection].<parameter>`. The classifier's has no id."""
     node, _, parameter = name.partition(".")
     kind, *rest = node.split("_")
     if not rest:

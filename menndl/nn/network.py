@@ -11,7 +11,7 @@ from menndl.store.model_file import StoredModel
 
 
 class Network(nn.Module):
-    """Each node is the child module of its name, so a weight is stored as `<node>.<parameter>`."""
+    """A graph as a module. Each node is the child of its name, so a weight is `<node>.<parameter>`."""
 
     def __init__(self, graph: Graph) -> None:
         super().__init__()

@@ -92,7 +92,7 @@ def calibration(reliability: np.ndarray) -> str:
 
 
 def confusion(pairs: np.ndarray, counts: np.ndarray, classes: int) -> str:
-    """With very many classes, neighbours share a cell."""
+    """Draw the confusion matrix. With very many classes, neighbours share a cell."""
     figure, axes = new_chart("Predicted class, by number", "True class, by number", height=4.4)
     matrix = np.histogramdd(pairs, bins=min(classes, _MOST_CELLS), range=[(0, classes)] * 2, weights=counts)[0]
     shares = matrix / matrix.sum(axis=1, keepdims=True).clip(min=1)
@@ -110,7 +110,7 @@ def utilisation(edges: np.ndarray, busy: np.ndarray) -> str:
 
 
 def thumbnail(pixels: np.ndarray) -> str:
-    """Anything but 8-bit is stretched over its own range, and other than three channels show as their mean."""
+    """Draw an image. Anything but 8-bit is stretched, and other than three channels show as their mean."""
     shown = pixels if pixels.shape[2] == 3 else pixels.mean(axis=2)
     if pixels.dtype != np.uint8 or pixels.max() < 32:
         shown = shown.astype(float) - shown.min()

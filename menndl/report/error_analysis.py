@@ -45,12 +45,12 @@ class ErrorAnalysis:
         return binomtest(int(right.sum()), len(right)).proportion_ci(method="wilson")
 
     def gain(self) -> tuple[float, float]:
-        """Over the best single network, on the same images, and the half-width of its 95% interval."""
+        """Compute the gain over the best single network, and the half-width of its paired 95% interval."""
         differences = self.right.astype(float) - self.single_right
         return float(differences.mean()), float(_Z * differences.std() / np.sqrt(len(differences)))
 
     def by_size(self) -> list[float]:
-        """The accuracy of the top 1, 2, ... networks."""
+        """Compute the accuracy of the top 1, 2, ... networks."""
         total, accuracies = np.zeros_like(self.probabilities), []
         for entry in self.pool.ranking()[:_LARGEST_TOP]:
             total += self.pool.task.link(entry.logits(self.split))
@@ -58,16 +58,16 @@ class ErrorAnalysis:
         return accuracies
 
     def confusions(self) -> tuple[np.ndarray, np.ndarray]:
-        """The (true, predicted) pairs that occur, and their counts."""
+        """Count the (true, predicted) pairs that occur."""
         return np.unique(np.stack([self.labels, self.predicted], axis=1), axis=0, return_counts=True)
 
     def by_class(self) -> tuple[np.ndarray, np.ndarray]:
-        """How many images each class has, and how many of them are right."""
+        """Count each class's images, and those of them that are right."""
         classes = self.probabilities.shape[1]
         return np.bincount(self.labels, minlength=classes), np.bincount(self.labels[self.right], minlength=classes)
 
     def reliability(self) -> np.ndarray:
-        """Rows of mean confidence, accuracy and count."""
+        """Bin by confidence, into rows of mean confidence, accuracy and count."""
         confidence = self.probabilities.max(axis=1)
         bins = np.minimum((confidence * _CALIBRATION_BINS).astype(int), _CALIBRATION_BINS - 1)
         masks = [bins == each for each in np.unique(bins)]

@@ -14,7 +14,7 @@ _MOST_ANCESTORS = 6
 
 @dataclass(frozen=True)
 class Block:
-    """`height` grows with the side of the layer's output, and `width` with its channels."""
+    """One layer as drawn. `height` grows with the side of its output, and `width` with its channels."""
 
     kind: str
     label: str
@@ -25,7 +25,7 @@ class Block:
 
 @dataclass(frozen=True)
 class Ancestor:
-    """`link` says how its child came from it."""
+    """One of a member's ancestors. `link` says how its child came from it."""
 
     id: str
     fitness: float | None
@@ -34,7 +34,7 @@ class Ancestor:
 
 @dataclass(frozen=True)
 class MemberView:
-    """`ancestors` run from the parent backwards. `earlier` counts those beyond them."""
+    """A member as shown. `ancestors` run from the parent backwards, and `earlier` counts those beyond them."""
 
     success: Success
     description: str

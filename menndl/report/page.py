@@ -58,7 +58,7 @@ def _study(runs: Sequence[Run], pool: Pool) -> Study | None:
 
 
 def _saved(run: Run, pool: Pool) -> tuple[Ensemble, str] | None:
-    """The run's model, if it is made of the run's networks."""
+    """Read the run's model as an ensemble, if it is made of the run's networks."""
     entries = {entry.id: entry for entry in pool.entries}
     with suppress(MenndlError, KeyError):
         mixture = read_mixture(run.model)
@@ -149,7 +149,7 @@ def _measured(analysis: ErrorAnalysis, run: Run, description: Description) -> di
 
 
 def _mistakes(analysis: ErrorAnalysis, run: Run, description: Description) -> Iterator[dict[str, Any]]:
-    """Without pictures if the run's cache has been deleted."""
+    """List the most confident mistakes, with pictures unless the run's cache has been deleted."""
     split, wrong = "test" if analysis.split == "test" else "train", analysis.most_confident_mistakes(_MISTAKES)
     positions = (wrong if split == "test" else description.validation_indices[wrong]).tolist()
     images = map_images(run, split) if run.cache(split).exists() else None

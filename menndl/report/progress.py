@@ -41,7 +41,7 @@ class Reporter:
 
     @contextmanager
     def tracking(self, budget: Budget, began: float, trained: int) -> Iterator[None]:
-        """`began` is when the budget's clock would have started, had the run never stopped."""
+        """Show progress. `began` is when the budget's clock would have started, had the run never stopped."""
         self._budget, self._began, self._trained = budget, began, trained
         if self._on_terminal:
             with self._bar:
@@ -50,7 +50,7 @@ class Reporter:
             yield
 
     def count_steps(self, done: int, steps: int) -> None:
-        """A line at each quarter of a training."""
+        """Print a line at each quarter of a training."""
         if 4 * done // steps > 4 * (done - 1) // steps:
             self.say(f"  step {done:,} of {steps:,}")
 

@@ -59,7 +59,7 @@ def _write(study: Study, out: Path) -> None:
 
 
 def text_tables(study: Study) -> dict[str, list[list[str]]]:
-    """By title. The first row is the heading."""
+    """Format the tables, by title. The first row of each is its heading."""
     differing = study.diversity[study.diversity["ensemble"] != "top-1"]
     return {
         f"Accuracy on the {study.measured_on} images, %": _cells(study.accuracy, 100, 2),
@@ -81,7 +81,7 @@ def _cells(table: pd.DataFrame, scale: int, digits: int) -> list[list[str]]:
 
 
 def plots(study: Study) -> dict[str, bytes]:
-    """PNG files, by the name of their measure."""
+    """Draw PNG files, by the name of their measure."""
     figure, axes = _chart("Top networks in the ensemble", "Accuracy")
     tops = study.accuracy[study.accuracy["ensemble"].str.fullmatch(r"top-\d")]
     for runs, rows in tops.groupby("runs"):

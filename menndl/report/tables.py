@@ -18,7 +18,7 @@ _FORMULA = re.compile(r"(?![+-][0-9]*\.?[0-9]+\Z)(\s*[=+@-]|[\t\r])")
 
 
 def as_csv(frame: pd.DataFrame) -> str:
-    """An apostrophe goes before text that a spreadsheet would take for a formula."""
+    """Format a table, with an apostrophe before text that a spreadsheet would take for a formula."""
     as_text = frame.map(lambda cell: f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell)
     # With CRLF, as in RFC 4180, a cell that holds either character is quoted.
     return as_text.to_csv(index=False, float_format="%.6g", lineterminator="\r\n")
@@ -30,7 +30,7 @@ def write_csv(frame: pd.DataFrame, out: Path) -> None:
 
 
 def require_replaceable_csv(out: Path, columns: Sequence[str], what: str) -> None:
-    """An earlier result may be overwritten; a mistyped path must not cost the user a table of labels."""
+    """Refuse to overwrite anything but an earlier result, such as the user's table of labels."""
     if out.suffix.lower() != ".csv":
         raise MenndlError(f"--out is {out}. Give a file whose name ends in .csv.")
     if out.exists():

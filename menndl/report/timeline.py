@@ -40,7 +40,7 @@ class Timeline:
                 self.busy.append((at - event.trial.seconds, at, 1))
 
     def points(self, member_files: Container[str]) -> list[Point]:
-        """A network that the journal missed stands at the end."""
+        """Place each network in time. One that the journal missed stands at the end."""
         end = self.available[-1][1] if self.available else 0.0
         return [
             Point(
@@ -55,7 +55,7 @@ class Timeline:
 
 
 def utilisation_over_time(timelines: Sequence[Timeline]) -> tuple[np.ndarray, np.ndarray] | None:
-    """The edges of equal periods, and the share of workers that were busy in each."""
+    """Return the edges of equal periods, and the share of workers that were busy in each."""
     available = np.array([row for each in timelines for row in each.available]).reshape(-1, 3)
     if not len(available) or available[:, 1].max() <= 0:
         return None

@@ -36,7 +36,7 @@ _IMAGES, _SIDE = 64, 16
 
 @dataclass
 class RankCheck:
-    """`images_per_second` is that of its slowest worker, on a small network."""
+    """What one rank found. `images_per_second` is that of its slowest worker, on a small network."""
 
     rank: int
     host: str
@@ -50,7 +50,7 @@ class RankCheck:
 
 @dataclass(frozen=True)
 class Diagnosis:
-    """A job would fail on any of the `problems`. The `notes` may be as intended."""
+    """What `doctor` found. A job would fail on any of the `problems`, and the `notes` may be as intended."""
 
     mpi_library: str | None
     launcher: str | None
@@ -79,7 +79,7 @@ def diagnose(folder: Path, hardware: Hardware) -> Diagnosis:
 
 
 def _check_mpi(world: World | None) -> tuple[str | None, str | None, list[str], list[str]]:
-    """The library, the launcher, problems and notes."""
+    """Return the MPI library, its launcher, problems and notes."""
     try:
         library = library_name()
     except MenndlError as error:
@@ -102,7 +102,7 @@ def _check_mpi(world: World | None) -> tuple[str | None, str | None, list[str], 
 
 
 def _scratch_run(parent: Path, cleanup: ExitStack) -> Run | str:
-    """Or why there can be none."""
+    """Create a temporary run of random images, or say why that is not possible."""
     images = np.random.default_rng(0).integers(256, size=(_IMAGES, _SIDE, _SIDE), dtype=np.uint8)
     try:
         with user_errors():

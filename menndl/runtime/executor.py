@@ -21,7 +21,7 @@ class Executor:
     def __init__(
         self, slot: Slot, pausing: Callable[[], bool] = lambda: False, beat: Callable[[], None] = lambda: None
     ) -> None:
-        """`beat` is called for every batch of images."""
+        """Prepare the device. `beat` is called for every batch of images."""
         self._pausing, self._beat = pausing, beat
         self._slot, self._device = slot, torch.device(slot.device)
         self._runner: TrialRunner | None = None
@@ -33,7 +33,7 @@ class Executor:
             torch.backends.cudnn.benchmark = True
 
     def execute(self, request: Request, sent_at: float, catch: type[Exception] = Exception) -> Reply:
-        """`sent_at` is on this host's clock: the request may have waited while this process started."""
+        """Answer a request. `sent_at` is on this host's clock: it may have waited while this process started."""
         began = time.time()
         try:
             if self._runner is None or self._runner.run.folder != request.run:
@@ -52,7 +52,7 @@ class Executor:
 
 
 class InlineWorkers:
-    """A divergence is recorded as usual. Any other exception is raised, for the debugger to catch."""
+    """One worker in the master's process. It raises any exception but divergence, for a debugger to catch."""
 
     slots = 1
 
@@ -68,4 +68,4 @@ class InlineWorkers:
         return [(0, self._executor.execute(*self._waiting.pop(), catch=DivergedError))]
 
     def pause(self) -> None:
-        """The trainer watches `stop` itself."""
+        """Do nothing, since the trainer watches `stop` itself."""

@@ -19,7 +19,7 @@ Result = TypeVar("Result")
 
 
 def launch(job: Callable[[Workers], Result], hardware: Hardware) -> Result:
-    """Under MPI every rank must call this. The job runs on rank 0, and all get its result, error or stop."""
+    """Run the job on rank 0. Under MPI every rank must call this, and all get its result, error or stop."""
     world, stop = join_world(), StopRequest()
     try:
         with stop.listening():
@@ -38,7 +38,7 @@ def is_master() -> bool:
 
 
 def own_slots(hardware: Hardware, world: World | None) -> list[Slot]:
-    """Under MPI every rank must call this."""
+    """Find this rank's share of its node. Under MPI every rank must call this."""
     allocation = find_allocation(hardware)
     return share_out(hardware, *(world.gather_on_node(allocation) if world else ([allocation], 0)))
 

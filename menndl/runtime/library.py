@@ -23,7 +23,7 @@ def library_name() -> str:
 
 
 def installed_launcher() -> Family:
-    """The kind of launcher that the library needs. `site` is for one that is not known, or not there."""
+    """Name the kind of launcher that the library needs, or `site` if it is not known or not there."""
     try:
         mpi = load_mpi()
     except MenndlError:

@@ -26,7 +26,7 @@ _SECONDS_TO_START = 1800
 
 
 class WorkerProcess:
-    """Started afresh and not forked, so it needs no `__main__` guard and inherits neither MPI nor CUDA."""
+    """A child process. It is not forked, so it needs no `__main__` guard and inherits neither MPI nor CUDA."""
 
     def __init__(self, slot: Slot) -> None:
         self.connection, theirs = Pipe()
@@ -76,7 +76,7 @@ class WorkerProcess:
         return Failure(cause, self._crash_traceback())
 
     def where_it_hangs(self) -> str:
-        """Ends the process."""
+        """End the process, and return its traceback."""
         self._process.send_signal(signal.SIGALRM)
         self._process.send_signal(signal.SIGCONT)
         self._status()

@@ -23,7 +23,7 @@ _modules: dict[str, None] = {}
 
 
 def register_metric(name: str, score: Callable[[np.ndarray, np.ndarray], float]) -> None:
-    """Allows `metric = name`. `score` takes validation logits and class numbers, and more is better."""
+    """Allow `metric = name`. `score` takes validation logits and class numbers, and more is better."""
     _admit(name, r"[a-z][a-z0-9_]*", _BUILT_IN)
 
     def checked(logits: np.ndarray, labels: np.ndarray) -> float:
@@ -35,7 +35,7 @@ def register_metric(name: str, score: Callable[[np.ndarray, np.ndarray], float])
 
 
 def register_layer(name: str, make: Callable[[int], "nn.Module"]) -> None:
-    """Allows `name` in `space.layers`. `make` takes a channel count, and its module keeps its images' shape."""
+    """Allow `name` in `space.layers`. `make` takes a channel count, and its module keeps its images' shape."""
     # A node is named `<kind>_<gene id>`, so a kind has no underscore.
     _admit(name, r"[a-z][a-z0-9]*", _BUILT_IN)
     import torch
@@ -65,7 +65,7 @@ def for_workers() -> dict[str, str]:
 
 
 def import_named() -> None:
-    """Only the environment names code to import. A run or a model never does."""
+    """Import the plugins that the environment names. A run or a model never names code."""
     for module in filter(None, map(str.strip, os.environ.get(VARIABLE, "").split(","))):
         try:
             importlib.import_module(module)

@@ -94,7 +94,7 @@ class RankWorkers:
 
 
 def serve(world: World, local: LocalWorkers) -> object:
-    """Another rank's side. Returns the job's outcome."""
+    """Pass the master's requests to this rank's workers until the job ends, and return its outcome."""
     sleeps, told = _sleeps(), False
     while MASTER not in world.dead_ranks:
         if local.stop.cause and not told:

@@ -73,7 +73,7 @@ def _count_in(variable: str) -> int | None:
 
 
 def share_out(hardware: Hardware, node: Sequence[Allocation], position: int) -> list[Slot]:
-    """The slots of the rank at `position` among the ranks of a node."""
+    """Work out the slots of the rank at `position` among the ranks of a node."""
     cores, devices = _cores(node, position), _devices(hardware.device, node, position)
     require_positive(hardware.workers, "--workers")
     most_threads = node[position].most_threads or cores
@@ -112,6 +112,6 @@ def _devices(wanted: str, node: Sequence[Allocation], position: int) -> list[str
 
 
 def one_device(device: str) -> str:
-    """The device for work that stays in this process."""
+    """Choose the device for work that stays in this process."""
     hardware = Hardware(device=device)
     return share_out(hardware, [find_allocation(hardware)], 0)[0].device

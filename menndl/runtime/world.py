@@ -35,14 +35,14 @@ class World:
         return self._comm.allgather(value)
 
     def gather_on_node(self, value: Value) -> tuple[list[Value], int]:
-        """The values of this node's ranks, and this rank's position among them."""
+        """Gather the values of this node's ranks, and return them with this rank's position."""
         node = self._comm.Split_type(self._mpi.COMM_TYPE_SHARED)
         gathered = node.allgather(value), node.rank
         node.Free()
         return gathered
 
     def send(self, rank: int, message: object) -> None:
-        """A message to a dead rank is dropped."""
+        """Send without waiting. A message to a dead rank is dropped."""
         if rank not in self.dead_ranks:
             with self._surviving_deaths():
                 self._sending.append((rank, self._comm.isend(message, rank)))
@@ -84,7 +84,7 @@ class World:
 
 @cache
 def join_world() -> World | None:
-    """None if this is the job's only rank."""
+    """Start MPI, or return None if this is the job's only rank."""
     sizes = {name: int(os.environ[name]) for name in _SIZE_VARIABLES if os.environ.get(name, "").isdigit()}
     larger = [name for name, size in sizes.items() if size > 1]
     if not larger and (sizes or not os.environ.keys() & _RANK_VARIABLES):
@@ -107,7 +107,7 @@ def join_world() -> World | None:
 
 
 def load_mpi() -> Any:
-    """Loaded, but not yet started."""
+    """Import MPI without starting it."""
     try:
         import mpi4py
 

@@ -20,7 +20,7 @@ class PartEpoch:
 
 @dataclass
 class TrainingState:
-    """`progress` is the share of the schedule that is done. `flip` is None until validation has decided."""
+    """How far a training is. `progress` is a share of its schedule; `flip` is None until it is decided."""
 
     step: int
     progress: float
@@ -49,7 +49,7 @@ def write_checkpoint(path: Path, candidate: Candidate, checkpoint: Checkpoint) -
 
 
 def read_checkpoint(path: Path, candidate: Candidate) -> Checkpoint | None:
-    """None unless this very candidate left one."""
+    """Read a checkpoint, if this very candidate left one."""
     if not path.exists():
         return None
     try:

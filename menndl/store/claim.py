@@ -25,7 +25,7 @@ _ATTEMPTS, _LONGEST_BACK_OFF = 4, 0.3
 
 @dataclass(frozen=True)
 class Owner:
-    """`since` is a moment at which the process lived."""
+    """A master's process. `since` is a moment at which it lived."""
 
     host: str
     pid: int
@@ -73,7 +73,7 @@ class Claim:
             self._note.unlink()
 
     def _live_owner(self, note: Path) -> Owner | None:
-        """A dead owner's note is removed."""
+        """Return a note's owner if it lives, or else remove the note."""
         with suppress(FileNotFoundError, ValueError):
             owner = from_json(Owner, note.read_bytes())
             if owner.lives_here() if owner.is_here else self._is_refreshed(note):
@@ -82,7 +82,7 @@ class Claim:
         return None
 
     def _is_refreshed(self, note: Path) -> bool:
-        """Both times are the file server's, so the hosts' clocks may differ."""
+        """Wait to see whether a note is touched. Both times are the file server's, as hosts' clocks may differ."""
         first, give_up = _changed_at(note), time.monotonic() + HEARTBEAT_TIMEOUT
         while _changed_at(self._note) < first + HEARTBEAT_TIMEOUT and time.monotonic() < give_up:
             time.sleep(HEARTBEAT_SECONDS / 20)
@@ -107,7 +107,7 @@ def _changed_at(path: Path) -> float:
 
 @contextmanager
 def claiming(run: Run) -> Iterator[Claim]:
-    """If nothing else gets written, no new folder stays behind."""
+    """Hold the run as its only master. If nothing else gets written, no new folder stays behind."""
     claim, new_folders = Claim(run), [each for each in (run.folder, *run.folder.parents) if not each.exists()]
     try:
         claim.take()

@@ -14,7 +14,7 @@ from menndl.store.run import Run
 
 
 def options_for(run: Run, options: DataOptions) -> DataOptions:
-    """Data is read again as the run first read it, whatever this release would choose."""
+    """Set the options so that data is read as the run first read it, whatever this release would choose."""
     options = replace(options, scratch=run.folder)
     if not run.data.exists():
         return options

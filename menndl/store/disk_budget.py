@@ -18,7 +18,7 @@ _FITTEST_KEPT = 8
 
 
 class DiskBudget:
-    """Spares the fittest, the saved model's members, retrained copies, and parents that a training starts from.
+    """Drop weights, but not those of the fittest, the model's members, copies, or parents in use.
 
     It adds what it drops to `history.weightless`, where the search sees it.
     """

@@ -28,7 +28,7 @@ Stored = TypeVar("Stored")
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yields a temporary path, which takes the place of `path` once it is written and on disk."""
+    """Yield a temporary path, which takes the place of `path` once it is written and on disk."""
     temporary = path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
     with needing_room(path):
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -53,7 +53,7 @@ class Job:
 
 
 class Candidates(Mapping[str, Candidate]):
-    """One that was skimmed is decoded when it is looked up."""
+    """A run's candidates by id. One that was skimmed is decoded when it is looked up."""
 
     def __init__(self) -> None:
         self.known: dict[str, Candidate | DispatchedOutline] = {}
@@ -75,7 +75,7 @@ class Candidates(Mapping[str, Candidate]):
 
 @dataclass
 class History:
-    """`sizes` are those of the network files. `weightless` networks have had their weights dropped."""
+    """A run's state. `sizes` are those of the network files, and `weightless` networks have lost their weights."""
 
     jobs: list[Job] = field(default_factory=list)
     candidates: Candidates = field(default_factory=Candidates)
@@ -159,7 +159,7 @@ class History:
 
 @collector_paused()
 def load_history(run: Run, skim: bool = False) -> History:
-    """`skim` is quicker for a caller that looks at few genomes."""
+    """Replay the journal, and check it against the files. `skim` is quicker if few genomes are needed."""
     history = History()
     for event in read_journal(run.journal, skim):
         history.apply(event)

@@ -17,7 +17,7 @@ HEARTBEAT_SECONDS = 10.0
 
 @dataclass(frozen=True)
 class Budget:
-    """Totals across restarts. The search ends at whichever comes first."""
+    """Time and networks, as totals across restarts. The search ends at whichever comes first."""
 
     seconds: float | None = None
     networks: int | None = None

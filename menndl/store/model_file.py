@@ -52,7 +52,7 @@ class StoredModel:
 
 
 def require_replaceable(path: Path) -> None:
-    """An earlier model may be overwritten; a mistyped path must not cost the user any other file."""
+    """Refuse to overwrite anything but an earlier model."""
     folder = next((each for each in path.resolve().parents if each.exists()), path)
     if not (folder.is_dir() and os.access(folder, os.W_OK)):
         raise MenndlError(f"Cannot write {path}: {folder} is not a folder that you may write to. Give another --out.")

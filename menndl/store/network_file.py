@@ -26,7 +26,7 @@ from menndl.store.trial import Candidate, Success, Trial
 
 @dataclass(frozen=True)
 class TrainedNetwork:
-    """`learning_curve` has a row of (step, mean training loss) for each epoch."""
+    """What a training leaves. `learning_curve` has a row of (step, mean training loss) for each epoch."""
 
     graph: Graph
     weights: Arrays
@@ -99,7 +99,7 @@ def read_weights(path: Path) -> Arrays:
 
 
 def drop_weights(path: Path) -> int:
-    """Keeps everything else, and returns the file's new size."""
+    """Rewrite a network's file without its weights, and return its new size."""
     with writing_hdf5(path) as weightless, reading_hdf5(path, "network file") as whole:
         weightless.attrs.update(whole.attrs)
         weightless.attrs.update(format_version=WEIGHTLESS_VERSION, weights_dropped=True)

@@ -42,7 +42,7 @@ def load_pool(runs: Sequence[Run]) -> Pool:
 
 
 def skipping_damaged(pool: Pool, action: Callable[[Pool], Result]) -> Result:
-    """Damage that leaves a file's size alone shows only when it is read. The action then starts again without it."""
+    """Run an action, and again without any network whose file turns out to be damaged when it is read."""
     while True:
         try:
             return action(pool)
@@ -59,7 +59,7 @@ def _without_file(pool: Pool, source: str) -> Pool:
 
 
 def _entries(runs: Sequence[Run]) -> tuple[Entry, ...]:
-    """A network that is in two runs counts once. Two networks with one id differ by their run's position."""
+    """List the runs' networks. One in two runs counts once, and two with one id get their run's position."""
     entries: dict[str, Entry] = {}
     earlier_runs: dict[str, str] = {}
     for position, run in enumerate(runs, start=1):

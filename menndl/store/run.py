@@ -52,11 +52,11 @@ class Run:
         return self.folder / "checkpoints" / f"{network_id}.h5"
 
     def network(self, network_id: str) -> Path:
-        """A thousand networks to a folder."""
+        """Locate a network's file. There are a thousand to a folder."""
         return self.folder / f"networks/{_shard(network_id)}/{network_id}.h5"
 
     def stored_networks(self) -> dict[str, int]:
-        """Each network's id, and the size of its file."""
+        """Map each network's id to the size of its file."""
         sizes = {}
         for shard in filter(Path.is_dir, self.folder.glob("networks/*")):
             for entry in os.scandir(shard):
@@ -66,7 +66,7 @@ class Run:
         return sizes
 
     def remove_leftovers(self, finished: Container[str]) -> None:
-        """Half-written files, and the checkpoints of trainings that are over."""
+        """Remove half-written files, and the checkpoints of trainings that are over."""
         stale = [path for path in self.folder.glob("checkpoints/*.h5") if path.stem in finished]
         for folder in ("networks/*", "checkpoints", "cache"):
             stale += self.folder.glob(f"{folder}/.*.????????.tmp")
@@ -99,7 +99,7 @@ class Run:
 
 
 def network_id(settings: Settings, number: int) -> str:
-    """The prefix tells runs apart in a pool, and is the same when a seeded run is repeated."""
+    """Name a network. The prefix tells runs apart in a pool, and is the same when a seeded run is repeated."""
     return f"{hashlib.sha256(f'{settings.protocol} {settings.seed}'.encode()).hexdigest()[:6]}-{number:06d}"
 
 

@@ -11,7 +11,7 @@ Role = Literal["search", "retrain"]
 
 @dataclass(frozen=True)
 class Rung:
-    """At this share of its schedule a training is scored on validation images, and it stops if that is below `bar`."""
+    """A share of the schedule at which a training is scored, and stopped if that is below the threshold `bar`."""
 
     progress: float
     bar: float | None
@@ -19,7 +19,7 @@ class Rung:
 
 @dataclass(frozen=True)
 class Schedule:
-    """The learning rate anneals over the steps or the seconds, whichever run out first."""
+    """A training's length. The learning rate anneals over the steps or the seconds, whichever run out first."""
 
     steps: int
     seconds: float | None = None
@@ -76,7 +76,7 @@ class Outline:
 
 @dataclass(frozen=True)
 class Success:
-    """`digest` is a hash of the validation logits: it tells the same network in two runs from two networks."""
+    """A trained network's scores. `digest`, a hash of its validation logits, identifies it across runs."""
 
     fitness: float
     validation_accuracy: float
@@ -89,7 +89,7 @@ class Success:
 
 @dataclass(frozen=True)
 class Failure:
-    """`blame` says what may be at fault: the candidate alone, or also its worker, or the worker's dead rank."""
+    """Why a training failed. `blame` is on the candidate alone, or also its worker, or the worker's dead rank."""
 
     cause: str
     traceback: str = ""
@@ -98,7 +98,7 @@ class Failure:
 
 @dataclass(frozen=True)
 class Trial:
-    """`file_bytes` is the size of the network's file, or 0 if that is not known."""
+    """The result of a candidate. `file_bytes` is the size of the network's file, or 0 if that is not known."""
 
     id: str
     host: str

@@ -161,7 +161,7 @@ class _Builder:
 
 
 def _work_of(runs: Sequence[Run]) -> int:
-    """Multiply-adds × images trained on. Unlike the clock, it gives the same number of steps every time."""
+    """Sum multiply-adds × images trained on. Unlike the clock, that is the same every time."""
     return sum(
         max(0, success.cumulative_steps - (candidate.start.steps if candidate.start else 0))
         * candidate.genome.training.batch_size

@@ -31,7 +31,7 @@ _ARGUMENTS: dict[str, Callable[[Layer], Mapping[str, Argument]]] = {
 
 
 def to_network(layers: Layers, image_shape: Shape) -> Network:
-    """For layers that came from a `Network`: a graph has no words for other paddings and windows."""
+    """Convert layers that came from a `Network` back. A graph cannot express other paddings and windows."""
     widths = {INPUT: image_shape[0]} | {layer.name: layer.width for layer in layers}
     sizes = {INPUT: image_shape[1:]} | {layer.name: layer.size for layer in layers}
     nodes, weights = list[Node](), dict[str, torch.Tensor]()
@@ -57,7 +57,7 @@ def to_network(layers: Layers, image_shape: Shape) -> Network:
 
 
 def _stored_picks(units: Units, names: tuple[str, ...], widths: Mapping[str, int], size: Shape) -> tuple[int, ...]:
-    """A graph's flat vectors hold all the channels of one position, and then those of the next."""
+    """Index units in a graph's layout, whose flat vectors hold all the channels of one position at a time."""
     positions = math.prod(size) if len(size) == 1 else 1
     ends = np.cumsum([widths[name] * positions for name in names]).tolist()
     starts = dict(zip(names, [0, *ends], strict=False))

@@ -16,7 +16,7 @@ _PROTOCOLS: dict[str, dict[str, Any]] = {
 
 
 class SupermodelRequest(BaseModel):
-    """`literal` selects skills by the paper's own rules, even where validation shows that they do harm."""
+    """The checked flags. `literal` selects skills by the paper's own rules, even where they do harm."""
 
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
@@ -44,7 +44,7 @@ def supermodel_request(protocol: str, **flags: object) -> SupermodelRequest:
 
 @dataclass(frozen=True)
 class Measures:
-    """Accuracies are 0..1, and None where the data cannot give them. Cost and time leave out skill selection."""
+    """A model's accuracies, 0..1 or None, and its cost and time, which leave out skill selection."""
 
     validation_accuracy: float | None
     test_accuracy: float | None

@@ -20,14 +20,14 @@ class Stopped(Exception):
         self.cause = cause
 
     def as_exit(self) -> BaseException:
-        """The calling program ends as the signal would have ended it."""
+        """Make the exception that ends the calling program as the signal would have."""
         if self.cause == signal.SIGINT:
             return KeyboardInterrupt()
         return SystemExit(REQUEUE_STATUS if self.cause == signal.SIGUSR1 else 128 + self.cause)
 
 
 class StopRequest:
-    """`cause` is the first signal that came. A second Ctrl-C waits for nothing."""
+    """Whether a stop was asked for. `cause` is the first signal, and a second Ctrl-C waits for nothing."""
 
     def __init__(self) -> None:
         self.cause: signal.Signals | None = None
@@ -43,7 +43,7 @@ class StopRequest:
 
     @contextmanager
     def listening(self) -> Iterator[None]:
-        """Python gives signals to the main thread alone, so in another this does nothing."""
+        """Handle the stop signals. Python gives them to the main thread alone, so elsewhere this does nothing."""
         is_main = threading.current_thread() is threading.main_thread()
         before = {each: signal.signal(each, self._handle) for each in STOP_SIGNALS if is_main}
         try:
@@ -54,7 +54,7 @@ class StopRequest:
 
     @contextmanager
     def at_once(self) -> Iterator[None]:
-        """For long work that leaves nothing to save."""
+        """Raise as soon as a signal comes, during long work that leaves nothing to save."""
         self._at_once = True
         try:
             self.raise_if_asked()

@@ -17,7 +17,7 @@ _AS_A_CLOCK = re.compile(r"(?:(\d+)-)?(\d+):([0-5]\d):([0-5]\d)")
 
 
 def to_seconds(duration: Duration, flag: str = "--time") -> float:
-    """Takes `90s`, `10m`, `1h30m`, `[D-]HH:MM:SS`, or plain seconds."""
+    """Parse `90s`, `10m`, `1h30m`, `[D-]HH:MM:SS`, or plain seconds."""
     text = str(duration.total_seconds() if isinstance(duration, timedelta) else duration).strip().lower()
     match = _WITH_UNITS.fullmatch(text + "s" if re.fullmatch(_NUMBER, text) else text) or _AS_A_CLOCK.fullmatch(text)
     seconds = (
@@ -39,7 +39,7 @@ Size = str | int
 
 
 def to_bytes(size: Size) -> int:
-    """Takes `500MB`, `50G`, `1.5 TiB`, or plain bytes."""
+    """Parse `500MB`, `50G`, `1.5 TiB`, or plain bytes."""
     # ByteSize would read the start of "1,5GB" and pass over the rest.
     if re.fullmatch(r"[0-9]*\.?[0-9]+ *[a-zA-Z]*", text := str(size).strip()):
         with suppress(ValueError):

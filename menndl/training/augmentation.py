@@ -13,7 +13,7 @@ _RESIZING_STAGES = ((0.2, 0.5), (0.5, 0.75))
 
 
 def augmented(images: Tensor, shift: float, flip: bool, rng: np.random.Generator) -> Tensor:
-    """The batch is in random order, so whole slices of it can share an offset, and its first half be the mirrored."""
+    """Shift and flip a batch. It is in random order, so slices can share an offset, and one half be mirrored."""
     height, width = images.shape[2:]
     rows, columns = round(shift * height), round(shift * width)
     if flip:

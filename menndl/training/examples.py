@@ -18,7 +18,7 @@ _BATCH_OF_UNKNOWN_COST = 128
 
 
 class ImageSource:
-    """On a GPU with room for them, the images move there once. Otherwise each batch is read from the array."""
+    """Serve batches from an array, which moves to a GPU once if there is room for it."""
 
     def __init__(
         self,
@@ -41,7 +41,7 @@ class ImageSource:
         return len(self._images)
 
     def indices(self, positions: np.ndarray) -> Tensor:
-        """Positions, placed where `batch` can use them with no transfer."""
+        """Put positions where `batch` can use them with no transfer."""
         return torch.tensor(positions, device="cpu" if self._resident is None else self.device)
 
     def batch(self, indices: Tensor) -> Tensor:

@@ -8,13 +8,14 @@ from torch.optim import SGD, AdamW, Optimizer
 
 from menndl.genome.genes import Training
 
+# torch's own Muon takes only matrices.
 _MOMENTUM = 0.8
 _ITERATIONS = 3
 _QUINTIC = (3.4445, -4.7750, 2.0315)
 
 
 class Muon(torch.optim.Optimizer):
-    """Holds each layer's filters at unit length on average, in place of weight decay."""
+    """Orthogonalised momentum for convolutions (Jordan et al., 2024). It holds filters at a fixed mean length."""
 
     # Tells GradScaler to hand over its scale and verdict as tensors, and not to wait for the device to read them.
     _step_supports_amp_scaling = True
@@ -28,7 +29,7 @@ class Muon(torch.optim.Optimizer):
         self._lengths: dict[Tensor, float] = {}
 
     def keep_present_lengths(self) -> None:
-        """For a trained network, whose function a change of scale would upset."""
+        """Hold each layer at its present length and not at one, which would upset a trained network."""
         weights = [weight for group in self.param_groups for weight in group["params"]]
         self._lengths = {weight: float(weight.detach().norm()) / len(weight) ** 0.5 for weight in weights}
 
@@ -52,7 +53,7 @@ class Muon(torch.optim.Optimizer):
 
 
 def _orthogonalised(matrix: Tensor) -> Tensor:
-    """Newton-Schulz steps that push every singular value towards one."""
+    """Take Newton-Schulz steps that push every singular value towards one."""
     if matrix.shape[0] > matrix.shape[1]:
         return _orthogonalised(matrix.T).T
     linear, cubic, quintic = _QUINTIC

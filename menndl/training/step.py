@@ -46,12 +46,12 @@ def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
 
 
 def warm_up_and_anneal(progress: float) -> float:
-    """A share of the peak: a straight line up, then a straight line down to nothing."""
+    """Give the share of the peak learning rate: a straight line up, then one down to nothing."""
     return max(1e-3, min(progress / _WARM_UP, (1 - progress) / (1 - _WARM_UP)))
 
 
 class ScheduleClock:
-    """Progress follows the steps, or the clock if that runs ahead, so the rate has annealed when time is up."""
+    """Track progress by the steps, or by the clock if that runs ahead, so the rate anneals in time."""
 
     def __init__(
         self, steps: int, done: float, seconds: float | None, clock: Callable[[], float] = time.monotonic

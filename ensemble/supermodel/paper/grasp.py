@@ -18,7 +18,7 @@ Masks = dict[str, Tensor]
 
 
 def connections(network: nn.Module) -> dict[str, Tensor]:
-    """The weights of convolutions and dense layers."""
+    """List the weights of convolutions and dense layers."""
     return {f"{name}.weight": each.get_parameter("weight") for name, each in network.named_modules() if _connects(each)}
 
 
@@ -29,7 +29,7 @@ def _connects(module: nn.Module) -> bool:
 
 
 def grasp_scores(network: nn.Module, examples: LabelledImages) -> dict[str, Tensor]:
-    """-w·Hg for each weight w, where g and H are the loss's gradient and Hessian. The highest are removed."""
+    """Score each weight w by -w·Hg, from the loss's gradient g and Hessian H. The highest are removed."""
     # A copy, so that the running statistics stay as they are.
     network = copy.deepcopy(network).train()
     named = connections(network)
@@ -49,7 +49,7 @@ def grasp_scores(network: nn.Module, examples: LabelledImages) -> dict[str, Tens
 
 
 def grasp_masks(network: nn.Module, examples: LabelledImages, sparsity: float, rng: np.random.Generator) -> Masks:
-    """True for the weights to keep, ranked over the whole network."""
+    """Mark the weights to keep, ranked over the whole network."""
     scores = grasp_scores(network, of_each_class(examples, _IMAGES_PER_CLASS, rng))
     flat = torch.cat([score.flatten() for score in scores.values()])
     keep = torch.zeros_like(flat, dtype=torch.bool)

@@ -18,14 +18,13 @@ PackedMasks = Mapping[str, np.ndarray]
 
 @dataclass(frozen=True)
 class GradientStatistics:
-    """For one class and each weight: the share of its images whose confidence has a positive gradient, and the mean
-    of weight × gradient, which is what that confidence loses, to first order, without the weight."""
+    """One class's gradients: for each weight, the share that are positive, and the mean of weight × gradient."""
 
     support: Tensor
     saliency: Tensor
 
     def by_quorum(self, share: float) -> Tensor:
-        """The paper's rule is a share of 1."""
+        """Keep the weights that this share of the images support. The paper's share is 1."""
         return self.support >= share
 
     def by_saliency(self, dropped: float) -> Tensor:
@@ -51,7 +50,7 @@ def gradient_statistics(
 
 
 def packed(network: nn.Module, keep: Tensor) -> dict[str, np.ndarray]:
-    """One class's row of the masks."""
+    """Pack one class's mask into bits."""
     weights = connections(network)
     parts = keep.cpu().split([weight.numel() for weight in weights.values()])
     return {name: np.packbits(part.numpy()) for name, part in zip(weights, parts, strict=True)}
@@ -59,7 +58,7 @@ def packed(network: nn.Module, keep: Tensor) -> dict[str, np.ndarray]:
 
 @torch.no_grad()
 def masked_confidences(network: nn.Module, masks: PackedMasks, images: Tensor) -> np.ndarray:
-    """Shaped (images, classes): each class's confidence under its own mask."""
+    """Compute each class's confidence under its own mask, shaped (images, classes)."""
     columns = []
     for label in range(len(next(iter(masks.values())))):
         weights = {}
@@ -72,6 +71,6 @@ def masked_confidences(network: nn.Module, masks: PackedMasks, images: Tensor) -
 
 
 def static_decisions(logits: np.ndarray, confidences: np.ndarray, alpha: float) -> np.ndarray:
-    """The likeliest class whose mask makes it sure, or else the one that its mask makes most confident."""
+    """Pick the likeliest class whose mask makes it sure, or else the one that its mask makes most confident."""
     sure = confidences > alpha
     return np.where(sure.any(1), np.where(sure, logits, -np.inf).argmax(1), confidences.argmax(1))

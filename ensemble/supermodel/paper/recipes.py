@@ -22,7 +22,7 @@ _RESETS = (0.25, 0.5)
 
 @dataclass(frozen=True)
 class Recipe:
-    """`subset` takes which images every earlier model gets wrong, and gives the rows to train on, with repeats."""
+    """How to train a further model. `subset` maps the earlier models' errors to the rows to train on."""
 
     continues: bool
     subset: Callable[[np.ndarray], np.ndarray] | None = None
@@ -52,7 +52,7 @@ class MemberTrainer:
     tolerance: Tolerance = EXACT
 
     def acquire(self, recipe: Recipe, count: int) -> Iterator[nn.Module]:
-        """Ends sooner if the recipe learns from errors and next to none are left."""
+        """Train `count` models, or fewer if the recipe learns from errors and next to none are left."""
         models, masks, subset = list[nn.Module](), Masks(), self.examples
         wrong = np.ones(len(self.examples), dtype=bool)
         for _ in range(count):
@@ -94,7 +94,7 @@ class MemberTrainer:
 
 @torch.no_grad()
 def reset_known_skills(model: nn.Module, earlier: Sequence[nn.Module], fresh: nn.Module, tolerance: Tolerance) -> None:
-    """All the models have one design, and a filter is compared with those of the same layer."""
+    """Reinitialise the filters that an earlier model of the same design has in the same layer."""
     for name, weight in connections(model).items():
         known = torch.cat([each.get_parameter(name).flatten(1) for each in earlier])
         rows = [row for row, skill in enumerate(weight.flatten(1)) if tolerance.twin(skill, known) is not None]

@@ -35,7 +35,7 @@ MASK_RULES: dict[str, Callable[[GradientStatistics], Tensor]] = {
 
 @dataclass(frozen=True)
 class Selection:
-    """Static if it has `masks`, and otherwise dynamic. An image is unsure at a confidence of `alpha` or less."""
+    """Settings of skill selection, static if it has `masks`. An image is unsure at a confidence up to `alpha`."""
 
     alpha: float
     masks: PackedMasks = field(default_factory=dict)
@@ -45,7 +45,7 @@ class Selection:
     def revise(
         self, network: nn.Module, logits: np.ndarray, read: Callable[[np.ndarray], Tensor], remember: bool = False
     ) -> np.ndarray:
-        """The logits, in which a class that selection prefers has changed places with the top one.
+        """Swap the top logit of each unsure image with that of the class that selection prefers.
 
         `read` takes rows of `logits`. `remember` is the paper's fallback on the last sure image's class, which makes a
         prediction depend on the order of the images.
@@ -70,7 +70,7 @@ class Selection:
 
 
 class SelectionTuner:
-    """Tries settings on a sample of the unsure validation images. None means that no setting beat leaving them be."""
+    """Tune selection on unsure validation images. Its methods return None if no setting helps."""
 
     def __init__(self, network: nn.Module, validation: LabelledImages, rng: np.random.Generator) -> None:
         logits = validation.logits(network)
@@ -79,7 +79,7 @@ class SelectionTuner:
         self._unsure, self._logits = validation.only(rows), logits[rows]
 
     def static(self, training: LabelledImages, literal: bool = False) -> Selection | None:
-        """`literal` holds to the paper's rule for the masks, and uses it even where it does harm."""
+        """Tune the masks. `literal` holds to the paper's rule, and uses it even where it does harm."""
         rules = [MASK_RULES["quorum 1"]] if literal else list(MASK_RULES.values())
         rows = [
             [packed(self._network, rule(statistics)) for rule in rules]
@@ -126,7 +126,7 @@ def smooth_max(confidences: Tensor) -> Tensor:
 
 @torch.enable_grad()
 def ascend(network: nn.Module, image: Tensor, step_size: float, steps: int, alpha: float) -> np.ndarray:
-    """The class probabilities after each step, until one exceeds `alpha`. It works on a copy of the weights."""
+    """Raise the confidence on a copy of the weights until it passes `alpha`. Return each step's probabilities."""
     weights = {name: weight.detach().requires_grad_() for name, weight in network.named_parameters()}
     probabilities, path = functional_call(network, weights, image[None]).softmax(1)[0], []
     for _ in range(steps):

@@ -27,7 +27,7 @@ _ALPHA = (tifffile.EXTRASAMPLE.ASSOCALPHA, tifffile.EXTRASAMPLE.UNASSALPHA)
 
 
 class BadImageError(Exception):
-    """The message completes a sentence that begins with the image's name."""
+    """An image cannot be used. The message completes a sentence that begins with its name."""
 
 
 class Header(NamedTuple):
@@ -117,7 +117,7 @@ def _orientation(image: ImageFile | tifffile.TiffFile) -> int:
 
 
 def _is_deep_colour_png(image: ImageFile) -> bool:
-    """Pillow would cut these to eight bits."""
+    """Tell a 16-bit colour PNG, which Pillow would cut to eight bits."""
     return image.format == "PNG" and image.mode in ("RGB", "RGBA") and ";16" in str(image.tile[0].args)
 
 
@@ -127,7 +127,7 @@ def _without_palette(image: Image.Image) -> Image.Image:
 
 
 def _tiff_pixels(tiff: tifffile.TiffFile) -> np.ndarray:
-    """Samples, and the planes of a stack, all become channels."""
+    """Read a TIFF, with its samples and the planes of a stack all as channels."""
     series, page = tiff.series[0], tiff.pages.first
     pixels = np.moveaxis(series.asarray(), (series.axes.index("Y"), series.axes.index("X")), (0, 1))
     if page.photometric == PHOTOMETRIC.MINISWHITE and pixels.dtype.kind == "u":

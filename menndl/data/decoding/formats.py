@@ -19,7 +19,7 @@ _LARGEST_UNIT_VALUE = 1.5
 
 @dataclass(frozen=True)
 class Format:
-    """8- and 16-bit images are scaled so that their full brightness becomes `white`, if there is one."""
+    """A size and type of image. 8- and 16-bit images are scaled so that full brightness becomes `white`."""
 
     height: int
     width: int
@@ -64,13 +64,13 @@ class Format:
 
 
 def resize(pixels: np.ndarray, height: int, width: int) -> np.ndarray:
-    """Stretches, so that nothing is cropped, and averages when it shrinks. Gives float32."""
+    """Stretch an image without cropping, averaging where it shrinks, into float32."""
     planes = (Image.fromarray(np.ascontiguousarray(plane, np.float32)) for plane in np.moveaxis(pixels, 2, 0))
     return np.stack([np.asarray(plane.resize((width, height), Image.Resampling.BILINEAR)) for plane in planes], axis=2)
 
 
 def choose_format(headers: Counter[Header], size: tuple[int, int] | None) -> Format:
-    """From the training images alone."""
+    """Choose one format from the training images' headers."""
     channels = Counter[int]()
     for header, count in headers.items():
         channels[3 if header.channels == 1 else header.channels] += count

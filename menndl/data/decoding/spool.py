@@ -23,7 +23,7 @@ def spool(
     folder: Path | None,
     order: Literal["C", "F"] = "C",
 ) -> np.ndarray:
-    """The first axis comes out shorter than in `shape` if the chunks do not fill it."""
+    """Write chunks to a file, and map it. The first axis comes out short if they do not fill `shape`."""
     folder, item_bytes = folder or Path(tempfile.gettempdir()), math.prod(shape[1:]) * dtype.itemsize
     if (needed := shape[0] * item_bytes) > (free := shutil.disk_usage(folder).free):
         raise DiskFullError(
@@ -40,6 +40,6 @@ def spool(
 
 
 def in_chunks(array: Any) -> Iterator[np.ndarray]:
-    """Along the first axis, of an array or an HDF5 dataset."""
+    """Slice an array or an HDF5 dataset along its first axis."""
     step = max(1, CHUNK_BYTES // max(1, math.prod(array.shape[1:]) * array.dtype.itemsize))
     return (array[start : start + step] for start in range(0, len(array), step))

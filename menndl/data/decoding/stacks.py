@@ -17,7 +17,7 @@ from menndl.graph.operations import Shape
 
 @dataclass
 class Files:
-    """`bad` gives the cause for each position that has been found wanting."""
+    """Image files to decode. `bad` gives the cause for each position that cannot be used."""
 
     paths: Sequence[Path]
     bad: dict[int, str] = field(default_factory=dict)
@@ -71,7 +71,7 @@ class Stack:
         return +Counter({Header(height, width, channels, self.images.dtype.newbyteorder("=")): len(self)})
 
     def own_format(self, target: Format) -> Format:
-        """A resized array of whole numbers is rounded as the training images were, if it has their type."""
+        """Give the target's size in the array's own type, so that resizing rounds as it did in training."""
         dtype = self.images.dtype.newbyteorder("=")
         return Format(target.height, target.width, target.channels, dtype, None)
 
@@ -102,7 +102,7 @@ def stack(sources: Sequence[Source], target: Format, scratch: Path | None) -> np
 def stack_for_training(
     sources: Sequence[Source], size: tuple[int, int] | None, scratch: Path | None
 ) -> tuple[np.ndarray, Format, Counter[Header]] | None:
-    """None if no image is sound. The result is what it would be if the bad ones were not there."""
+    """Stack the images as if the bad ones were not there, or return None if none is usable."""
     images, target = None, None
     while headers := sum((source.headers() for source in sources), Counter[Header]()):
         if (chosen := choose_format(headers, size)) == target and images is not None:
@@ -120,7 +120,7 @@ def kept(source: Source) -> np.ndarray:
 
 
 def channels_last(array: np.ndarray, name: str, shape: Shape | None = None, any_size: bool = False) -> np.ndarray:
-    """A view of (count, height, width, channels). A known `shape`, (channels, height, width), settles the layout."""
+    """View an array as (count, height, width, channels). A known `shape`, channels first, settles the layout."""
     if array.dtype.kind not in "buif":
         raise MenndlError(f"{name} holds {array.dtype} values, but pixels must be real numbers.")
     if array.ndim not in (3, 4) or 0 in array.shape[1:]:
@@ -141,6 +141,6 @@ def channels_last(array: np.ndarray, name: str, shape: Shape | None = None, any_
 
 
 def _implausibility(images: np.ndarray) -> tuple[bool, bool, int]:
-    """Up to four channels are likelier than more; then a square is likelier; then fewer channels are."""
+    """Rank a layout: up to four channels are likeliest, then a square, then fewer channels."""
     _, height, width, channels = images.shape
     return channels > 4, height != width, channels

@@ -25,7 +25,7 @@ _ROLES = {word: role for role, words in _ROLE_WORDS.items() for word in words.sp
 
 
 def role_and_split(name: str) -> tuple[str, SplitName] | None:
-    """The role and the split."""
+    """Parse an array's name, such as `x_train`."""
     words = re.split(r"[/_. -]+", name.lower())
     roles, splits = (
         [_ROLES[word] for word in words if word in _ROLES],

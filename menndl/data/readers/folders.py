@@ -50,7 +50,7 @@ def is_image(path: Path) -> bool:
 
 
 def files_below(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
-    """In the order of their paths, through links, without what operating systems, editors and runs leave about."""
+    """List files in the order of their paths, through links, without what systems, editors and runs leave."""
     if (real := folder.resolve()) in above or ((folder / "settings.json").is_file() and (folder / "data.h5").is_file()):
         return
     entries = [entry for entry in os.scandir(folder) if not _is_litter(entry.name)]

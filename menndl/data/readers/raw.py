@@ -21,7 +21,7 @@ SPLITS = {word: split for split, words in _SPLIT_WORDS.items() for word in words
 
 @dataclass(frozen=True)
 class DataOptions:
-    """`size` is (height, width). Decoded images go to an unnamed file in `scratch`, or in the system's folder."""
+    """How to read data. `size` is (height, width), and decoded images go to an unnamed file in `scratch`."""
 
     size: tuple[int, int] | None = None
     skip_bad: bool = False
@@ -33,7 +33,7 @@ class DataOptions:
 
 @dataclass(frozen=True)
 class RawSplit:
-    """`images` are an array in any layout, or files. The labels and groups are the user's own."""
+    """One split as it was found: files or an array in any layout, with the user's own labels and groups."""
 
     images: np.ndarray | Sequence[Path]
     labels: np.ndarray
@@ -42,7 +42,7 @@ class RawSplit:
 
 @dataclass(frozen=True)
 class RawDataset:
-    """`bad` entries stop a run unless they may be skipped. What is `passed_over` was never meant as an image."""
+    """What a reader found. `bad` entries stop a run unless skipped; `passed_over` were never meant as images."""
 
     parts: dict[SplitName, RawSplit]
     notes: list[str] = field(default_factory=list)

@@ -28,7 +28,7 @@ _HEADINGS = {
 
 @dataclass(frozen=True)
 class Sheet:
-    """`columns` has the position of each role in `_HEADINGS` that was found. Rows come with their line numbers."""
+    """A table's rows, with their line numbers, and the column of each role in `_HEADINGS` that was found."""
 
     columns: dict[str, int]
     rows: list[tuple[int, Row]]
@@ -102,7 +102,7 @@ def _column_of(role: str, header: Row) -> int | None:
 
 
 def _find_start(rows: list[Row]) -> tuple[int, int] | None:
-    """The first row of data and its column of files: from a header, or else from the cells."""
+    """Find the first row of data and its column of files, from a header or else from the cells."""
     for position, row in enumerate(rows):
         named = [column for column, cell in enumerate(row) if _is_file_name(cell)]
         if named and len(row) > 1 and sum(map(bool, row)) > 1:

@@ -18,7 +18,7 @@ _SPREADSHEET_ERROR = re.compile(r"#(N/A|[A-Z/0]{3,}[!?])")
 
 
 class _Finder:
-    """A name is a path from the table's folder, or else the end of one below it, in any case, with any extension."""
+    """Find a named file: by its path, or else by the end of a path below the folder, in any case or extension."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -49,7 +49,7 @@ def _folded(text: str) -> str:
 
 
 def _group(cell: str) -> str:
-    """One patient taken for two would leak across a split. Two taken for one do no harm."""
+    """Normalise a group's name. One patient taken for two would leak, and two taken for one do no harm."""
     return unicodedata.normalize("NFKC", cell).upper()
 
 
