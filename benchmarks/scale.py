@@ -16,6 +16,7 @@ from random import Random
 
 import psutil
 from machine import processor
+from threadpoolctl import threadpool_limits
 
 from menndl.api.jobs import RunWriter
 from menndl.evolution.plan import Planner, TimeLimit
@@ -59,7 +60,7 @@ class SimulatedWorkers:
         seconds = max(0.0, min(seconds, self._deadline - began))
         self.busy_seconds += seconds
         fitness = 0.8 - 0.02 * abs(genome.depth - 7) + self._rng.gauss(0, 0.02)
-        success = Success(fitness, fitness, 7030, Cost(1, 1, 1), "0" * 16)
+        success = Success(fitness, fitness, 7030, Cost(1, 1, 1), "0" * 16, loss=1 - fitness)
         trial = Trial(task.candidate.id, "node", "cuda:0", seconds, success)
         heapq.heappush(self._running, (began + seconds + LATENCY_SECONDS, slot, pickle.dumps(trial)))
         self._offset += MESSAGE_SECONDS - (time.process_time() - uncharged)
@@ -78,13 +79,13 @@ class SimulatedWorkers:
         return replies
 
 
-def simulate(slots: int, seconds: float, spread: float) -> SimulatedWorkers:
-    settings = Settings(seed=0, protocol="paper")
+def simulate(slots: int, seconds: float, spread: float, protocol: str) -> SimulatedWorkers:
+    settings = Settings(seed=0, protocol=protocol, epochs=10)
     genomes = CnnFamily(Problem((3, 32, 32), 10, settings.searched_space()), 45_000)
     plan = Planner(settings, genomes, 45_000, slots).plan(0, None, TimeLimit(seconds, Speed(MEAN_SECONDS / 450_000, 0)))
     with tempfile.TemporaryDirectory() as folder, Path(os.devnull).open("w") as log, redirect_stderr(log):
         run, workers = Run(Path(folder)), SimulatedWorkers(slots, seconds, spread)
-        with claiming(run) as claim:
+        with claiming(run) as claim, threadpool_limits(1):
             writer = RunWriter(run, claim, workers, Reporter(quiet=False), clock=workers.now)
             with writer.master("search", Budget(seconds), 0) as master:
                 master.run(Search(settings, genomes, plan, History(), None, slots), seconds)
@@ -96,11 +97,12 @@ def main() -> None:
     parser.add_argument("--workers", type=int, nargs="+", default=[8, 48, 384, 3072, 27_648])
     parser.add_argument("--hours", type=float, default=6, help="27,648 workers train a million networks in six")
     parser.add_argument("--spread", type=float, default=0.6, help="the deviation of a training time's logarithm")
+    parser.add_argument("--protocol", choices=("fast", "paper"), default="fast")
     arguments = parser.parse_args()
     print(f"{processor()}\n\n| Workers | Networks | Workers busy | Master busy | Master's ms a network |")
     print("|---|---|---|---|---|")
     for slots in arguments.workers:
-        workers = simulate(slots, 3600 * arguments.hours, arguments.spread)
+        workers = simulate(slots, 3600 * arguments.hours, arguments.spread, arguments.protocol)
         wall = workers.now()
         working = wall - workers.idle_seconds
         shares = f"{math.floor(1e4 * workers.busy_seconds / (slots * wall)) / 100}% | {working / wall:.2%}"

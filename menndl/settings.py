@@ -10,13 +10,18 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from menndl.errors import PLUGIN_HINT, MenndlError, look_up
-from menndl.genome.expression import LAYER_TYPES
-from menndl.genome.space import SearchSpace
+from menndl.genome.layers import LAYER_TYPES
+from menndl.genome.space import BASIC_SPACE, SearchSpace
 from menndl.task import Task
 
 Protocol = Literal["fast", "paper"]
 Augment = Literal["auto", "none"]
 _PAPER_BATCH_SIZE = 64
+
+
+def from_version_1(stored: dict[str, Any]) -> dict[str, Any]:
+    """Fill in the settings that a run of format version 1 lacks, so that it goes on as it began."""
+    return {"predictor": False, "finals": False, **stored, "space": BASIC_SPACE | stored["space"]}
 
 
 class Settings(BaseModel):
@@ -32,15 +37,38 @@ class Settings(BaseModel):
     population: Annotated[int, Field(ge=2)] | None = None
     founders: Literal["designs", "random"] = "designs"
     inherit: Literal["auto", "always", "never"] = "auto"
-    stop_early: bool = True
+    stop_early: bool = False
     breed_for: Literal["fitness", "ensemble"] = "fitness"
+    strategy: Literal["evolution", "random", "founders"] = "evolution"
+    predictor: bool = True
+    finals: bool = True
+    trade_off: Literal["none", "macs", "latency"] = "none"
     space: SearchSpace = SearchSpace()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _paper_has_the_basic_space(cls, given: Any) -> Any:
+        if not isinstance(given, dict) or given.get("protocol") != "paper":
+            return given
+        space = given.get("space", {})
+        space = space.model_dump(exclude_unset=True) if isinstance(space, SearchSpace) else space
+        return given | {"space": BASIC_SPACE | space} if isinstance(space, dict) else given
 
     @model_validator(mode="after")
     def _paper_ranks_by_accuracy(self) -> Self:
         if self.protocol == "paper" and self.metric != "accuracy":
             raise ValueError("the paper protocol ranks by accuracy; remove `metric`, or use the fast protocol")
+        if self.trade_off != "none" and not self.uses_predictor:
+            raise ValueError("`trade_off` needs the predictor, and so the fast protocol")
         return self
+
+    @property
+    def uses_predictor(self) -> bool:
+        return self.predictor and self.protocol == "fast"
+
+    @property
+    def may_have_finals(self) -> bool:
+        return self.finals and self.uses_predictor and self.epochs is None
 
     @property
     def shares_validation(self) -> bool:
@@ -63,7 +91,7 @@ class Settings(BaseModel):
         """Narrow `space` to what the protocol and `augment` allow."""
         fixed: dict[str, tuple[Any, ...]] = {}
         if self.protocol == "paper" or self.augment == "none":
-            fixed |= {"shift": (0.0,), "flip": (False,)}
+            fixed |= {"shift": (0.0,), "flip": (False,), "mix": (0.0,), "erase": (0.0,)}
         if self.protocol == "paper":
             fixed |= {"batch_size": (_PAPER_BATCH_SIZE,), "resize": (False,)}
         return self.space.model_copy(update=fixed)

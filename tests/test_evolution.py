@@ -3,86 +3,22 @@
 import heapq
 import statistics
 from dataclasses import replace
-from pathlib import Path
 from random import Random
 
 import numpy as np
 import pytest
 from helpers import RELU, TASK, conv, genome_of
+from simulation import CIFAR, CORE, BitStrings, near_six_layers, simulate, timed
 
 from ensemble.contribution import Contributions
 from menndl import MenndlError
-from menndl.evolution.master import Master
 from menndl.evolution.plan import Planner, TimeLimit
 from menndl.evolution.population import Individual, Population
 from menndl.evolution.search import Search
-from menndl.genome.cnn import CnnFamily
 from menndl.genome.expression import describe
-from menndl.genome.interface import Child
 from menndl.genome.space import Problem, SearchSpace
-from menndl.graph.graph import Cost, Graph, Node
 from menndl.settings import Settings
 from menndl.store.history import History
-from menndl.store.journal import Began, Budget
-from menndl.store.trial import Failure, Speed, Success, Trial
-from menndl.support.signals import StopRequest
-
-CORE = Speed(2e-4, 3e-11)
-CIFAR = CnnFamily(Problem((3, 32, 32), 10, SearchSpace()), 45_000)
-
-
-class SimulatedWorkers:
-    def __init__(self, slots, fitness, duration, broken):
-        self._broken = broken
-        self.slots, self._fitness, self._duration = slots, fitness, duration
-        self.now, self._running, self.stop = 0.0, [], StopRequest()
-
-    def send(self, slot, task):
-        candidate = task.candidate
-        seconds, fitness = self._duration(candidate), self._fitness(candidate.genome)
-        outcome = (
-            Failure("broken", blame="candidate") if fitness is None else Success(fitness, fitness, 1, Cost(1, 1, 1), "")
-        )
-        if slot in self._broken:
-            outcome, seconds = Failure("bad GPU"), 0.001
-        for reached, rung in enumerate(candidate.schedule.rungs, start=1):
-            outcome = replace(outcome, rung_scores=(fitness,) * reached)
-            if rung.bar is not None and fitness < rung.bar:
-                outcome, seconds = replace(outcome, stopped_early=True), seconds * rung.progress
-                break
-        heapq.heappush(self._running, (self.now + seconds, slot, Trial(candidate.id, "", "", seconds, outcome)))
-
-    def receive(self, timeout):
-        self.now, slot, trial = heapq.heappop(self._running)
-        return [(slot, trial)]
-
-
-def simulate(
-    networks,
-    fitness,
-    duration=lambda candidate: 1,
-    slots=4,
-    history=None,
-    seconds=None,
-    broken=(),
-    genomes=None,
-    **chosen,
-):
-    settings = Settings(**{"seed": 0, "protocol": "paper", **chosen})
-    genomes, history = (
-        genomes or CnnFamily(Problem((1, 8, 8), 10, settings.searched_space()), 1000),
-        history or History(),
-    )
-    workers = SimulatedWorkers(slots, fitness, duration, broken)
-    history.apply(Began(0, "search", Budget(), slots, "", 0))
-    plan = Planner(settings, genomes, 1000, slots).plan(0, networks, seconds and TimeLimit(seconds, CORE))
-    search = Search(settings, genomes, plan, history, networks, slots)
-    Master(Path(), workers, history.apply, lambda: workers.now).run(search, seconds)
-    return history
-
-
-def near_six_layers(genome):
-    return -abs(genome.depth - 6) + (genome.training.optimiser == "adamw") + (genome.readout == "max")
 
 
 def test_evolution_climbs():
@@ -94,51 +30,16 @@ def test_evolution_climbs():
     assert max(candidate.generation for candidate in history.candidates.values()) == 9
 
 
-class BitStrings:
-    """A family whose genomes have nothing in common with networks."""
-
-    def sample(self, rng):
-        return "".join(rng.choices("01", k=24))
-
-    def mutate(self, genome, mutations, rng):
-        flipped = rng.sample(range(24), min(mutations, 24))
-        return Child("".join("10"[int(bit)] if place in flipped else bit for place, bit in enumerate(genome)), {})
-
-    def cross(self, first, second, rng):
-        return Child(first[:12] + second[12:], {})
-
-    def widen(self, genome, rng):
-        return Child(genome, {})
-
-    def express(self, genome):
-        return Graph((1000,), (Node("dense", "linear", ("input",), {"units": 1000}),))
-
-    def describe(self, genome):
-        return genome
-
-    def batch_size(self, genome):
-        return 64
-
-    def reference(self, width=1):
-        return "0" * 24
-
-    def designs(self, macs, epochs, timed):
-        yield "01" * 12
-
-    def limited_to(self, macs):
-        return self
-
-
 def test_evolution_needs_only_the_genome_interface():
     def ones(genome):
         return genome.count("1")
 
-    assert simulate(400, ones, genomes=BitStrings(), protocol="fast", population=16).best()[1].fitness >= 23
+    assert simulate(120, ones, genomes=BitStrings(), protocol="fast", population=16).best()[1].fitness >= 23
     assert any(each.start for each in timed(3, ones, genomes=BitStrings(), slots=1).candidates.values())
 
 
 def test_children_that_inherit_belong_to_their_founders_lineage_even_across_a_resume():
-    always = {"protocol": "fast", "inherit": "always", "slots": 1, "population": 4}
+    always = {"protocol": "fast", "inherit": "always", "slots": 1, "population": 4, "predictor": False}
     history = simulate(40, near_six_layers, history=simulate(20, near_six_layers, **always), **always)
     for each in history.candidates.values():
         assert each.training_id == (history.candidates[each.start.network].training_id if each.start else each.id)
@@ -218,10 +119,6 @@ def test_augment_none_rules_out_shifts_and_flips():
     assert {(each.genome.training.shift, each.genome.training.flip) for each in candidates} == {(0, False)}
 
 
-def timed(seconds, fitness=near_six_layers, **chosen):
-    return simulate(None, fitness, lambda each: each.schedule.seconds, seconds=seconds, protocol="fast", **chosen)
-
-
 @pytest.mark.parametrize("slots", [1, 2, 3, 4])
 @pytest.mark.parametrize("seconds", [1, 5, 100, 1000])
 def test_timed_trainings_fill_the_budget_and_end_on_it(seconds, slots):
@@ -252,7 +149,7 @@ def test_stopping_early_tries_more_candidates_and_stops_only_weak_ones():
     def fitness(genome):
         return Random(describe(genome)).random()
 
-    halved, whole = (timed(600, fitness, stop_early=chosen) for chosen in (True, False))
+    halved, whole = (timed(600, fitness, stop_early=chosen, predictor=False) for chosen in (True, False))
     assert len(halved.trials) > 1.3 * len(whole.trials)
     stopped, finished = (
         [success.fitness for _, success in halved.trained() if success.stopped_early is early]
@@ -288,8 +185,8 @@ def test_more_time_buys_more_and_larger_networks_and_more_workers_a_wider_search
 
     short, long, wide = plan(300, 2), plan(30_000, 2), plan(300, 1000)
     assert short.networks <= 4 < long.networks
-    assert short.macs < long.macs
-    assert short.epochs < long.epochs
+    assert short.macs < long.finals.macs
+    assert short.epochs < long.finals.epochs
     assert wide.networks >= 1000
 
 

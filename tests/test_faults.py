@@ -27,8 +27,11 @@ from menndl.store.run import Run
 
 
 @pytest.fixture
-def endless(digits_file, quick_config, tmp_path):
-    return "search", digits_file, "--out", tmp_path, "--config", quick_config, "--device", "cpu", "--networks", 5000
+def endless(digits_file, tmp_path_factory, tmp_path):
+    (config := tmp_path_factory.mktemp("config") / "brief.toml").write_text(
+        "epochs = 0.5\nstrategy = 'founders'\npopulation = 3\n[space]\nmax_macs = 400_000"
+    )
+    return "search", digits_file, "--out", tmp_path, "--config", config, "--device", "cpu", "--networks", 5000
 
 
 def no_more_memory(worker):

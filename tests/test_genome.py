@@ -1,7 +1,8 @@
+import math
 import random
 import subprocess
 import sys
-from dataclasses import replace
+from dataclasses import astuple, replace
 from random import Random
 
 import pytest
@@ -15,12 +16,15 @@ from menndl import MenndlError
 from menndl.evolution import breeding
 from menndl.genome.cnn import CnnFamily
 from menndl.genome.designs import DESIGNS, at_cost, at_width, usual_training
-from menndl.genome.expression import LAYER_TYPES, describe
-from menndl.genome.genes import Genome
+from menndl.genome.expression import describe
+from menndl.genome.genes import STAGE, Genome
+from menndl.genome.layers import LAYER_TYPES
 from menndl.genome.repair import repair
 from menndl.genome.space import Problem, SearchSpace
 from menndl.genome.variation import random_genome
 from menndl.nn.network import Network
+from menndl.settings import Settings
+from menndl.store.files import version_for
 from menndl.training.augmentation import resized
 
 SPACES = (
@@ -73,9 +77,9 @@ def test_every_descendant_trains_traces_and_costs_what_was_computed(problem, rng
 def test_descendants_keep_to_the_space(problem, rng):
     genome, space = descendant(problem, rng), problem.space
     assert repair(genome, problem) == genome
-    assert space.min_convolutions <= genome.count("conv") <= space.max_convolutions
+    assert space.min_convolutions <= genome.count("conv") <= genome.convolutions <= (space.max_convolutions or math.inf)
     assert genome.count("dense") <= space.max_dense
-    assert problem.cost(genome).parameters <= space.max_parameters
+    assert problem.cost(genome).parameters <= problem.most_parameters
     assert problem.cost(genome).macs <= (space.max_macs or float("inf"))
     assert len({gene.id for gene in genome.genes}) == len(genome.genes)
     for gene in genome.genes:
@@ -108,7 +112,11 @@ def test_everything_evolves():
         seen.append(genome)
     assert {gene.kind for genome in seen for gene in genome.genes} == set(LAYER_TYPES)
     assert len({genome.depth for genome in seen}) >= 5
-    assert len({genome.readout for genome in seen}) == 3
+    assert len({genome.readout for genome in seen}) == len({genome.padding for genome in seen}) == 3
+    settings = [gene.settings for genome in seen for gene in genome.genes]
+    assert all(
+        len({each.get(name) for each in settings} - {None}) > 1 for name in ("block", "blocks", "excite", "dilation")
+    )
     for setting in vars(genome.training):
         assert len({getattr(genome.training, setting) for genome in seen}) > 1, setting
 
@@ -166,3 +174,18 @@ def test_large_images_do_not_shrink_a_design_to_nothing(shape):
 def test_importing_the_package_loads_neither_torch_nor_mpi():
     script = "import sys, menndl.cli.app; print(sorted({'torch', 'mpi4py', 'sklearn'} & set(sys.modules)))"
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "[]"
+
+
+def test_circular_padding_makes_a_network_blind_to_circular_shifts():
+    genome = genome_of(conv(8, 5), RELU, ("conv", {"channels": 8, "kernel": 3, "stride": 1, "dilation": 3}))
+    images = torch.randn(4, 1, 1, 20)
+    for padding, is_blind in (("circular", True), ("replicate", False), ("zeros", False)):
+        network = Network(Problem((1, 1, 20), 3, SearchSpace()).graph(replace(genome, padding=padding)))
+        assert torch.allclose(network(images), network(images.roll(7, 3)), atol=1e-6) == is_blind
+
+
+def test_the_basic_space_gives_only_what_the_first_release_could():
+    problem, rng = replace(PROBLEM, space=Settings(protocol="paper").searched_space()), Random(0)
+    for genome in (descendant(problem, rng) for _ in range(30)):
+        assert version_for(problem.graph(genome)) == 1
+        assert not genome.count(STAGE) and astuple(genome.training)[8:] == (0, 0, 0, False, "linear")

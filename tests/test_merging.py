@@ -1,8 +1,10 @@
 import copy
+from dataclasses import replace
 from functools import partial
 
 import pytest
 import torch
+from helpers import RELU, TRAINING, conv, genome_of
 from hypothesis import given, settings
 from test_genome import descendant, problems, rngs
 from torch import nn
@@ -17,6 +19,8 @@ from ensemble.supermodel.layers import macs
 from ensemble.supermodel.merging import Tolerance, merge
 from ensemble.supermodel.network import SkillNetwork, build
 from ensemble.supermodel.tracing import trace
+from menndl.genome.expression import to_graph
+from menndl.genome.genes import STAGE
 from menndl.nn.network import Network
 from menndl.supermodel.conversion import to_network
 
@@ -196,3 +200,29 @@ def test_a_layer_that_cannot_be_merged_is_named(layer):
     network[2] = layer
     with pytest.raises(EnsembleError, match=rf"layer '2' \({type(layer).__name__}\)"):
         trace(network, SHAPE)
+
+
+@pytest.mark.parametrize("block", ["plain", "residual", "bottleneck", "inverted"])
+def test_every_kind_of_stage_merges_compresses_trains_and_is_stored(block):
+    stage = {
+        "block": block,
+        "blocks": 2,
+        "channels": 12,
+        "kernel": 3,
+        "stride": 2,
+        "activation": "silu",
+        "excite": True,
+    }
+    layers = conv(8), RELU, ("squeeze_excite", {}), (STAGE, stage | {"dilation": 2})
+    genome = replace(genome_of(*layers, training=replace(TRAINING, drop_path=0.2)), padding="circular")
+    members = [settled(Network(to_graph(genome, SHAPE, 5))) for _ in range(2)]
+    both = merged(members)
+    assert macs(both) == 2 * members[0].graph.cost().macs == 2 * macs(merged([members[0]] * 2))
+    close(to_network(both, SHAPE)(IMAGES), (members[0](IMAGES) + members[1](IMAGES)) / 2)
+
+    smaller = compress(both, macs(both) // 2, IMAGES)
+    network = to_network(smaller, SHAPE)
+    assert counted_macs(network, IMAGES) == network.graph.cost().macs <= macs(both) // 2
+    close(network(IMAGES), logits(smaller))
+    (student := build(smaller, IMAGES).train())(IMAGES).sum().backward()
+    assert all(weight.grad is not None for weight in student.parameters())

@@ -11,6 +11,9 @@ from helpers import network_files, stored
 from released.interface import describe_interface, results_of
 
 import menndl
+from menndl.genome.genes import STAGE
+from menndl.genome.space import OPTIONAL
+from menndl.store.run import Run
 
 ARCHIVES = sorted(Path(__file__).with_name("released").glob("*.tar.xz"))
 RUNS = ("fast", "paper", "heirs", "thinned", "stopped")
@@ -53,7 +56,7 @@ def test_every_name_argument_flag_setting_and_key_is_still_there(tmp_path):
 def test_a_run_opens_whole_and_gives_the_results_that_it_gave(run):
     now, then = results_of(run), json.loads(Path("results.json").read_text())[run]
     if run == "heirs":
-        # Its top two were a parent and its own heir, which the last test here corrects.
+        # Its top two were a parent and its own heir, which a test below corrects.
         del then["top"]
     assert_keeps(now, then)
     images = np.load("data.npz")["x_test"]
@@ -128,3 +131,11 @@ def test_an_heir_is_one_lineage_with_its_parent_and_is_retrained_at_the_full_rat
     assert "lr*0.5" in menndl.status("heirs").best.description
     [copy] = menndl.retrain("heirs", copies=1, **QUIETLY)
     assert "lr*1 " in stored(Path("heirs"))[copy]["description"]
+
+
+def test_a_run_goes_on_in_the_space_and_with_the_selection_that_it_began_with():
+    settings = Run(Path("fast")).read_settings()
+    assert (settings.predictor, settings.finals, settings.stop_early) == (False, False, True)
+    assert not any(map(settings.space.has, OPTIONAL)) and not settings.space.allows(STAGE)
+    menndl.search("data.npz", "new", networks=1, from_run="heirs", **QUIETLY)
+    assert "conv3x8" in menndl.status("new").best.description

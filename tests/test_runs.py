@@ -32,7 +32,10 @@ def test_a_rerun_does_nothing_and_a_larger_budget_extends(run, digits_file, quic
     assert menndl.search(digits_file, run, **quick).trained == 6
     assert menndl.search(digits_file, run, networks=9, **quick).trained == 9
     assert before.items() < {path: path.stat().st_mtime_ns for path in network_files(run)}.items()
-    assert len({network["description"] for network in stored(run).values()}) == 9
+    # Only a close rival is trained again, and it names its first training as its parent.
+    networks = stored(run)
+    repeats = [each for each in networks.values() if networks.get(each["parents"], {}).get("genome") == each["genome"]]
+    assert len({network["description"] for network in networks.values()}) == 9 - len(repeats) >= 7
 
 
 def test_time_is_a_total_across_restarts(digits_file, tmp_path):
@@ -151,3 +154,43 @@ def test_diverging_candidates_are_recorded_and_never_rank(digits_file, quick, tm
         failure.cause.startswith("diverged") and "lr*1e+30" in failure.description for failure in status.failures
     )
     assert "lr*1 " in status.best.description
+
+
+def test_a_search_starts_from_the_best_genomes_of_a_run_on_other_data(fitted, digits, quick, tmp_path):
+    np.savez(tmp_path / "odd.npz", x_train=digits["x_train"][:300, :7], y_train=digits["y_train"][:300] % 2)
+    menndl.search(tmp_path / "odd.npz", tmp_path / "run", networks=2, seed=0, from_run=fitted[0], **quick)
+    best = menndl.networks(fitted[0]).sort_values(["fitness", "id"], ascending=[False, True]).description
+    assert menndl.networks(tmp_path / "run").description.tolist() == best.drop_duplicates().tolist()[:2]
+    with pytest.raises(MenndlError, match="is not a run"):
+        menndl.search(tmp_path / "odd.npz", tmp_path / "other", from_run=tmp_path, **quick)
+    assert not (tmp_path / "other").exists()
+
+
+def test_the_front_of_latency_is_shown_kept_on_disk_and_saved_point_by_point(
+    digits, digits_file, quick, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("menndl.store.disk_budget._FITTEST_KEPT", 1)
+    (config := tmp_path / "front.toml").write_text("trade_off = 'latency'\nepochs = 0.5\n[space]\nmax_macs = 200_000")
+    run = tmp_path / "run"
+    menndl.fit(digits_file, run, networks=6, seed=0, disk=1, **quick | {"config": config})
+    front, frame = menndl.status(run).front, menndl.networks(run)
+    beaten = [
+        ((frame.fitness >= row.fitness) & (frame.seconds_per_image < row.seconds_per_image)).any()
+        for row in frame.itertuples()
+    ]
+    assert set(frame.id[~np.array(beaten)]) == set(frame.id[frame.on_front]) == {point.id for point in front}
+    assert frame.has_weights[frame.on_front].all() and not frame.has_weights.all()
+    report = menndl.ensemble(run, network=front[0].id, out=tmp_path / "quickest.h5")
+    assert report.members == menndl.load_model(tmp_path / "quickest.h5").members == [front[0].id]
+    assert report.validation_accuracy == front[0].validation_accuracy
+    assert front[0].id in (run / "report.html").read_text(encoding="utf-8")
+    with pytest.raises(MenndlError, match="--network is 'nobody'"):
+        menndl.ensemble(run, network="nobody")
+
+
+def test_a_plan_that_the_disk_cannot_hold_is_warned_of(run, digits_file, quick, monkeypatch, caplog):
+    usage = shutil.disk_usage(run)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage._replace(free=10**6))
+    monkeypatch.setattr("menndl.evolution.master.Master.run", lambda *arguments: None)
+    menndl.search(digits_file, run, networks=1000, **quick)
+    assert "has 1.0 MB free. Free some space, or give --disk" in caplog.text

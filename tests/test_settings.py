@@ -35,7 +35,7 @@ def test_flags_override_a_file_saved_on_windows(resolve):
         ("[space]\nchannels = []", r"space\.channels"),
         ("[space]\nkernel = [2]", r"space\.kernel"),
         ("[space]\nlearning_rate = [nan]", r"space\.learning_rate"),
-        ("[space]\nmin_convolutions = 20", "above max_convolutions"),
+        ("[space]\nmin_convolutions = 20\nmax_convolutions = 12", "above max_convolutions"),
         ("time = '1h'", "--time"),
         ("protocol = 'paper'\nmetric = 'log_loss'", "ranks by accuracy"),
         ("protocol = paper", "not valid TOML.*line 1"),
@@ -62,7 +62,7 @@ def test_the_manual_lists_the_default_space():
     manual = (Path(__file__).parents[1] / "docs" / "commands.md").read_text(encoding="utf-8")
     listed = tomllib.loads(re.search(r"```toml\n(.*?)```", manual, re.DOTALL)[1])
     assert Settings(**listed, seed=0) == Settings(seed=0)
-    assert set(listed["space"]) == set(SearchSpace.model_fields) - {"max_macs"}
+    assert set(listed["space"]) == set(SearchSpace.model_fields) - {"max_macs", "max_parameters", "max_convolutions"}
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,11 @@ def test_the_layout_is_the_documented_one(fitted, digits):
     for network in networks.values():
         right = network["validation"].argmax(1) == digits["y_train"][network["validation_indices"]]
         assert network["fitness"] == right.mean()
-        assert (network["format_version"], network["role"], network["test"].shape) == (1, "search", (397, 10))
+        assert (network["role"], network["test"].shape) == ("search", (397, 10))
+        newer = any(
+            word in network["graph"] for word in ("depthwise_conv", "channel_gate", "drop_path", "dilation", "padding")
+        )
+        assert network["format_version"] == (3 if newer else 1)
         assert json.loads(network["genome"])["features"]
         assert set(network["parents"].split()) <= set(networks)
     assert not [path for path in run.rglob("*") if path.name.startswith(".") or path.parent.name == "checkpoints"]

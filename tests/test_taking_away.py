@@ -5,18 +5,24 @@ import json
 import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
+import h5py
 import numpy as np
 import onnxruntime
 import pytest
 import tifffile
 import torch
-from helpers import command, command_json, wait_until
+from helpers import RELU, TRAINING, command, command_json, conv, genome_of, stored, wait_until
 from PIL import Image
 
 import menndl
 from menndl.data.loading import load_dataset
 from menndl.data.readers.raw import DataOptions
+from menndl.genome.genes import STAGE
+from menndl.store.run import Run
+from menndl.store.trial import Candidate, Schedule
+from menndl.training.trials import TrialRunner
 
 NAMES = ["2", "10", "zèbre à pois", "=1+1", '<img src=x onerror="console.error(1)">', "$x^$ {{7*7}}"]
 
@@ -180,3 +186,23 @@ def test_watching_ends_with_the_run(digits_file, quick, tmp_path):
         done = command("status", tmp_path, "--watch", "--json")
     assert "running" in done.stderr
     assert (json.loads(done.stdout)["state"], json.loads(done.stdout)["trained"]) == ("finished", 8)
+
+
+def test_a_network_with_every_newer_operation_is_stored_as_version_3_and_exports(run, digits, tmp_path):
+    stage = {
+        "block": "inverted",
+        "blocks": 1,
+        "channels": 8,
+        "kernel": 3,
+        "stride": 2,
+        "activation": "silu",
+        "excite": True,
+    }
+    genome = genome_of(conv(8), RELU, (STAGE, stage | {"dilation": 2}), training=replace(TRAINING, drop_path=0.1))
+    candidate = Candidate("a-000009", "search", replace(genome, padding="circular"), 0, Schedule(20), "a-000009")
+    TrialRunner(Run(run), torch.device("cpu")).train_and_store(candidate, 0, None)
+    menndl.ensemble(run, network=candidate.id, out=(model := tmp_path / "model.h5"))
+    with h5py.File(model) as file:
+        assert file.attrs["format_version"] == stored(run)[candidate.id]["format_version"] == 3
+    _, probabilities = run_onnx(menndl.export(model, tmp_path / "a.onnx"), digits["x_test"][:, None])
+    np.testing.assert_allclose(probabilities, menndl.load_model(model).predict_proba(digits["x_test"]), atol=1e-4)

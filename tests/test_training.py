@@ -12,7 +12,7 @@ from menndl.nn.network import Network
 from menndl.store.checkpoint_file import read_checkpoint, write_checkpoint
 from menndl.store.trial import Candidate, Rung, Schedule
 from menndl.task.inputs import Preprocessing
-from menndl.training.augmentation import augmented, resized
+from menndl.training.augmentation import augmented, erased, resized
 from menndl.training.examples import ImageSource
 from menndl.training.hooks import Checkpointing, decide_on_flips, stop_at_rungs
 from menndl.training.step import ScheduleClock, supervised_loss, warm_up_and_anneal
@@ -20,6 +20,7 @@ from menndl.training.trainer import DivergedError, Trainer
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU"))]
 SMALL = (conv(16), NORM, RELU, ("dropout", {"dropout": 0.1}), conv(32), POOL, NORM, RELU)
+RECIPES = [{"anneal": "cosine"}, {"erase": 0.25}, {"mix": 0.2, "erase": 0.25, "average": True, "anneal": "late"}]
 
 
 def split(images, labels, device="cpu"):
@@ -63,9 +64,52 @@ def test_the_loop_trains_any_module_on_any_loss_and_calls_its_hooks(data):
     assert trainer.state.learning_curve[-1][1] < 0.1 * pixel.var()
 
 
-@pytest.mark.parametrize("optimiser", ["sgd", "adamw", "muon"])
-def test_a_training_resumed_from_its_checkpoint_ends_with_the_same_weights(data, optimiser, tmp_path):
-    training = {"optimiser": optimiser, "shift": 0.125}
+@pytest.mark.parametrize("recipe", RECIPES, ids=str)
+def test_each_recipe_learns(data, recipe):
+    trainer = trainer_for(data, **recipe)
+    trainer.train(150)
+    assert TASK.accuracy(data[1].logits(trainer.network), data[1].targets) > 0.93
+
+
+def test_mixup_blends_the_loss_as_it_blends_the_images():
+    # An image's brightness is its class, so a blend's brightness is the share that each class should get.
+    labels = np.arange(64) % 2
+    examples = examples_of(np.broadcast_to(labels[:, None, None], (64, 8, 8)).astype("f4"), labels)
+    network, errors = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(64, 1)), []
+    network.register_forward_pre_hook(lambda _, images: errors.append((images[0][:, 0, 0, 0] + 1) / 2))
+
+    def loss(logits, targets, positions):
+        assert targets.tolist() == labels[positions].tolist()
+        return (targets * errors[-1].round(decimals=4)).mean() + 0 * logits.sum()
+
+    trainer = Trainer(network, examples, replace(TRAINING, mix=1), loss, seed=0)
+    trainer.train(5)
+    assert [loss for _, loss in trainer.state.learning_curve] == pytest.approx(
+        [float(each.square().mean()) for each in errors], abs=1e-3
+    )
+    assert any(0.1 < value < 0.9 for each in errors for value in each)
+
+
+def test_an_averaged_training_ends_with_the_moving_average_of_its_weights(data):
+    trainer, seen = trainer_for(data, average=True, anneal="late"), []
+    weight = trainer.network.classifier.weight
+    expected = weight.detach().clone()
+    trainer.train(100, after_step=[lambda _: seen.append(weight.detach().clone())])
+    for each in seen:
+        expected = 0.8 * expected + 0.2 * each
+    torch.testing.assert_close(weight.detach(), expected)
+    assert not torch.allclose(weight, seen[-1])
+
+
+def test_erasing_blanks_one_rectangle_in_each_image():
+    images = erased(torch.ones(32, 3, 8, 12), 0.25, np.random.default_rng(0))
+    assert (images == 0).sum((1, 2, 3)).tolist() == [3 * 2 * 3] * 32
+    assert len(images.unique(dim=0)) > 4
+
+
+@pytest.mark.parametrize("recipe", [{"optimiser": name} for name in ("sgd", "adamw", "muon")] + RECIPES[-1:], ids=str)
+def test_a_training_resumed_from_its_checkpoint_ends_with_the_same_weights(data, recipe, tmp_path):
+    training = recipe | {"shift": 0.125}
     candidate = Candidate("a-000000", "search", genome_of(*SMALL), 0, Schedule(50), "a-000000")
     whole = trainer_for(data, **training)
     whole.train(50)

@@ -43,7 +43,11 @@ class Layer:
 
     @property
     def macs(self) -> int:
-        return self.tensors["weight"].numel() * math.prod(self.size) if self.mixes else 0
+        return (
+            self.tensors["weight"].numel() * math.prod(self.size)
+            if self.mixes or self.operation == "depthwise_conv"
+            else 0
+        )
 
     def having(self, **tensors: Tensor) -> "Layer":
         return replace(self, tensors={**self.tensors, **tensors})

@@ -14,14 +14,13 @@ from ensemble.supermodel.layers import INPUT, Layer, Layers, Units, gathering
 _STATISTICS = ("mean", "variance")
 
 
-def _conv(
-    images: Tensor, weight: Tensor, bias: Tensor | None = None, *, stride: tuple[int, ...], padding: tuple[int, ...]
-) -> Tensor:
+def _conv(images: Tensor, weight: Tensor, bias: Tensor | None = None, **window: Any) -> Tensor:
+    stride, padding = window["stride"], window["padding"]
     if weight.shape[2:] != (1, 1) or stride == (1, 1):
-        return functional.conv2d(images, weight, bias, stride, padding)
+        return functional.conv2d(images, weight, bias, **window)
     # With torch 2.13, the backward pass of a strided 1×1 kernel can corrupt the heap, so subsample first.
     padded = functional.pad(images, (padding[1],) * 2 + (padding[0],) * 2) if any(padding) else images
-    return functional.conv2d(padded[..., :: stride[0], :: stride[1]], weight, bias)
+    return functional.conv2d(padded[..., :: stride[0], :: stride[1]], weight, bias, groups=window.get("groups", 1))
 
 
 def _linear(values: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -52,7 +51,12 @@ _OPERATIONS: dict[str, Callable[..., Tensor]] = {
     "global_max": lambda images: images.amax((2, 3))[..., None],
     "global_mean": lambda images: images.mean((2, 3))[..., None],
     "flatten": lambda images: images.flatten(2),
-    "edge_pad": lambda images, sides: functional.pad(images, sides, mode="replicate"),
+    "edge_pad": lambda images, sides, circular=False: functional.pad(
+        images, sides, "circular" if circular else "replicate"
+    ),
+    "depthwise_conv": lambda images, kernel, **arguments: _conv(images, groups=images.shape[1], **arguments),
+    "channel_sigmoid": torch.sigmoid,
+    "channel_gate": lambda images, gates: images * gates[..., None],
     "relu": functional.relu,
     "gelu": functional.gelu,
     "silu": functional.silu,

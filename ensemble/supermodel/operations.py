@@ -44,11 +44,17 @@ def _conv(
     dilation: int | Sequence[int] = 1,
     groups: int = 1,
 ) -> Operation:
-    _require(groups == 1 and _pair(dilation) == (1, 1), "it is grouped or dilated")
+    depthwise = groups > 1 and weight.shape[:2] == (groups, 1)
+    _require(groups == 1 or depthwise, "it is grouped, but not depthwise")
     if isinstance(padding, str):
         _require(padding == "valid" or all(side % 2 for side in weight.shape[2:]), "its padding is uneven")
-        padding = [side // 2 * (padding == "same") for side in weight.shape[2:]]
-    settings = {"stride": _pair(stride), "padding": _pair(padding)}
+        padding = [
+            step * (side // 2) * (padding == "same")
+            for side, step in zip(weight.shape[2:], _pair(dilation), strict=True)
+        ]
+    settings = {"stride": _pair(stride), "padding": _pair(padding), "dilation": _pair(dilation)}
+    if depthwise:
+        return Operation("depthwise_conv", settings | {"kernel": tuple(weight.shape[2:])}, _weighted(weight, bias))
     return Operation("conv" if weight.requires_grad else "fixed_conv", settings, _weighted(weight, bias))
 
 
@@ -124,8 +130,8 @@ def _reduction(operation: str, x: Tensor, dim: Any = (), keepdim: bool = False) 
 
 
 def _pad(x: Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Operation:
-    _require(mode == "replicate", "it does not repeat the image's edge")
-    return Operation("edge_pad", {"sides": tuple(pad)})
+    _require(mode in ("replicate", "circular"), "it neither repeats the image's edge nor wraps around")
+    return Operation("edge_pad", {"sides": tuple(pad)} | ({"circular": True} if mode == "circular" else {}))
 
 
 def _permute(x: Tensor, *dims: Any) -> Operation:
@@ -140,8 +146,15 @@ def _concatenate(tensors: Sequence[Tensor], dim: int = 0) -> Operation:
 
 def _multiply(first: Any, second: Any) -> Operation:
     factor = second if isinstance(first, Tensor) else first
-    _require(isinstance(factor, int | float), "it multiplies by a tensor")
-    return Operation("scale", {"factor": float(factor)})
+    if isinstance(factor, int | float):
+        return Operation("scale", {"factor": float(factor)})
+    _require(first.ndim == 4 and second.shape == (*first.shape[:2], 1, 1), "it does not gate images channel by channel")
+    return Operation("channel_gate")
+
+
+def _unsqueeze(x: Tensor, dim: int) -> Operation:
+    _require(dim in (-1, x.ndim) and x.shape[2:] in ((), (1,)), "it does more than shape a vector for broadcasting")
+    return Operation("identity")
 
 
 def _activation(operation: str, x: Tensor, inplace: bool = False) -> Operation:
@@ -179,6 +192,8 @@ _CALLS: dict[Any, Callable[..., Operation]] = {
     functional.silu: partial(_activation, "silu"),
     functional.dropout: lambda x, p=0.5, training=True, inplace=False: Operation("dropout", {"p": p}),
     torch.cat: _concatenate,
+    **dict.fromkeys((torch.sigmoid, "sigmoid"), partial(_activation, "channel_sigmoid")),
+    **dict.fromkeys((torch.unsqueeze, "unsqueeze"), _unsqueeze),
     "contiguous": lambda x, **_: Operation("identity"),
     **dict.fromkeys((functional.pad, torch._C._nn.pad), _pad),
     **dict.fromkeys((functional.relu, torch.relu, "relu"), partial(_activation, "relu")),

@@ -53,10 +53,13 @@ def _patches(layer: Layer, operand: Tensor, places: Tensor) -> Tensor:
     if layer.operation == "linear":
         return operand.flatten(1)[places]
     (rows, columns), stride = layer.settings["padding"], layer.settings["stride"]
-    height, width = layer.tensors["weight"].shape[2:]
+    down, across = layer.settings["dilation"]
+    height, width = (
+        step * (side - 1) + 1 for side, step in zip(layer.tensors["weight"].shape[2:], (down, across), strict=True)
+    )
     windows = functional.pad(operand, (columns, columns, rows, rows)).unfold(2, height, stride[0])
     image, row, column = torch.unravel_index(places, (len(operand), *layer.size))
-    return windows.unfold(3, width, stride[1])[image, :, row, column].flatten(1)
+    return windows.unfold(3, width, stride[1])[image, :, row, column, ::down, ::across].flatten(1)
 
 
 def _fit(stage: Stage, inputs: Tensor, outputs: Tensor) -> None:

@@ -66,13 +66,18 @@ class _Reader(fx.Interpreter):
             raise UnsupportedError("only flattening may follow a permutation")
         if operation == "channels_last":
             return replace(first, channels_last=True)
-        if any((other.size, other.channels_last) != (first.size, first.channels_last) for other in operands):
+        if operation == "channel_gate":
+            if operands[1].size != (1,):
+                raise UnsupportedError("its gates are not one value for each channel")
+        elif any((other.size, other.channels_last) != (first.size, first.channels_last) for other in operands):
             raise UnsupportedError("its inputs differ in shape")
         if operation == "concatenate":
             if first.channels_last:
                 raise UnsupportedError("it joins vectors that were flattened with their channels last")
             return replace(first, units=tuple(unit for operand in operands for unit in operand.units))
-        if len(operands) != (2 if operation == "add" else 1) or len(operands[-1].units) != len(first.units):
+        if len(operands) != (2 if operation in ("add", "channel_gate") else 1) or len(operands[-1].units) != len(
+            first.units
+        ):
             raise UnsupportedError("it does not take its inputs channel by channel")
         tensors = {key: value.detach().clone() for key, value in parsed.tensors.items()}
         size: tuple[int, ...]

@@ -19,14 +19,23 @@ DEFAULT_MEMBERS = 8
 
 
 def build_ensemble(
-    runs: Sequence[Run], method: str | None, k: int | None, combine: str, out: Path | None
+    runs: Sequence[Run], method: str | None, k: int | None, combine: str, out: Path | None, network: str | None = None
 ) -> EnsembleReport:
     """Choose, measure and perhaps save an ensemble. With no `method`, use the best that the pool allows."""
     require_positive(k, "-k")
     look_up(COMBINERS, combine, "way to combine")
     if out:
         require_replaceable(out)
-    return skipping_damaged(load_pool(runs), lambda pool: _build(pool, method, k, combine, out))
+    whole = load_pool(runs)
+    if network is not None:
+        whole = whole.only(lambda entry: entry.id == network and entry.copy_of is None)
+        if not whole.entries:
+            raise MenndlError(
+                f"--network is {network!r}, which no search here has trained. `menndl status` lists the front."
+            )
+        if out and not whole.entries[0].has_weights:
+            raise MenndlError(f"The weights of {network} were dropped to keep within --disk. Use another.")
+    return skipping_damaged(whole, lambda pool: _build(pool, method, k, combine, out))
 
 
 def choose(pool: Pool, method: str | None, k: int | None) -> Ensemble:

@@ -17,7 +17,7 @@ State = Literal["running", "finished", "stopped"]
 _LATEST_FAILURES = 20
 _COLUMNS = (
     "run id role generation parents fitness validation_accuracy parameters macs depth cumulative_steps "
-    "stopped_early seconds host description has_weights file"
+    "stopped_early seconds host description has_weights file finalist on_front seconds_per_image"
 )
 
 
@@ -29,6 +29,18 @@ class BestNetwork:
     description: str
     parameters: int
     macs: int
+    file: str
+
+
+@dataclass(frozen=True)
+class FrontPoint:
+    """A network that is fitter than every cheaper one. `seconds_per_image` is measured only to trade it off."""
+
+    id: str
+    fitness: float
+    validation_accuracy: float
+    macs: int
+    seconds_per_image: float | None
     file: str
 
 
@@ -74,6 +86,7 @@ class RunStatus:
     interrupted: int = 0
     weights_dropped: int = 0
     network_bytes: int = 0
+    front: list[FrontPoint] = field(default_factory=list)
 
 
 @collector_paused()
@@ -103,6 +116,12 @@ def read_status(run: Run) -> RunStatus:
         interrupted=max(0, len(history.candidates) - len(history.trials) - running),
         weights_dropped=len(history.weightless & history.sizes.keys()),
         network_bytes=sum(history.sizes.values()),
+        front=[
+            FrontPoint(
+                name, each.fitness, each.validation_accuracy, each.cost.macs, each.latency, str(run.network(name))
+            )
+            for name, each in history.front()
+        ],
     )
 
 
@@ -141,6 +160,7 @@ def networks_frame(runs: Sequence[Run]) -> "pd.DataFrame":
 def _rows(run: Run) -> Iterator[tuple[object, ...]]:
     run.read_settings()
     history = load_history(run)
+    front = dict(history.front())
     for candidate, success in history.trained():
         trial = history.trials[candidate.id]
         yield (
@@ -148,4 +168,5 @@ def _rows(run: Run) -> Iterator[tuple[object, ...]]:
             *(success.fitness, success.validation_accuracy, success.cost.parameters, success.cost.macs),
             *(candidate.genome.depth, success.cumulative_steps, success.stopped_early, trial.seconds, trial.host),
             *(describe(candidate.genome), candidate.id not in history.weightless, str(run.network(candidate.id))),
+            *(candidate.finalist, candidate.id in front, success.latency),
         )

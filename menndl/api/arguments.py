@@ -46,6 +46,7 @@ class SearchArguments:
     hang_after: Duration = HANG_SECONDS
     debug: bool = False
     quiet: bool = False
+    from_run: PathName | None = None
 
     def parsed(self) -> "SearchRequest":
         require_positive(self.networks, "--networks")
@@ -59,6 +60,7 @@ class SearchArguments:
             None if self.disk is None else to_bytes(self.disk),
             data_options(self.size, self.skip_bad, self.label_column, self.group_column),
             hardware(self.workers, self.device, self.debug, self.networks, self.hang_after),
+            None if self.from_run is None else Run(as_path(self.from_run)),
         )
 
 
@@ -73,6 +75,7 @@ class SearchRequest:
     disk_bytes: int | None
     reading: DataOptions
     hardware: Hardware
+    earlier_run: Run | None
 
 
 def with_parameters_of(

@@ -84,12 +84,13 @@ def ensemble(
     k: int | None = None,
     combine: Combine = "softmax",
     out: PathName | None = None,
+    network: str | None = None,
 ) -> EnsembleReport:
     """Choose and measure an ensemble from stored logits, and save it as a model if `out` is given.
 
-    `k` is 8 by default, or as many as there are.
+    `k` is 8 by default, or as many as there are. `network` is the id of one network to take alone.
     """
-    return build_ensemble(as_runs(runs), method, k, combine, None if out is None else as_path(out))
+    return build_ensemble(as_runs(runs), method, k, combine, None if out is None else as_path(out), network)
 
 
 @user_errors()

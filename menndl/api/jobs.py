@@ -1,6 +1,7 @@
 """Wire a master to its run: start, resume or extend a search, or retrain its winner."""
 
 import os
+import shutil
 import socket
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -9,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from ensemble.contribution import Contributions
 from menndl.api.arguments import SearchRequest
@@ -21,20 +23,21 @@ from menndl.evolution.plan import Planner, TimeLimit
 from menndl.evolution.search import Retraining, Search
 from menndl.evolution.workers import Probe, Workers
 from menndl.genome.cnn import CnnFamily
+from menndl.genome.genes import Genome
 from menndl.genome.space import Problem
 from menndl.report.progress import Reporter, data_line, plan_line
 from menndl.settings import Settings, resolve_settings
 from menndl.store.claim import Claim, claiming
 from menndl.store.data_file import map_images, options_for, read_description, store_dataset
 from menndl.store.disk_budget import DiskBudget
-from menndl.store.history import History, load_history
+from menndl.store.history import History, best_genomes, load_history
 from menndl.store.journal import Began, Budget, Ended, Event, Journal, Reported, WeightsDropped
 from menndl.store.network_file import read_logits
 from menndl.store.pooling import load_pool
 from menndl.store.run import Run, run_holding
 from menndl.store.trial import Role
 from menndl.support.signals import Stopped, StopRequest
-from menndl.support.units import readable
+from menndl.support.units import readable, readable_size
 
 
 @dataclass(frozen=True)
@@ -80,20 +83,29 @@ class RunWriter:
 
 
 def run_search(request: SearchRequest, workers: Workers, reporter: Reporter) -> None:
-    run = request.run
+    run, imported = request.run, best_genomes(request.earlier_run) if request.earlier_run else []
     if not run.exists():
         run.require_room()
     with claiming(run) as claim:
         history = take_over(run)
-        disk = DiskBudget(run, request.disk_bytes, history) if request.disk_bytes else None
         settings, description = _open_run(request, history, workers.stop, reporter)
+        disk = (
+            DiskBudget(run, request.disk_bytes, history, settings.trade_off != "none") if request.disk_bytes else None
+        )
         writer = RunWriter(run, claim, workers, reporter, disk)
         writer.make_room()
-        _search(request, writer, settings, description, history)
+        # The predictor's matrices are small, and the cores belong to the workers.
+        with threadpool_limits(1, "blas"):
+            _search(request, writer, settings, description, history, imported)
 
 
 def _search(
-    request: SearchRequest, writer: RunWriter, settings: Settings, description: Description, history: History
+    request: SearchRequest,
+    writer: RunWriter,
+    settings: Settings,
+    description: Description,
+    history: History,
+    imported: Sequence[Genome],
 ) -> None:
     run, slots, reporter = writer.run, writer.workers.slots, writer.reporter
     used = BudgetAccount(request.budget, history)
@@ -107,14 +119,21 @@ def _search(
     budget, deadline, time_limit = used.budget, used.deadline(request.began), None
 
     with writer.master("search", budget, request.began) as master:
+        scored = len(description.validation_indices) + description.test_images
         if deadline is not None:
             speed = master.measure(Probe.of(run.folder.resolve(), genomes))
-            scored = len(description.validation_indices) + description.test_images
-            time_limit = TimeLimit(max(deadline - time.time(), 0.001), speed, scored)
-        plan = Planner(settings, genomes, genomes.images, slots).plan(used.trained, budget.networks, time_limit)
-        reporter.say(plan_line(plan, settings, slots))
+            time_limit = TimeLimit(max(deadline - time.time(), 0.001), speed, scored, used.seconds)
+        planner = Planner(settings, genomes, genomes.images, slots)
+        plan = planner.plan(used.trained, budget.networks, time_limit)
+        needed = planner.expected_bytes(plan, used.trained, scored)
+        reporter.say(plan_line(plan, settings, slots, needed))
+        if min(needed, request.disk_bytes or needed) > (free := shutil.disk_usage(run.folder).free):
+            warn(
+                f"The networks need about {readable_size(needed)}, and {run.folder} has {readable_size(free)} free. "
+                "Free some space, or give --disk."
+            )
         contributions = _contributions(run, description) if settings.breeds_for_ensemble else None
-        search = Search(settings, genomes, plan, history, budget.networks, slots, contributions)
+        search = Search(settings, genomes, plan, history, budget.networks, slots, contributions, imported)
         with reporter.tracking(budget, request.began - used.seconds, used.trained):
             master.run(search, deadline)
         if search.exhausted:

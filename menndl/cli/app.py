@@ -89,10 +89,13 @@ def ensemble(
     k: Annotated[int | None, typer.Option("-k", help="Members. By default 8, or as many as there are.")] = None,
     combine: Annotated[commands.Combine, typer.Option(help="Mean softmax, majority vote or mean logits.")] = "softmax",
     out: Annotated[Path | None, typer.Option(metavar="MODEL.h5", help="Also save the ensemble as a model.")] = None,
+    network: Annotated[
+        str | None, typer.Option(metavar="ID", help="Take this network alone, such as a point of the front.")
+    ] = None,
     as_json: options.Json = False,
 ) -> None:
     """Choose and measure an ensemble, offline, from stored logits."""
-    report = commands.ensemble(runs, method=method, k=k, combine=combine, out=out)
+    report = commands.ensemble(runs, method=method, k=k, combine=combine, out=out, network=network)
     show(as_json, asdict(report), ensemble_summary(report))
 
 

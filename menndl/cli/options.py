@@ -33,3 +33,6 @@ HangAfter = Annotated[str, Option(help="A trainer that makes no progress for thi
 Debug = Annotated[bool, Option("--debug", help="Train in this process, and let exceptions through.")]
 Quiet = Annotated[bool, Option("--quiet", help="Print no progress.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object on stdout.")]
+FromRun = Annotated[
+    Path | None, Option("--from", metavar="RUN", help="Start from the best genomes of an earlier run, on any data.")
+]

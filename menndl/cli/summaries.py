@@ -68,6 +68,11 @@ def status_summary(status: RunStatus) -> str:
             f"{best.parameters:,} parameters, {best.macs:,} multiply-adds"
         )
         rows["Genome"] = best.description
+    for point in status.front if status.front[1:] else ():
+        latency = f", {1000 * point.seconds_per_image:.3g} ms an image" if point.seconds_per_image else ""
+        rows[f"Front {point.id}"] = (
+            f"{point.validation_accuracy:.2%} on validation, {point.macs:,} multiply-adds{latency}"
+        )
     for failure in status.failures[-5:]:
         rows[failure.id] = f"failed on {failure.host}: {failure.cause}; {failure.description}"
     for number, worker in enumerate(status.retired[:5], start=1):

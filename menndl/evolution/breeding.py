@@ -1,19 +1,31 @@
-"""Propose the next genome: a founder at first, then a child, and never one that has been tried."""
+"""Propose the next genome: a founder at first, then a child, or what a control strategy has in their place."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+import math
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import takewhile
 from random import Random
 
+from ensemble.contribution import Contributions
 from menndl.errors import MenndlError
 from menndl.evolution.plan import Plan
 from menndl.evolution.population import Individual, Population
+from menndl.evolution.predictor import Observation, Predictor
 from menndl.genome.interface import Child, Genome, GenomeFamily
+from menndl.settings import Settings
+from menndl.store.trial import Candidate, Success
 
 _CROSSOVER_CHANCE = 0.3
 _ATTEMPTS = 100
-# Below this, a random network is too large a share of the budget to risk.
+# Without the predictor, a search of this many networks can risk a random founder after every third design.
 _NETWORKS_FOR_RANDOM_FOUNDERS = 12
+# The predictor picks from a brood of this size. It shrinks for many workers, so that the master keeps up with them.
+_LARGEST_BROOD, _SMALLEST_BROOD, _BROOD_TIMES_WORKERS = 24, 2, 50_000
+_LEADERS, _LEADER_CHANCE = 8, 0.8
+_BIRTHS_FOR_EACH_RIVAL, _MOST_TRAININGS_OF_RIVAL = 4, 5
 
 
 @dataclass(frozen=True)
@@ -24,52 +36,127 @@ class Offspring:
 
 
 class Breeder:
-    """Breed genomes. Ask with `propose`, say what was really started with `born`, and tell with `report`."""
+    """Breed genomes. Ask with `propose`, say what was really started with `born`, and tell with `report`.
 
-    def __init__(self, genomes: GenomeFamily, plan: Plan, population: Population, from_designs: bool) -> None:
-        self._genomes, self._size, self._population = genomes.limited_to(plan.largest_macs), plan.population, population
-        self._founders = _founders(self._genomes, plan) if from_designs else iter(())
+    `imported` genomes, from an earlier run, are proposed first.
+    """
+
+    def __init__(
+        self,
+        settings: Settings,
+        genomes: GenomeFamily,
+        plan: Plan,
+        workers: int,
+        contributions: Contributions | None = None,
+        imported: Sequence[Genome] = (),
+    ) -> None:
+        self._settings, self._genomes, self._plan = settings, genomes.limited_to(plan.largest_macs), plan
+        self._population, self._imported = Population(plan.population, workers, contributions), deque(imported)
+        self._founders = self._designs()
+        self._first_genomes: list[Genome] = []
         self._tried: set[bytes] = set()
+        self._brood = max(_SMALLEST_BROOD, min(_LARGEST_BROOD, _BROOD_TIMES_WORKERS // workers))
+        self.predictor = Predictor(self._genomes, settings.trade_off != "none", refit_every=1 + workers // 64)
         self.births = 0
 
     def propose(self, rng: Random) -> Offspring | None:
-        """Propose an untried genome, or None if the space seems to hold no more."""
+        """Propose a genome, or None if the space seems to hold no more. Only rivals and controls are repeats."""
+        strategy, model = self._settings.strategy, self.predictor.model
+        while self._imported:
+            if found := self._untried(
+                lambda attempt: Offspring(self._genomes.mutate(self._imported.popleft(), 0, rng).genome), 1
+            ):
+                return found
+        if strategy == "random":
+            return self._untried(lambda attempt: Offspring(self._genomes.sample(rng)))
+        if self.births < self._plan.population or (strategy == "evolution" and self._population.best is None):
+            return self._untried(partial(self._founder, rng))
+        if strategy == "founders":
+            return Offspring(self._first_genomes[self.births % len(self._first_genomes)])
+        if model is None:
+            return self._untried(partial(self._child, rng))
+        if self.births % _BIRTHS_FOR_EACH_RIVAL == 0 and (rival := model.close_rival(_MOST_TRAININGS_OF_RIVAL)):
+            return Offspring(rival.genome, (rival.id,))
+        brood = list(takewhile(bool, (self._untried(partial(self._child, rng)) for _ in range(self._brood))))
+        return brood[model.most_promising([each.genome for each in brood if each])] if brood else None
+
+    def born(self, network_id: str, genome: Genome) -> None:
+        self._population.born(Individual(network_id, genome))
+        self._tried.add(self._digest(genome))
+        if self.births < self._plan.population:
+            self._first_genomes.append(genome)
+        self.births += 1
+
+    def report(self, candidate: Candidate, success: Success | None) -> None:
+        if not (success and self._settings.uses_predictor):
+            self._population.report(candidate.id, success.fitness if success else None)
+            return
+        # Accuracy moves in steps of one image. The loss says the same with less noise.
+        score = -success.loss if success.loss is not None and self._settings.metric == "accuracy" else success.fitness
+        self._population.report(candidate.id, score)
+        effort = math.log2(candidate.planned_seconds or 1)
+        self.predictor.observe(Observation(candidate.id, candidate.genome, score, success.price, effort))
+
+    def _untried(self, make: Callable[[int], Offspring], attempts: int = _ATTEMPTS) -> Offspring | None:
         refusal: MenndlError | None = None
-        for attempt in range(_ATTEMPTS):
+        for attempt in range(attempts):
             try:
-                offspring = self._attempt(attempt, rng)
+                offspring = make(attempt)
             except MenndlError as error:
                 # This genome cannot shrink to the limits. Another may.
                 refusal = error
                 continue
             if self._digest(offspring.genome) not in self._tried:
                 return offspring
-        if refusal and not self._tried:
+        if refusal and not self._tried and attempts > 1:
             raise refusal
         return None
 
-    def _attempt(self, attempt: int, rng: Random) -> Offspring:
-        if self.births < self._size or self._population.best is None:
-            return Offspring(next(self._founders, None) or self._genomes.sample(rng))
-        first = self._population.choose(rng)
-        second = self._population.choose(rng) if rng.random() < _CROSSOVER_CHANCE else first
-        parents = [first] if second is first else [first, second]
-        # The longer only old genomes come up, the further afield it looks.
-        mutations = rng.choice((1, 2, 2, 3)) + attempt // 10
-        child = vary(self._genomes, [parent.genome for parent in parents], mutations, rng)
+    def _founder(self, rng: Random, attempt: int) -> Offspring:
+        """Take the next design. When they run out in a wide first round, take a variation of one."""
+        if design := next(self._founders, None):
+            return Offspring(design)
+        if self._first_genomes and self._settings.starts_from_designs and self._settings.uses_predictor:
+            return Offspring(
+                self._genomes.mutate(rng.choice(self._first_genomes), _mutations(rng, attempt), rng).genome
+            )
+        return Offspring(self._genomes.sample(rng))
+
+    def _designs(self) -> Iterator[Genome | None]:
+        """Yield the designs at the planned cost, with a None wherever a random genome should come."""
+        plan = self._plan
+        with_random = plan.networks >= _NETWORKS_FOR_RANDOM_FOUNDERS and not self._settings.uses_predictor
+        designs = self._genomes.designs(plan.macs, plan.epochs, plan.seconds is not None)
+        for position, design in enumerate(designs if self._settings.starts_from_designs else (), start=1):
+            yield design
+            if with_random and position % 3 == 0:
+                yield None
+
+    def _child(self, rng: Random, attempt: int) -> Offspring:
+        first = self._parent(rng)
+        second = self._parent(rng) if rng.random() < _CROSSOVER_CHANCE else first
+        parents = [first] if second.id == first.id else [first, second]
+        child = vary(self._genomes, [parent.genome for parent in parents], _mutations(rng, attempt), rng)
         return Offspring(child.genome, tuple(parent.id for parent in parents), child.layer_map)
 
-    def born(self, network_id: str, genome: Genome) -> None:
-        self._population.born(Individual(network_id, genome))
-        self._tried.add(self._digest(genome))
-        self.births += 1
-
-    def report(self, network_id: str, fitness: float | None) -> None:
-        self._population.report(network_id, fitness)
+    def _parent(self, rng: Random) -> Individual | Observation:
+        """Choose one of the predictor's leaders, the better the likelier, or else by the population's tournament."""
+        model = self.predictor.model
+        if model is None or self._settings.breeds_for_ensemble or rng.random() >= _LEADER_CHANCE:
+            return self._population.choose(rng)
+        if self._settings.trade_off != "none":
+            return rng.choice(model.leaders(2 * _LEADERS))
+        leaders = model.leaders(_LEADERS)
+        return leaders[min(rng.randrange(len(leaders)) for _ in range(2))]
 
     def _digest(self, genome: Genome) -> bytes:
         # A million descriptions would take ten times the memory.
         return hashlib.blake2b(self._genomes.describe(genome).encode(), digest_size=12).digest()
+
+
+def _mutations(rng: Random, attempt: int) -> int:
+    # The longer only old genomes come up, the further afield it looks.
+    return rng.choice((1, 2, 2, 3)) + attempt // 10
 
 
 def vary(genomes: GenomeFamily, parents: Sequence[Genome], mutations: int, rng: Random) -> Child:
@@ -80,11 +167,3 @@ def vary(genomes: GenomeFamily, parents: Sequence[Genome], mutations: int, rng: 
     child = genomes.mutate(crossed.genome, mutations, rng)
     kept = {old: child.layer_map[new] for old, new in crossed.layer_map.items() if new in child.layer_map}
     return Child(child.genome, kept)
-
-
-def _founders(genomes: GenomeFamily, plan: Plan) -> Iterator[Genome | None]:
-    """Yield the designs at the planned cost, and in a larger search a None, for a random genome, after every third."""
-    for position, design in enumerate(genomes.designs(plan.macs, plan.epochs, plan.seconds is not None), start=1):
-        yield design
-        if position % 3 == 0 and plan.networks >= _NETWORKS_FOR_RANDOM_FOUNDERS:
-            yield None

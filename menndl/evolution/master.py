@@ -20,10 +20,10 @@ _FEWEST_TO_GIVE_UP = 10
 
 
 class CandidateSource(Protocol):
-    def ask(self, time_left: float | None) -> Candidate | None:
+    def ask(self, time_left: float | None, slot: int) -> Candidate | None:
         """Propose a candidate, or None for now: a later `tell` may change that."""
 
-    def tell(self, trial: Trial) -> None: ...
+    def tell(self, trial: Trial, slot: int) -> None: ...
 
 
 class FailureWatch:
@@ -77,7 +77,9 @@ class Master:
         idle, busy = list(reversed(range(self._workers.slots))), set[int]()
         paused: list[Paused] = []
         while not (stop.cause or paused):
-            while idle and not stop.cause and (candidate := source.ask(time_left := self._time_left(deadline))):
+            while (
+                idle and not stop.cause and (candidate := source.ask(time_left := self._time_left(deadline), idle[-1]))
+            ):
                 self._record(Dispatched(self._clock(), candidate))
                 busy.add(slot := idle.pop())
                 self._workers.send(slot, Assignment(self._run, candidate, time_left))
@@ -97,7 +99,7 @@ class Master:
         """Record a trial, and tell whether its slot may take more work."""
         assert isinstance(trial, Trial)
         self._record(Reported(self._clock(), trial))
-        source.tell(trial)
+        source.tell(trial, slot)
         if retired := watch.retires(slot, trial):
             assert isinstance(trial.outcome, Failure)
             self._record(Retired(self._clock(), slot, trial.host, trial.device, trial.outcome.cause))

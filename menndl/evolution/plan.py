@@ -1,14 +1,19 @@
 """Turn a budget into a number of networks, their size and the length of their training.
 
-The unit is the reference network. One worker has time for A epochs of it. A usual training is U epochs, an ample one
-is P, and scoring a network costs as much as S. Then, for each worker:
+The unit is the reference network. One of W workers has time for A epochs of it. A usual training is U epochs, an ample
+one is P, and scoring a network costs as much as S. A training of length L, in usual trainings, gets the network whose
+step takes this many times the reference's:
 
-    trainings = max(1, sqrt(A / (P + S)), A / (32 U)), and enough that all workers together train four networks
-    length    = A / (trainings U), in usual trainings
-    size      = the network whose step takes length^0.8 times the reference's, from 0.7 to 16 times its cost
+    size(L) = L^0.8 up to L = 4, and from there on it grows as L^g, where g = log10(images) / 10 - 0.06
 
-So more time goes equally to more trainings and to longer ones, and a longer one goes mostly to a larger network.
+So g is 0.4 for 40,000 images and 0.54 for a million. The rest of the length goes to more epochs.
+
+A short budget has one phase, of max(1, sqrt(A / (P + S))) trainings on each worker, and four networks or more in all.
 If the four would be less than ample, two are trained, and each hands the last third of its time to an heir.
+
+A long budget explores for 0.35 of its time. If that holds E = 0.35 A W / (U + S) usual trainings, and E is 24 or more,
+it trains sqrt(24 E) networks, but at least eight to a worker if those can be of usual length. They cost at most a
+sixteenth of a finalist. The rest of the time goes to four to eight finalists, or one to a worker if that is more.
 """
 
 import math
@@ -24,7 +29,12 @@ _USUAL, _AMPLE, _LONGER_IF_AUGMENTED = (4, 400), (8, 200), 1.4
 # Scoring an image costs this share of training on it. Four networks are not worth over a tenth of the time in scoring.
 _SCORING_COST, _MOST_TIME_SCORING = 1 / 3, 0.1
 _FEWEST_NETWORKS, _HEIR_SHARE = 4, 1 / 3
-_LONGEST, _GROWTH_EXPONENT, _SMALLEST, _LARGEST = 32, 0.8, 0.7, 16
+# size(L), and its floor as a share of the reference's multiply-adds: narrower layers save little time.
+_EARLY_GROWTH, _GROWTH_SLOWS_AT, _SMALLEST = 0.8, 4, 0.7
+_EXPLORING_SHARE, _FEWEST_EXPLORED, _FEWEST_ROUNDS, _WANTED_ROUNDS, _WANTED_FINALISTS = 0.35, 24, 2, 8, 8
+_EXPLORING_COST = 1 / 16
+# With the predictor, the population is only the founders and a window of recent births.
+_PREDICTOR_POPULATION = 12
 # A child may cost twice the plan. One that is far cheaper ends at three times the planned epochs.
 _MOST_MACS_OVER_PLANNED, _MOST_EPOCHS_OVER_PLANNED = 2, 3
 # Stopping early trades finished networks for candidates, and an ensemble needs its members first.
@@ -33,11 +43,12 @@ _NETWORKS_TO_STOP_EARLY, _TRAININGS_TO_STOP_EARLY = 24, 3
 
 @dataclass(frozen=True)
 class TimeLimit:
-    """The seconds left, a worker's measured speed, and the number of validation and test images to score."""
+    """The seconds left and `spent`, a worker's speed, and the number of validation and test images to score."""
 
     seconds: float
     speed: Speed
     scored: int = 0
+    spent: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -45,6 +56,7 @@ class Plan:
     """What to train. `networks` is an estimate, and `seconds` is one training's share if trainings run by the clock.
 
     With `heirs`, a network splits that share, and its `epochs`, with a child that goes on from its weights.
+    With `finals`, this is the phase that explores, and the last `finals_seconds` belong to that second plan.
     """
 
     networks: int
@@ -57,13 +69,16 @@ class Plan:
     heirs: bool = False
     stops_early: bool = False
     scoring_seconds: float = 0.0
+    speed: Speed | None = None
+    finals: "Plan | None" = None
+    finals_seconds: float = 0.0
 
     def schedule(self, batch_size: int, time_left: float | None, is_heir: bool = False) -> Schedule:
         steps = self.epochs * max(1, self.images // batch_size)
         if self.seconds is None or time_left is None:
             return Schedule(max(1, round(steps)))
         # Whole shares of what is left, so that the last training ends at the deadline.
-        shares = max(0.0, time_left) / self.seconds
+        shares = max(0.0, time_left - self.finals_seconds) / self.seconds
         if is_heir:
             share = shares - max(0, math.floor(shares - _HEIR_SHARE / 2))
         else:
@@ -90,22 +105,31 @@ class Planner:
         plan = Plan(most or 0, 0, macs, limit or _MOST_MACS_OVER_PLANNED * macs, epochs, self.images)
         if time_limit:
             plan = self._within(time_limit, plan, done, most)
-        population = settings.population or min(_PAPER_POPULATION, max(_FEWEST_NETWORKS, plan.networks // 3))
+        largest = _PREDICTOR_POPULATION if settings.uses_predictor else _PAPER_POPULATION
+        population = settings.population or min(largest, max(_FEWEST_NETWORKS, plan.networks // 3))
         return replace(plan, population=population)
+
+    def expected_bytes(self, plan: Plan, done: int, scored: int) -> int:
+        """Estimate the size of the network files that the plan has yet to write: their weights and their logits."""
+        graph = self.genomes.express(
+            next(self.genomes.limited_to(plan.largest_macs).designs(plan.macs, plan.epochs, False))
+        )
+        values = graph.cost().parameters + scored * graph.footprints()[graph.nodes[-1].name].shape[0]
+        return 4 * values * (plan.networks - done) + (self.expected_bytes(plan.finals, 0, scored) if plan.finals else 0)
 
     def _within(self, time_limit: TimeLimit, plan: Plan, done: int, most: int | None) -> Plan:
         settings, speed, fast = self.settings, time_limit.speed, self.settings.protocol == "fast"
-        affordable_epochs = time_limit.seconds / (self.images * speed.seconds(plan.macs))
-        trainings = math.ceil(affordable_epochs / plan.epochs)
-        if fast and settings.epochs is None:
-            trainings, heirs = self._trainings(affordable_epochs, time_limit.scored, (most or math.inf) - done)
-            scaled = speed.macs(
-                (affordable_epochs / plan.epochs / trainings) ** _GROWTH_EXPONENT * speed.seconds(plan.macs)
-            )
-            macs = min(max(scaled, _SMALLEST * plan.macs), _LARGEST * plan.macs, settings.space.max_macs or math.inf)
-            seconds = time_limit.seconds / trainings
-            epochs, largest = seconds / (self.images * speed.seconds(macs)), _MOST_MACS_OVER_PLANNED * macs
-            plan = replace(plan, macs=macs, largest_macs=largest, epochs=epochs, seconds=seconds, heirs=heirs)
+        epoch_seconds, scoring = self.images * speed.seconds(plan.macs), _SCORING_COST * time_limit.scored / self.images
+        trainings = math.ceil(time_limit.seconds / epoch_seconds / plan.epochs)
+        explorable = (
+            _EXPLORING_SHARE * (time_limit.seconds + time_limit.spent) / epoch_seconds / (plan.epochs + scoring)
+        )
+        long_enough = explorable >= _FEWEST_ROUNDS and explorable * self.workers >= _FEWEST_EXPLORED
+        if settings.may_have_finals and most is None and long_enough:
+            plan, trainings = self._with_finals(plan, time_limit, explorable)
+        elif fast and settings.epochs is None:
+            trainings, heirs = self._trainings(time_limit.seconds / epoch_seconds, scoring, (most or math.inf) - done)
+            plan = replace(self._timed(plan, time_limit.seconds / trainings, time_limit), heirs=heirs)
         networks = done + self.workers * trainings * (1 + plan.heirs)
         wide = trainings >= _TRAININGS_TO_STOP_EARLY and networks >= _NETWORKS_TO_STOP_EARLY
         return replace(
@@ -115,11 +139,45 @@ class Planner:
             scoring_seconds=_SCORING_COST * time_limit.scored * speed.seconds(plan.macs),
         )
 
-    def _trainings(self, affordable_epochs: float, scored: int, networks_left: float) -> tuple[int, bool]:
+    def _timed(self, usual: Plan, seconds: float, time_limit: TimeLimit, most_macs: float = math.inf) -> Plan:
+        """Turn the usual training into one of this many seconds, with the size that suits its length."""
+        speed = time_limit.speed
+        length = seconds / (usual.epochs * self.images * speed.seconds(usual.macs))
+        late_growth = math.log10(self.images) / 10 - 0.06
+        size = min(length, _GROWTH_SLOWS_AT) ** _EARLY_GROWTH * max(1, length / _GROWTH_SLOWS_AT) ** late_growth
+        macs = max(speed.macs(size * speed.seconds(usual.macs)), _SMALLEST * usual.macs)
+        macs = min(macs, most_macs, self.settings.space.max_macs or math.inf)
+        epochs, largest = seconds / (self.images * speed.seconds(macs)), _MOST_MACS_OVER_PLANNED * macs
+        scoring = _SCORING_COST * time_limit.scored * speed.seconds(macs)
+        return replace(
+            usual, macs=macs, largest_macs=largest, epochs=epochs, seconds=seconds, scoring_seconds=scoring, speed=speed
+        )
+
+    def _with_finals(self, usual: Plan, time_limit: TimeLimit, explorable: float) -> tuple[Plan, int]:
+        """Plan both phases from the whole budget, so that a resume keeps to them. Also return the rounds to explore."""
+        workers, total = self.workers, time_limit.seconds + time_limit.spent
+        networks = math.sqrt(_FEWEST_EXPLORED * explorable * workers)
+        rounds = max(round(networks / workers), min(_WANTED_ROUNDS, int(explorable)))
+        reserved = min(time_limit.seconds, (1 - _EXPLORING_SHARE) * total)
+        ample = (
+            (1 - _EXPLORING_SHARE)
+            * total
+            / (self._epochs(*_AMPLE) * self.images * time_limit.speed.seconds(usual.macs))
+        )
+        final_rounds = min(
+            max(round(math.sqrt(ample)), math.ceil(_FEWEST_NETWORKS / workers)), math.ceil(_WANTED_FINALISTS / workers)
+        )
+        final_rounds = max(1, round(final_rounds * reserved / ((1 - _EXPLORING_SHARE) * total)))
+        finals = replace(self._timed(usual, reserved / final_rounds, time_limit), networks=workers * final_rounds)
+        cheap = max(_SMALLEST * usual.macs, _EXPLORING_COST * finals.macs)
+        exploring = self._timed(usual, _EXPLORING_SHARE * total / rounds, time_limit, cheap)
+        rounds_left = round(rounds * (time_limit.seconds - reserved) / (_EXPLORING_SHARE * total))
+        return replace(exploring, finals=finals, finals_seconds=reserved), rounds_left
+
+    def _trainings(self, affordable_epochs: float, scoring: float, networks_left: float) -> tuple[int, bool]:
         """Decide how many trainings share a worker's time, and whether each is split with an heir."""
-        scoring = _SCORING_COST * scored / self.images
         ample = affordable_epochs / (self._epochs(*_AMPLE) + scoring)
-        trainings = max(1, round(math.sqrt(ample)), round(affordable_epochs / (_LONGEST * self._epochs(*_USUAL))))
+        trainings = max(1, round(math.sqrt(ample)))
         fewest = math.ceil(_FEWEST_NETWORKS / self.workers)
         if ample >= fewest:
             return max(trainings, fewest), False

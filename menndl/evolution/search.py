@@ -8,9 +8,10 @@ from random import Random
 
 from ensemble.contribution import Contributions
 from menndl.evolution.breeding import Breeder, Offspring
+from menndl.evolution.finals import WorkerSpeeds, finalist
 from menndl.evolution.plan import Plan
-from menndl.evolution.population import Population
-from menndl.genome.interface import GenomeFamily
+from menndl.evolution.predictor import ScoreModel
+from menndl.genome.interface import Genome, GenomeFamily
 from menndl.settings import Settings
 from menndl.store.history import History
 from menndl.store.run import network_id
@@ -56,11 +57,12 @@ class Search:
         most: int | None,
         workers: int,
         contributions: Contributions | None = None,
+        imported: Sequence[Genome] = (),
     ) -> None:
         """Replay the history. With `contributions`, parents are chosen by what they add to the ensemble."""
         self._settings, self._genomes, self._plan, self._most = settings, genomes, plan, most
-        population = Population(plan.population, workers, contributions)
-        self._breeder = Breeder(genomes, plan, population, settings.starts_from_designs)
+        self._breeder = Breeder(settings, genomes, plan, workers, contributions, imported)
+        self._speeds, self._finalists = WorkerSpeeds(), 0
         self._early_stopping = EarlyStopping()
         self._number, self._generation = history.next_number(), 0
         self._unfinished = deque(history.unfinished("search"))
@@ -79,20 +81,32 @@ class Search:
                 if candidate.id in history.trials:
                     self._learn(history.trials[candidate.id])
 
-    def ask(self, time_left: float | None) -> Candidate | None:
+    @property
+    def model(self) -> ScoreModel | None:
+        """The predictor's model, once it has enough results."""
+        return self._breeder.predictor.model
+
+    def ask(self, time_left: float | None, slot: int = 0) -> Candidate | None:
         if not self._may_start(time_left):
             return None
-        candidate = self._unfinished.popleft() if self._unfinished else self._new_candidate(time_left)
+        candidate = self._unfinished.popleft() if self._unfinished else self._new_candidate(time_left, slot)
         self._running += candidate is not None
         return candidate
 
-    def tell(self, trial: Trial) -> None:
+    def tell(self, trial: Trial, slot: int = 0) -> None:
         self._running -= 1
+        candidate, speed = self._in_training[trial.id], self._plan.speed
+        if self._plan.finals and speed and isinstance(success := trial.outcome, Success) and not candidate.start:
+            images = success.cumulative_steps * self._genomes.batch_size(candidate.genome)
+            self._speeds.observe(slot, images * speed.seconds(success.cost.macs), trial.seconds)
         self._learn(trial)
 
     def _born(self, candidate: Candidate) -> None:
         self._in_training[candidate.id] = candidate
-        self._breeder.born(candidate.id, candidate.genome)
+        if candidate.finalist:
+            self._finalists += 1
+        else:
+            self._breeder.born(candidate.id, candidate.genome)
         self._generation = max(self._generation, candidate.generation)
         if candidate.start:
             self._without_heir.pop(candidate.start.network, None)
@@ -100,7 +114,8 @@ class Search:
     def _learn(self, trial: Trial) -> None:
         success = trial.outcome if isinstance(trial.outcome, Success) else None
         candidate = self._in_training.pop(trial.id)
-        self._breeder.report(trial.id, success.fitness if success else None)
+        if not candidate.finalist:
+            self._breeder.report(candidate, success)
         if success:
             self._cumulative_steps[trial.id] = success.cumulative_steps
             self._early_stopping.observe(success.rung_scores)
@@ -121,10 +136,43 @@ class Search:
         if self._unfinished:
             # It may lack only its last steps.
             return time_left > 0
-        usual = self._usual_seconds()
-        return time_left > max(_SHORTEST_TRAINING * usual, min(_SCORINGS_LEFT * self._plan.scoring_seconds, usual / 2))
+        plan = self._finals_at(time_left) or self._plan
+        usual = plan.seconds or self._usual_seconds()
+        return time_left > max(_SHORTEST_TRAINING * usual, min(_SCORINGS_LEFT * plan.scoring_seconds, usual / 2))
 
-    def _new_candidate(self, time_left: float | None) -> Candidate | None:
+    def _finals_at(self, time_left: float | None) -> Plan | None:
+        """Give the plan of the finals, once less than half an exploring training is left before them."""
+        plan = self._plan
+        due = time_left is not None and time_left < plan.finals_seconds + self._usual_seconds() / 2
+        return plan.finals if due and self.model else None
+
+    def _new_finalist(self, finals: Plan, time_left: float | None, slot: int) -> Candidate:
+        model, keep_cost = self.model, self._settings.trade_off != "none"
+        assert model
+        offspring = finalist(self._finalists, model, self._genomes, finals, self._speeds.of(slot), keep_cost)
+        new_id, seed = self._next_id(), Random(f"{self._settings.seed}/final/{self._finalists}").getrandbits(31)
+        schedule = finals.schedule(self._genomes.batch_size(offspring.genome), time_left)
+        return Candidate(
+            new_id,
+            "search",
+            offspring.genome,
+            seed,
+            schedule,
+            new_id,
+            None,
+            self._generation,
+            offspring.parents,
+            finalist=True,
+        )
+
+    def _next_id(self) -> str:
+        self._number += 1
+        return network_id(self._settings, self._number - 1)
+
+    def _new_candidate(self, time_left: float | None, slot: int) -> Candidate | None:
+        if finals := self._finals_at(time_left):
+            self._born(candidate := self._new_finalist(finals, time_left, slot))
+            return candidate
         births = self._breeder.births
         # Seeded by the birth, so a resume needs no generator state and repeats no draw.
         rng = Random(f"{self._settings.seed}/{births}")
@@ -133,9 +181,8 @@ class Search:
         self.exhausted = offspring is None
         if offspring is None:
             return None
-        new_id = network_id(self._settings, self._number)
-        self._number += 1
-        start = self._start(offspring) if heir or self._settings.children_inherit else None
+        new_id = self._next_id()
+        start = self._start(offspring, heir is not None) if heir or self._settings.children_inherit else None
         if start:
             self._lineages[new_id] = self._lineages.get(start.network, start.network)
         candidate = Candidate(
@@ -143,11 +190,12 @@ class Search:
             "search",
             offspring.genome,
             seed=rng.getrandbits(31),
-            schedule=self._schedule(offspring, time_left, is_heir=heir is not None),
+            schedule=self._schedule(offspring, time_left, slot, is_heir=heir is not None),
             training_id=self._lineages.get(new_id, new_id),
             start=replace(start, learning_rate=_HEIR_LEARNING_RATE, resize=False) if start and heir else start,
             generation=max(self._generation, births // self._plan.population),
             parents=offspring.parents,
+            planned_seconds=self._plan.seconds,
         )
         self._born(candidate)
         return candidate
@@ -168,15 +216,24 @@ class Search:
         child = self._genomes.widen(parent.genome, rng)
         return Offspring(child.genome, (parent.id,), child.layer_map)
 
-    def _schedule(self, offspring: Offspring, time_left: float | None, is_heir: bool) -> Schedule:
-        schedule = self._plan.schedule(self._genomes.batch_size(offspring.genome), time_left, is_heir)
+    def _schedule(self, offspring: Offspring, time_left: float | None, slot: int, is_heir: bool) -> Schedule:
+        plan = self._plan
+        if plan.finals and plan.seconds and time_left is not None:
+            # Scores can be compared only if a slower worker gets longer. With too few results, exploring runs over.
+            reserved = plan.finals_seconds if time_left >= plan.finals_seconds + plan.seconds / 2 else 0.0
+            plan = replace(plan, seconds=plan.seconds / self._speeds.of(slot), finals_seconds=reserved)
+        schedule = plan.schedule(self._genomes.batch_size(offspring.genome), time_left, is_heir)
         if self._plan.stops_early and time_left is not None and time_left > _LAST_TRAINING * self._usual_seconds():
             return replace(schedule, rungs=self._early_stopping.rungs())
         return schedule
 
-    def _start(self, offspring: Offspring) -> Start | None:
+    def _start(self, offspring: Offspring, is_heir: bool) -> Start | None:
         parent = next(iter(offspring.parents), None)
-        if parent not in self._cumulative_steps or parent in self._weightless:
+        if (
+            parent not in self._cumulative_steps
+            or parent in self._weightless
+            or (not offspring.layer_map and not is_heir)
+        ):
             return None
         return Start(parent, offspring.layer_map, self._cumulative_steps[parent])
 
@@ -191,7 +248,7 @@ class Retraining:
         self._number = history.next_number()
         self._unfinished = deque(each for each in history.unfinished("retrain") if each.parents == (original,))
 
-    def ask(self, time_left: float | None) -> Candidate | None:
+    def ask(self, time_left: float | None, slot: int = 0) -> Candidate | None:
         if self._missing <= 0:
             return None
         self._missing -= 1
@@ -204,5 +261,5 @@ class Retraining:
             copy_id, "retrain", self._genome, seed, Schedule(self._steps), copy_id, parents=(self._original,)
         )
 
-    def tell(self, trial: Trial) -> None:
+    def tell(self, trial: Trial, slot: int = 0) -> None:
         self._missing += isinstance(trial.outcome, Failure)

@@ -1,22 +1,28 @@
 """The family of convolutional networks that are lists of layers."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import cycle
 from random import Random
 
 from menndl.genome.designs import DESIGNS, at_cost, at_width, reference_width, usual_training
-from menndl.genome.expression import CUSTOM_LAYERS, describe
-from menndl.genome.genes import Genome
+from menndl.genome.expression import describe
+from menndl.genome.features import features_of
+from menndl.genome.genes import STAGE, Genome
 from menndl.genome.interface import Child
+from menndl.genome.layers import CUSTOM_LAYERS
 from menndl.genome.repair import fit_depth, fits, repair
+from menndl.genome.scaling import regularised, scaled
 from menndl.genome.space import Problem
-from menndl.genome.variation import MUTATIONS, crossover, random_genome
+from menndl.genome.variation import crossover, mutations_in, random_genome
 from menndl.graph.graph import Graph
 
 # Shifts slow a network's learning, and pay that back only in a long training. A shorter one needs steps instead.
 _LONG_TRAINING_EPOCHS = 10
 _SHIFT = 0.07
+# Above this multiple of the reference network's cost, a design grows deeper as well as wider.
+_WIDEST_DESIGN = 4
 
 
 @dataclass(frozen=True)
@@ -31,7 +37,8 @@ class CnnFamily:
 
     def mutate(self, genome: Genome, mutations: int, rng: Random) -> Child:
         space, inherited = self.problem.space, _layers(genome)
-        for mutation in rng.choices(list(MUTATIONS), list(MUTATIONS.values()), k=mutations):
+        weights = mutations_in(space)
+        for mutation in rng.choices(list(weights), list(weights.values()), k=mutations):
             genome = mutation(genome, space, rng)
             # A later gene may reuse the id of one that has gone.
             inherited &= _layers(genome)
@@ -60,6 +67,13 @@ class CnnFamily:
         ]
         return _child(rng.choice(safe or [genome]), _layers(genome))
 
+    def scale(self, genome: Genome, macs: float, regularise: bool) -> Genome:
+        genome = scaled(genome, macs, self.problem)
+        return regularised(genome, self.problem) if regularise else genome
+
+    def features(self, genome: Genome) -> list[float]:
+        return features_of(genome, self.express(genome))
+
     def express(self, genome: Genome) -> Graph:
         return self.problem.graph(genome)
 
@@ -78,9 +92,14 @@ class CnnFamily:
         # Smaller images buy more steps only when the clock ends a training.
         usual = replace(usual_training(self.images), resize=timed and epochs < _LONG_TRAINING_EPOCHS)
         shifts = cycle((_SHIFT, 0.0) if epochs >= _LONG_TRAINING_EPOCHS else (0.0,))
-        for scale in (1, 0.5, 2):
+        widest = (
+            _WIDEST_DESIGN * self.problem.cost(self.reference()).macs if self.problem.space.allows(STAGE) else math.inf
+        )
+        for cost in (macs, macs / 2, 2 * macs):
             for design in DESIGNS:
-                yield at_cost(design, scale * macs, replace(usual, shift=next(shifts)), self.problem)
+                if design.block is None or self.problem.space.allows(STAGE):
+                    genome = at_cost(design, min(cost, widest), replace(usual, shift=next(shifts)), self.problem)
+                    yield scaled(genome, cost, self.problem) if cost > widest else genome
             next(shifts)
 
     def limited_to(self, macs: float) -> "CnnFamily":

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 
-from menndl.genome.genes import Gene, Genome, Setting, Training
+from menndl.genome.genes import STAGE, Gene, Genome, Setting, Training
 from menndl.genome.repair import repair, within_limits
 from menndl.genome.space import Problem
 
@@ -17,7 +17,8 @@ Layer = tuple[str, dict[str, Setting]]
 class Design:
     """Three stages of convolutions, by relative width. A stage's first convolution is followed by a halving.
 
-    `coarse` leaves the first halving to the whitening layer, which is cheaper and loses fine detail.
+    `coarse` leaves the first halving to the whitening layer, which is cheaper and loses fine detail. With a
+    `block`, the later stages are that many blocks of its type.
     """
 
     stages: tuple[tuple[float, ...], ...]
@@ -25,6 +26,7 @@ class Design:
     activation: str = "relu"
     residual: bool = False
     coarse: bool = False
+    block: str | None = None
 
 
 DESIGNS = (
@@ -34,6 +36,9 @@ DESIGNS = (
     Design(((0.5, 1), (2, 2, 2), (2,)), readout="flatten", residual=True),
     Design(((1, 1), (1.5, 1.5), (3, 3, 3)), activation="silu", residual=True, coarse=True),
     Design(((1,), (2,), (4, 4)), readout="flatten"),
+    Design(((1,), (2,), (4,)), block="residual"),
+    Design(((1,), (2, 2), (3, 3)), activation="silu", block="inverted"),
+    Design(((1,), (4, 4), (8, 8)), block="bottleneck"),
 )
 
 
@@ -79,6 +84,25 @@ def _features(design: Design, width: int, side: int) -> list[Layer]:
     for _ in range(halvings - 3):
         layers += block(width, stride=2)
     for stage, (first, *rest) in enumerate(design.stages):
+        if design.block and stage:
+            shape = {
+                "blocks": 1 + len(rest),
+                "channels": round(first * width),
+                "kernel": 3,
+                "stride": 1 + (halvings >= 3 - stage),
+            }
+            layers.append(
+                (
+                    STAGE,
+                    {
+                        "block": design.block,
+                        "activation": design.activation,
+                        "excite": design.block == "inverted",
+                        **shape,
+                    },
+                )
+            )
+            continue
         layers += block(round(first * width), pool=halvings >= 3 - stage)
         if design.residual and len(rest) > 1:
             layers.append(("residual", {"span": len(rest)}))

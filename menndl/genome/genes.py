@@ -6,15 +6,23 @@ from pydantic import TypeAdapter
 
 Setting = bool | int | float | str
 SHORTEST_RESIZED_SIDE = 14
+STAGE = "block_stage"
+_CONVOLUTIONS_IN_BLOCK = {"plain": 1, "residual": 2, "bottleneck": 3, "inverted": 3}
 
 
 @dataclass(frozen=True)
 class Gene:
-    """One layer. Its id is unique in its genome, and survives mutation."""
+    """One layer, or one stage of blocks. Its id is unique in its genome, and survives mutation."""
 
     id: int
     kind: str
     settings: dict[str, Setting]
+
+    @property
+    def convolutions(self) -> int:
+        if self.kind == STAGE:
+            return int(self.settings["blocks"]) * _CONVOLUTIONS_IN_BLOCK[str(self.settings["block"])]
+        return int(self.kind == "conv")
 
     def having(self, **settings: Setting) -> "Gene":
         return replace(self, settings={**self.settings, **settings})
@@ -32,6 +40,11 @@ class Training:
     shift: float
     flip: bool
     resize: bool = False
+    mix: float = 0.0
+    erase: float = 0.0
+    drop_path: float = 0.0
+    average: bool = False
+    anneal: str = "linear"
 
 
 @dataclass(frozen=True)
@@ -42,15 +55,20 @@ class Genome:
     readout: str
     head: tuple[Gene, ...]
     training: Training
+    padding: str = "zeros"
 
     @property
     def genes(self) -> tuple[Gene, ...]:
         return self.features + self.head
 
     @property
+    def convolutions(self) -> int:
+        return sum(gene.convolutions for gene in self.features)
+
+    @property
     def depth(self) -> int:
         """Trained layers, the classifier included."""
-        return self.count("conv") + self.count("dense") + 1
+        return self.convolutions + self.count("dense") + 1
 
     def count(self, kind: str) -> int:
         return sum(gene.kind == kind for gene in self.genes)

@@ -1,6 +1,6 @@
 """All that evolution may do with genomes. It never looks inside one."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from random import Random
 from typing import Protocol
@@ -33,6 +33,12 @@ class GenomeFamily(Protocol):
 
     def widen(self, genome: Genome, rng: Random) -> Child:
         """Add capacity, if that can be done so that the child, given its parent's weights, computes the same."""
+
+    def scale(self, genome: Genome, macs: float, regularise: bool) -> Genome:
+        """Bring a genome to about this cost, and if asked give it the recipe for a long training."""
+
+    def features(self, genome: Genome) -> Sequence[float]:
+        """Describe a genome by a fixed number of values, in which one mutation is a distance of about 1."""
 
     def express(self, genome: Genome) -> Graph:
         """Build the network's graph."""

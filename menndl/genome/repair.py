@@ -5,9 +5,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from menndl.errors import MenndlError
-from menndl.genome.expression import LAYER_TYPES, node_name
-from menndl.genome.genes import SHORTEST_RESIZED_SIDE, Gene, Genome, Training
-from menndl.genome.space import Problem, SearchSpace
+from menndl.genome.expression import node_name
+from menndl.genome.genes import SHORTEST_RESIZED_SIDE, STAGE, Gene, Genome, Training
+from menndl.genome.layers import LAYER_TYPES
+from menndl.genome.space import OPTIONAL, Problem, SearchSpace
 from menndl.graph.graph import Cost
 from menndl.graph.operations import Footprint
 
@@ -15,6 +16,8 @@ from menndl.graph.operations import Footprint
 _AFFORDABLE_ACTIVATIONS = 4_000_000
 # Large images need more than that before any network has halved them.
 _AFFORDABLE_ACTIVATIONS_PER_VALUE = 20
+# And so do the networks of a large plan. A ResNet-50 has about this many multiply-adds to an activation.
+_MACS_PER_ACTIVATION = 100
 
 
 def repair(genome: Genome, problem: Problem) -> Genome:
@@ -26,7 +29,7 @@ def repair(genome: Genome, problem: Problem) -> Genome:
         cost = Cost.of(footprints.values())
         if fits(cost, problem):
             return genome
-        if (shrunk := next(_reductions(genome, footprints, cost, problem.space), None)) is None:
+        if (shrunk := next(_reductions(genome, footprints, cost, problem), None)) is None:
             break
         genome = _tidy(shrunk, problem)
     if not within_limits(cost, problem):
@@ -38,31 +41,44 @@ def repair(genome: Genome, problem: Problem) -> Genome:
 
 
 def within_limits(cost: Cost, problem: Problem) -> bool:
-    return cost.parameters <= problem.space.max_parameters and cost.macs <= (problem.space.max_macs or math.inf)
+    return cost.parameters <= problem.most_parameters and cost.macs <= (problem.space.max_macs or math.inf)
 
 
 def fits(cost: Cost, problem: Problem) -> bool:
     """Tell whether a cost is within the user's limits, the plan's limit and a worker's memory."""
     channels, height, width = problem.image_shape
     activations = max(_AFFORDABLE_ACTIVATIONS, _AFFORDABLE_ACTIVATIONS_PER_VALUE * max(3, channels) * height * width)
+    if problem.affordable_macs < math.inf:
+        activations = max(activations, round(problem.affordable_macs / _MACS_PER_ACTIVATION))
     return within_limits(cost, problem) and cost.macs <= problem.affordable_macs and cost.activations <= activations
 
 
 def _clamp(genome: Genome, space: SearchSpace) -> Genome:
     features, head = (
         tuple(
-            Gene(gene.id, gene.kind, {name: space.nearest(name, value) for name, value in gene.settings.items()})
+            Gene(
+                gene.id,
+                gene.kind,
+                {
+                    name: nearest
+                    for name, value in gene.settings.items()
+                    if (nearest := space.nearest(name, value)) != OPTIONAL.get(name)
+                },
+            )
             for gene in section
             if space.allows(gene.kind)
         )
         for section in (genome.features, genome.head)
     )
     training = Training(**{name: space.nearest(name, value) for name, value in vars(genome.training).items()})
-    return Genome(features, space.nearest("readout", genome.readout), head, training)
+    return Genome(
+        features, space.nearest("readout", genome.readout), head, training, space.nearest("padding", genome.padding)
+    )
 
 
 def fit_depth(genome: Genome, space: SearchSpace) -> Genome:
-    for kind, most in (("conv", space.max_convolutions), ("dense", space.max_dense)):
+    """Add or remove layers to keep within the limits on depth. Only single convolutions count towards the least."""
+    for kind, most in (("conv", space.max_convolutions or len(genome.genes)), ("dense", space.max_dense)):
         if excess := [gene for gene in genome.genes if gene.kind == kind][most:]:
             genome = genome.without(*excess)
     while genome.count("conv") < space.min_convolutions:
@@ -71,6 +87,8 @@ def fit_depth(genome: Genome, space: SearchSpace) -> Genome:
             Gene(genome.next_id() + 1, "activation", {"activation": "relu"}),
         )
         genome = _clamp(replace(genome, features=genome.features + block), space)
+    while genome.convolutions > (space.max_convolutions or math.inf):
+        genome = genome.without([gene for gene in genome.features if gene.kind == STAGE][-1])
     return genome
 
 
@@ -92,7 +110,11 @@ def _tidy(genome: Genome, problem: Problem) -> Genome:
     # A flattened vector has one length only, and tiny images have no detail to spare.
     resizable = genome.readout != "flatten" and max(problem.image_shape[1:]) > SHORTEST_RESIZED_SIDE
     training = genome.training if resizable else replace(genome.training, resize=False)
-    return Genome(tuple(features), genome.readout, tuple(head), training)
+    if training.drop_path and not any(
+        gene.kind == "residual" or gene.settings.get("block", "plain") != "plain" for gene in features
+    ):
+        training = replace(training, drop_path=problem.space.drop_path[0])
+    return replace(genome, features=tuple(features), head=tuple(head), training=training)
 
 
 def _repeats(gene: Gene, earlier: list[Gene]) -> bool:
@@ -105,25 +127,24 @@ def _repeats(gene: Gene, earlier: list[Gene]) -> bool:
     return False
 
 
-def _reductions(
-    genome: Genome, footprints: Mapping[str, Footprint], cost: Cost, space: SearchSpace
-) -> Iterator[Genome]:
+def _reductions(genome: Genome, footprints: Mapping[str, Footprint], cost: Cost, problem: Problem) -> Iterator[Genome]:
     """Yield genomes that are one step cheaper, the mildest change first."""
-    too_many_parameters = cost.parameters > space.max_parameters
+    space, too_many_parameters = problem.space, cost.parameters > problem.most_parameters
 
-    def burden(name: str) -> int:
-        footprint = footprints[name]
-        return footprint.parameters if too_many_parameters else footprint.macs
+    def burden(gene: Gene) -> int:
+        name = node_name(gene)
+        nodes = [node for node in footprints if node.startswith(f"{name}_")] if gene.kind == STAGE else [name]
+        return sum(footprints[node].parameters if too_many_parameters else footprints[node].macs for node in nodes)
 
     global_readouts = [readout for readout in space.readout if readout != "flatten"]
     pooled = [replace(genome, readout=readout) for readout in global_readouts if genome.readout == "flatten"]
     if too_many_parameters:
         yield from pooled
 
-    costliest_first = sorted(genome.genes, key=lambda gene: -burden(node_name(gene)))
-    for settings, direction in ((("channels", "units"), -1), (("kernel", "patch"), -1), (("stride",), 1)):
+    costliest_first = sorted(genome.genes, key=lambda gene: -burden(gene))
+    for settings, direction in ((("channels", "units", "blocks"), -1), (("kernel", "patch"), -1), (("stride",), 1)):
         for gene in costliest_first:
-            for setting in gene.settings.keys() & settings:
+            for setting in filter(gene.settings.__contains__, settings):
                 choices = space.choices(setting)
                 position = choices.index(gene.settings[setting]) + direction
                 if 0 <= position < len(choices):

@@ -1,12 +1,13 @@
 """The limits of the search, and the problem that they are applied to."""
 
+import math
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PositiveInt, model_validator
 
 from menndl.genome.expression import to_graph
-from menndl.genome.genes import Genome, Setting
+from menndl.genome.genes import STAGE, Genome, Setting
 from menndl.graph.graph import Cost, Graph
 from menndl.graph.operations import Shape
 
@@ -16,6 +17,25 @@ Choices = Annotated[tuple[Value, ...], Field(min_length=1), AfterValidator(lambd
 Share = Annotated[float, Field(ge=0, lt=1)]
 Factor = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 LayerKinds = Annotated[tuple[str, ...], AfterValidator(lambda kinds: tuple(sorted(set(kinds))))]
+# Settings that a genome may leave off, with the value that means so.
+OPTIONAL: dict[str, Setting] = {
+    "dilation": 1,
+    "padding": "zeros",
+    "mix": 0.0,
+    "erase": 0.0,
+    "drop_path": 0.0,
+    "average": False,
+    "anneal": "linear",
+}
+# The defaults of the paper protocol, and of runs of format version 1: single layers, and none of the optional settings.
+BASIC_SPACE: dict[str, Any] = {
+    "max_convolutions": 12,
+    "max_parameters": 30_000_000,
+    "layers": ("whiten", "conv", "pool", "norm", "activation", "dropout", "dense", "residual"),
+    "channels": (8, 16, 32, 64, 96, 128, 160, 192, 256, 320, 384, 512),
+    **{name: (off,) for name, off in OPTIONAL.items()},
+}
+_USUAL_PARAMETERS, _MACS_PER_PARAMETER = 30_000_000, 16
 
 
 class SearchSpace(BaseModel):
@@ -24,14 +44,44 @@ class SearchSpace(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", validate_default=True)
 
     min_convolutions: Annotated[int, Field(ge=1, le=100)] = 1
-    max_convolutions: Annotated[int, Field(ge=1, le=100)] = 12
+    max_convolutions: PositiveInt | None = None
     max_dense: Annotated[int, Field(ge=0, le=100)] = 2
-    max_parameters: PositiveInt = 30_000_000
+    max_parameters: PositiveInt | None = None
     max_macs: PositiveInt | None = None
-    layers: LayerKinds = ("whiten", "conv", "pool", "norm", "activation", "dropout", "dense", "residual")
+    layers: LayerKinds = (
+        "whiten",
+        "conv",
+        "pool",
+        "norm",
+        "activation",
+        "dropout",
+        "dense",
+        "residual",
+        STAGE,
+        "squeeze_excite",
+    )
 
     # In bfloat16 a processor works on 32 channels at a time, and a remainder can double a layer's time.
-    channels: Choices[PositiveInt] = (8, 16, 32, 64, 96, 128, 160, 192, 256, 320, 384, 512)
+    channels: Choices[PositiveInt] = (
+        8,
+        16,
+        32,
+        64,
+        96,
+        128,
+        160,
+        192,
+        256,
+        320,
+        384,
+        512,
+        640,
+        768,
+        1024,
+        1280,
+        1536,
+        2048,
+    )
     kernel: Choices[Literal[1, 3, 5, 7, 9, 11]] = (1, 3, 5)
     stride: Choices[Literal[1, 2]] = (1, 2)
     patch: Choices[Literal[2, 3, 4]] = (2, 3)
@@ -42,6 +92,16 @@ class SearchSpace(BaseModel):
     units: Choices[PositiveInt] = (32, 64, 128, 256, 512)
     span: Choices[PositiveInt] = (1, 2, 3)
     readout: Choices[Literal["max", "mean", "flatten"]] = ("max", "mean", "flatten")
+    block: Choices[Literal["plain", "residual", "bottleneck", "inverted"]] = (
+        "plain",
+        "residual",
+        "bottleneck",
+        "inverted",
+    )
+    blocks: Choices[Annotated[int, Field(ge=1, le=200)]] = (1, 2, 3, 4, 6, 8, 12, 16, 24, 36)
+    excite: Choices[bool] = (False, True)
+    dilation: Choices[Annotated[int, Field(ge=1, le=64)]] = (1, 2, 3, 4)
+    padding: Choices[Literal["zeros", "replicate", "circular"]] = ("zeros", "replicate", "circular")
 
     optimiser: Choices[Literal["sgd", "adamw", "muon"]] = ("sgd", "adamw", "muon")
     learning_rate: Choices[Annotated[Factor, Field(gt=0)]] = (0.25, 0.5, 0.7, 1, 1.4, 2, 3)
@@ -51,15 +111,24 @@ class SearchSpace(BaseModel):
     shift: Choices[Annotated[float, Field(ge=0, le=0.5)]] = (0, 0.04, 0.07, 0.125)
     flip: Choices[bool] = (False, True)
     resize: Choices[bool] = (False, True)
+    mix: Choices[Factor] = (0, 0.2, 0.5, 1)
+    erase: Choices[Share] = (0, 0.25, 0.4)
+    drop_path: Choices[Share] = (0, 0.1, 0.2)
+    average: Choices[bool] = (False, True)
+    anneal: Choices[Literal["linear", "cosine", "late"]] = ("linear", "cosine", "late")
 
     @model_validator(mode="after")
     def _depths_in_order(self) -> Self:
-        if self.min_convolutions > self.max_convolutions:
+        if self.min_convolutions > (self.max_convolutions or math.inf):
             raise ValueError("min_convolutions is above max_convolutions")
         return self
 
     def allows(self, kind: str) -> bool:
         return kind == "conv" or kind in self.layers
+
+    def has(self, setting: str) -> bool:
+        """Tell whether a setting takes part. An optional one that is held off must not use up random draws."""
+        return setting not in OPTIONAL or self.choices(setting) != (OPTIONAL[setting],)
 
     def choices(self, setting: str) -> tuple[Any, ...]:
         return getattr(self, setting)
@@ -81,6 +150,12 @@ class Problem:
     outputs: int
     space: SearchSpace
     affordable_macs: float = float("inf")
+
+    @property
+    def most_parameters(self) -> float:
+        """The user's limit, or else one that grows with the plan, so that no stray dense layer fills the disk."""
+        planned = self.affordable_macs / _MACS_PER_PARAMETER if self.affordable_macs < math.inf else 0
+        return self.space.max_parameters or max(_USUAL_PARAMETERS, planned)
 
     def graph(self, genome: Genome) -> Graph:
         return to_graph(genome, self.image_shape, self.outputs)

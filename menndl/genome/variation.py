@@ -9,23 +9,35 @@ from typing import Any
 
 from deap import tools
 
-from menndl.genome.expression import CUSTOM_LAYERS, LAYER_TYPES
-from menndl.genome.genes import Gene, Genome, Setting, Training
+from menndl.genome.genes import STAGE, Gene, Genome, Setting, Training
+from menndl.genome.layers import CUSTOM_LAYERS, LAYER_TYPES
 from menndl.genome.repair import repair
-from menndl.genome.space import Problem, SearchSpace
+from menndl.genome.space import OPTIONAL, Problem, SearchSpace
 from menndl.support.deap_random import drawing_from
 
+Mutation = Callable[[Genome, SearchSpace, Random], Genome]
 _DEEPEST_FOUNDER = 8
+# How often a random genome turns an optional setting on.
+_OPTIONAL_CHANCE = 0.25
+# Larger layers are reached by mutation and scaling. Drawn at random, they would only be shrunk again.
+_MOST_DRAWN = {"channels": 512, "blocks": 2}
 
 
 def random_gene(kind: str, gene_id: int, space: SearchSpace, rng: Random, **fixed: Setting) -> Gene:
-    return Gene(gene_id, kind, {name: rng.choice(space.choices(name)) for name in LAYER_TYPES[kind].settings} | fixed)
+    def draw(name: str) -> Setting:
+        choices = space.choices(name)
+        return rng.choice(
+            [each for each in choices if each <= _MOST_DRAWN[name]] or choices[:1] if name in _MOST_DRAWN else choices
+        )
+
+    return Gene(gene_id, kind, {name: draw(name) for name in LAYER_TYPES[kind].settings} | fixed)
 
 
 def random_genome(problem: Problem, rng: Random) -> Genome:
     space, ids = problem.space, count()
     depth = rng.randint(
-        space.min_convolutions, max(space.min_convolutions, min(space.max_convolutions, _DEEPEST_FOUNDER))
+        space.min_convolutions,
+        max(space.min_convolutions, min(space.max_convolutions or _DEEPEST_FOUNDER, _DEEPEST_FOUNDER)),
     )
     halvings = max(0, round(math.log2(max(problem.image_shape[1:]) / rng.choice((2, 4, 8)))))
     halved_after = rng.choices(range(depth), k=halvings)
@@ -33,23 +45,28 @@ def random_genome(problem: Problem, rng: Random) -> Genome:
     def maybe(**chances: float) -> Iterator[Gene]:
         return (random_gene(kind, next(ids), space, rng) for kind, chance in chances.items() if rng.random() < chance)
 
+    def draw(setting: str) -> Any:
+        if setting in OPTIONAL and not (space.has(setting) and rng.random() < _OPTIONAL_CHANCE):
+            return OPTIONAL[setting]
+        return rng.choice(space.choices(setting))
+
     features = list(maybe(whiten=0.2))
     for position in range(depth):
         pools = halved_after.count(position)
         strided = pools > 0 and rng.random() < 0.25
         features += maybe(residual=0.2 if position else 0)
-        features.append(random_gene("conv", next(ids), space, rng, stride=1 + strided))
+        features.append(random_gene("conv", next(ids), space, rng, stride=1 + strided, dilation=draw("dilation")))
         features += (random_gene("pool", next(ids), space, rng) for _ in range(pools - strided))
         features += maybe(norm=0.8, activation=0.95, dropout=0.1)
         features += maybe(**{kind: 0.3 for kind in space.layers if kind in CUSTOM_LAYERS})
+        features += maybe(**{"squeeze_excite": 0.1} if space.allows("squeeze_excite") else {})
+        if space.allows(STAGE) and rng.random() < 0.2:
+            features.append(random_gene(STAGE, next(ids), space, rng, stride=1))
     head = list(maybe(dropout=0.2))
     for _ in range(rng.randint(0, min(space.max_dense, 2))):
         head += maybe(dense=1, norm=0.3, activation=0.95, dropout=0.3)
-    training = Training(**{field.name: rng.choice(space.choices(field.name)) for field in fields(Training)})
-    return repair(Genome(tuple(features), rng.choice(space.readout), tuple(head), training), problem)
-
-
-Mutation = Callable[[Genome, SearchSpace, Random], Genome]
+    training = Training(**{field.name: draw(field.name) for field in fields(Training)})
+    return repair(Genome(tuple(features), rng.choice(space.readout), tuple(head), training, draw("padding")), problem)
 
 
 def _neighbour(setting: str, value: Setting, space: SearchSpace, rng: Random) -> Any:
@@ -65,9 +82,10 @@ def _inserted(genes: tuple[Gene, ...], position: int, *new: Gene) -> tuple[Gene,
 
 
 def _random_block(genome: Genome, rng: Random) -> tuple[int, int]:
-    """Pick a convolution, and return its position and that of the next."""
-    starts = [position for position, gene in enumerate(genome.features) if gene.kind == "conv"]
-    return rng.choice(list(pairwise([*starts, len(genome.features)])))
+    """Pick a single convolution, and return its position and that of the next convolution or stage."""
+    starts = [position for position, gene in enumerate(genome.features) if gene.convolutions]
+    blocks = pairwise([*starts, len(genome.features)])
+    return rng.choice([block for block in blocks if genome.features[block[0]].kind == "conv"])
 
 
 def change_layer(genome: Genome, space: SearchSpace, rng: Random) -> Genome:
@@ -76,12 +94,12 @@ def change_layer(genome: Genome, space: SearchSpace, rng: Random) -> Genome:
 
 
 def change_width(genome: Genome, space: SearchSpace, rng: Random) -> Genome:
-    gene = genome.features[_random_block(genome, rng)[0]]
+    gene = rng.choice([gene for gene in genome.features if gene.convolutions])
     return genome.with_gene(gene.having(channels=_neighbour("channels", gene.settings["channels"], space, rng)))
 
 
 def change_training(genome: Genome, space: SearchSpace, rng: Random) -> Genome:
-    setting, value = rng.choice(list(vars(genome.training).items()))
+    setting, value = rng.choice([pair for pair in vars(genome.training).items() if space.has(pair[0])])
     return replace(genome, training=replace(genome.training, **{setting: _neighbour(setting, value, space, rng)}))
 
 
@@ -120,6 +138,50 @@ def remove_block(genome: Genome, space: SearchSpace, rng: Random) -> Genome:
     return genome.without(*(gene for gene in genome.features[start:end] if gene.kind != "pool"))
 
 
+def change_dilation(genome: Genome, space: SearchSpace, rng: Random) -> Genome:
+    gene = rng.choice([gene for gene in genome.features if gene.convolutions])
+    return genome.with_gene(gene.having(dilation=_neighbour("dilation", gene.settings.get("dilation", 1), space, rng)))
+
+
+def change_padding(genome: Genome, space: SearchSpace, rng: Random) -> Genome:
+    return replace(genome, padding=_neighbour("padding", genome.padding, space, rng))
+
+
+def change_throughout(genome: Genome, space: SearchSpace, rng: Random) -> Genome:
+    """Give every layer another activation or kernel, which does more than changing one and so shows through noise."""
+    setting = rng.choice(("activation", "kernel"))
+    value = rng.choice([each for each in space.choices(setting) if each != 1] or [1])
+    return replace(
+        genome,
+        features=tuple(
+            gene.having(**{setting: value}) if setting in gene.settings else gene for gene in genome.features
+        ),
+    )
+
+
+def add_stage(genome: Genome, space: SearchSpace, rng: Random) -> Genome:
+    """Add one block of any type after a convolution, as wide as it, and half of the time in its place."""
+    start, end = _random_block(genome, rng)
+    convolution = genome.features[start]
+    alike = {"channels": convolution.settings["channels"], "kernel": 3, "stride": 1, "blocks": 1}
+    stage = random_gene(STAGE, genome.next_id(), space, rng, **alike)
+    replaced = [gene for gene in genome.features[start:end] if gene.kind in ("conv", "norm", "activation")]
+    grown = replace(genome, features=_inserted(genome.features, end, stage))
+    return grown.without(*replaced) if convolution.settings["stride"] == 1 and rng.random() < 0.5 else grown
+
+
+def mutations_in(space: SearchSpace) -> dict[Mutation, float]:
+    """Weigh the mutations that can do anything in this space."""
+    stages = space.allows(STAGE)
+    optional: dict[Mutation, float] = {
+        change_dilation: 1.5 * space.has("dilation"),
+        change_padding: 0.7 * space.has("padding"),
+        change_throughout: 0.7 * stages,
+        add_stage: 0.7 * stages,
+    }
+    return {each: weight for each, weight in (MUTATIONS | optional).items() if weight}
+
+
 MUTATIONS: dict[Mutation, float] = {
     change_layer: 2,
     change_width: 2,
@@ -138,21 +200,22 @@ def crossover(first: Genome, second: Genome, rng: Random) -> Genome:
     features, head = (
         tuple(replace(gene, id=next(ids)) for gene in section) for section in (second.features, second.head)
     )
-    stages, other_stages = _stages(first.features), _stages(features)
+    stages, other_stages = by_resolution(first.features), by_resolution(features)
     with drawing_from(rng):
         # cxOnePoint raises on a single stage.
         if min(len(stages), len(other_stages)) > 1:
             stages, _ = tools.cxOnePoint(stages, other_stages)
         settings, _ = tools.cxUniform(*(list(vars(parent.training).values()) for parent in (first, second)), 0.5)
-    return Genome(tuple(gene for stage in stages for gene in stage), second.readout, head, Training(*settings))
+    features, training = tuple(gene for stage in stages for gene in stage), Training(*settings)
+    return Genome(features, second.readout, head, training, first.padding)
 
 
-def _stages(features: tuple[Gene, ...]) -> list[list[Gene]]:
+def by_resolution(features: tuple[Gene, ...]) -> list[list[Gene]]:
     """Cut before the first convolution at each new resolution, so that a child's halves fit one another."""
     stages: list[list[Gene]] = [[]]
     halved = False
     for gene in features:
-        if halved and gene.kind in ("conv", "residual"):
+        if halved and gene.kind in ("conv", "residual", STAGE):
             stages.append([])
             halved = False
         stages[-1].append(gene)

@@ -18,10 +18,18 @@ def _reduced(size: Shape, stride: int) -> Shape:
     return tuple(math.ceil(side / stride) for side in size)
 
 
-def _conv(shape: Shape, channels: int, kernel: int, stride: int, bias: bool) -> Footprint:
-    size = _reduced(shape[1:], stride)
-    weights = channels * shape[0] * kernel * kernel
+def _conv(
+    shape: Shape, channels: int, kernel: int, stride: int, bias: bool, dilation: int = 1, padding: Shape = ()
+) -> Footprint:
+    """Count a convolution. Without `padding`, in rows and columns, only the stride changes the size."""
+    reach = dilation * (kernel // 2)
+    size = tuple(side + 2 * (pad - reach) for side, pad in zip(shape[1:], padding or (reach, reach), strict=True))
+    size, weights = _reduced(size, stride), channels * shape[0] * kernel * kernel
     return Footprint((channels, *size), weights + bias * channels, weights * math.prod(size))
+
+
+def _depthwise_conv(shape: Shape, kernel: int, stride: int, dilation: int = 1, padding: Shape = ()) -> Footprint:
+    return _conv((1, *shape[1:]), shape[0], kernel, stride, False, dilation, padding)
 
 
 def _whiten(shape: Shape, kernel: int, stride: int) -> Footprint:
@@ -36,7 +44,7 @@ def _fixed_conv(shape: Shape, channels: int, kernel: int, stride: int) -> Footpr
     return Footprint((channels, *size), 0, channels * shape[0] * kernel * kernel * math.prod(size))
 
 
-def _edge_pad(shape: Shape, sides: tuple[int, ...]) -> Footprint:
+def _edge_pad(shape: Shape, sides: tuple[int, ...], circular: bool = False) -> Footprint:
     left, right, top, bottom = sides
     return Footprint((shape[0], shape[1] + top + bottom, shape[2] + left + right))
 
@@ -81,4 +89,9 @@ OPERATIONS: dict[str, Callable[..., Footprint]] = {
     "fixed_conv": _fixed_conv,
     "edge_pad": _edge_pad,
     "gather": lambda shape, picks: Footprint((len(picks), *shape[1:])),
+    # New names have an underscore, so that none can be a user's registered layer.
+    "depthwise_conv": _depthwise_conv,
+    "channel_sigmoid": _elementwise,
+    "channel_gate": _elementwise,
+    "drop_path": _elementwise,
 }

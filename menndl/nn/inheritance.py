@@ -1,6 +1,7 @@
 """Start a child from its parent's weights."""
 
 import math
+import re
 from collections.abc import Mapping
 
 import torch
@@ -53,7 +54,8 @@ def _after_flattening(graph: Graph) -> tuple[dict[str, int], int]:
     operations = [node.operation for node in graph.nodes]
     if "flatten" not in operations:
         return {}, 1
-    flatten, *norms, dense = graph.nodes[operations.index("flatten") : operations.index("linear") + 1]
+    start = operations.index("flatten")
+    flatten, *norms, dense = graph.nodes[start : operations.index("linear", start) + 1]
     positions = math.prod(graph.footprints()[flatten.inputs[0]].shape[1:])
     return {node.name: 1 for node in norms} | {dense.name: 2}, positions
 
@@ -63,10 +65,8 @@ def _by_channel(weight: torch.Tensor, positions: int) -> torch.Tensor:
 
 
 def _name_in_child(name: str, layer_map: Mapping[int, int]) -> str:
-    """Renumber a name of the form `<kind>_<gene id>[_projection].<parameter>`. The classifier's has no id."""
-    node, _, parameter = name.partition(".")
-    kind, *rest = node.split("_")
-    if not rest:
+    """Renumber a name of the form `<kind>_<gene id>[_<part>].<parameter>`. The classifier's has no id."""
+    if not (match := re.fullmatch(r"(\w+?_)(\d+)([_.].*)", name)):
         return name
-    gene = layer_map.get(int(rest[0]))
-    return "" if gene is None else f"{'_'.join([kind, str(gene), *rest[1:]])}.{parameter}"
+    gene = layer_map.get(int(match[2]))
+    return "" if gene is None else f"{match[1]}{gene}{match[3]}"

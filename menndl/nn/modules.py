@@ -16,15 +16,28 @@ _FEWEST_SAFE_CHANNELS = 16
 
 
 class Convolution(nn.Conv2d):
-    """A convolution with a square kernel, padded so that only the stride changes the size."""
+    """A convolution with a square kernel, by default padded so that only the stride changes the size."""
 
-    def __init__(self, inputs: int, channels: int, kernel: int, stride: int, bias: bool) -> None:
-        super().__init__(inputs, channels, kernel, stride, kernel // 2, bias=bias)
+    def __init__(
+        self,
+        shape: Shape,
+        channels: int,
+        kernel: int,
+        stride: int,
+        bias: bool,
+        dilation: int = 1,
+        padding: Shape = (),
+        groups: int = 1,
+    ) -> None:
+        rows, columns = padding or (dilation * (kernel // 2),) * 2
+        super().__init__(shape[0], channels, kernel, stride, (rows, columns), dilation, groups, bias)
 
     def forward(self, input: Tensor) -> Tensor:
         # With torch 2.13, the backward pass of a strided 1×1 kernel on few channels-last inputs corrupts the heap.
         if torch.is_grad_enabled() and self.kernel_size == (1, 1) and self.in_channels < _FEWEST_SAFE_CHANNELS:
-            return functional.conv2d(input[..., :: self.stride[0], :: self.stride[1]], self.weight, self.bias)
+            return functional.conv2d(
+                input[..., :: self.stride[0], :: self.stride[1]], self.weight, self.bias, groups=self.groups
+            )
         return super().forward(input)
 
 
@@ -81,6 +94,19 @@ class Gather(nn.Module):
         return joined.movedim(1, -1).index_select(-1, self.picks).movedim(-1, 1)
 
 
+class DropPath(nn.Module):
+    """Stochastic depth: in training, drop a residual branch for a share of the images."""
+
+    def __init__(self, shape: Shape, rate: float) -> None:
+        super().__init__()
+        self.rate = rate
+
+    def forward(self, branch: Tensor) -> Tensor:
+        return (
+            branch * functional.dropout(branch.new_ones(len(branch), 1, 1, 1), self.rate) if self.training else branch
+        )
+
+
 class Function(nn.Module):
     def __init__(self, function: Callable[..., Tensor]) -> None:
         super().__init__()
@@ -96,7 +122,7 @@ def _flat(images: Tensor) -> Tensor:
 
 
 MODULES: dict[str, Callable[..., nn.Module]] = {
-    "conv": lambda shape, channels, kernel, stride, bias: Convolution(shape[0], channels, kernel, stride, bias),
+    "conv": Convolution,
     "whiten": Whiten,
     "linear": lambda shape, units: nn.Linear(shape[0], units),
     "batch_norm": lambda shape: (nn.BatchNorm2d if len(shape) == 3 else nn.BatchNorm1d)(shape[0]),
@@ -113,6 +139,12 @@ MODULES: dict[str, Callable[..., nn.Module]] = {
     "scale": lambda shape, factor: Function(lambda values: values * factor),
     "add": lambda shape: Function(torch.add),
     "fixed_conv": FixedConv,
-    "edge_pad": lambda shape, sides: nn.ReplicationPad2d(sides),
+    "edge_pad": lambda shape, sides, circular=False: Function(
+        lambda images: functional.pad(images, sides, mode="circular" if circular else "replicate")
+    ),
     "gather": Gather,
+    "depthwise_conv": lambda shape, **window: Convolution(shape, shape[0], bias=False, groups=shape[0], **window),
+    "channel_sigmoid": lambda shape: Function(torch.sigmoid),
+    "channel_gate": lambda shape: Function(lambda images, gates: images * gates.unsqueeze(-1).unsqueeze(-1)),
+    "drop_path": DropPath,
 }

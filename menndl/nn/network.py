@@ -43,6 +43,7 @@ class Network(nn.Module):
             elif (
                 as_identity
                 and isinstance(module, nn.Conv2d)
+                and module.groups == 1
                 and node.inputs != (INPUT,)
                 and module.out_channels >= module.in_channels
             ):

@@ -64,6 +64,9 @@ def accuracy_against_cost(points: Sequence[Point], model: tuple[int, float] | No
     figure, axes = new_chart("Multiply-adds for one image", "Validation accuracy")
     if model:
         axes.plot(*model, "*", color=_BLUE, ms=13, label="the model")
+    by_cost = sorted(points, key=lambda each: each.macs)
+    best = np.maximum.accumulate([each.accuracy for each in by_cost])
+    axes.step([each.macs for each in by_cost], best, where="post", color=_BLUE, lw=1, label="best at each cost")
     _networks(axes, points, [each.macs for each in points], [each.accuracy for each in points])
     axes.set_xscale("log")
     low, high = axes.get_xlim()

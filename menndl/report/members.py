@@ -4,8 +4,9 @@ import math
 from dataclasses import dataclass
 
 from menndl.data.dataset import Description
-from menndl.genome.expression import LAYER_TYPES, describe, label_of, node_name, to_graph
-from menndl.genome.genes import Genome
+from menndl.genome.expression import describe, label_of, node_name, to_graph
+from menndl.genome.genes import STAGE, Genome
+from menndl.genome.layers import LAYER_TYPES
 from menndl.store.history import History
 from menndl.store.trial import Success
 
@@ -52,6 +53,9 @@ def member_view(network_id: str, history: History, data: Description) -> MemberV
         link = (
             "retrained"
             if child.role == "retrain"
+            or (child.genome == history.candidates[child.parents[0]].genome and not child.start)
+            else "scaled up"
+            if child.finalist
             else f"crossed with {child.parents[1]}"
             if child.parents[1:]
             else "mutated"
@@ -71,8 +75,14 @@ def _blocks(genome: Genome, data: Description) -> list[Block]:
     def block(kind: str, label: str, node: str) -> Block:
         channels, *sides = footprints[node].shape
         height = 18 + 70 * math.log1p(max(sides, default=0)) / math.log1p(max(data.preprocessing.image_shape[1:]))
-        width = 4 + 1.6 * math.sqrt(min(channels, 1024)) if kind in ("conv", "dense", "whiten", "input") else 5
-        return Block(kind, label, "×".join(map(str, (*sides, channels))), round(height), round(width))
+        width = 4 + 1.6 * math.sqrt(min(channels, 1024)) if kind in ("conv", STAGE, "dense", "whiten", "input") else 5
+        return Block(
+            "conv" if kind == STAGE else kind,
+            label,
+            "×".join(map(str, (*sides, channels))),
+            round(height),
+            round(width),
+        )
 
     features, head = (
         [block(gene.kind, label_of(gene), node_name(gene)) for gene in section]

@@ -9,7 +9,7 @@ from menndl.genome.expression import describe
 from menndl.settings import Settings
 from menndl.store.journal import Budget, Dispatched, Event, Reported, Retired
 from menndl.store.trial import Failure, Success
-from menndl.support.units import readable
+from menndl.support.units import readable, readable_size
 
 
 class Reporter:
@@ -86,16 +86,25 @@ def data_line(description: Description) -> str:
     )
 
 
-def plan_line(plan: Plan, settings: Settings, slots: int) -> str:
-    length = (
-        f"{plan.epochs:.3g} epochs"
-        if plan.seconds is None
-        else f"{readable(plan.seconds)} (about {plan.epochs:.3g} epochs)"
+def plan_line(plan: Plan, settings: Settings, slots: int, expected_bytes: int) -> str:
+    first = (
+        f"{_phase(plan)} on {slots} worker(s)." + " Weak ones stop early, which makes room for more." * plan.stops_early
     )
-    each = "each parent and its heir together" if plan.heirs else "each"
-    halving = " Weak ones stop early, which makes room for more." if plan.stops_early else ""
+    finals = (
+        f" For the last {readable(plan.finals_seconds)}, the best are scaled up: {_phase(plan.finals)}."
+        if plan.finals
+        else ""
+    )
     return (
-        f"Plan: about {plan.networks:,} networks of about {plan.macs / 1e6:.3g}M multiply-adds, {each} for {length}, "
-        f"on {slots} worker(s).{halving} "
+        f"Plan: {'explore ' * bool(plan.finals)}{first}{finals} "
+        f"They will take about {readable_size(expected_bytes)} of disk. "
         f"Population {plan.population}, {settings.protocol} protocol, seed {settings.seed}."
     )
+
+
+def _phase(plan: Plan) -> str:
+    epochs = f"{plan.epochs:,.0f} epochs" if plan.epochs >= 100 else f"{plan.epochs:.3g} epochs"
+    length = epochs if plan.seconds is None else f"{readable(plan.seconds)} (about {epochs})"
+    size = f"{plan.macs / 1e9:.3g}G" if plan.macs >= 999.5e6 else f"{plan.macs / 1e6:.3g}M"
+    each = "each parent and its heir together" if plan.heirs else "each"
+    return f"about {plan.networks:,} networks of about {size} multiply-adds, {each} for {length}"

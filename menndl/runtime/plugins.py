@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from menndl.errors import MenndlError
-from menndl.genome.expression import CUSTOM_LAYERS, LAYER_TYPES, LayerType
+from menndl.genome.layers import CUSTOM_LAYERS, LAYER_TYPES, LayerType
 from menndl.graph.operations import OPERATIONS, Footprint, Shape
 from menndl.task.classification import FITNESS_METRICS
 
@@ -18,13 +18,14 @@ if TYPE_CHECKING:
     from torch import nn
 
 VARIABLE = "MENNDL_PLUGINS"
+_BUILT_IN_METRICS = set(FITNESS_METRICS)
 _BUILT_IN = {*FITNESS_METRICS, *LAYER_TYPES, *OPERATIONS, "classifier", "readout", "logits", "input"}
 _modules: dict[str, None] = {}
 
 
 def register_metric(name: str, score: Callable[[np.ndarray, np.ndarray], float]) -> None:
     """Allow `metric = name`. `score` takes validation logits and class numbers, and more is better."""
-    _admit(name, r"[a-z][a-z0-9_]*", _BUILT_IN)
+    _admit(name, r"[a-z][a-z0-9_]*", _BUILT_IN_METRICS)
 
     def checked(logits: np.ndarray, labels: np.ndarray) -> float:
         if not np.isfinite(value := float(score(logits, labels))):
@@ -36,7 +37,7 @@ def register_metric(name: str, score: Callable[[np.ndarray, np.ndarray], float])
 
 def register_layer(name: str, make: Callable[[int], "nn.Module"]) -> None:
     """Allow `name` in `space.layers`. `make` takes a channel count, and its module keeps its images' shape."""
-    # A node is named `<kind>_<gene id>`, so a kind has no underscore.
+    # Names with an underscore are kept for built-in layers.
     _admit(name, r"[a-z][a-z0-9]*", _BUILT_IN)
     import torch
 

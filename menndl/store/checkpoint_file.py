@@ -1,6 +1,6 @@
 """A training in progress: enough to go on from the same step with the same random numbers."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -36,9 +36,10 @@ class Checkpoint:
     weights: Arrays
     optimiser: Arrays
     random: Arrays
+    average: Arrays = field(default_factory=dict)
 
 
-_GROUPS = ("weights", "optimiser", "random")
+_GROUPS = ("weights", "optimiser", "random", "average")
 
 
 def write_checkpoint(path: Path, candidate: Candidate, checkpoint: Checkpoint) -> None:
@@ -57,7 +58,7 @@ def read_checkpoint(path: Path, candidate: Candidate) -> Checkpoint | None:
             if from_json(Candidate, file.attrs["candidate"]) != candidate:
                 return None
             state = from_json(TrainingState, file.attrs["position"])
-            return Checkpoint(state, *(read_arrays(file[group]) for group in _GROUPS))
+            return Checkpoint(state, *(read_arrays(file[group]) for group in _GROUPS if group in file))
     except DamagedFileError as error:
         warn(f"{error} Its training starts again.")
         return None

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from menndl.errors import DamagedFileError, MenndlError, warn
-from menndl.store.history import History
+from menndl.store.history import History, pareto_front
 from menndl.store.journal import Dispatched, Event, Reported, WeightsDropped
 from menndl.store.model_file import member_ids
 from menndl.store.network_file import drop_weights
@@ -18,12 +18,12 @@ _FITTEST_KEPT = 8
 
 
 class DiskBudget:
-    """Drop weights, but not those of the fittest, the model's members, copies, or parents in use.
+    """Drop weights, but not those of the fittest, the model's members, copies, parents in use, or a front.
 
     It adds what it drops to `history.weightless`, where the search sees it.
     """
 
-    def __init__(self, run: Run, limit: int, history: History) -> None:
+    def __init__(self, run: Run, limit: int, history: History, keeps_front: bool = False) -> None:
         self._run, self._limit, self._weightless = run, limit, history.weightless
         self._sizes, self._used = dict(history.sizes), sum(history.sizes.values())
         self._members: set[str] = set()
@@ -33,7 +33,7 @@ class DiskBudget:
         self._others: list[tuple[float, int, str]] = []
         self._parent_of: dict[str, str] = {}
         self._children: Counter[str] = Counter()
-        self._warned = False
+        self._warned, self._keeps_front, self._front = False, keeps_front, dict[str, Success]()
         for candidate in history.unfinished("search"):
             self._started(candidate)
         for candidate, success in history.trained("search"):
@@ -56,13 +56,13 @@ class DiskBudget:
         in_use = []
         while self._used > self._limit and self._others:
             *_, network_id = entry = heapq.heappop(self._others)
-            if self._children[network_id]:
+            if self._children[network_id] or network_id in self._front:
                 in_use.append(entry)
             elif network_id not in self._members and network_id not in self._weightless:
                 yield from self._drop_weights(network_id, now)
         for entry in in_use:
             heapq.heappush(self._others, entry)
-        if self._used > self._limit and not in_use and not self._warned:
+        if self._used > self._limit and not any(self._children[each[2]] for each in in_use) and not self._warned:
             self._warned = True
             warn("The networks exceed --disk: what is left is logits, and the weights that an ensemble needs.")
 
@@ -82,6 +82,8 @@ class DiskBudget:
             self._children[candidate.start.network] += 1
 
     def _rank(self, network_id: str, success: Success) -> None:
+        if self._keeps_front:
+            self._front = dict(pareto_front([*self._front.items(), (network_id, success)]))
         # Among equals the earliest ranks first, as it does in a pool.
         heapq.heappush(self._fittest, (success.fitness, -network_number(network_id), network_id))
         if len(self._fittest) > _FITTEST_KEPT:

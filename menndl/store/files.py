@@ -16,12 +16,14 @@ import numpy as np
 from pydantic import TypeAdapter
 
 from menndl.errors import DamagedFileError, MenndlError, needing_room
+from menndl.graph.graph import Graph
 from menndl.task import Task
 from menndl.task.inputs import Preprocessing
 
 # A file carries the lowest version that can hold it, so that earlier releases read all that they can.
 FORMAT_VERSION = 1
-SUPERMODEL_VERSION = WEIGHTLESS_VERSION = LATEST_VERSION = 2
+SUPERMODEL_VERSION = WEIGHTLESS_VERSION = 2
+STAGES_VERSION = LATEST_VERSION = 3
 Arrays = Mapping[str, np.ndarray]
 Stored = TypeVar("Stored")
 
@@ -109,3 +111,10 @@ def read_task(file: h5py.File) -> tuple[Preprocessing, Task]:
     """Read what `write_task` stored. A file without a task is a classifier's."""
     preprocessing = file.attrs["preprocessing"]
     return from_json(Preprocessing, preprocessing), from_json(Task, file.attrs.get("task", preprocessing))
+
+
+def version_for(graph: Graph, least: int = FORMAT_VERSION) -> int:
+    """Give the lowest format version whose readers can build this graph."""
+    operations, arguments = {"depthwise_conv", "channel_gate", "drop_path"}, {"dilation", "padding", "circular"}
+    newer = any(node.operation in operations or arguments & node.arguments.keys() for node in graph.nodes)
+    return STAGES_VERSION if newer else least

@@ -1,11 +1,11 @@
 """A run's state, replayed from its journal and squared with the network files on disk."""
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import cast
 
-from menndl.errors import DamagedFileError, warn
+from menndl.errors import DamagedFileError, MenndlError, warn
 from menndl.genome.genes import Genome
 from menndl.settings import Settings
 from menndl.store.claim import HEARTBEAT_TIMEOUT, Owner
@@ -147,6 +147,9 @@ class History:
             return candidate.genome
         return replace(candidate.genome, training=self.candidates[founder].genome.training)
 
+    def front(self) -> list[tuple[str, Success]]:
+        return pareto_front((candidate.id, success) for candidate, success in self.trained_in_outline("search"))
+
     def unfinished(self, role: Role) -> list[Candidate]:
         return [each for each in self.candidates.values() if each.id not in self.trials and each.role == role]
 
@@ -184,3 +187,24 @@ def _adopt(history: History, run: Run, network_id: str) -> None:
         warn(f"{error} It is skipped.")
         history.trials.pop(network_id, None)
         history.damaged.append(str(path))
+
+
+def best_genomes(run: Run, count: int = 4) -> list[Genome]:
+    """Read the fittest distinct genomes of a run, for another search to start from."""
+    settings, history = run.read_settings(), load_history(run, skim=True)
+    genomes: list[Genome] = []
+    for candidate, _ in sorted(history.trained_in_outline("search"), key=lambda pair: (-pair[1].fitness, pair[0].id)):
+        if len(genomes) < count and (genome := history.genome_from_scratch(candidate.id, settings)) not in genomes:
+            genomes.append(genome)
+    if not genomes:
+        raise MenndlError(f"No network has finished training in {run.folder}, so --from has nothing to start from.")
+    return genomes
+
+
+def pareto_front(networks: Iterable[tuple[str, Success]]) -> list[tuple[str, Success]]:
+    """Keep the networks that are fitter than every cheaper one, cheapest first."""
+    front: list[tuple[str, Success]] = []
+    for name, success in sorted(networks, key=lambda pair: (pair[1].price, -pair[1].fitness, pair[0])):
+        if not front or success.fitness > front[-1][1].fitness:
+            front.append((name, success))
+    return front

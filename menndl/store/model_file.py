@@ -18,6 +18,7 @@ from menndl.store.files import (
     read_task,
     reading_hdf5,
     to_json,
+    version_for,
     write_arrays,
     write_task,
     writing_hdf5,
@@ -73,13 +74,16 @@ def write_model(path: Path, networks: Sequence[Path], mixture: Mixture) -> None:
                 attributes = {name: network.attrs[name] for name in ("id", "graph", "description")}
                 (preprocessing, task), weights = read_task(network), weights_in(network)
             write_task(model, preprocessing, task)
+            model.attrs["format_version"] = version_for(
+                from_json(Graph, attributes["graph"]), model.attrs["format_version"]
+            )
             member.attrs.update(attributes)
             write_arrays(member, "weights", weights)
 
 
 def write_supermodel(path: Path, stored: StoredModel, description: str) -> None:
     (network,) = stored.members
-    with writing_hdf5(path, SUPERMODEL_VERSION) as model:
+    with writing_hdf5(path, version_for(network.graph, SUPERMODEL_VERSION)) as model:
         model.attrs.update(vars(stored.mixture))
         write_task(model, stored.preprocessing, stored.task)
         member = model.create_group("members/0")

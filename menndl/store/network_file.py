@@ -17,6 +17,7 @@ from menndl.store.files import (
     read_arrays,
     reading_hdf5,
     to_json,
+    version_for,
     write_arrays,
     write_task,
     writing_hdf5,
@@ -38,7 +39,7 @@ class TrainedNetwork:
 
 def write_network(path: Path, candidate: Candidate, trial: Trial, trained: TrainedNetwork, data: Description) -> None:
     assert isinstance(trial.outcome, Success)
-    with writing_hdf5(path) as file:
+    with writing_hdf5(path, version_for(trained.graph)) as file:
         # `candidate` and `trial` rebuild the journal. The plain attributes repeat them for readers with h5py alone.
         file.attrs.update(
             candidate=to_json(candidate),
@@ -102,7 +103,9 @@ def drop_weights(path: Path) -> int:
     """Rewrite a network's file without its weights, and return its new size."""
     with writing_hdf5(path) as weightless, reading_hdf5(path, "network file") as whole:
         weightless.attrs.update(whole.attrs)
-        weightless.attrs.update(format_version=WEIGHTLESS_VERSION, weights_dropped=True)
+        weightless.attrs.update(
+            format_version=max(WEIGHTLESS_VERSION, whole.attrs["format_version"]), weights_dropped=True
+        )
         for name in whole.keys() - {"weights"}:
             whole.copy(name, weightless)
     return path.stat().st_size

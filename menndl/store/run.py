@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from menndl.errors import MenndlError
-from menndl.settings import Settings
-from menndl.store.files import FORMAT_VERSION, replacing, require_known_version
+from menndl.settings import Settings, from_version_1
+from menndl.store.files import STAGES_VERSION, replacing, require_known_version
 
 _OWN_NAMES = ("data.h5", "model.h5", "journal.jsonl", "networks", "checkpoints", "cache")
 _NETWORK_FILE = re.compile(r"([0-9a-f]+-[0-9]+)\.h5")
@@ -82,7 +82,10 @@ class Run:
         try:
             stored = json.loads(self._settings.read_bytes())
             require_known_version(stored["format_version"], self._settings)
-            return Settings.model_validate(stored["settings"])
+            settings = stored["settings"]
+            return Settings.model_validate(
+                from_version_1(settings) if stored["format_version"] < STAGES_VERSION else settings
+            )
         except (ValueError, KeyError, TypeError):
             raise MenndlError(f"{self._settings} is damaged, or is not menndl's. Use another folder.") from None
 
@@ -94,7 +97,7 @@ class Run:
 
     def create(self, settings: Settings) -> None:
         with replacing(self._settings) as path:
-            stored = {"format_version": FORMAT_VERSION, "settings": settings.model_dump(mode="json")}
+            stored = {"format_version": STAGES_VERSION, "settings": settings.model_dump(mode="json")}
             path.write_text(json.dumps(stored, indent=1) + "\n", encoding="utf-8")
 
 

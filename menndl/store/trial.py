@@ -53,6 +53,9 @@ class Candidate:
     start: Start | None = None
     generation: int = 0
     parents: tuple[str, ...] = ()
+    finalist: bool = False
+    # Its share of the time on a worker of the usual speed. A longer search plans longer trainings.
+    planned_seconds: float | None = None
 
     @property
     def training(self) -> Training:
@@ -85,6 +88,14 @@ class Success:
     digest: str
     rung_scores: tuple[float, ...] = ()
     stopped_early: bool = False
+    # The calibrated validation loss, and the seconds to predict one image, where the settings ask for them.
+    loss: float | None = None
+    latency: float | None = None
+
+    @property
+    def price(self) -> float:
+        """The cost that is traded off against fitness: the latency if it was measured, or else the multiply-adds."""
+        return self.latency or self.cost.macs
 
 
 @dataclass(frozen=True)

@@ -18,8 +18,20 @@ def _filters(layer: Layer) -> dict[str, Argument]:
     return {"channels": layer.width, "kernel": layer.tensors["weight"].shape[2], "stride": layer.settings["stride"][0]}
 
 
+def _window(layer: Layer) -> dict[str, Argument]:
+    """Give a convolution's geometry, leaving out what a graph has by default."""
+    kernel, (dilation, _), padding = (
+        layer.tensors["weight"].shape[2],
+        layer.settings["dilation"],
+        layer.settings["padding"],
+    )
+    unusual = {"dilation": dilation, "padding": padding} if (dilation, padding) != (1, (kernel // 2,) * 2) else {}
+    return {"kernel": kernel, "stride": layer.settings["stride"][0], **unusual}
+
+
 _ARGUMENTS: dict[str, Callable[[Layer], Mapping[str, Argument]]] = {
-    "conv": lambda layer: _filters(layer) | {"bias": "bias" in layer.tensors},
+    "conv": lambda layer: _window(layer) | {"channels": layer.width, "bias": "bias" in layer.tensors},
+    "depthwise_conv": _window,
     "fixed_conv": _filters,
     "linear": lambda layer: {"units": layer.width},
     "max_pool": lambda layer: {"size": layer.settings["kernel_size"][0]},

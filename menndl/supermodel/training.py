@@ -13,7 +13,7 @@ from menndl.errors import MenndlError
 from menndl.genome.genes import Training
 from menndl.task import Task
 from menndl.training.examples import Examples
-from menndl.training.step import Loss, autocast, supervised_loss, training_dtype, warm_up_and_anneal
+from menndl.training.step import Loss, autocast, supervised_loss, training_dtype
 from menndl.training.trainer import DivergedError, Trainer
 
 _FINE_TUNING_RATE = 0.3
@@ -38,11 +38,12 @@ class SupermodelTraining:
         trained: bool,
         after_step: Callable[[int], None] = lambda done: None,
         loss: Loss | None = None,
-        rate: Callable[[float], float] = warm_up_and_anneal,
+        rate: Callable[[float], float] | None = None,
     ) -> None:
         """Train a network, at a lower learning rate if it is `trained` already, and leave it in evaluation mode."""
         peak = self.training.learning_rate * (_FINE_TUNING_RATE if trained else 1)
-        training = replace(self.training, learning_rate=peak, resize=False)
+        # An average would bring back weights that were pruned or reset.
+        training = replace(self.training, learning_rate=peak, resize=False, average=False)
         loss, seed = loss or supervised_loss(self.task, training), int(self.rng.integers(2**31))
 
         def report(trainer: Trainer) -> None:

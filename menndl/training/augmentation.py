@@ -1,4 +1,4 @@
-"""Shift, flip and resize whole batches on their device."""
+"""Shift, flip, erase, mix and resize whole batches on their device."""
 
 import numpy as np
 import torch
@@ -27,6 +27,16 @@ def augmented(images: Tensor, shift: float, flip: bool, rng: np.random.Generator
             for group, (top, left) in zip(groups, offsets, strict=True)
         ]
         images = torch.cat(crops).contiguous(memory_format=torch.channels_last)
+    return images
+
+
+def erased(images: Tensor, share: float, rng: np.random.Generator) -> Tensor:
+    """Set a rectangle with this share of each side to the mean, at another place in each slice of the batch."""
+    sides = np.array(images.shape[2:])
+    extent = np.maximum(1, np.round(share * sides)).astype(int)
+    groups = images.chunk(_SHIFT_GROUPS)
+    for group, (top, left) in zip(groups, rng.integers(sides - extent + 1, size=(len(groups), 2)), strict=True):
+        group[..., top : top + extent[0], left : left + extent[1]] = 0
     return images
 
 

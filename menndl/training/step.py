@@ -1,5 +1,6 @@
 """One training step: its number format, its learning rate and its update. It never waits for the device."""
 
+import math
 import time
 from collections.abc import Callable
 from typing import Protocol
@@ -20,7 +21,13 @@ LOSSES: dict[str, Callable[[Tensor, Tensor, Training], Tensor]] = {
         logits, targets, label_smoothing=training.label_smoothing
     ),
 }
-_WARM_UP = 0.1
+_WARM_UP, _AVERAGED_SHARE = 0.1, 0.05
+# From the share of the annealing that is left to the share of the peak learning rate.
+_ANNEALING: dict[str, Callable[[float], float]] = {
+    "linear": lambda left: left,
+    "cosine": lambda left: math.sin(math.pi / 2 * min(1, left)) ** 2,
+    "late": lambda left: min(1, 3 * left),
+}
 
 
 class Loss(Protocol):
@@ -45,9 +52,23 @@ def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
     return torch.autocast(device.type, dtype, enabled=dtype != torch.float32)
 
 
-def warm_up_and_anneal(progress: float) -> float:
-    """Give the share of the peak learning rate: a straight line up, then one down to nothing."""
-    return max(1e-3, min(progress / _WARM_UP, (1 - progress) / (1 - _WARM_UP)))
+def warm_up_and_anneal(progress: float, anneal: str = "linear") -> float:
+    """Give the share of the peak learning rate: a straight line up, then one of three curves down to nothing."""
+    return max(1e-3, min(progress / _WARM_UP, _ANNEALING[anneal]((1 - progress) / (1 - _WARM_UP))))
+
+
+class WeightAverage:
+    """Keep a moving average of a network's weights and statistics over the latest twentieth of its schedule."""
+
+    def __init__(self, network: nn.Module) -> None:
+        self._current = [tensor for tensor in network.state_dict().values() if tensor.is_floating_point()]
+        self.averages = [tensor.clone() for tensor in self._current]
+
+    def update(self, progress_made: float) -> None:
+        torch._foreach_lerp_(self.averages, self._current, min(1.0, progress_made / _AVERAGED_SHARE))
+
+    def apply(self) -> None:
+        torch._foreach_copy_(self._current, self.averages)
 
 
 class ScheduleClock:

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from menndl.genome.genes import Training
 from menndl.nn.network import load_weights, to_arrays
 from menndl.store.checkpoint_file import Checkpoint, PartEpoch, TrainingState
-from menndl.training.augmentation import augmented, resized
+from menndl.training.augmentation import augmented, erased, resized
 from menndl.training.examples import Examples
-from menndl.training.step import Loss, ScheduleClock, TrainingStep, warm_up_and_anneal
+from menndl.training.step import Loss, ScheduleClock, TrainingStep, WeightAverage, warm_up_and_anneal
 
 Hook = Callable[["Trainer"], None]
 
@@ -36,6 +36,7 @@ class Trainer:
         self._device = examples.source.device
         self._step = TrainingStep(network, training, self._device, trained)
         self.state = TrainingState(0, 0.0, training.flip, [], [])
+        self._average = WeightAverage(network) if training.average else None
         self._stopped = False
 
     def train(
@@ -45,15 +46,18 @@ class Trainer:
         *,
         after_step: Sequence[Hook] = (),
         after_epoch: Sequence[Hook] = (),
-        rate: Callable[[float], float] = warm_up_and_anneal,
+        rate: Callable[[float], float] | None = None,
     ) -> None:
         """Train until the steps or the seconds run out, or a hook stops it. At least one step is taken."""
         clock = ScheduleClock(steps, self.state.progress, seconds)
+        rate = rate or partial(warm_up_and_anneal, anneal=self._training.anneal)
         while not self.is_over:
             for images, loss_of in self._rest_of_epoch():
                 self._epoch_loss += self._step(self.at_present_size(images), loss_of, rate(self.state.progress))
                 self.state.step += 1
-                self.state.progress = clock.progress(self.state.step)
+                before, self.state.progress = self.state.progress, clock.progress(self.state.step)
+                if self._average:
+                    self._average.update(self.state.progress - before)
                 for hook in after_step:
                     hook(self)
                 if self.is_over:
@@ -63,6 +67,8 @@ class Trainer:
             self.state.part_epoch = None
             for hook in () if self._stopped else after_epoch:
                 hook(self)
+        if self._average:
+            self._average.apply()
 
     @property
     def is_over(self) -> bool:
@@ -80,12 +86,16 @@ class Trainer:
         if self._device.type == "cuda":
             random["cuda"] = torch.cuda.get_rng_state(self._device)
         state = replace(self.state, part_epoch=self._epoch_so_far())
-        return Checkpoint(state, to_arrays(self.network.state_dict()), self._step.state(), to_arrays(random))
+        averages = {str(place): each for place, each in enumerate(self._average.averages if self._average else ())}
+        weights = to_arrays(self.network.state_dict())
+        return Checkpoint(state, weights, self._step.state(), to_arrays(random), to_arrays(averages))
 
     def restore(self, checkpoint: Checkpoint) -> None:
         self.state = checkpoint.state
         load_weights(self.network, checkpoint.weights)
         self._step.load_state(checkpoint.optimiser)
+        for place, average in enumerate(self._average.averages if self._average else ()):
+            average.copy_(torch.tensor(checkpoint.average[str(place)]))
         torch.set_rng_state(torch.tensor(checkpoint.random["cpu"]))
         if self._device.type == "cuda" and "cuda" in checkpoint.random:
             torch.cuda.set_rng_state(torch.tensor(checkpoint.random["cuda"]), self._device)
@@ -101,8 +111,21 @@ class Trainer:
         self._epoch_start, self._epoch_loss = self.state.step - done.steps, torch.tensor(done.loss, device=self._device)
         all_targets = torch.from_numpy(examples.all_targets[order]).to(self._device)
         for positions, indices, targets in zip(order, source.indices(order), all_targets, strict=True):
-            images = augmented(source.batch(indices), self._training.shift, bool(self.state.flip), rng)
-            yield images, partial(self._loss, targets=targets, positions=positions)
+            yield self._augment(source.batch(indices), targets, positions)
+
+    def _augment(
+        self, images: Tensor, targets: Tensor, positions: np.ndarray
+    ) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+        training, loss_of = self._training, partial(self._loss, targets=targets, positions=positions)
+        images = augmented(images, training.shift, bool(self.state.flip), self._rng)
+        if training.erase:
+            images = erased(images, training.erase, self._rng)
+        if not training.mix:
+            return images, loss_of
+        # Mixup: each image is blended with the one at the other end of the batch, and so is its loss.
+        share = float(self._rng.beta(training.mix, training.mix))
+        others = partial(self._loss, targets=targets.flip(0), positions=positions[::-1])
+        return images.lerp(images.flip(0), share), lambda logits: loss_of(logits).lerp(others(logits), share)
 
     def _epoch_so_far(self) -> PartEpoch:
         # The only wait for the device.

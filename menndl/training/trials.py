@@ -81,7 +81,8 @@ class TrialRunner:
         if deadline is not None:
             if schedule.seconds is not None:
                 deadline = min(deadline, began + schedule.seconds * (1 - trainer.state.progress))
-            seconds = deadline - self._scoring_seconds(network, validation) - time.time()
+            scoring = 1.1 * _seconds_per_image(network, validation) * (len(validation) + len(self.test or ()))
+            seconds = deadline - scoring - time.time()
         checkpointing = Checkpointing(partial(write_checkpoint, checkpoint_path, candidate), pausing)
         after_step = stop_at_rungs(schedule.rungs, validation, task.metric(self._settings.metric)), checkpointing
         trainer.train(schedule.steps, seconds, after_step=after_step, after_epoch=[decide_on_flips(task, validation)])
@@ -131,7 +132,12 @@ class TrialRunner:
             hashlib.sha256(logits["validation"].tobytes()).hexdigest()[:16],
             tuple(state.rung_scores),
             stopped_early=state.progress < 1,
+            latency=_seconds_per_image(network, validation) if self._settings.trade_off == "latency" else None,
         )
+        if self._settings.uses_predictor:
+            predictions = task.link(logits["validation"])
+            calibrated = task.calibrate(predictions, task.fit_temperature(predictions, validation.targets))
+            success = replace(success, loss=float(task.losses(calibrated, validation.targets).mean()))
         curve, path = np.array(state.learning_curve), self.run.network(candidate.id)
         trained = TrainedNetwork(
             network.graph, network.weights(), logits, validation.positions, curve, bool(state.flip)
@@ -139,12 +145,6 @@ class TrialRunner:
         trial = Trial(candidate.id, socket.gethostname(), str(self.device), time.time() - began, success)
         write_network(path, candidate, trial, trained, self.data)
         return replace(trial, file_bytes=path.stat().st_size)
-
-    def _scoring_seconds(self, network: Network, validation: Examples) -> float:
-        """Estimate how long the validation and test logits will take, from the quickest of a few batches."""
-        sample = validation.only(slice(validation.inference_batch_size(network)))
-        quickest = min(timeit.repeat(partial(sample.logits, network), number=1, repeat=3))
-        return 1.1 * quickest / len(sample) * (len(validation) + len(self.test or ()))
 
     def _time_steps(self, genome: Genome) -> tuple[int, float]:
         """Return a network's multiply-adds, and the seconds that training takes for each image."""
@@ -156,3 +156,9 @@ class TrialRunner:
         while sum(timings[_PROBE_WARM_UP_STEPS:]) < _PROBE_SECONDS:
             timings.append(timeit.timeit(lambda: step(batch.read(), loss_of, 0.01).item(), number=1))
         return network.graph.cost().macs, statistics.median(timings[_PROBE_WARM_UP_STEPS:]) / len(batch)
+
+
+def _seconds_per_image(network: Network, examples: Examples) -> float:
+    """Time prediction by the quickest of a few batches."""
+    sample = examples.only(slice(examples.inference_batch_size(network)))
+    return min(timeit.repeat(partial(sample.logits, network), number=1, repeat=3)) / len(sample)

@@ -1,0 +1,151 @@
+"""The predictor, its controls, the finals and the trade-off, on simulated workers."""
+
+import statistics
+from collections import Counter
+from random import Random
+
+import numpy as np
+import pytest
+from simulation import CIFAR, CORE, BitStrings, near_six_layers, simulate, timed
+
+from menndl.evolution.finals import finalist
+from menndl.evolution.plan import Planner, TimeLimit
+from menndl.evolution.predictor import Observation, Predictor
+from menndl.genome.cnn import CnnFamily
+from menndl.genome.expression import describe
+from menndl.genome.space import Problem, SearchSpace
+from menndl.settings import Settings
+from menndl.store.trial import Speed
+
+FAST = {"protocol": "fast", "slots": 2}
+BITS = {**FAST, "genomes": BitStrings(), "founders": "random"}
+GPU = Speed(0.004 / 128, 1 / (2000 * 4.1e9))
+
+
+def noisy_ones(seed):
+    rng = Random(seed)
+    return lambda genome: genome.count("1") + rng.gauss(0, 1)
+
+
+def last_children(history):
+    return statistics.mean(each.genome.count("1") for each in list(history.candidates.values())[-10:])
+
+
+def test_the_predictor_climbs_through_noise_sooner_than_tournaments_or_chance():
+    predictor, tournaments, chance = (
+        statistics.mean(last_children(simulate(50, noisy_ones(seed), seed=seed, **BITS, **chosen)) for seed in range(3))
+        for chosen in ({}, {"predictor": False}, {"strategy": "random"})
+    )
+    assert predictor - 3 > tournaments > chance + 2
+
+
+def test_a_lucky_score_does_not_lead_once_its_genome_and_its_like_have_been_seen():
+    family, rng, predictor = BitStrings(), Random(0), Predictor(BitStrings(), trades_off=False)
+    lucky, *others = (family.sample(rng) for _ in range(60))
+    scores = [(lucky, 30), *((each, each.count("1") + rng.gauss(0, 0.5)) for each in [*others, lucky])]
+    for number, (genome, score) in enumerate(scores):
+        predictor.observe(Observation(str(number), genome, score, 1))
+    assert predictor.model.leaders(1)[0].genome.count("1") == max(each.count("1") for each in others) > lucky.count("1")
+
+
+def test_only_close_rivals_are_trained_again_and_with_new_seeds():
+    candidates = simulate(60, noisy_ones(0), **BITS).candidates
+    trainings = Counter(each.genome for each in candidates.values())
+    repeated = [genome for genome, count in trainings.items() if count > 1]
+    assert repeated
+    assert min(each.count("1") for each in repeated) > 12
+    assert len({each.seed for each in candidates.values()}) == 60
+
+
+def test_the_predictors_memory_is_bounded_and_keeps_the_best():
+    family, rng, predictor = BitStrings(), Random(0), Predictor(BitStrings(), trades_off=False, refit_every=100)
+    for number, genome in enumerate(["1" * 24, *(family.sample(rng) for _ in range(1200))]):
+        predictor.observe(Observation(str(number), genome, genome.count("1"), 1))
+    leaders = predictor.model.leaders(10_000)
+    assert (leaders[0].id, len(leaders) <= 320) == ("0", True)
+
+
+def test_a_resumed_search_proposes_what_an_unbroken_one_does():
+    chosen = FAST | {"slots": 1, "population": 5}
+    whole, resumed = (
+        simulate(20, near_six_layers, history=before, **chosen)
+        for before in (None, simulate(13, near_six_layers, **chosen))
+    )
+    assert dict(resumed.candidates) == dict(whole.candidates)
+
+
+def test_the_controls_never_breed():
+    founders, random = (
+        simulate(30, near_six_layers, strategy=name, **FAST).candidates.values() for name in ("founders", "random")
+    )
+    assert not any(each.parents for each in [*founders, *random])
+    assert list(Counter(describe(each.genome) for each in founders).values()) == [3] * 10
+    assert len({each.seed for each in founders}) == len({describe(each.genome) for each in random}) == 30
+
+
+def test_a_wide_first_round_is_mostly_variations_of_the_designs():
+    genomes = [each.genome for each in simulate(100, near_six_layers, protocol="fast", slots=100).candidates.values()]
+    assert len(set(map(describe, genomes))) == 100
+    # A random genome has both of these one time in fifteen.
+    assert sum(each.features[0].kind == "whiten" and each.training.optimiser == "muon" for each in genomes) > 80
+
+
+def phases(history):
+    return ([each for each in history.candidates.values() if each.finalist is final] for final in (False, True))
+
+
+def test_a_long_search_explores_and_then_trains_its_leaders_larger_and_longer():
+    history = timed(3000, slots=2)
+    explored, finalists = phases(history)
+    assert len(explored) >= 24 and 4 <= len(finalists) <= 8
+    assert history.jobs[0].busy_seconds == pytest.approx(2 * 3000)
+    assert sum(each.schedule.seconds for each in finalists) == pytest.approx(0.65 * 2 * 3000)
+    outcomes = {name: trial.outcome for name, trial in history.trials.items()}
+    assert outcomes[finalists[0].id].cost.macs > 1.5 * outcomes[finalists[0].parents[0]].cost.macs
+    assert all(
+        outcomes[each.parents[0]].fitness >= statistics.median(outcomes[other.id].fitness for other in explored)
+        for each in finalists
+    )
+    assert {bool(each.genome.training.erase) for each in finalists} == {False, True}
+    assert not any(each.finalist for each in timed(600, finals=False, strategy="founders").candidates.values())
+
+
+def test_a_search_that_is_requeued_in_its_finals_does_not_explore_again():
+    history = simulate(12, near_six_layers, **FAST)
+    explored, finalists = phases(timed(1000, slots=2, history=history, spent=2000))
+    assert (len(explored), sum(each.schedule.seconds for each in finalists)) == (12, pytest.approx(2000))
+
+
+def test_a_slow_worker_gets_longer_to_explore_and_a_smaller_finalist():
+    history = timed(4000, lambda genome: 0.0, slots=4, speeds={3: 0.25}, strategy="founders")
+    explored, _ = phases(history)
+    slow, quick = ([each for each in explored if (history.slot_of[each.id] == 3) is wanted] for wanted in (True, False))
+    assert max(each.schedule.seconds for each in slow) > 2 * max(each.schedule.seconds for each in quick)
+    model = Predictor(CIFAR, trades_off=False)
+    for number, genome in zip(range(4), CIFAR.designs(2e7, 5, timed=True), strict=False):
+        model.observe(Observation(str(number), genome, number, 1))
+    finals = Planner(Settings(), CIFAR, 45_000, 4).plan(0, None, TimeLimit(1e5, CORE)).finals
+    small, large = (
+        CIFAR.express(finalist(0, model.model, CIFAR, finals, speed, False).genome).cost().macs for speed in (0.25, 1)
+    )
+    assert 0.3 < small / large < 0.6
+
+
+@pytest.mark.parametrize(("shape", "classes", "images"), [((3, 32, 32), 10, 45_000), ((3, 224, 224), 1000, 1_276_000)])
+def test_size_depth_and_length_keep_growing_with_the_budget(shape, classes, images):
+    genomes, grown = CnnFamily(Problem(shape, classes, SearchSpace()), images), []
+    for hours in (2, 20, 200):
+        finals = Planner(Settings(), genomes, images, 768).plan(0, None, TimeLimit(3600 * hours, GPU)).finals
+        genome = genomes.limited_to(finals.largest_macs).scale(genomes.reference(), finals.macs, regularise=False)
+        assert genomes.express(genome).cost().macs == pytest.approx(finals.macs, rel=0.25)
+        grown.append((finals.macs, genome.depth, finals.epochs))
+    assert (np.diff(grown, axis=0) >= 0).all() and (np.array(grown[2]) > 1.3 * np.array(grown[0])).all()
+    assert grown[1][0] > 4.1e9
+
+
+def test_a_trade_off_reaches_the_same_fitness_with_cheaper_networks():
+    def cheapest_good(trade_off):
+        history = simulate(50, lambda genome: min(0, near_six_layers(genome)), trade_off=trade_off, **FAST)
+        return history.front()[-1][1].cost.macs
+
+    assert cheapest_good("macs") < cheapest_good("none") / 3
