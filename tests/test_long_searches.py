@@ -76,11 +76,11 @@ def test_a_resumed_search_proposes_what_an_unbroken_one_does():
 
 def test_the_controls_never_breed():
     founders, random = (
-        simulate(30, near_six_layers, strategy=name, **FAST).candidates.values() for name in ("founders", "random")
+        simulate(36, near_six_layers, strategy=name, **FAST).candidates.values() for name in ("founders", "random")
     )
     assert not any(each.parents for each in [*founders, *random])
-    assert list(Counter(describe(each.genome) for each in founders).values()) == [3] * 10
-    assert len({each.seed for each in founders}) == len({describe(each.genome) for each in random}) == 30
+    assert list(Counter(describe(each.genome) for each in founders).values()) == [3] * 12
+    assert len({each.seed for each in founders}) == len({describe(each.genome) for each in random}) == 36
 
 
 def test_a_wide_first_round_is_mostly_variations_of_the_designs():
@@ -149,3 +149,13 @@ def test_a_trade_off_reaches_the_same_fitness_with_cheaper_networks():
         return history.front()[-1][1].cost.macs
 
     assert cheapest_good("macs") < cheapest_good("none") / 3
+
+
+def test_finalists_come_from_good_genomes_that_differ():
+    predictor, best = Predictor(BitStrings(), trades_off=False), "1" * 24
+    neighbours = [best[:place] + "0" + best[place + 1 :] for place in range(6)]
+    other, poor = "0" * 12 + "1" * 12, ["1" * place + "0" * (24 - place) for place in range(10)]
+    for score, genome in enumerate([*poor, other, *neighbours, best]):
+        predictor.observe(Observation(genome, genome, score, 1))
+    assert {each.genome for each in predictor.model.leaders(4)} < {best, *neighbours}
+    assert predictor.model.varied_leaders(4)[1].genome == other

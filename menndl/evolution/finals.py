@@ -10,7 +10,7 @@ from menndl.evolution.predictor import ScoreModel
 from menndl.genome.interface import GenomeFamily
 
 # Finalists take turns at these: a share of the planned cost, and whether to use the recipe for long trainings.
-_VARIANTS = ((1, False), (1, True), (1 / 3, True), (1 / 3, False))
+_VARIANTS = ((1, True), (1 / 3, True), (1, False), (1 / 2, True))
 _MOST_LEADERS = 16
 # A worker's speed is judged on networks that differ, so only a large and repeated gap counts.
 _FEWEST_TIMINGS, _LEAST_GAP, _LARGEST_GAP = 2, 1.5, 8.0
@@ -40,12 +40,10 @@ def finalist(
     number: int, model: ScoreModel, genomes: GenomeFamily, finals: Plan, speed: float, keep_cost: bool
 ) -> Offspring:
     """Make the finalist with this number. With `keep_cost`, the leaders are a front, and each keeps its size."""
-    leaders = model.leaders(
-        min(_MOST_LEADERS, max(len(_VARIANTS), finals.networks // (1 if keep_cost else len(_VARIANTS))))
-    )
+    count = min(_MOST_LEADERS, max(len(_VARIANTS), finals.networks // (1 if keep_cost else len(_VARIANTS))))
+    leaders = model.leaders(count) if keep_cost else model.varied_leaders(count)
     turn, place = divmod(number, len(leaders))
     leader, (share, regularise) = leaders[place], _VARIANTS[(turn + place) % len(_VARIANTS)]
     macs = genomes.express(leader.genome).cost().macs if keep_cost else share * finals.macs * speed**_SIZE_EXPONENT
-    return Offspring(
-        genomes.limited_to(finals.largest_macs * max(1, speed)).scale(leader.genome, macs, regularise), (leader.id,)
-    )
+    roomier = genomes.limited_to(finals.largest_macs * max(1, speed))
+    return Offspring(roomier.scale(leader.genome, macs, regularise), (leader.id,))

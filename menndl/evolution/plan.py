@@ -11,7 +11,7 @@ So g is 0.4 for 40,000 images and 0.54 for a million. The rest of the length goe
 A short budget has one phase, of max(1, sqrt(A / (P + S))) trainings on each worker, and four networks or more in all.
 If the four would be less than ample, two are trained, and each hands the last third of its time to an heir.
 
-A long budget explores for 0.35 of its time. If that holds E = 0.35 A W / (U + S) usual trainings, and E is 24 or more,
+A long budget explores for 0.35 of its time. If that holds E = 0.35 A W / (U + S) usual trainings, and E is 96 or more,
 it trains sqrt(24 E) networks, but at least eight to a worker if those can be of usual length. They cost at most a
 sixteenth of a finalist. The rest of the time goes to four to eight finalists, or one to a worker if that is more.
 """
@@ -31,9 +31,10 @@ _SCORING_COST, _MOST_TIME_SCORING = 1 / 3, 0.1
 _FEWEST_NETWORKS, _HEIR_SHARE = 4, 1 / 3
 # size(L), and its floor as a share of the reference's multiply-adds: narrower layers save little time.
 _EARLY_GROWTH, _GROWTH_SLOWS_AT, _SMALLEST = 0.8, 4, 0.7
-_EXPLORING_SHARE, _FEWEST_EXPLORED, _FEWEST_ROUNDS, _WANTED_ROUNDS, _WANTED_FINALISTS = 0.35, 24, 2, 8, 8
-_EXPLORING_COST = 1 / 16
-# With the predictor, the population is only the founders and a window of recent births.
+# Exploring: its share of the time, the least E that is worth it, the factor under the root, and a network's cost.
+_EXPLORING_SHARE, _FEWEST_EXPLORED, _EXPLORED_FACTOR, _EXPLORING_COST = 0.35, 96, 24, 1 / 16
+_FEWEST_ROUNDS, _WANTED_ROUNDS, _WANTED_FINALISTS = 2, 8, 8
+# With the predictor, the population is only the founders. It learns little from fewer, so they are tried first.
 _PREDICTOR_POPULATION = 12
 # A child may cost twice the plan. One that is far cheaper ends at three times the planned epochs.
 _MOST_MACS_OVER_PLANNED, _MOST_EPOCHS_OVER_PLANNED = 2, 3
@@ -105,8 +106,8 @@ class Planner:
         plan = Plan(most or 0, 0, macs, limit or _MOST_MACS_OVER_PLANNED * macs, epochs, self.images)
         if time_limit:
             plan = self._within(time_limit, plan, done, most)
-        largest = _PREDICTOR_POPULATION if settings.uses_predictor else _PAPER_POPULATION
-        population = settings.population or min(largest, max(_FEWEST_NETWORKS, plan.networks // 3))
+        largest, thirds = (_PREDICTOR_POPULATION, 2) if settings.uses_predictor else (_PAPER_POPULATION, 1)
+        population = settings.population or min(largest, max(_FEWEST_NETWORKS, thirds * plan.networks // 3))
         return replace(plan, population=population)
 
     def expected_bytes(self, plan: Plan, done: int, scored: int) -> int:
@@ -156,7 +157,7 @@ class Planner:
     def _with_finals(self, usual: Plan, time_limit: TimeLimit, explorable: float) -> tuple[Plan, int]:
         """Plan both phases from the whole budget, so that a resume keeps to them. Also return the rounds to explore."""
         workers, total = self.workers, time_limit.seconds + time_limit.spent
-        networks = math.sqrt(_FEWEST_EXPLORED * explorable * workers)
+        networks = math.sqrt(_EXPLORED_FACTOR * explorable * workers)
         rounds = max(round(networks / workers), min(_WANTED_ROUNDS, int(explorable)))
         reserved = min(time_limit.seconds, (1 - _EXPLORING_SHARE) * total)
         ample = (

@@ -21,7 +21,10 @@ _RETUNING_GROWTH = 1.6
 _FEWEST_RESULTS = 4
 # How many standard deviations of its prediction a child is credited with, so that the unknown gets tried.
 _OPTIMISM = 1.0
+# The least variance, of the scores' 1, that is a genome's own. Without it, repeats could not tell neighbours apart.
 _OWN = 0.03
+# The distance between genomes that are several mutations apart.
+_UNLIKE = 3.0
 
 
 @dataclass(eq=False)
@@ -85,6 +88,14 @@ class ScoreModel:
     def leaders(self, count: int) -> list[Observation]:
         """List the best distinct genomes by their predicted score, which a lucky seed moves little."""
         return self._ranking[:count]
+
+    def varied_leaders(self, count: int) -> list[Observation]:
+        """List leaders for an ensemble: first those of the better half that are unlike every better one listed."""
+        varied: list[Observation] = []
+        for each in self._ranking[: len(self._ranking) // 2]:
+            if len(varied) < count and all(math.dist(self._key(each), self._key(other)) > _UNLIKE for other in varied):
+                varied.append(each)
+        return [*varied, *(each for each in self._ranking if each not in varied)][:count]
 
     def most_promising(self, children: Sequence[Genome]) -> int:
         """Pick the child that is likeliest to improve on the results, or with a trade-off on those no costlier."""
