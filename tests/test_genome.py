@@ -58,8 +58,8 @@ def descendant(problem, rng):
 @given(problems, rngs)
 def test_every_descendant_trains_traces_and_costs_what_was_computed(problem, rng):
     genome = descendant(problem, rng)
-    network, cost = Network(problem.graph(genome)), problem.cost(genome)
-    images = torch.randn(2, *problem.image_shape)
+    network, cost = Network(problem.graph(genome)).tuned_for("cpu"), problem.cost(genome)
+    images = torch.randn(2, *problem.image_shape).contiguous(memory_format=torch.channels_last)
     network.initialise(images)
     with FlopCounterMode(display=False) as counter:
         logits = network(images)

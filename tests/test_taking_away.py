@@ -198,7 +198,13 @@ def test_a_network_with_every_newer_operation_is_stored_as_version_3_and_exports
         "activation": "silu",
         "excite": True,
     }
-    genome = genome_of(conv(8), RELU, (STAGE, stage | {"dilation": 2}), training=replace(TRAINING, drop_path=0.1))
+    genome = genome_of(
+        ("norm", {"norm": "layer"}),
+        conv(8),
+        RELU,
+        (STAGE, stage | {"dilation": 2}),
+        training=replace(TRAINING, drop_path=0.1),
+    )
     candidate = Candidate("a-000009", "search", replace(genome, padding="circular"), 0, Schedule(20), "a-000009")
     TrialRunner(Run(run), torch.device("cpu")).train_and_store(candidate, 0, None)
     menndl.ensemble(run, network=candidate.id, out=(model := tmp_path / "model.h5"))

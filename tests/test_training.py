@@ -7,6 +7,8 @@ import torch
 from helpers import NORM, POOL, RELU, TASK, TRAINING, conv, examples_of, genome_of
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from ensemble.supermodel.network import build
+from ensemble.supermodel.tracing import trace
 from menndl.genome.expression import to_graph
 from menndl.nn.network import Network
 from menndl.store.checkpoint_file import read_checkpoint, write_checkpoint
@@ -230,3 +232,14 @@ def test_a_strided_pointwise_convolution_of_few_channels_has_the_right_gradient(
     for layer in (network.conv_0, reference):
         layer(images.to(layer.weight.dtype)).square().mean().backward()
     torch.testing.assert_close(network.conv_0.weight.grad, reference.weight.grad.float())
+
+
+@pytest.mark.parametrize("before", [(), [("whiten", {"patch": 2, "stride": 1})]])
+def test_a_layer_norm_before_any_trained_layer_trains(data, before):
+    genome = genome_of(*before, ("norm", {"norm": "layer"}), conv(8))
+    network = Network(to_graph(genome, (1, 8, 8), 10))
+    network.initialise(data[1].read())
+    for each in (network, build(trace(network, (1, 8, 8)), data[1].read())):
+        trainer = Trainer(each, data[0], TRAINING, supervised_loss(TASK, TRAINING), seed=0)
+        trainer.train(36)
+        assert trainer.state.learning_curve[1][1] < trainer.state.learning_curve[0][1]

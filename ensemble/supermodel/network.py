@@ -36,7 +36,10 @@ def _batch_norm(values: Tensor, training: bool, eps: float, **tensors: Tensor) -
 def _layer_norm(values: Tensor, eps: float, weight: Tensor, bias: Tensor) -> Tensor:
     if values.ndim == 3:
         return functional.layer_norm(values, weight.shape, weight, bias, eps)
-    return functional.group_norm(values, 1, weight, bias, eps)
+    # With torch 2.13, the backward pass crashes on channels-last images that need no gradient.
+    return functional.group_norm(
+        values if values.requires_grad else values.detach().requires_grad_(), 1, weight, bias, eps
+    )
 
 
 # A vector is shaped (images, units, values of each unit).

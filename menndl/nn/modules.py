@@ -116,6 +116,17 @@ class Function(nn.Module):
         return self.function(*inputs)
 
 
+def _layer_norm(channels: int) -> nn.Module:
+    def needing_gradient(norm: nn.Module, inputs: tuple[Tensor]) -> Tensor | None:
+        # With torch 2.13, the backward pass crashes on channels-last images that need no gradient, as a first layer's.
+        unsafe = torch.is_grad_enabled() and not inputs[0].requires_grad and not torch.compiler.is_exporting()
+        return inputs[0].detach().requires_grad_() if unsafe else None
+
+    norm = nn.GroupNorm(1, channels)
+    norm.register_forward_pre_hook(needing_gradient)
+    return norm
+
+
 def _flat(images: Tensor) -> Tensor:
     # Channels last, as they lie in memory.
     return images.permute(0, 2, 3, 1).flatten(1)
@@ -126,7 +137,7 @@ MODULES: dict[str, Callable[..., nn.Module]] = {
     "whiten": Whiten,
     "linear": lambda shape, units: nn.Linear(shape[0], units),
     "batch_norm": lambda shape: (nn.BatchNorm2d if len(shape) == 3 else nn.BatchNorm1d)(shape[0]),
-    "layer_norm": lambda shape: nn.GroupNorm(1, shape[0]) if len(shape) == 3 else nn.LayerNorm(shape[0]),
+    "layer_norm": lambda shape: _layer_norm(shape[0]) if len(shape) == 3 else nn.LayerNorm(shape[0]),
     "max_pool": lambda shape, size: nn.MaxPool2d(size, ceil_mode=True),
     "mean_pool": lambda shape, size: nn.AvgPool2d(size, ceil_mode=True),
     "global_max": lambda shape: Function(lambda images: images.amax((2, 3))),
