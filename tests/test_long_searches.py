@@ -159,3 +159,10 @@ def test_finalists_come_from_good_genomes_that_differ():
         predictor.observe(Observation(genome, genome, score, 1))
     assert {each.genome for each in predictor.model.leaders(4)} < {best, *neighbours}
     assert predictor.model.varied_leaders(4)[1].genome == other
+
+
+def test_of_equally_good_children_the_quicker_to_train_is_chosen():
+    family, rng, predictor = BitStrings(), Random(0), Predictor(BitStrings(), trades_off=False)
+    for number, genome in enumerate(family.sample(rng) for _ in range(60)):
+        predictor.observe(Observation(str(number), genome, genome[1:].count("1"), 1, seconds=1 + 7 * int(genome[0])))
+    assert predictor.model.most_promising(["1" + "10" * 11 + "1", "0" + "10" * 11 + "0"]) == 1

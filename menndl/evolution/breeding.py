@@ -87,7 +87,7 @@ class Breeder:
             self._first_genomes.append(genome)
         self.births += 1
 
-    def report(self, candidate: Candidate, success: Success | None) -> None:
+    def report(self, candidate: Candidate, success: Success | None, seconds: float) -> None:
         if not (success and self._settings.uses_predictor):
             self._population.report(candidate.id, success.fitness if success else None)
             return
@@ -95,7 +95,9 @@ class Breeder:
         score = -success.loss if success.loss is not None and self._settings.metric == "accuracy" else success.fitness
         self._population.report(candidate.id, score)
         effort = math.log2(candidate.planned_seconds or 1)
-        self.predictor.observe(Observation(candidate.id, candidate.genome, score, success.price, effort))
+        # Without a time budget the clock plays no part, so that a seed repeats.
+        seconds = max(seconds, 1e-3) if self._plan.speed else 1.0
+        self.predictor.observe(Observation(candidate.id, candidate.genome, score, success.price, effort, seconds))
 
     def _untried(self, make: Callable[[int], Offspring], attempts: int = _ATTEMPTS) -> Offspring | None:
         refusal: MenndlError | None = None

@@ -136,6 +136,7 @@ class Planner:
         return replace(
             plan,
             networks=min(networks, most or networks),
+            speed=speed,
             stops_early=fast and settings.stop_early and most is None and wide,
             scoring_seconds=_SCORING_COST * time_limit.scored * speed.seconds(plan.macs),
         )
@@ -150,9 +151,7 @@ class Planner:
         macs = min(macs, most_macs, self.settings.space.max_macs or math.inf)
         epochs, largest = seconds / (self.images * speed.seconds(macs)), _MOST_MACS_OVER_PLANNED * macs
         scoring = _SCORING_COST * time_limit.scored * speed.seconds(macs)
-        return replace(
-            usual, macs=macs, largest_macs=largest, epochs=epochs, seconds=seconds, scoring_seconds=scoring, speed=speed
-        )
+        return replace(usual, macs=macs, largest_macs=largest, epochs=epochs, seconds=seconds, scoring_seconds=scoring)
 
     def _with_finals(self, usual: Plan, time_limit: TimeLimit, explorable: float) -> tuple[Plan, int]:
         """Plan both phases from the whole budget, so that a resume keeps to them. Also return the rounds to explore."""

@@ -21,6 +21,8 @@ _RETUNING_GROWTH = 1.6
 _FEWEST_RESULTS = 4
 # How many standard deviations of its prediction a child is credited with, so that the unknown gets tried.
 _OPTIMISM = 1.0
+# What a child loses, in standard deviations of the scores, for each doubling of its predicted training time.
+_SLOWNESS_PENALTY = 0.5
 # The least variance, of the scores' 1, that is a genome's own. Without it, repeats could not tell neighbours apart.
 _OWN = 0.03
 # The distance between genomes that are several mutations apart.
@@ -37,6 +39,8 @@ class Observation:
     cost: float
     # Longer trainings score better, whatever the genome.
     effort: float = 0.0
+    # What it took of a time budget, if there is one.
+    seconds: float = 1.0
     features: Sequence[float] | None = None
 
 
@@ -98,14 +102,16 @@ class ScoreModel:
         return [*varied, *(each for each in self._ranking if each not in varied)][:count]
 
     def most_promising(self, children: Sequence[Genome]) -> int:
-        """Pick the child that is likeliest to improve on the results, or with a trade-off on those no costlier."""
+        """Pick the child that is most promising for its time, and with a trade-off beside the results no costlier."""
         inputs = self._inputs([self._genomes.features(child) for child in children], self._results[-1].effort)
         mean, deviation = self._process.predict(inputs, return_std=True)
         promise = mean + _OPTIMISM * np.sqrt(np.maximum(0, deviation**2 - self._noise))
+        log_cost, log_seconds = self._cost_model.predict(inputs).T
+        promise -= _SLOWNESS_PENALTY * log_seconds
         if self._trades_off:
-            costs = np.log([each.cost for each in self._results])
+            costs = np.log2([each.cost for each in self._results])
             order = np.argsort(costs)
-            cheaper = np.searchsorted(costs[order], self._cost_model.predict(inputs), side="right") - 1
+            cheaper = np.searchsorted(costs[order], log_cost, side="right") - 1
             promise -= np.maximum.accumulate(self._denoised[order])[cheaper.clip(min=0)]
         return int(promise.argmax())
 
@@ -152,7 +158,7 @@ class ScoreModel:
     def _cost_model(self) -> Any:
         from sklearn.linear_model import Ridge
 
-        return Ridge(0.1).fit(self._process.X_train_, np.log([each.cost for each in self._results]))
+        return Ridge(0.1).fit(self._process.X_train_, np.log2([(each.cost, each.seconds) for each in self._results]))
 
     @property
     def _noise(self) -> float:

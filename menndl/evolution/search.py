@@ -115,7 +115,7 @@ class Search:
         success = trial.outcome if isinstance(trial.outcome, Success) else None
         candidate = self._in_training.pop(trial.id)
         if not candidate.finalist:
-            self._breeder.report(candidate, success)
+            self._breeder.report(candidate, success, trial.seconds)
         if success:
             self._cumulative_steps[trial.id] = success.cumulative_steps
             self._early_stopping.observe(success.rung_scores)
