@@ -3,6 +3,7 @@ import random
 import subprocess
 import sys
 from dataclasses import astuple, replace
+from itertools import islice
 from random import Random
 
 import pytest
@@ -189,3 +190,10 @@ def test_the_basic_space_gives_only_what_the_first_release_could():
     for genome in (descendant(problem, rng) for _ in range(30)):
         assert version_for(problem.graph(genome)) == 1
         assert not genome.count(STAGE) and astuple(genome.training)[8:] == (0, 0, 0, False, "linear")
+
+
+def test_a_space_that_has_a_setting_always_on_gives_it_to_every_genome():
+    problem = replace(PROBLEM, space=SearchSpace(dilation=[2], padding=["circular"], mix=[0.5], max_convolutions=7))
+    for genome in [*islice(CnnFamily(problem, 1000).designs(1e6, 5, timed=False), 9), descendant(problem, Random(0))]:
+        assert {gene.settings["dilation"] for gene in genome.genes if gene.convolutions} == {2}
+        assert (genome.padding, genome.training.mix, genome.convolutions <= 7) == ("circular", 0.5, True)

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import scipy.linalg  # noqa: F401  (threadpool_limits reaches only the libraries that are loaded)
 from threadpoolctl import threadpool_limits
 
 from ensemble.contribution import Contributions

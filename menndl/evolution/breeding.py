@@ -38,7 +38,7 @@ class Offspring:
 class Breeder:
     """Breed genomes. Ask with `propose`, say what was really started with `born`, and tell with `report`.
 
-    `imported` genomes, from an earlier run, are proposed first.
+    `imported` genomes, from an earlier run, are proposed first, up to half the population.
     """
 
     def __init__(
@@ -51,7 +51,10 @@ class Breeder:
         imported: Sequence[Genome] = (),
     ) -> None:
         self._settings, self._genomes, self._plan = settings, genomes.limited_to(plan.largest_macs), plan
-        self._population, self._imported = Population(plan.population, workers, contributions), deque(imported)
+        self._population, self._imported = (
+            Population(plan.population, workers, contributions),
+            deque(imported[: plan.population // 2]),
+        )
         self._founders = self._designs()
         self._first_genomes: list[Genome] = []
         self._tried: set[bytes] = set()

@@ -19,15 +19,17 @@ _SIZE_EXPONENT = 0.6
 
 
 class WorkerSpeeds:
-    """Estimate each slot's speed, as a multiple of the mean of all trainings' speeds."""
+    """Estimate each slot's speed, as a multiple of the mean of all slots' latest trainings."""
 
     def __init__(self) -> None:
         self._by_slot: dict[int, deque[float]] = defaultdict(lambda: deque(maxlen=5))
         self._total, self._count = 0.0, 0
 
     def observe(self, slot: int, expected_seconds: float, seconds: float) -> None:
-        self._by_slot[slot].append(speed := math.log(expected_seconds / max(seconds, 1e-9)))
-        self._total, self._count = self._total + speed, self._count + 1
+        timings = self._by_slot[slot]
+        self._total, self._count = self._total - sum(timings), self._count - len(timings)
+        timings.append(math.log(expected_seconds / max(seconds, 1e-9)))
+        self._total, self._count = self._total + sum(timings), self._count + len(timings)
 
     def of(self, slot: int) -> float:
         if len(timings := self._by_slot.get(slot, ())) < _FEWEST_TIMINGS:

@@ -17,8 +17,10 @@ sixteenth of a finalist. The rest of the time goes to four to eight finalists, o
 """
 
 import math
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
+from menndl.errors import MenndlError
 from menndl.genome.interface import GenomeFamily
 from menndl.settings import Settings
 from menndl.store.trial import Schedule, Speed
@@ -112,9 +114,11 @@ class Planner:
 
     def expected_bytes(self, plan: Plan, done: int, scored: int) -> int:
         """Estimate the size of the network files that the plan has yet to write: their weights and their logits."""
-        graph = self.genomes.express(
-            next(self.genomes.limited_to(plan.largest_macs).designs(plan.macs, plan.epochs, False))
-        )
+        genome = self.genomes.reference()
+        # The design may not shrink to the user's limits, where another genome would.
+        with suppress(MenndlError):
+            genome = next(self.genomes.limited_to(plan.largest_macs).designs(plan.macs, plan.epochs, False))
+        graph = self.genomes.express(genome)
         values = graph.cost().parameters + scored * graph.footprints()[graph.nodes[-1].name].shape[0]
         return 4 * values * (plan.networks - done) + (self.expected_bytes(plan.finals, 0, scored) if plan.finals else 0)
 
@@ -156,22 +160,19 @@ class Planner:
     def _with_finals(self, usual: Plan, time_limit: TimeLimit, explorable: float) -> tuple[Plan, int]:
         """Plan both phases from the whole budget, so that a resume keeps to them. Also return the rounds to explore."""
         workers, total = self.workers, time_limit.seconds + time_limit.spent
+        for_exploring, for_finals = _EXPLORING_SHARE * total, (1 - _EXPLORING_SHARE) * total
+        reserved = min(time_limit.seconds, for_finals)
+
+        ample = for_finals / (self._epochs(*_AMPLE) * self.images * time_limit.speed.seconds(usual.macs))
+        fewest, most = math.ceil(_FEWEST_NETWORKS / workers), math.ceil(_WANTED_FINALISTS / workers)
+        final_rounds = max(1, round(min(max(round(math.sqrt(ample)), fewest), most) * reserved / for_finals))
+        finals = replace(self._timed(usual, reserved / final_rounds, time_limit), networks=workers * final_rounds)
+
         networks = math.sqrt(_EXPLORED_FACTOR * explorable * workers)
         rounds = max(round(networks / workers), min(_WANTED_ROUNDS, int(explorable)))
-        reserved = min(time_limit.seconds, (1 - _EXPLORING_SHARE) * total)
-        ample = (
-            (1 - _EXPLORING_SHARE)
-            * total
-            / (self._epochs(*_AMPLE) * self.images * time_limit.speed.seconds(usual.macs))
-        )
-        final_rounds = min(
-            max(round(math.sqrt(ample)), math.ceil(_FEWEST_NETWORKS / workers)), math.ceil(_WANTED_FINALISTS / workers)
-        )
-        final_rounds = max(1, round(final_rounds * reserved / ((1 - _EXPLORING_SHARE) * total)))
-        finals = replace(self._timed(usual, reserved / final_rounds, time_limit), networks=workers * final_rounds)
         cheap = max(_SMALLEST * usual.macs, _EXPLORING_COST * finals.macs)
-        exploring = self._timed(usual, _EXPLORING_SHARE * total / rounds, time_limit, cheap)
-        rounds_left = round(rounds * (time_limit.seconds - reserved) / (_EXPLORING_SHARE * total))
+        exploring = self._timed(usual, for_exploring / rounds, time_limit, cheap)
+        rounds_left = round(rounds * (time_limit.seconds - reserved) / for_exploring)
         return replace(exploring, finals=finals, finals_seconds=reserved), rounds_left
 
     def _trainings(self, affordable_epochs: float, scoring: float, networks_left: float) -> tuple[int, bool]:

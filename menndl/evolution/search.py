@@ -24,7 +24,7 @@ _SCORINGS_LEFT = 3
 _HEIR_LEARNING_RATE = 0.5
 _RUNGS = (0.25, 0.5)
 _FEWEST_SCORES = 4
-# Only the latest scores count, so that the bar rises with the population.
+# Only the latest scores count, so that the threshold rises with the population.
 _REMEMBERED = 32
 
 
@@ -66,6 +66,7 @@ class Search:
         self._early_stopping = EarlyStopping()
         self._number, self._generation = history.next_number(), 0
         self._unfinished = deque(history.unfinished("search"))
+        self._resumed = {candidate.id for candidate in self._unfinished}
         self._in_training: dict[str, Candidate] = {}
         # Beside a digest of its genome, this is all that stays in memory of a finished network.
         self._cumulative_steps: dict[str, int] = {}
@@ -96,7 +97,9 @@ class Search:
     def tell(self, trial: Trial, slot: int = 0) -> None:
         self._running -= 1
         candidate, speed = self._in_training[trial.id], self._plan.speed
-        if self._plan.finals and speed and isinstance(success := trial.outcome, Success) and not candidate.start:
+        # The steps of a resumed or inheriting training were not all taken in its seconds.
+        timed_whole = not (candidate.start or candidate.finalist or trial.id in self._resumed)
+        if self._plan.finals and speed and timed_whole and isinstance(success := trial.outcome, Success):
             images = success.cumulative_steps * self._genomes.batch_size(candidate.genome)
             self._speeds.observe(slot, images * speed.seconds(success.cost.macs), trial.seconds)
         self._learn(trial)
@@ -152,18 +155,8 @@ class Search:
         offspring = finalist(self._finalists, model, self._genomes, finals, self._speeds.of(slot), keep_cost)
         new_id, seed = self._next_id(), Random(f"{self._settings.seed}/final/{self._finalists}").getrandbits(31)
         schedule = finals.schedule(self._genomes.batch_size(offspring.genome), time_left)
-        return Candidate(
-            new_id,
-            "search",
-            offspring.genome,
-            seed,
-            schedule,
-            new_id,
-            None,
-            self._generation,
-            offspring.parents,
-            finalist=True,
-        )
+        candidate = Candidate(new_id, "search", offspring.genome, seed, schedule, new_id, parents=offspring.parents)
+        return replace(candidate, generation=self._generation, finalist=True)
 
     def _next_id(self) -> str:
         self._number += 1
@@ -182,7 +175,7 @@ class Search:
         if offspring is None:
             return None
         new_id = self._next_id()
-        start = self._start(offspring, heir is not None) if heir or self._settings.children_inherit else None
+        start = self._start(offspring) if heir or (self._settings.children_inherit and offspring.layer_map) else None
         if start:
             self._lineages[new_id] = self._lineages.get(start.network, start.network)
         candidate = Candidate(
@@ -227,13 +220,9 @@ class Search:
             return replace(schedule, rungs=self._early_stopping.rungs())
         return schedule
 
-    def _start(self, offspring: Offspring, is_heir: bool) -> Start | None:
+    def _start(self, offspring: Offspring) -> Start | None:
         parent = next(iter(offspring.parents), None)
-        if (
-            parent not in self._cumulative_steps
-            or parent in self._weightless
-            or (not offspring.layer_map and not is_heir)
-        ):
+        if parent not in self._cumulative_steps or parent in self._weightless:
             return None
         return Start(parent, offspring.layer_map, self._cumulative_steps[parent])
 

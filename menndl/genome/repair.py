@@ -61,7 +61,7 @@ def _clamp(genome: Genome, space: SearchSpace) -> Genome:
                 gene.kind,
                 {
                     name: nearest
-                    for name, value in gene.settings.items()
+                    for name, value in (({"dilation": 1} if gene.convolutions else {}) | gene.settings).items()
                     if (nearest := space.nearest(name, value)) != OPTIONAL.get(name)
                 },
             )
