@@ -21,7 +21,7 @@ from sklearn.datasets import load_digits
 import menndl
 
 # Trainings this short spend much of their time on writing, which is where a kill can do harm.
-SETTINGS = "seed = 0\nepochs = 0.2\n[space]\nmax_macs = 300_000\n"
+SETTINGS = "seed = 0\nepochs = 0.2\npredictor = false\n[space]\nmax_macs = 300_000\n"
 KINDS = (("local", "worker"), ("MPI", "master"), ("local", "master"), ("MPI", "worker"))
 SHARE_DURING_START_UP = 0.15
 

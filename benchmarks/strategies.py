@@ -71,7 +71,7 @@ def summarise(rows: list[dict[str, str]], plot: Path) -> None:
                     line += f"; gain {gain:.2f} ({low:.2f} to {high:.2f}), {gain / (100 - np.mean(theirs)):.0%} fewer"
                 print(line)
             axes.set(title=f"{data}: {measure}", xlabel="Seconds on one core", ylabel="Test error, %")
-            axes.legend()
+    figure.axes[-1].legend()
     figure.savefig(plot, dpi=100)
 
 

@@ -122,7 +122,7 @@ def test_augment_none_rules_out_shifts_and_flips():
 @pytest.mark.parametrize("slots", [1, 2, 3, 4])
 @pytest.mark.parametrize("seconds", [1, 5, 100, 1000])
 def test_timed_trainings_fill_the_budget_and_end_on_it(seconds, slots):
-    history = timed(seconds, slots=slots)
+    history = timed(seconds, slots=slots, predictor=slots == 2)
     job = history.jobs[0]
     assert job.seconds == pytest.approx(seconds)
     assert job.busy_seconds == pytest.approx(slots * seconds)

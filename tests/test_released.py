@@ -137,5 +137,6 @@ def test_a_run_goes_on_in_the_space_and_with_the_selection_that_it_began_with():
     settings = Run(Path("fast")).read_settings()
     assert (settings.predictor, settings.finals, settings.stop_early) == (False, False, True)
     assert not any(map(settings.space.has, OPTIONAL)) and not settings.space.allows(STAGE)
-    menndl.search("data.npz", "new", networks=1, from_run="heirs", **QUIETLY)
+    Path("brief.toml").write_text("epochs = 0.1")
+    menndl.search("data.npz", "new", networks=1, from_run="heirs", config="brief.toml", **QUIETLY)
     assert "conv3x8" in menndl.status("new").best.description

@@ -54,20 +54,14 @@ def fits(cost: Cost, problem: Problem) -> bool:
 
 
 def _clamp(genome: Genome, space: SearchSpace) -> Genome:
+    def clamped(gene: Gene) -> Gene:
+        settings = {"dilation": 1, **gene.settings} if gene.convolutions else gene.settings
+        nearest = {name: space.nearest(name, value) for name, value in settings.items()}
+        # An optional setting that is off is left out, so that equal genomes compare equal.
+        return Gene(gene.id, gene.kind, {name: value for name, value in nearest.items() if value != OPTIONAL.get(name)})
+
     features, head = (
-        tuple(
-            Gene(
-                gene.id,
-                gene.kind,
-                {
-                    name: nearest
-                    for name, value in (({"dilation": 1} if gene.convolutions else {}) | gene.settings).items()
-                    if (nearest := space.nearest(name, value)) != OPTIONAL.get(name)
-                },
-            )
-            for gene in section
-            if space.allows(gene.kind)
-        )
+        tuple(clamped(gene) for gene in section if space.allows(gene.kind))
         for section in (genome.features, genome.head)
     )
     training = Training(**{name: space.nearest(name, value) for name, value in vars(genome.training).items()})
