@@ -98,7 +98,7 @@ class BitStrings:
     def widen(self, genome, rng):
         return Child(genome, {})
 
-    def scale(self, genome, macs, regularise):
+    def scale(self, genome, macs, regularise, longer):
         return genome
 
     def features(self, genome):

@@ -2,6 +2,7 @@
 
 import statistics
 from collections import Counter
+from dataclasses import replace
 from random import Random
 
 import numpy as np
@@ -124,9 +125,9 @@ def test_a_slow_worker_gets_longer_to_explore_and_a_smaller_finalist():
     model = Predictor(CIFAR, trades_off=False)
     for number, genome in zip(range(4), CIFAR.designs(2e7, 5, timed=True), strict=False):
         model.observe(Observation(str(number), genome, number, 1))
-    finals = Planner(Settings(), CIFAR, 45_000, 4).plan(0, None, TimeLimit(1e5, CORE)).finals
+    plan = Planner(Settings(), CIFAR, 45_000, 4).plan(0, None, TimeLimit(1e5, CORE))
     small, large = (
-        CIFAR.express(finalist(0, model.model, CIFAR, finals, speed, False).genome).cost().macs for speed in (0.25, 1)
+        CIFAR.express(finalist(0, model.model, CIFAR, plan, speed, False).genome).cost().macs for speed in (0.25, 1)
     )
     assert 0.3 < small / large < 0.6
 
@@ -166,3 +167,21 @@ def test_of_equally_good_children_the_quicker_to_train_is_chosen():
     for number, genome in enumerate(family.sample(rng) for _ in range(60)):
         predictor.observe(Observation(str(number), genome, genome[1:].count("1"), 1, seconds=1 + 7 * int(genome[0])))
     assert predictor.model.most_promising(["1" + "10" * 11 + "1", "0" + "10" * 11 + "0"]) == 1
+
+
+@pytest.mark.parametrize(
+    ("augment", "epochs", "recipe"),
+    [
+        ("auto", 2, "lr*1 decay*1 batch128 smooth0.1 flip resize"),
+        ("auto", 10, "lr*0.5 decay*1 batch128 smooth0.1 shift0.07 flip resize focus"),
+        ("auto", 40, "lr*0.25 decay*1 batch128 smooth0.1 shift0.07 flip focus"),
+        ("none", 40, "lr*1 decay*1 batch128 smooth0.1"),
+    ],
+)
+def test_a_founders_recipe_suits_the_length_of_its_training(augment, epochs, recipe):
+    genomes = replace(CIFAR, problem=replace(CIFAR.problem, space=Settings(augment=augment).searched_space()))
+    assert genomes.describe(next(genomes.designs(2e7, epochs, timed=True))).endswith(f"| muon {recipe}")
+
+
+def test_a_finalist_that_trains_four_times_as_long_gets_half_the_rate():
+    assert CIFAR.scale(CIFAR.reference(), 1e8, regularise=False, longer=4).training.learning_rate == 0.5

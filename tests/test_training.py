@@ -17,12 +17,16 @@ from menndl.task.inputs import Preprocessing
 from menndl.training.augmentation import augmented, erased, resized
 from menndl.training.examples import ImageSource
 from menndl.training.hooks import Checkpointing, decide_on_flips, stop_at_rungs
-from menndl.training.step import ScheduleClock, supervised_loss, warm_up_and_anneal
+from menndl.training.step import EXAMPLE_LOSSES, ScheduleClock, supervised_loss, warm_up_and_anneal
 from menndl.training.trainer import DivergedError, Trainer
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU"))]
 SMALL = (conv(16), NORM, RELU, ("dropout", {"dropout": 0.1}), conv(32), POOL, NORM, RELU)
-RECIPES = [{"anneal": "cosine"}, {"erase": 0.25}, {"mix": 0.2, "erase": 0.25, "average": True, "anneal": "late"}]
+RECIPES = [
+    {"anneal": "cosine"},
+    {"erase": 0.25},
+    {"mix": 0.2, "erase": 0.25, "average": True, "anneal": "late", "focus": True},
+]
 
 
 def split(images, labels, device="cpu"):
@@ -39,7 +43,8 @@ def trainer_for(data, **changes):
     genome = genome_of(*SMALL, readout="flatten", training=replace(TRAINING, **changes))
     torch.manual_seed(0)
     network = Network(to_graph(genome, (1, 8, 8), 10))
-    return Trainer(network, data[0], genome.training, supervised_loss(TASK, genome.training), seed=0)
+    loss = supervised_loss(TASK, genome.training)
+    return Trainer(network, data[0], genome.training, loss, seed=0, example_losses=EXAMPLE_LOSSES[TASK.loss])
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -71,6 +76,23 @@ def test_each_recipe_learns(data, recipe):
     trainer = trainer_for(data, **recipe)
     trainer.train(150)
     assert TASK.accuracy(data[1].logits(trainer.network), data[1].targets) > 0.93
+
+
+def test_focus_sees_every_image_at_both_ends_and_mostly_the_hard_ones_between(data):
+    # Half of the images are given a loss that never falls.
+    hard, seen = torch.tensor(data[0].all_targets % 2 == 0), []
+    supervised = supervised_loss(TASK, TRAINING)
+
+    def loss(logits, targets, positions):
+        seen.append(float(hard[positions].float().mean()))
+        return supervised(logits, targets, positions)
+
+    def example_losses(logits, targets):
+        return (targets % 2 == 0) + torch.rand(len(targets))
+
+    trainer = Trainer(trainer_for(data).network, data[0], replace(TRAINING, focus=True), loss, 0, False, example_losses)
+    trainer.train(200)
+    assert [np.mean(seen[:36]), np.mean(seen[50:150]), np.mean(seen[-15:])] == pytest.approx([0.5, 0.8, 0.5], abs=0.05)
 
 
 def test_mixup_blends_the_loss_as_it_blends_the_images():

@@ -39,13 +39,15 @@ class WorkerSpeeds:
 
 
 def finalist(
-    number: int, model: ScoreModel, genomes: GenomeFamily, finals: Plan, speed: float, keep_cost: bool
+    number: int, model: ScoreModel, genomes: GenomeFamily, plan: Plan, speed: float, keep_cost: bool
 ) -> Offspring:
     """Make the finalist with this number. With `keep_cost`, the leaders are a front, and each keeps its size."""
+    finals = plan.finals
+    assert finals
     count = min(_MOST_LEADERS, max(len(_VARIANTS), finals.networks // (1 if keep_cost else len(_VARIANTS))))
     leaders = model.leaders(count) if keep_cost else model.varied_leaders(count)
     turn, place = divmod(number, len(leaders))
     leader, (share, regularise) = leaders[place], _VARIANTS[(turn + place) % len(_VARIANTS)]
     macs = genomes.express(leader.genome).cost().macs if keep_cost else share * finals.macs * speed**_SIZE_EXPONENT
     roomier = genomes.limited_to(finals.largest_macs * max(1, speed))
-    return Offspring(roomier.scale(leader.genome, macs, regularise), (leader.id,))
+    return Offspring(roomier.scale(leader.genome, macs, regularise, finals.epochs / plan.epochs), (leader.id,))

@@ -152,7 +152,7 @@ class Search:
     def _new_finalist(self, finals: Plan, time_left: float | None, slot: int) -> Candidate:
         model, keep_cost = self.model, self._settings.trade_off != "none"
         assert model
-        offspring = finalist(self._finalists, model, self._genomes, finals, self._speeds.of(slot), keep_cost)
+        offspring = finalist(self._finalists, model, self._genomes, self._plan, self._speeds.of(slot), keep_cost)
         new_id, seed = self._next_id(), Random(f"{self._settings.seed}/final/{self._finalists}").getrandbits(31)
         schedule = finals.schedule(self._genomes.batch_size(offspring.genome), time_left)
         candidate = Candidate(new_id, "search", offspring.genome, seed, schedule, new_id, parents=offspring.parents)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import cycle
 from random import Random
 
-from menndl.genome.designs import DESIGNS, at_cost, at_width, reference_width, usual_training
+from menndl.genome.designs import DESIGNS, at_cost, at_width, reference_width, training_for, usual_training
 from menndl.genome.expression import describe
 from menndl.genome.features import features_of
 from menndl.genome.genes import STAGE, Genome
@@ -18,9 +18,8 @@ from menndl.genome.space import Problem
 from menndl.genome.variation import crossover, mutations_in, random_genome
 from menndl.graph.graph import Graph
 
-# Shifts slow a network's learning, and pay that back only in a long training. A shorter one needs steps instead.
-_LONG_TRAINING_EPOCHS = 10
-_SHIFT = 0.07
+# One founder in five goes without shifts, so that validation can reject them.
+_MAY_SHIFT = (True, True, True, True, False)
 # Above this multiple of the reference network's cost, a design grows deeper as well as wider.
 _WIDEST_DESIGN = 4
 
@@ -67,8 +66,9 @@ class CnnFamily:
         ]
         return _child(rng.choice(safe or [genome]), _layers(genome))
 
-    def scale(self, genome: Genome, macs: float, regularise: bool) -> Genome:
-        genome = scaled(genome, macs, self.problem)
+    def scale(self, genome: Genome, macs: float, regularise: bool, longer: float = 1) -> Genome:
+        rate = genome.training.learning_rate / math.sqrt(longer if genome.training.optimiser == "muon" else 1)
+        genome = scaled(replace(genome, training=replace(genome.training, learning_rate=rate)), macs, self.problem)
         return regularised(genome, self.problem) if regularise else genome
 
     def features(self, genome: Genome) -> list[float]:
@@ -88,19 +88,17 @@ class CnnFamily:
         return at_width(DESIGNS[0], channels, usual_training(self.images), self.problem)
 
     def designs(self, macs: float, epochs: float, timed: bool) -> Iterator[Genome]:
-        """Yield each design at three costs. In a long training every other one has shifts, for validation to choose."""
-        # Smaller images buy more steps only when the clock ends a training.
-        usual = replace(usual_training(self.images), resize=timed and epochs < _LONG_TRAINING_EPOCHS)
-        shifts = cycle((_SHIFT, 0.0) if epochs >= _LONG_TRAINING_EPOCHS else (0.0,))
+        """Yield each design at three costs. Its recipe suits the length of the training."""
+        augmented = max(self.problem.space.shift) > 0
+        recipes = cycle(training_for(self.images, epochs, timed, augmented, shifts) for shifts in _MAY_SHIFT)
         widest = (
             _WIDEST_DESIGN * self.problem.cost(self.reference()).macs if self.problem.space.allows(STAGE) else math.inf
         )
         for cost in (macs, macs / 2, 2 * macs):
             for design in DESIGNS:
                 if design.block is None or self.problem.space.allows(STAGE):
-                    genome = at_cost(design, min(cost, widest), replace(usual, shift=next(shifts)), self.problem)
+                    genome = at_cost(design, min(cost, widest), next(recipes), self.problem)
                     yield scaled(genome, cost, self.problem) if cost > widest else genome
-            next(shifts)
 
     def limited_to(self, macs: float) -> "CnnFamily":
         return replace(self, problem=replace(self.problem, affordable_macs=macs))

@@ -9,6 +9,12 @@ from menndl.genome.space import Problem
 
 _WIDTHS = (8, 13, 16, 25, 32, 40, 48, 56, 64, 80, 96, 112, 128)
 _FINAL_SIDE = 4
+_MANY_IMAGES = 10_000
+# Muon moves a filter equally far in every step, so its best rate falls with the square root of their number.
+_STEPS_AT_USUAL_RATE = 800
+# Shifts slow a network's learning, and pay that back only in a long training. A shorter one needs steps instead.
+_SHIFT, _FEWEST_EPOCHS_WITH_SHIFTS, _MOST_EPOCHS_RESIZED = 0.07, 6, 10
+_FEWEST_EPOCHS_WITH_FOCUS = 4
 
 Layer = tuple[str, dict[str, Setting]]
 
@@ -43,8 +49,22 @@ DESIGNS = (
 
 
 def usual_training(images: int) -> Training:
-    batch_size = 128 if images >= 10_000 else 64 if images >= 1000 else 32
+    batch_size = 128 if images >= _MANY_IMAGES else 64 if images >= 1000 else 32
     return Training("muon", 1.0, 1.0, batch_size, label_smoothing=0.1, shift=0.0, flip=True, resize=False)
+
+
+def training_for(images: int, epochs: float, timed: bool, augmented: bool, shifts: bool) -> Training:
+    """Adapt the usual recipe to a training's length. Without augmentation, a high rate guards against overfitting."""
+    usual = usual_training(images)
+    steps, shifted = epochs * images / usual.batch_size, augmented and shifts and epochs >= _FEWEST_EPOCHS_WITH_SHIFTS
+    return replace(
+        usual,
+        learning_rate=min(1, math.sqrt(_STEPS_AT_USUAL_RATE / steps)) if augmented else 1,
+        shift=_SHIFT * shifted,
+        # Smaller images buy more steps only when the clock ends a training.
+        resize=timed and epochs < _MOST_EPOCHS_RESIZED * (1 + shifted),
+        focus=augmented and images >= _MANY_IMAGES and epochs >= _FEWEST_EPOCHS_WITH_FOCUS,
+    )
 
 
 def reference_width(problem: Problem) -> int:

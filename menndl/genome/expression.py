@@ -61,6 +61,7 @@ def describe(genome: Genome) -> str:
         f"erase{training.erase:g}": training.erase,
         f"droppath{training.drop_path:g}": training.drop_path,
         "average": training.average,
+        "focus": training.focus,
         training.anneal: training.anneal != "linear",
     }
     padding = [f"pad-{genome.padding}"] * (genome.padding != "zeros")

@@ -57,7 +57,7 @@ def features_of(genome: Genome, graph: Graph) -> list[float]:
             3 * training.erase,
             5 * training.drop_path,
         ),
-        *(0.5 * training.flip, 0.7 * training.resize, 0.5 * training.average),
+        *(0.5 * training.flip, 0.7 * training.resize, 0.5 * training.average, 0.5 * training.focus),
     ]
 
 

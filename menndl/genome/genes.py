@@ -45,6 +45,7 @@ class Training:
     drop_path: float = 0.0
     average: bool = False
     anneal: str = "linear"
+    focus: bool = False
 
 
 @dataclass(frozen=True)

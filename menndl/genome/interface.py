@@ -34,8 +34,8 @@ class GenomeFamily(Protocol):
     def widen(self, genome: Genome, rng: Random) -> Child:
         """Add capacity, if that can be done so that the child, given its parent's weights, computes the same."""
 
-    def scale(self, genome: Genome, macs: float, regularise: bool) -> Genome:
-        """Bring a genome to about this cost, and if asked give it the recipe for a long training."""
+    def scale(self, genome: Genome, macs: float, regularise: bool, longer: float = 1) -> Genome:
+        """Bring a genome to about this cost, for `longer` times as many steps, and if asked regularise it more."""
 
     def features(self, genome: Genome) -> Sequence[float]:
         """Describe a genome by a fixed number of values, in which one mutation is a distance of about 1."""

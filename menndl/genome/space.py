@@ -26,6 +26,7 @@ OPTIONAL: dict[str, Setting] = {
     "drop_path": 0.0,
     "average": False,
     "anneal": "linear",
+    "focus": False,
 }
 # The defaults of the paper protocol, and of runs of format version 1: single layers, and none of the optional settings.
 BASIC_SPACE: dict[str, Any] = {
@@ -116,6 +117,7 @@ class SearchSpace(BaseModel):
     drop_path: Choices[Share] = (0, 0.1, 0.2)
     average: Choices[bool] = (False, True)
     anneal: Choices[Literal["linear", "cosine", "late"]] = ("linear", "cosine", "late")
+    focus: Choices[bool] = (False, True)
 
     @model_validator(mode="after")
     def _depths_in_order(self) -> Self:

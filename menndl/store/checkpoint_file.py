@@ -37,9 +37,10 @@ class Checkpoint:
     optimiser: Arrays
     random: Arrays
     average: Arrays = field(default_factory=dict)
+    focus: Arrays = field(default_factory=dict)
 
 
-_GROUPS = ("weights", "optimiser", "random", "average")
+_GROUPS = ("weights", "optimiser", "random", "average", "focus")
 
 
 def write_checkpoint(path: Path, candidate: Candidate, checkpoint: Checkpoint) -> None:

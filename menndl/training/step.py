@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Protocol
 
 import numpy as np
@@ -21,6 +22,7 @@ LOSSES: dict[str, Callable[[Tensor, Tensor, Training], Tensor]] = {
         logits, targets, label_smoothing=training.label_smoothing
     ),
 }
+EXAMPLE_LOSSES = {"cross_entropy": partial(functional.cross_entropy, reduction="none")}
 _WARM_UP, _AVERAGED_SHARE = 0.1, 0.05
 # From the share of the annealing that is left to the share of the peak learning rate.
 _ANNEALING: dict[str, Callable[[float], float]] = {

@@ -14,6 +14,7 @@ from menndl.nn.network import load_weights, to_arrays
 from menndl.store.checkpoint_file import Checkpoint, PartEpoch, TrainingState
 from menndl.training.augmentation import augmented, erased, resized
 from menndl.training.examples import Examples
+from menndl.training.focus import ExampleLosses, Focus
 from menndl.training.step import Loss, ScheduleClock, TrainingStep, WeightAverage, warm_up_and_anneal
 
 Hook = Callable[["Trainer"], None]
@@ -26,17 +27,28 @@ class DivergedError(Exception):
 class Trainer:
     """Train a network on some examples, with the optimiser, batch size and augmentation of `training`.
 
-    A hook may read `state`, change `state.flip`, take a `checkpoint` or call `stop`.
+    A hook may read `state`, change `state.flip`, take a `checkpoint` or call `stop`. The setting `focus` takes effect
+    only with `example_losses`.
     """
 
     def __init__(
-        self, network: nn.Module, examples: Examples, training: Training, loss: Loss, seed: int, trained: bool = False
+        self,
+        network: nn.Module,
+        examples: Examples,
+        training: Training,
+        loss: Loss,
+        seed: int,
+        trained: bool = False,
+        example_losses: ExampleLosses | None = None,
     ) -> None:
         self.network, self._examples, self._training, self._loss, self._seed = network, examples, training, loss, seed
         self._device = examples.source.device
         self._step = TrainingStep(network, training, self._device, trained)
         self.state = TrainingState(0, 0.0, training.flip, [], [])
         self._average = WeightAverage(network) if training.average else None
+        self._focus = (
+            Focus(example_losses, len(examples.source), self._device) if training.focus and example_losses else None
+        )
         self._stopped = False
 
     def train(
@@ -87,8 +99,8 @@ class Trainer:
             random["cuda"] = torch.cuda.get_rng_state(self._device)
         state = replace(self.state, part_epoch=self._epoch_so_far())
         averages = {str(place): each for place, each in enumerate(self._average.averages if self._average else ())}
-        weights = to_arrays(self.network.state_dict())
-        return Checkpoint(state, weights, self._step.state(), to_arrays(random), to_arrays(averages))
+        weights, focus = to_arrays(self.network.state_dict()), self._focus.state() if self._focus else {}
+        return Checkpoint(state, weights, self._step.state(), to_arrays(random), to_arrays(averages), focus)
 
     def restore(self, checkpoint: Checkpoint) -> None:
         self.state = checkpoint.state
@@ -96,6 +108,8 @@ class Trainer:
         self._step.load_state(checkpoint.optimiser)
         for place, average in enumerate(self._average.averages if self._average else ()):
             average.copy_(torch.tensor(checkpoint.average[str(place)]))
+        if self._focus:
+            self._focus.load_state(checkpoint.focus)
         torch.set_rng_state(torch.tensor(checkpoint.random["cpu"]))
         if self._device.type == "cuda" and "cuda" in checkpoint.random:
             torch.cuda.set_rng_state(torch.tensor(checkpoint.random["cuda"]), self._device)
@@ -104,14 +118,20 @@ class Trainer:
         """Yield each augmented batch that the epoch still lacks, with the loss as a function of its logits."""
         examples, source = self._examples, self._examples.source
         self._rng = rng = np.random.default_rng([self._seed, len(self.state.learning_curve)])
-        size = min(self._training.batch_size, len(examples))
-        order = rng.permutation(examples.positions)[: len(examples) // size * size].reshape(-1, size)
+        order = rng.permutation(examples.positions)
+        if self._focus:
+            if self.state.part_epoch is None:
+                self._focus.begin_epoch(examples.positions, self.state.progress)
+            order = self._focus.thinned(order, rng)
+        size = min(self._training.batch_size, len(order))
+        order = order[: len(order) // size * size].reshape(-1, size)
         done = self.state.part_epoch or PartEpoch(0, 0.0, dict(rng.bit_generator.state))
         rng.bit_generator.state, order = done.generator, order[done.steps :]
         self._epoch_start, self._epoch_loss = self.state.step - done.steps, torch.tensor(done.loss, device=self._device)
         all_targets = torch.from_numpy(examples.all_targets[order]).to(self._device)
         for positions, indices, targets in zip(order, source.indices(order), all_targets, strict=True):
-            yield self._augment(source.batch(indices), targets, positions)
+            images, loss_of = self._augment(source.batch(indices), targets, positions)
+            yield images, self._focus.recording(loss_of, targets, indices) if self._focus else loss_of
 
     def _augment(
         self, images: Tensor, targets: Tensor, positions: np.ndarray
