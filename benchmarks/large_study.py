@@ -18,6 +18,7 @@ from large_run import seconds_of
 from machine import processor
 
 import menndl
+from menndl.store.checksums import checksum_of, write_checksummed
 from menndl.store.data_file import read_description
 from menndl.store.history import load_history
 from menndl.store.journal import Dispatched, Journal, Reported
@@ -35,12 +36,15 @@ def grow(run: Run, rng: np.random.Generator) -> None:
             if number > DISTINCT:
                 os.link(run.network(original.id), run.network(name))
             else:
-                with h5py.File(shutil.copy(run.network(original.id), run.network(name)), "r+") as file:
+                path = shutil.copy(run.network(original.id), run.network(name))
+                with h5py.File(path, "r+") as file:
                     for split, labels in (("validation", data.validation_targets), ("test", data.test_targets)):
                         # All the networks find the same images hard.
                         shared = np.random.default_rng(0).normal(size=(len(labels), 10))
                         noise = rng.uniform(0.5, 1) * rng.normal(size=shared.shape)
                         file["logits"][split][:] = 3 * np.eye(10)[labels] + shared + noise
+                        file["logits"][split].attrs["crc32"] = checksum_of(file["logits"][split][:])
+                write_checksummed(path, memoryview(path.read_bytes()))
             fitness = rng.uniform(0.7, 0.8) - 0.2 * (number > DISTINCT)
             trial = replace(
                 history.trials[original.id], id=name, outcome=replace(success, fitness=fitness, digest=name)

@@ -6,14 +6,18 @@ The names in `__all__` are the public interface. Everything in the submodules ma
 from typing import TYPE_CHECKING, Any
 
 from menndl.support.collector import collector_paused
+from menndl.support.signals import end_quietly_on_interrupt
+
+end_quietly_on_interrupt()
 
 with collector_paused():
     from ensemble.evaluation import EnsembleReport
     from ensemble.study import Study
     from menndl.analysis.inspection import DataReport
     from menndl.analysis.status import RunStatus
+    from menndl.analysis.verification import Verification
     from menndl.api.commands import doctor, ensemble, fit, job, retrain, search, status, supermodel
-    from menndl.api.offline import export, inspect, networks, predict, report, study
+    from menndl.api.offline import export, inspect, networks, predict, report, study, verify
     from menndl.errors import MenndlError
     from menndl.model import Model, load_model
     from menndl.runtime.doctor import Diagnosis
@@ -33,6 +37,7 @@ __all__ = [
     "RunStatus",
     "Study",
     "SupermodelReport",
+    "Verification",
     "doctor",
     "ensemble",
     "export",
@@ -50,6 +55,7 @@ __all__ = [
     "status",
     "study",
     "supermodel",
+    "verify",
 ]
 
 

@@ -1,6 +1,7 @@
 import errno
 import logging
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from numbers import Integral
@@ -10,6 +11,9 @@ from ensemble.errors import EnsembleError
 
 Choice = TypeVar("Choice")
 PLUGIN_HINT = " If it is your own, import its module first, or name that in MENNDL_PLUGINS."
+_OUT_OF_MEMORY = (
+    "There is not enough memory. Close other programs or ask the scheduler for more, or give fewer or smaller images."
+)
 
 
 class MenndlError(Exception):
@@ -49,7 +53,14 @@ def user_errors() -> Iterator[None]:
         yield
     except EnsembleError as error:
         raise MenndlError(str(error)) from None
+    except (MemoryError, RuntimeError) as error:
+        # torch reports a failed allocation as a RuntimeError.
+        if isinstance(error, RuntimeError) and not re.search("allocate memory|out of memory|bad_alloc", str(error)):
+            raise
+        raise MenndlError(_OUT_OF_MEMORY) from error
     except OSError as error:
+        if error.errno == errno.ENOMEM:
+            raise MenndlError(_OUT_OF_MEMORY) from error
         where = f" {error.filename}" if error.filename else " a file"
         raise MenndlError(f"Cannot use{where}: {error.strerror or error}.") from error
 
@@ -73,4 +84,4 @@ def listing(items: Sequence[object], most: int = 10) -> str:
 
 def printable(name: str) -> str:
     """Escape the bytes of a file's name that are not valid text."""
-    return os.fsencode(name).decode(errors="backslashreplace")
+    return name.encode(errors="surrogateescape").decode(errors="backslashreplace")

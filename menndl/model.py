@@ -9,10 +9,13 @@ from numpy.typing import ArrayLike
 
 from ensemble.combination import COMBINERS
 from ensemble.diversity import disagreement_by_image
-from menndl.data.decoding.formats import Format
-from menndl.data.decoding.stacks import Source, left_out
+from menndl.data.decoding.formats import Format, scale_to_training
+from menndl.data.decoding.stacks import Source, Stack, kept, left_out
+from menndl.data.notes import decoding_notes, value_doubts
+from menndl.data.readers.raw import FileFilter
 from menndl.data.readers.unlabelled import in_batches, open_input
-from menndl.errors import MenndlError, look_up
+from menndl.data.values import ValueTally
+from menndl.errors import MenndlError, look_up, printable, user_errors, warn
 from menndl.runtime.slots import one_device
 from menndl.store.model_file import StoredModel, read_model
 
@@ -46,6 +49,7 @@ class Model:
         """Predict calibrated probabilities, shaped (images, classes), in the order of `classes`."""
         return self._probabilities(self.member_logits(images))
 
+    @user_errors()
     def member_logits(self, images: ArrayLike) -> np.ndarray:
         """Compute every member's logits, shaped (members, images, classes)."""
         try:
@@ -69,17 +73,42 @@ class Model:
         from menndl.training.examples import Examples, ImageSource
 
         preprocessing = self._stored.preprocessing
-        for batch in in_batches(source.chunks(Format.of_model(preprocessing))):
+        target, tally = Format.of_model(preprocessing), ValueTally(preprocessing)
+        scale = scale_to_training(source.images, preprocessing) if isinstance(source, Stack) else 1
+        if scale != 1:
+            warn(f"The input's values are scaled by {scale:.4g}, to the training images' range.")
+        for pixels in in_batches(source.chunks(target)):
+            tally.add(batch := pixels if scale == 1 else pixels * np.float32(scale))
             images = Examples.all_of(ImageSource(batch, preprocessing, self._device))
             logits = np.stack([images.logits(network) for network in self._networks])
             if self._selection:
                 logits[0] = self._selection.revise(self._networks[0], logits[0], images.read)
+            if not (finite := np.isfinite(logits).all(axis=(0, 2))).all():
+                name = source.name(kept(source)[tally.count - len(batch) + finite.argmin()])
+                raise MenndlError(
+                    f"The model's output for {name} is not a number. Check the model with `menndl verify`."
+                )
             yield logits
+        _say_what_is_doubtful(source, target, tally)
 
 
-def prediction_columns(model: Model, images: Path | np.ndarray) -> tuple[Source, list[np.ndarray]]:
+def _say_what_is_doubtful(source: Source, target: Format, tally: ValueTally) -> None:
+    positions, size = kept(source), (target.height, target.width)
+    lines = [*decoding_notes([source]), *value_doubts(tally, "input", lambda each: source.name(positions[each]))]
+    if not tally.training.resized and (
+        resized := sum(n for header, n in source.headers().items() if header[:2] != size)
+    ):
+        lines.append(f"{resized:,} image(s) are resized to {size[0]}×{size[1]}, the size of all the training images.")
+    lines += [
+        f"The input's values {each}, so the predictions are likely wrong. Rescale them." for each in tally.other_scale()
+    ]
+    for line in lines:
+        warn(printable(line))
+
+
+def prediction_columns(model: Model, images: Path | np.ndarray, files: FileFilter) -> tuple[Source, list[np.ndarray]]:
     """Open the input, and predict each usable image's label, confidence and disagreement."""
-    source, task = open_input(images, model._stored.preprocessing), model._task
+    source, task = open_input(images, model._stored.preprocessing, files), model._task
     batches = [(model.classes[:0], np.empty(0), np.empty(0))]
     for logits in model._logits_in_batches(source):
         probabilities = model._probabilities(logits)
@@ -93,6 +122,7 @@ def model_path(path: str | os.PathLike[str]) -> Path:
     return file / "model.h5" if file.is_dir() else file
 
 
+@user_errors()
 def load_model(path: str | os.PathLike[str], *, device: str = "auto") -> Model:
     """Load a model file, one network's file, or the model in a run's folder. Needs neither the run nor the data."""
     return Model(read_model(model_path(path)), one_device(device))

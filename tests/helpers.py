@@ -12,6 +12,7 @@ import psutil
 import torch
 
 from menndl.genome.genes import Gene, Genome, Training
+from menndl.store.checksums import write_checksummed
 from menndl.task.classification import Classification
 from menndl.task.inputs import Preprocessing
 from menndl.training.examples import Examples, ImageSource
@@ -101,6 +102,14 @@ def stored(run):
             arrays |= {name: file[name][:] for name in ("validation_indices", "learning_curve")}
             networks[file.attrs["id"]] = {**file.attrs, **arrays, "path": path}
     return networks
+
+
+@contextmanager
+def editing(path):
+    """Open a stored file for changes, and then give it a checksum that fits them."""
+    with h5py.File(path, "r+") as file:
+        yield file
+    write_checksummed(path, memoryview(path.read_bytes()))
 
 
 def conv(channels, kernel=3, stride=1):

@@ -253,9 +253,10 @@ def test_the_built_in_digits():
 
 def test_paths_without_data(tmp_path):
     (tmp_path / "text.npz").write_text("hello")
+    (tmp_path / "empty").mkdir()
     for path, cause in (
         (tmp_path / "gone", "does not exist"),
-        (tmp_path, "no labelled"),
+        (tmp_path / "empty", "no labelled"),
         (tmp_path / "text.npz", "whole"),
     ):
         with pytest.raises(MenndlError, match=cause):

@@ -10,7 +10,7 @@ import tifffile
 from PIL import Image, ImageOps
 
 import menndl
-from menndl.data.decoding.files import read_header, read_pixels
+from menndl.data.decoding.files import decode, read_header
 from menndl.data.loading import load_dataset
 from menndl.data.readers.raw import DataOptions
 
@@ -27,6 +27,10 @@ def clean_folder(root, names=("a", "b")):
     for number, pixels in enumerate(COLOUR):
         save(root / names[number % 2] / f"{number:02d}.png", pixels)
     return root
+
+
+def read_pixels(path):
+    return decode(path).pixels
 
 
 def assert_decodes_to(path, expected):
@@ -46,7 +50,8 @@ def test_sixteen_bit_png(tmp_path, stored, kept):
     [
         (DEEP[..., 0], {"byteorder": ">"}, DEEP[..., 0]),
         (DEEP[..., :3], {"photometric": "rgb", "compression": "lzw"}, DEEP[..., :3]),
-        (DEEP[..., :4], {"photometric": "rgb", "extrasamples": ["unassalpha"]}, DEEP[..., :3]),
+        (DEEP[..., :4], {"photometric": "rgb", "extrasamples": ["unassalpha"]}, DEEP[..., :4]),
+        (np.dstack([DEEP[..., :3], DEEP[..., 0] | 65535]), {"photometric": "rgb"}, DEEP[..., :3]),
         (np.moveaxis(DEEP, 2, 0), {"imagej": True}, DEEP),
         (DEEP[..., 0] * 1e-9 - 1e-5, {}, DEEP[..., 0] * 1e-9 - 1e-5),
         (COLOUR[0, ..., 0], {"photometric": "miniswhite"}, 255 - COLOUR[0, ..., 0]),

@@ -3,11 +3,10 @@
 from dataclasses import replace
 from random import Random
 
-import h5py
 import numpy as np
 import pytest
 import torch
-from helpers import NORM, POOL, RELU, TRAINING, conv, genome_of
+from helpers import NORM, POOL, RELU, TRAINING, conv, editing, genome_of
 from hypothesis import given
 from test_genome import descendant, problems, rngs
 from test_merging import settled
@@ -99,7 +98,7 @@ def test_whitening_of_another_patch_size_is_fitted_afresh():
 
 def test_a_workers_first_step_leaves_inherited_weights_at_their_scale(run):
     parent, success = load_history(Run(run)).best()
-    with h5py.File(Run(run).network(parent.id), "r+") as file:
+    with editing(Run(run).network(parent.id)) as file:
         for name, weight in file["weights"].items():
             weight[...] = weight[...] * (3 if name.startswith("conv") else 1)
         before = {name: weight[...] for name, weight in file["weights"].items() if weight.ndim == 4}

@@ -54,7 +54,7 @@ def test_a_candidate_that_raises_is_a_failure_with_its_traceback(run):
     (run / "cache" / "train.npy").write_bytes(b"")
     candidate = next(iter(load_history(Run(run)).candidates.values()))
     failure = Executor(Slot("cpu", 2)).execute(Assignment(run, candidate, None), 0).outcome
-    assert failure.cause.startswith("EOFError")
+    assert failure.cause.startswith("DamagedFileError")
     assert "map_images" in failure.traceback
 
 

@@ -66,6 +66,12 @@ def test_a_run_opens_whole_and_gives_the_results_that_it_gave(run):
             np.testing.assert_allclose(logits, network["test"], atol=1e-4)
 
 
+@pytest.mark.parametrize("run", RUNS)
+def test_a_run_without_checksums_passes_verification(run):
+    found = menndl.verify(run)
+    assert (found.damaged, found.without_checksum > len(network_files(Path(run)))) == ([], True)
+
+
 def test_every_model_predicts_as_it_did():
     images = np.load("data.npz")["x_test"]
     for name, probabilities in np.load("probabilities.npz").items():

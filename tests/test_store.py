@@ -1,12 +1,13 @@
 import gc
 import json
+import re
 import shutil
 from pathlib import Path
 
 import h5py
 import numpy as np
 import pytest
-from helpers import network_files, stored
+from helpers import editing, network_files, stored
 
 import menndl
 from menndl import MenndlError
@@ -90,15 +91,17 @@ def test_a_skimmed_history_is_the_whole_one(run):
     assert gc.isenabled()
 
 
-def test_a_genome_that_is_damaged_in_the_journal_is_named(run):
+def test_a_genome_that_is_damaged_in_the_journal_is_read_from_its_file_or_named(run):
     journal, best = run / "journal.jsonl", menndl.status(run).best
     journal.write_text(journal.read_text().replace('"readout"', '"r"'))
+    assert menndl.status(run).best == best
+    journal.write_text(re.sub(r',"crc32":"\w+"', "", journal.read_text()))
     with pytest.raises(MenndlError, match=f"dispatches {best.id} is damaged"):
         menndl.status(run)
 
 
 def test_newer_and_damaged_files_are_named(run):
-    with h5py.File(run / "model.h5", "r+") as file:
+    with editing(run / "model.h5") as file:
         file.attrs["format_version"] = 99
     with pytest.raises(MenndlError, match=r"version 99.*Upgrade"):
         menndl.load_model(run)

@@ -1,4 +1,3 @@
-import h5py
 import numpy as np
 import pytest
 import torch
@@ -44,14 +43,16 @@ def test_the_papers_method_gives_a_model_that_predicts_as_reported(device, fitte
     assert {bits.dtype for bits in read_model(out).selection["masks"].values()} == {np.dtype(np.uint8)}
 
 
-def test_shuffled_test_labels_change_no_weight(run, tmp_path):
+def test_shuffled_test_labels_change_no_weight(run, digits, tmp_path):
     def weights():
         report = menndl.supermodel(run, tmp_path / "out.h5", k=2, max_macs=150_000, epochs=1, **QUIETLY)
         return report, read_model(tmp_path / "out.h5")
 
     first_report, first = weights()
-    with h5py.File(run / "data.h5", "r+") as data:
-        data["labels/test"][:] = np.random.default_rng(0).permutation(data["labels/test"][:])
+    shuffled = digits | {"y_test": np.random.default_rng(0).permutation(digits["y_test"])}
+    np.savez(tmp_path / "shuffled.npz", **shuffled)
+    (run / "data.h5").unlink()
+    menndl.search(tmp_path / "shuffled.npz", run, debug=True, **QUIETLY)
     second_report, second = weights()
     assert second_report.test_accuracy < 0.3 < first_report.test_accuracy
     assert (first.mixture, first.members[0].graph) == (second.mixture, second.members[0].graph)

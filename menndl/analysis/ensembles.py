@@ -10,6 +10,7 @@ from ensemble.evaluation import EnsembleReport, evaluate
 from ensemble.pool import Ensemble, Pool
 from ensemble.selection import SELECTORS
 from ensemble.study import Study, run_study
+from menndl.analysis.verification import require_reproducible
 from menndl.errors import MenndlError, look_up, require_positive, warn
 from menndl.store.model_file import Mixture, require_replaceable, write_model
 from menndl.store.pooling import load_pool, skipping_damaged
@@ -35,7 +36,7 @@ def build_ensemble(
             )
         if out and not whole.entries[0].has_weights:
             raise MenndlError(f"The weights of {network} were dropped to keep within --disk. Use another.")
-    return skipping_damaged(whole, lambda pool: _build(pool, method, k, combine, out))
+    return skipping_damaged(whole, lambda pool: _build(runs, pool, method, k, combine, out))
 
 
 def choose(pool: Pool, method: str | None, k: int | None) -> Ensemble:
@@ -53,14 +54,17 @@ def choose(pool: Pool, method: str | None, k: int | None) -> Ensemble:
     return look_up(SELECTORS, method, "method")(pool, k or min(DEFAULT_MEMBERS, available) or DEFAULT_MEMBERS)
 
 
-def _build(pool: Pool, method: str | None, k: int | None, combine: str, out: Path | None) -> EnsembleReport:
+def _build(
+    runs: Sequence[Run], pool: Pool, method: str | None, k: int | None, combine: str, out: Path | None
+) -> EnsembleReport:
     chosen = choose(pool, method, k)
     if out and (dropped := [member.id for member in chosen.members if not member.has_weights]):
         warn(f"--disk has dropped the weights of {', '.join(dropped)}. The model is chosen from the others.")
-        return _build(pool.only(lambda entry: entry.has_weights), method, k, combine, out)
+        return _build(runs, pool.only(lambda entry: entry.has_weights), method, k, combine, out)
     report = evaluate(pool, chosen, combine)
     if out:
         files = [Path(member.source) for member in chosen.members]
+        require_reproducible(files, runs)
         write_model(out, files, Mixture(chosen.weights, combine, report.temperature))
     return report
 

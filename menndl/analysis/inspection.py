@@ -1,6 +1,7 @@
 """What a search would make of some data."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -41,6 +42,8 @@ class DataReport:
     left_out: list[LeftOut]
     duplicates: list[Duplicate]
     notes: list[str]
+    layout: str = ""
+    near_copies: list[Duplicate] = field(default_factory=list)
 
 
 def inspect_data(path: Path, options: DataOptions) -> DataReport:
@@ -64,12 +67,15 @@ def inspect_data(path: Path, options: DataOptions) -> DataReport:
         [images.min().item(), images.max().item()],
         None if description.groups is None else int(description.groups.max()) + 1,
         [LeftOut(printable(each.name), printable(each.why)) for each in dataset.left_out],
-        [
-            Duplicate(_name(dataset, "train", first), _name(dataset, "test", second))
-            for first, second in dataset.duplicates
-        ],
+        _named(dataset, dataset.duplicates),
         [printable(note) for note in dataset.notes],
+        printable(dataset.layout),
+        _named(dataset, dataset.near_copies),
     )
+
+
+def _named(dataset: Dataset, pairs: Sequence[tuple[int, int]]) -> list[Duplicate]:
+    return [Duplicate(_name(dataset, "train", first), _name(dataset, "test", second)) for first, second in pairs]
 
 
 def _name(dataset: Dataset, split: str, position: int) -> str:

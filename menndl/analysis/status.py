@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
 from menndl.genome.expression import describe
+from menndl.store.claim import is_copy_of_live_run
 from menndl.store.history import History, load_history
 from menndl.store.run import Run
 from menndl.store.trial import Candidate, Failure, Success, Trial
@@ -93,7 +94,7 @@ class RunStatus:
 def read_status(run: Run) -> RunStatus:
     settings, history = run.read_settings(), load_history(run, skim=True)
     trained, failures, best = list(history.trained_in_outline("search")), history.failures(), history.best()
-    searches, state = history.searches(), _state(history)
+    searches, state = history.searches(), _state(run, history)
     running = len(history.jobs[-1].running_since) if state == "running" else 0
     available = sum(each.seconds * each.began.slots for each in searches)
     return RunStatus(
@@ -132,9 +133,9 @@ def _failed_network(history: History, trial: Trial, failure: Failure) -> FailedN
     )
 
 
-def _state(history: History) -> State:
+def _state(run: Run, history: History) -> State:
     last = next(reversed(history.jobs), None)
-    if last and last.is_live():
+    if last and last.is_live() and not is_copy_of_live_run(run):
         return "running"
     return "finished" if last and last.ended and last.ended.complete else "stopped"
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from time import time as now
 from typing import ParamSpec, TypeVar
 
-from menndl.data.readers.raw import DataOptions, ImageSize, parse_size
+from menndl.data.readers.raw import DataOptions, FileFilter, ImageSize, Patterns, parse_size
 from menndl.errors import require_positive
 from menndl.runtime.slots import HANG_SECONDS, Hardware
 from menndl.settings import Augment, Protocol
@@ -47,6 +47,8 @@ class SearchArguments:
     debug: bool = False
     quiet: bool = False
     from_run: PathName | None = None
+    include: Patterns | None = None
+    exclude: Patterns | None = None
 
     def parsed(self) -> "SearchRequest":
         require_positive(self.networks, "--networks")
@@ -58,7 +60,13 @@ class SearchArguments:
             {"seed": self.seed, "protocol": self.protocol, "augment": self.augment},
             now(),
             None if self.disk is None else to_bytes(self.disk),
-            data_options(self.size, self.skip_bad, self.label_column, self.group_column),
+            data_options(
+                self.size,
+                self.skip_bad,
+                self.label_column,
+                self.group_column,
+                FileFilter.of(self.include, self.exclude),
+            ),
             hardware(self.workers, self.device, self.debug, self.networks, self.hang_after),
             None if self.from_run is None else Run(as_path(self.from_run)),
         )
@@ -109,6 +117,6 @@ def as_runs(names: PathName | Sequence[PathName]) -> list[Run]:
 
 
 def data_options(
-    size: ImageSize | None, skip_bad: bool, label_column: str | None, group_column: str | None
+    size: ImageSize | None, skip_bad: bool, label_column: str | None, group_column: str | None, files: FileFilter
 ) -> DataOptions:
-    return DataOptions(None if size is None else parse_size(size), skip_bad, label_column, group_column)
+    return DataOptions(None if size is None else parse_size(size), skip_bad, label_column, group_column, files=files)

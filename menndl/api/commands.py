@@ -8,6 +8,7 @@ from typing import Literal
 from ensemble.evaluation import EnsembleReport
 from menndl.analysis.ensembles import build_ensemble
 from menndl.analysis.status import RunStatus, read_status
+from menndl.analysis.weaknesses import weaknesses
 from menndl.api.arguments import (
     PathName,
     Result,
@@ -181,6 +182,8 @@ def _model_and_report(run: Run) -> EnsembleReport:
         report(run.folder)
     except MenndlError as error:
         warn(f"The model is written, but not the report: {error}")
+    for weakness in weaknesses(run, summary):
+        warn(weakness)
     return summary
 
 

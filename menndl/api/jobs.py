@@ -17,7 +17,7 @@ from ensemble.contribution import Contributions
 from menndl.api.arguments import SearchRequest
 from menndl.data.dataset import Description
 from menndl.data.loading import load_dataset
-from menndl.errors import DamagedFileError, DiskFullError, warn
+from menndl.errors import DamagedFileError, DiskFullError, printable, warn
 from menndl.evolution.budget import BudgetAccount
 from menndl.evolution.master import Master
 from menndl.evolution.plan import Planner, TimeLimit
@@ -26,12 +26,13 @@ from menndl.evolution.workers import Probe, Workers
 from menndl.genome.cnn import CnnFamily
 from menndl.genome.genes import Genome
 from menndl.genome.space import Problem
-from menndl.report.progress import Reporter, data_line, plan_line
+from menndl.report.progress import Reporter, data_lines, plan_line
 from menndl.settings import Settings, resolve_settings
 from menndl.store.claim import Claim, claiming
-from menndl.store.data_file import map_images, options_for, read_description, store_dataset
+from menndl.store.data_file import options_for, read_description, store_dataset
 from menndl.store.disk_budget import DiskBudget
 from menndl.store.history import History, best_genomes, load_history
+from menndl.store.image_cache import require_sound_cache
 from menndl.store.journal import Began, Budget, Ended, Event, Journal, Reported, WeightsDropped
 from menndl.store.network_file import read_logits
 from menndl.store.pooling import load_pool
@@ -89,12 +90,16 @@ def run_search(request: SearchRequest, workers: Workers, reporter: Reporter) -> 
         run.require_room()
     with claiming(run) as claim:
         history = take_over(run)
-        settings, description = _open_run(request, history, workers.stop, reporter)
+        stored = run.read_settings() if run.exists() else None
+        # A run in which nothing was ever tried may still take corrected settings.
+        settings = resolve_settings(request.config, request.flags, stored if history.candidates else None)
         disk = (
             DiskBudget(run, request.disk_bytes, history, settings.trade_off != "none") if request.disk_bytes else None
         )
         writer = RunWriter(run, claim, workers, reporter, disk)
+        # Decoding the images needs room too.
         writer.make_room()
+        description = _open_run(request, settings if settings != stored else None, workers.stop, reporter)
         # The predictor's matrices are small, and the cores belong to the workers.
         with threadpool_limits(1, "blas"):
             _search(request, writer, settings, description, history, imported)
@@ -155,21 +160,18 @@ def _contributions(run: Run, description: Description) -> Contributions:
 
 
 def _open_run(
-    request: SearchRequest, history: History, stop: StopRequest, reporter: Reporter
-) -> tuple[Settings, Description]:
-    """Create or reopen the run. Nothing is written until the settings and the data have passed their checks."""
+    request: SearchRequest, new_settings: Settings | None, stop: StopRequest, reporter: Reporter
+) -> Description:
+    """Create or reopen the run. Nothing is written until the data has passed its checks."""
     run = request.run
-    stored = run.read_settings() if run.exists() else None
-    # A run in which nothing was ever tried may still take corrected settings.
-    settings = resolve_settings(request.config, request.flags, stored if history.candidates else None)
     with stop.at_once():
         dataset = load_dataset(request.data, options_for(run, request.reading))
-    if settings != stored:
-        run.create(settings)
+    if new_settings:
+        run.create(new_settings)
     store_dataset(run, dataset)
-    for line in (data_line(dataset.description), *dataset.notes):
-        reporter.say(line)
-    return settings, read_description(run)
+    for line in (*data_lines(dataset), *dataset.notes):
+        (warn if line in dataset.doubts else reporter.say)(printable(line))
+    return read_description(run)
 
 
 def run_retraining(runs: Sequence[Run], copies: int, workers: Workers, reporter: Reporter) -> list[str]:
@@ -179,7 +181,7 @@ def run_retraining(runs: Sequence[Run], copies: int, workers: Workers, reporter:
     run = run_holding(file, runs)
     reporter.say(f"The best network is {winner.id} in {run.folder}. It has {existing} of {copies} copies.")
     if existing < copies:
-        map_images(run, "train")
+        require_sound_cache(run, read_description(run))
         budget = Budget(networks=copies)
         with claiming(run) as claim:
             retraining = Retraining(run.read_settings(), take_over(run), file.stem, copies - existing)

@@ -11,8 +11,9 @@ from numpy.typing import ArrayLike
 from ensemble.draws import REPEATS
 from ensemble.study import Study
 from menndl.analysis.inspection import DataReport, inspect_data
+from menndl.analysis.verification import Verification, verify_path
 from menndl.api.arguments import PathName, as_path, as_runs, data_options
-from menndl.data.readers.raw import ImageSize
+from menndl.data.readers.raw import FileFilter, ImageSize, Patterns
 from menndl.errors import require_positive, user_errors
 from menndl.model import Model, load_model, model_path
 from menndl.store.model_file import read_model
@@ -23,10 +24,18 @@ if TYPE_CHECKING:
 
 @user_errors()
 def inspect(
-    data: PathName, *, size: ImageSize | None = None, label_column: str | None = None, group_column: str | None = None
+    data: PathName,
+    *,
+    size: ImageSize | None = None,
+    label_column: str | None = None,
+    group_column: str | None = None,
+    include: Patterns | None = None,
+    exclude: Patterns | None = None,
 ) -> DataReport:
     """Report how `fit` would understand the data. Bad images are listed, and raise no error."""
-    return inspect_data(as_path(data), data_options(size, True, label_column, group_column))
+    return inspect_data(
+        as_path(data), data_options(size, True, label_column, group_column, FileFilter.of(include, exclude))
+    )
 
 
 @user_errors()
@@ -37,13 +46,21 @@ def predict(
     out: PathName | None = None,
     skip_bad: bool = False,
     device: str = "auto",
+    include: Patterns | None = None,
+    exclude: Patterns | None = None,
 ) -> "pd.DataFrame":
-    """Label the images of a file, a folder or an array: `input`, `label`, `confidence` and `disagreement`."""
+    """Label the images of a file, folder, table or array: `input`, `label`, `confidence` and `disagreement`."""
     from menndl.report.tables import predictions
 
     loaded = model if isinstance(model, Model) else load_model(model, device=device)
     given = as_path(images) if isinstance(images, str | os.PathLike) else np.asarray(images)
-    return predictions(loaded, given, None if out is None else as_path(out), skip_bad)
+    return predictions(loaded, given, None if out is None else as_path(out), skip_bad, FileFilter.of(include, exclude))
+
+
+@user_errors()
+def verify(path: PathName) -> Verification:
+    """Check every file of a run, or one model, against its checksum. Damage is listed, and raises no error."""
+    return verify_path(as_path(path))
 
 
 @user_errors()

@@ -32,8 +32,6 @@ from menndl.runtime.plugins import import_named
 from menndl.settings import Protocol
 from menndl.supermodel.request import RecipeName, SkillSelection, SupermodelReport
 
-_USER_ERROR_STATUS = 2
-
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 
@@ -134,7 +132,7 @@ def doctor(
     diagnosis = commands.doctor(run, workers=workers, device=device)
     show(as_json, asdict(diagnosis), diagnosis_summary(diagnosis))
     if diagnosis.problems:
-        raise typer.Exit(_USER_ERROR_STATUS)
+        raise typer.Exit(options.USER_ERROR_STATUS)
 
 
 def main() -> None:
@@ -150,4 +148,4 @@ def main() -> None:
             app(prog_name="menndl")
         except MenndlError as error:
             print(f"Error: {error}", file=sys.stderr, flush=True)
-            sys.exit(_USER_ERROR_STATUS)
+            sys.exit(options.USER_ERROR_STATUS)

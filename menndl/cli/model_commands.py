@@ -9,7 +9,7 @@ import typer
 from ensemble.draws import REPEATS
 from menndl.api import offline
 from menndl.cli import options
-from menndl.cli.summaries import data_summary, show, study_summary
+from menndl.cli.summaries import data_summary, show, study_summary, verification_summary
 
 ModelFile = Annotated[Path, typer.Argument(metavar="MODEL", help="A model, one network's file, or a run's folder.")]
 
@@ -19,25 +19,33 @@ def inspect(
     size: options.Size = None,
     label_column: options.LabelColumn = None,
     group_column: options.GroupColumn = None,
+    include: options.Include = None,
+    exclude: options.Exclude = None,
     as_json: options.Json = False,
 ) -> None:
     """Show how some data is understood, and what is left out."""
-    found = offline.inspect(data, size=size, label_column=label_column, group_column=group_column)
+    found = offline.inspect(
+        data, size=size, label_column=label_column, group_column=group_column, include=include, exclude=exclude
+    )
     show(as_json, asdict(found), data_summary(found))
 
 
 def predict(
     model: ModelFile,
-    images: Annotated[Path, typer.Argument(metavar="INPUT", help="An image file, a folder of them, or an array file.")],
+    images: Annotated[
+        Path, typer.Argument(metavar="INPUT", help="An image, a folder, a table of files, or an array file.")
+    ],
     out: Annotated[Path | None, typer.Option(metavar="FILE.csv", help="By default the table is printed.")] = None,
     skip_bad: options.SkipBad = False,
     device: options.Device = "auto",
+    include: options.Include = None,
+    exclude: options.Exclude = None,
     as_json: options.Json = False,
 ) -> None:
     """Label images, with a confidence and the members' disagreement."""
     from menndl.report.tables import as_csv
 
-    frame = offline.predict(model, images, out=out, skip_bad=skip_bad, device=device)
+    frame = offline.predict(model, images, out=out, skip_bad=skip_bad, device=device, include=include, exclude=exclude)
     summary = f"{len(frame):,} prediction(s) are in {out}" if out else as_csv(frame).rstrip()
     show(as_json, {"predictions": frame.to_dict("records") if as_json else None}, summary)
 
@@ -77,4 +85,15 @@ def study(
     show(as_json, fields, f"{study_summary(found)}\nThe tables and plots are in {out}")
 
 
-COMMANDS = (inspect, predict, export, report, study)
+def verify(
+    path: Annotated[Path, typer.Argument(metavar="RUN|MODEL", help="A run's folder, or one stored file.")],
+    as_json: options.Json = False,
+) -> None:
+    """Check stored files against their checksums. The exit status is 2 if any is damaged."""
+    found = offline.verify(path)
+    show(as_json, asdict(found), verification_summary(found))
+    if found.damaged:
+        raise typer.Exit(options.USER_ERROR_STATUS)
+
+
+COMMANDS = (inspect, predict, export, report, study, verify)

@@ -7,9 +7,13 @@ from typer import Argument, Option
 
 from menndl import settings
 
+USER_ERROR_STATUS = 2
+
 Data = Annotated[
     Path,
-    Argument(metavar="DATA", help="Class folders, a table of files and labels, an array file, or `digits`."),
+    Argument(
+        metavar="DATA", help="Class folders, a table of files and labels, an archive, an array file, or `digits`."
+    ),
 ]
 RunFolder = Annotated[Path, Argument(metavar="RUN", help="A run's folder.")]
 Runs = Annotated[list[Path], Argument(metavar="RUN...", help="One or more runs on the same data.")]
@@ -26,13 +30,21 @@ Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]
 Config = Annotated[Path | None, Option(metavar="FILE.toml", help="Settings, and the limits of the search space.")]
 Size = Annotated[str | None, Option(help="Resize images to 64, or to 48x64 (height by width). By default chosen.")]
 SkipBad = Annotated[bool, Option("--skip-bad", help="Leave out images that are missing, damaged or hold NaN.")]
-LabelColumn = Annotated[str | None, Option(help="A table's column of classes, if its heading does not say.")]
+LabelColumn = Annotated[str | None, Option(help="A table's column of classes, by its heading or its number.")]
 GroupColumn = Annotated[str | None, Option(help="A table's column whose groups must not be split up, or `none`.")]
 Disk = Annotated[str | None, Option(help="Past this size, such as 50GB, the least fit networks lose their weights.")]
 HangAfter = Annotated[str, Option(help="A trainer that makes no progress for this long is ended.")]
 Debug = Annotated[bool, Option("--debug", help="Train in this process, and let exceptions through.")]
 Quiet = Annotated[bool, Option("--quiet", help="Print no progress.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object on stdout.")]
+Include = Annotated[
+    list[str] | None,
+    Option(metavar="PATTERN", help="Use only the images that match, such as '*.jpg'. May be repeated."),
+]
+Exclude = Annotated[
+    list[str] | None,
+    Option(metavar="PATTERN", help="Leave out files or folders, such as '*_mask.png'. May be repeated."),
+]
 FromRun = Annotated[
     Path | None, Option("--from", metavar="RUN", help="Start from the best genomes of an earlier run, on any data.")
 ]

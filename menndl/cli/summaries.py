@@ -9,6 +9,8 @@ from ensemble.evaluation import EnsembleReport
 from ensemble.study import Study
 from menndl.analysis.inspection import DataReport
 from menndl.analysis.status import RunStatus
+from menndl.analysis.verification import Verification
+from menndl.data.dataset import by_cause
 from menndl.errors import printable
 from menndl.runtime.doctor import Diagnosis
 from menndl.supermodel.request import Measures, SupermodelReport
@@ -27,6 +29,7 @@ def show(as_json: bool, fields: dict[str, Any], summary: str) -> None:
 def data_summary(data: DataReport) -> str:
     channels, height, width = data.shape
     rows = {
+        "Layout": data.layout,
         "Images": f"{data.train:,} for training, {data.validation:,} for validation, {data.test:,} for testing",
         "Shape": f"{height}×{width}, {channels} channel(s)",
         "Pixels": f"{data.pixel_type}, from {data.range[0]:g} to {data.range[1]:g}",
@@ -35,14 +38,24 @@ def data_summary(data: DataReport) -> str:
         f"{len(data.classes):,} classes (training, validation, test)": [
             f"{each.train:>8,}{each.validation:>8,}{each.test:>8,}  {each.name}" for each in data.classes
         ],
-        "Left out": [f"{each.name} {each.why}" for each in data.left_out],
-        "In both the training and the test set": [f"{each.train} = {each.test}" for each in data.duplicates],
+        "Left out": list(by_cause(data.left_out)),
+        "In both the training and the test set": [f"{each.train} = {each.test}" for each in data.duplicates[:3]]
+        + [f"and {len(data.duplicates) - 3:,} more, which --json lists"] * bool(data.duplicates[3:]),
         "Notes": data.notes,
     }
     lines = [_table(rows)]
     for heading, items in sections.items():
         more = [f"and {len(items) - _MOST_LINES:,} more, which --json lists"] if items[_MOST_LINES:] else []
         lines += ["", heading, *(f"  {item}" for item in items[:_MOST_LINES] + more)] if items else []
+    return "\n".join(lines)
+
+
+def verification_summary(found: Verification) -> str:
+    lines = [*found.causes[:_MOST_LINES], f"Checked {found.checked:,} file(s): {len(found.damaged) or 'none'} damaged."]
+    if found.without_checksum:
+        lines.append(f"{found.without_checksum:,} of them open, but have no checksum: an earlier release wrote them.")
+    if any("networks" in Path(each).parts for each in found.damaged):
+        lines.append("Ensembles skip a damaged network. Delete its file, and `search` or `fit` trains it again.")
     return "\n".join(lines)
 
 

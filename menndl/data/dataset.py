@@ -1,6 +1,7 @@
 """Labelled images in the one form that the rest of the package sees, and the limits on their size."""
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -26,7 +27,8 @@ SplitName = Literal["train", "validation", "test"]
 class Description:
     """Everything about a data set but its pixels. `groups` number the training images' groups.
 
-    `fingerprint` ignores the order of the training images; `order` does not.
+    `fingerprint` ignores the order of the training images; `order` does not. `split` is empty unless near copies moved
+    the validation images, and then it is a hash of those.
     """
 
     preprocessing: Preprocessing
@@ -37,6 +39,7 @@ class Description:
     fingerprint: str
     order: str
     groups: np.ndarray | None = None
+    split: str = ""
 
     @property
     def test_images(self) -> int:
@@ -57,7 +60,8 @@ class LeftOut:
 class Dataset:
     """Decoded images of (count, height, width, channels), mapped from disk. `train` includes validation.
 
-    `duplicates` are pairs of positions, in the training and the test images.
+    `duplicates` and `near_copies` are pairs of positions, in the training and the test images. `doubts` are the notes
+    which say that a result may be wrong.
     """
 
     description: Description
@@ -67,6 +71,22 @@ class Dataset:
     left_out: tuple[LeftOut, ...] = ()
     names: Mapping[str, Sequence[str]] = field(default_factory=dict)
     duplicates: Sequence[tuple[int, int]] = ()
+    near_copies: Sequence[tuple[int, int]] = ()
+    doubts: tuple[str, ...] = ()
+    layout: str = ""
+
+
+def by_cause(entries: Sequence[LeftOut]) -> Iterator[str]:
+    """Give a line for each entry, but one line with three examples for a cause that many share."""
+    causes: dict[str, list[LeftOut]] = {}
+    for entry in entries:
+        causes.setdefault(re.sub(r"[0-9]+|(?<=any of ).*", "", entry.why), []).append(entry)
+    for alike in causes.values():
+        if len(alike) > 3:
+            others = f"{len(alike):,} in all, such as {alike[1].name} and {alike[2].name}"
+            yield f"{alike[0].name} {alike[0].why}. The same holds for {others}"
+        else:
+            yield from (f"{each.name} {each.why}" for each in alike)
 
 
 def require_within(count: int, limit: int, what: str, remedy: str) -> None:

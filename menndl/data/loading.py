@@ -1,38 +1,79 @@
 """Find the reader for a path."""
 
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from menndl.data.dataset import Dataset
+from menndl.data.dataset import Dataset, LeftOut
+from menndl.data.decoding.files import unread_kind
 from menndl.data.preparation import prepare
-from menndl.data.readers.arrays import read_named_arrays, read_npy_folder
-from menndl.data.readers.folders import read_folders
+from menndl.data.readers.archives import is_archive, unpacked
+from menndl.data.readers.arrays import ARRAY_SUFFIXES, read_named_arrays, read_npy_folder
+from menndl.data.readers.layout import read_given_table, read_layout
+from menndl.data.readers.names import split_named_by
+from menndl.data.readers.pixel_tables import read_pixel_table
 from menndl.data.readers.raw import DataOptions, RawDataset
 from menndl.data.readers.standard import read_cifar, read_digits, read_idx
-from menndl.data.readers.tables import read_table, tables_in
+from menndl.data.readers.survey import Survey, is_image, survey_of
+from menndl.data.readers.tables import is_table
 from menndl.errors import MenndlError, listing
+
+_DATA_FORMS = (
+    "Give a folder with one subfolder of images for each class, a CSV or Excel table of files and labels, a zip or tar "
+    "archive of those, a .npz, .npy, .mat or HDF5 file, a folder of IDX files or of CIFAR-10's binary batches, "
+    "or `digits`."
+)
 
 
 def _read_folder(folder: Path, options: DataOptions) -> RawDataset | None:
-    """Read class folders, or else, if there are not two of them, a table or arrays in the folder."""
-    found = read_folders(folder, options)
-    if not folder.is_dir() or (found and len(set(found.parts["train"].labels)) > 1 and not _asks_for_table(options)):
+    if not folder.is_dir():
+        return None
+    survey = survey_of(folder, options.files)
+    try:
+        return read_layout(survey, options) if survey.images else _read_without_images(survey, options)
+    except MenndlError:
+        # A few pictures may lie beside the arrays.
+        if survey.images and not options.names_a_column and (found := _read_arrays_in(survey, options)):
+            return found
+        raise
+
+
+def _read_arrays_in(survey: Survey, options: DataOptions) -> RawDataset | None:
+    if found := read_npy_folder(survey.root, options):
         return found
-    if len(tables := tables_in(folder)) > 1:
+    arrays = [path for path in survey.others if path.parent == survey.root and path.suffix.lower() in ARRAY_SUFFIXES]
+    return read_named_arrays(arrays[0], options) if len(arrays) == 1 and not survey.images else None
+
+
+def _read_without_images(survey: Survey, options: DataOptions) -> RawDataset | None:
+    """Read the arrays, the only table or the only subfolder of a folder that holds no image files."""
+    if found := _read_arrays_in(survey, options):
+        return found
+    tables = [path for path in survey.others if path.parent == survey.root and is_table(path) and path.suffix != ".txt"]
+    if len(tables := [path for path in tables if split_named_by(path.stem) == "train"] or tables) > 1:
         raise MenndlError(
-            f"{folder} holds several tables: {listing([each.name for each in tables])}. Give one as DATA."
+            f"{survey.root} holds several tables: {listing([each.name for each in tables])}. Give one as DATA."
         )
-    return read_table(tables[0], options) if tables else read_npy_folder(folder, options) or found
-
-
-def _asks_for_table(options: DataOptions) -> bool:
-    return bool(options.label_column or options.group_column not in (None, "none"))
+    subfolders = {survey.root / survey.relative(path)[0] for path in survey.others if path.parent != survey.root}
+    if len(inside := tables or list(subfolders)) == 1:
+        return _read(inside[0], options)
+    if survey.others:
+        [(suffix, _)] = Counter(path.suffix.lower() for path in survey.others).most_common(1)
+        example = next(path for path in survey.others if path.suffix.lower() == suffix)
+        if suffix in ARRAY_SUFFIXES:
+            raise MenndlError(
+                f"Found no labelled images in {survey.root}. Give one file, such as {example}, or stack them into one."
+            )
+        raise MenndlError(f"Found no labelled images in {survey.root}: {example} {unread_kind(suffix)}.")
+    return None
 
 
 # A reader returns None for a path that is not of its kind. The user's own folder named `digits` comes first.
 READERS: tuple[Callable[[Path, DataOptions], RawDataset | None], ...] = (
     read_named_arrays,
-    read_table,
+    read_pixel_table,
+    read_given_table,
     read_idx,
     read_cifar,
     _read_folder,
@@ -40,17 +81,55 @@ READERS: tuple[Callable[[Path, DataOptions], RawDataset | None], ...] = (
 )
 
 
+def _read(path: Path, options: DataOptions) -> RawDataset | None:
+    return next(filter(None, (reader(path, options) for reader in READERS)), None)
+
+
 def load_dataset(path: Path, options: DataOptions | None = None) -> Dataset:
     options = options or DataOptions()
-    for reader in READERS:
-        if found := reader(path, options):
-            if options.group_column not in (None, "none") and found.parts["train"].groups is None:
-                raise MenndlError(
-                    f"--group-column needs a table, and {path} is not one. List the images in a CSV file."
-                )
-            return prepare(found, options)
-    cause = f"Found no labelled images in {path}" if path.exists() else f"{path} does not exist"
-    raise MenndlError(
-        f"{cause}. Give a folder with one subfolder of images for each class, a CSV or Excel table of files and "
-        "labels, a .npz, .npy or HDF5 file, a folder of IDX files or of CIFAR-10's binary batches, or `digits`."
+    if is_archive(path):
+        return _load_archives([path], options, path.name)
+    if path.is_dir() and (files := _only_archives_and_tables(path)):
+        return _load_archives(files, options)
+    if not (found := _read(path, options)):
+        unread = f"{path} {unread_kind(path.suffix)}" if path.suffix and path.is_file() and not is_image(path) else ""
+        cause = unread or (f"Found no labelled images in {path}" if path.exists() else f"{path} does not exist")
+        raise MenndlError(f"{cause}. {_DATA_FORMS}")
+    if options.group_column not in (None, "none") and found.parts["train"].groups is None:
+        raise MenndlError(f"--group-column needs a table, and {path} is not one. List the images in a CSV file.")
+    return prepare(found, options)
+
+
+def _only_archives_and_tables(folder: Path) -> list[Path]:
+    files = []
+    for path in folder.iterdir():
+        if not path.name.startswith("."):
+            if not (
+                is_archive(path) or is_table(path) or path.suffix.lower() == ".md" or (path / "settings.json").is_file()
+            ):
+                return []
+            files += [path] if path.is_file() else []
+    return files if any(map(is_archive, files)) else []
+
+
+def _load_archives(files: Sequence[Path], options: DataOptions, inside: str = "") -> Dataset:
+    """Load what archives hold, and name each file as if its archive were a folder."""
+    with unpacked(files, options.scratch) as folder:
+
+        def renamed(text: str) -> str:
+            return text.replace(f"{folder}/", str(files[0]).removesuffix(files[0].name)).replace(
+                str(folder), str(files[0].parent)
+            )
+
+        try:
+            dataset = load_dataset(folder / inside, options)
+        except MenndlError as error:
+            raise type(error)(renamed(str(error))) from None
+    return replace(
+        dataset,
+        notes=tuple(map(renamed, dataset.notes)),
+        doubts=tuple(map(renamed, dataset.doubts)),
+        left_out=tuple(LeftOut(renamed(each.name), renamed(each.why)) for each in dataset.left_out),
+        names={split: list(map(renamed, names)) for split, names in dataset.names.items()},
+        layout=f"{renamed(dataset.layout)}, unpacked from {listing([each.name for each in files if is_archive(each)])}",
     )

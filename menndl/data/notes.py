@@ -1,19 +1,28 @@
-"""What a user should know about data that is usable."""
+"""What a user should know about data that is usable. A doubt is a note that a result may be wrong."""
 
 import unicodedata
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 
 import numpy as np
 
 from menndl.data.dataset import Description
 from menndl.data.decoding.files import Header
 from menndl.data.decoding.formats import Format
+from menndl.data.decoding.stacks import Source
+from menndl.data.values import ValueTally
 from menndl.errors import listing
 from menndl.task.classification import ClassName
 
+Namer = Callable[[int], str]
 _STRONG_IMBALANCE = 10
 _MISSING_MARKS = {"na", "n/a", "nan", "null", "?", "-"}
+
+
+def examples(positions: Sequence[int] | np.ndarray, name: Namer) -> str:
+    more = f" and {len(positions) - 3:,} more" if len(positions) > 3 else ""
+    return ", ".join(name(int(each)) for each in positions[:3]) + more
 
 
 def format_notes(headers: Counter[Header], target: Format) -> Iterator[str]:
@@ -21,6 +30,54 @@ def format_notes(headers: Counter[Header], target: Format) -> Iterator[str]:
         yield f"{resized:,} training image(s) are resized to {target.height}×{target.width}; see --size."
     if len(types := sorted({header.dtype.name for header in headers})) > 1 and target.white:
         yield f"The images mix {' and '.join(types)}. Each type's full brightness is taken as {target.white:g}."
+
+
+def decoding_notes(sources: Iterable[Source]) -> Iterator[str]:
+    """Say what was dropped or changed in decoding, once for each kind of change."""
+    names: dict[str, list[str]] = {}
+    for source in sources:
+        for remark, positions in source.remarks.items():
+            names.setdefault(remark, []).extend(map(source.name, positions))
+    for remark, files in names.items():
+        yield f"In {len(files):,} image(s), {remark}: {listing(files, 3)}."
+
+
+def value_doubts(tally: ValueTally, what: str, name: Namer) -> Iterator[str]:
+    """Name the blank images, and those with values far out of range. `what` is a word such as `training`."""
+    if tally.blank:
+        yield (
+            f"{len(tally.blank):,} {what} image(s) are blank: {examples(tally.blank, name)}. "
+            "If they are not samples, remove them, as --exclude does for files."
+        )
+    if tally.extreme and (clip := tally.training.clip):
+        yield (
+            f"{len(tally.extreme):,} {what} image(s) seem to hold no-data values, which are clipped to "
+            f"{clip[0]:g}..{clip[1]:g}: {examples(tally.extreme, name)}."
+        )
+    elif tally.extreme:
+        yield (
+            f"{len(tally.extreme):,} {what} image(s) hold values far out of range, perhaps no-data values: "
+            f"{examples(tally.extreme, name)}. Fill those pixels, or leave the images out."
+        )
+
+
+def conflict_doubts(pairs: np.ndarray, name: Namer) -> Iterator[str]:
+    if len(pairs):
+        yield (
+            f"{len(pairs):,} image(s) are identical to another that has a different label: {_pairs(pairs, name, '=')}. "
+            "Correct the labels, or remove the images."
+        )
+
+
+def leak_notes(pairs: np.ndarray, split: str, count: int, name: Namer) -> Iterator[str]:
+    """Name the pairs of a training image and its copy in another split, which has `count` images."""
+    if len(pairs):
+        held_out = pairs[np.unique(pairs[:, 1], return_index=True)[1], ::-1]
+        yield (
+            f"{len(held_out):,} {split} image(s) look like copies or near copies of training images, which inflates "
+            f"the {split} accuracy by up to {100 * len(held_out) / count:.3g} points: {_pairs(held_out, name, 'and')}. "
+            "Keep all images of a specimen on one side."
+        )
 
 
 def class_notes(description: Description, duplicates: int) -> Iterator[str]:
@@ -43,5 +100,12 @@ def class_notes(description: Description, duplicates: int) -> Iterator[str]:
         yield f"{duplicates:,} test image(s) are also training images, which flatters the test accuracy."
 
 
+def _pairs(pairs: np.ndarray, name: Namer, joint: str) -> str:
+    return examples(range(len(pairs)), lambda row: f"({f' {joint} '.join(map(name, pairs[row].tolist()))})")
+
+
 def _folded(name: ClassName) -> str:
-    return unicodedata.normalize("NFKC", str(name)).casefold().rstrip(".")
+    text = unicodedata.normalize("NFKC", str(name)).casefold().rstrip(".")
+    with suppress(ValueError):
+        return str(float(text))
+    return text

@@ -1,24 +1,33 @@
 """Turn what a reader found into a checked, described dataset."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from menndl.data.dataset import MOST_CLASSES, MOST_IMAGES, Dataset, Description, LeftOut, SplitName, require_within
-from menndl.data.decoding.files import Header
-from menndl.data.decoding.formats import Format
+from menndl.data import notes
+from menndl.data.copies import find_copies, groups_of, is_slight
+from menndl.data.dataset import (
+    MOST_CLASSES,
+    MOST_IMAGES,
+    Dataset,
+    Description,
+    LeftOut,
+    SplitName,
+    by_cause,
+    require_within,
+)
+from menndl.data.decoding.spool import in_chunks
 from menndl.data.decoding.stacks import Files, Source, Stack, kept, left_out, stack, stack_for_training
-from menndl.data.notes import class_notes, format_notes
 from menndl.data.readers.raw import DataOptions, RawDataset, RawSplit
-from menndl.data.splits import fingerprints, hashes_of, shared_split
+from menndl.data.splits import digest, fingerprints, hashes_of, shared_split, split_around_copies
+from menndl.data.values import ValueTally, measure_values
 from menndl.errors import MenndlError, listing
 from menndl.task import Task
 from menndl.task.classification import Classification
-from menndl.task.inputs import Preprocessing
 
-_VALUES_FOR_STATISTICS = 16_000_000
-_MOST_NAMED = 100
+_MOST_LINES = 20
 _SUFFIXES = {"train": "train", "validation": "val", "test": "test"}
 
 
@@ -35,7 +44,9 @@ def prepare(found: RawDataset, options: DataOptions) -> Dataset:
     groups, sources = _groups(parts), _sources(parts, options)
     training: list[SplitName] = ["train", "validation"] if "validation" in parts else ["train"]
 
-    stacked = stack_for_training([sources[split] for split in training], options.size, options.scratch)
+    stacked = stack_for_training(
+        [sources[split] for split in training], options.size, options.scratch, options.as_version_1
+    )
     test_images = stack([sources["test"]], stacked[1], options.scratch) if stacked and "test" in sources else None
     bad = [*found.bad, *(each for source in sources.values() for each in left_out(source))]
     require_usable(bad, options.skip_bad and stacked is not None)
@@ -53,20 +64,35 @@ def prepare(found: RawDataset, options: DataOptions) -> Dataset:
 
     hashes = hashes_of(images)
     test_hashes = None if test_images is None or test_targets is None else hashes_of(test_images)
+    test_images = None if test_hashes is None else test_images
+    all_hashes = hashes if test_hashes is None else np.concatenate([hashes, test_hashes])
+    copies, strata = find_copies(images, test_images, all_hashes, options.scratch), task.strata(train_targets)
     given = np.arange(len(positions["train"]), len(images))
-    validation = (
-        given[np.argsort(hashes[given], kind="stable")]
-        if len(given)
-        else shared_split(task.strata(train_targets), hashes, group_numbers)
+    validation = plain = (
+        given[np.argsort(hashes[given], kind="stable")] if len(given) else shared_split(strata, hashes, group_numbers)
     )
-    preprocessing = _preprocessing(images, np.argsort(hashes, kind="stable"), image_format, headers)
     own_split = validation if len(given) or groups else None
+    # Moving the split for a slight leak would only keep the run from being pooled with those of earlier releases.
+    if own_split is None and len(parted := _crossing(copies.in_training, plain)) and not is_slight(parted, len(plain)):
+        validation = split_around_copies(plain, strata, hashes, groups_of(copies.in_training, len(images)))
+    preprocessing = replace(
+        measure_values(images, np.argsort(hashes, kind="stable")),
+        white=image_format.white,
+        resized=any(header[:2] != (image_format.height, image_format.width) for header in headers),
+    )
     digests = fingerprints(preprocessing, task, (hashes, train_targets), (test_hashes, test_targets), own_split)
-    description = Description(preprocessing, task, train_targets, test_targets, validation, *digests, group_numbers)
+    moved = "" if validation is plain else digest(hashes[validation])
+    description = Description(
+        preprocessing, task, train_targets, test_targets, validation, *digests, group_numbers, moved
+    )
     duplicates = _duplicates(hashes, test_hashes)
-    notes = [*found.notes, *format_notes(headers, image_format), *class_notes(description, len(duplicates))]
-    if bad:
-        notes.append(f"Left out {len(bad):,} image(s): {listing([each.name for each in bad])}.")
+    said = [
+        *found.notes,
+        *notes.format_notes(headers, image_format),
+        *notes.decoding_notes(sources.values()),
+        *notes.class_notes(description, len(duplicates)),
+        *([f"Left out {len(bad):,} image(s): {listing([each.name for each in bad], 3)}."] if bad else []),
+    ]
     file_names = {
         cached: [
             source.name(each)
@@ -76,14 +102,42 @@ def prepare(found: RawDataset, options: DataOptions) -> Dataset:
         ]
         for cached, splits in {"train": training, "test": list[SplitName](["test"])}.items()
     }
-    test_images = None if test_targets is None else test_images
-    return Dataset(description, images, test_images, tuple(notes), (*bad, *found.passed_over), file_names, duplicates)
+    places = [(sources[split], positions[split]) for split in (*training, "test") if split in sources]
+
+    def name(position: int) -> str:
+        """Name an image by its position among the training images and then the test images."""
+        for source, kept_positions in places:
+            if position < len(kept_positions):
+                return source.name(kept_positions[position])
+            position -= len(kept_positions)
+        raise IndexError(position)
+
+    near = copies.across_test[
+        all_hashes[copies.across_test[:, 0]] != all_hashes[len(images) + copies.across_test[:, 1]]
+    ]
+    dataset = Dataset(description, images, test_images, (), (*bad, *found.passed_over), file_names, duplicates)
+    if len(linked := np.unique(copies.in_training)) and not len(_crossing(copies.in_training, validation)):
+        said.append(
+            f"{len(linked):,} training images look like copies or near copies of others, such as "
+            f"{' and '.join(map(name, copies.in_training[0]))}. The shared validation split keeps them together."
+        )
+    across = copies.across_test + np.array([0, len(images)])
+    conflicts = _conflicts(np.concatenate([copies.in_training, across]), description, all_hashes)
+    doubts = [*_value_doubts(dataset, name), *notes.conflict_doubts(conflicts, name)]
+    for held_out, pairs, count in (
+        ("validation", _crossing(copies.in_training, validation), len(validation)),
+        ("test", across, description.test_images),
+    ):
+        (said if is_slight(pairs, count) else doubts).extend(notes.leak_notes(pairs, held_out, count, name))
+    near_copies = [(first, second) for first, second in near.tolist()]
+    return replace(dataset, notes=(*said, *doubts), near_copies=near_copies, doubts=tuple(doubts), layout=found.layout)
 
 
 def require_usable(bad: Sequence[LeftOut], may_skip: bool) -> None:
     if bad and not may_skip:
-        lines = "".join(f"\n  {each.name} {each.why}" for each in bad[:_MOST_NAMED])
-        more = f"\n  and {len(bad) - _MOST_NAMED:,} more, which `menndl inspect` lists" if bad[_MOST_NAMED:] else ""
+        causes = list(by_cause(bad))
+        lines = "".join(f"\n  {each}" for each in causes[:_MOST_LINES])
+        more = "\n  and more, which `menndl inspect` lists" if causes[_MOST_LINES:] else ""
         raise MenndlError(
             f"{len(bad):,} image(s) cannot be used. Mend them, or give --skip-bad to leave them out.{lines}{more}"
         )
@@ -124,21 +178,28 @@ def _groups(parts: Mapping[SplitName, RawSplit]) -> dict[SplitName, np.ndarray]:
     return groups
 
 
-def _preprocessing(
-    images: np.ndarray, canonical: np.ndarray, target: Format, headers: Counter[Header]
-) -> Preprocessing:
-    """Measure each channel's mean and deviation, on a sample that does not depend on the images' order."""
-    sample = images[canonical[: max(1, _VALUES_FOR_STATISTICS // images[0].size)]]
-    channels = np.ascontiguousarray(sample.reshape(-1, images.shape[-1]).T, dtype=np.float64)
-    std = channels.std(axis=1)
-    return Preprocessing(
-        (target.channels, target.height, target.width),
-        tuple(channels.mean(axis=1).tolist()),
-        tuple(np.where(std > 0, std, 1).tolist()),
-        images.dtype.name,
-        target.white,
-        resized=any(header[:2] != (target.height, target.width) for header in headers),
-    )
+def _value_doubts(dataset: Dataset, name: notes.Namer) -> Iterator[str]:
+    train, test = (ValueTally(dataset.description.preprocessing) for _ in range(2))
+    for tally, images in ((train, dataset.train_images), (test, dataset.test_images)):
+        for chunk in () if images is None else in_chunks(images):
+            tally.add(chunk)
+    yield from notes.value_doubts(train, "training", name)
+    yield from notes.value_doubts(test, "test", lambda position: name(train.count + position))
+    for ranges in test.other_scale():
+        yield f"The test images' values {ranges}, so the test accuracy means little. Put both on one scale."
+
+
+def _conflicts(pairs: np.ndarray, description: Description, hashes: np.ndarray) -> np.ndarray:
+    """Pick the pairs of identical images whose labels differ."""
+    tests = description.test_targets
+    labels = description.train_targets if tests is None else np.concatenate([description.train_targets, tests])
+    return pairs[(hashes[pairs[:, 0]] == hashes[pairs[:, 1]]) & (labels[pairs[:, 0]] != labels[pairs[:, 1]])]
+
+
+def _crossing(pairs: np.ndarray, validation: np.ndarray) -> np.ndarray:
+    """Pick the pairs that have one image in the validation set, and put that one second."""
+    held_out = np.isin(pairs, validation)
+    return np.where(held_out[:, :1], pairs[:, ::-1], pairs)[held_out[:, 0] != held_out[:, 1]]
 
 
 def _duplicates(train: np.ndarray, test: np.ndarray | None) -> list[tuple[int, int]]:
@@ -155,6 +216,12 @@ def _as_labels(array: np.ndarray, name: str, images: int) -> np.ndarray:
         array = array.ravel()
     elif array.ndim == 2 and np.isin(array, (0, 1)).all() and (array.sum(axis=1) == 1).all():
         array = array.argmax(axis=1)
+    if array.ndim == 2 and len(array) == images and np.isin(array, (0, 1)).all():
+        counts = array.sum(axis=1)
+        raise MenndlError(
+            f"In {name}, {(counts > 1).sum():,} images have several labels each, and {(counts == 0).sum():,} have "
+            "none. menndl needs one label for each image: keep one column, or make a class of each combination."
+        )
     if array.shape != (images,):
         raise MenndlError(f"{name} has shape {array.shape}, but there are {images} images. Give one label for each.")
     if array.dtype.kind in "SU":

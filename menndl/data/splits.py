@@ -30,6 +30,37 @@ def shared_split(strata: np.ndarray, hashes: np.ndarray, groups: np.ndarray | No
     return chosen
 
 
+def split_around_copies(plain: np.ndarray, strata: np.ndarray, hashes: np.ndarray, copies: np.ndarray) -> np.ndarray:
+    """Keep each group of `copies` on one side. `plain`, from `shared_split`, stays if it does that or nothing can."""
+    sizes = np.bincount(copies)
+
+    def parted(chosen: np.ndarray) -> np.ndarray:
+        return np.flatnonzero(np.bincount(copies[chosen], minlength=len(sizes)) % sizes)
+
+    if not len(parted(plain)):
+        return plain
+    # Each group takes one member's hash. The least would put large groups first, so its halves are swapped.
+    keys = np.full(len(sizes), np.iinfo(np.uint64).max)
+    np.minimum.at(keys, copies, hashes)
+    keys = np.where(sizes > 1, (keys << 32) | (keys >> 32), keys)[copies]
+    order = np.lexsort((hashes, keys, strata))
+    held_out = np.zeros(len(strata), bool)
+    held_out[order[shared_split(strata[order], np.arange(len(order)))]] = True
+    split_up = parted(np.flatnonzero(held_out))
+    held_out[np.isin(copies, split_up)] = False
+    totals, held = np.bincount(strata), np.bincount(strata[held_out], minlength=strata.max() + 1)
+    by_group, starts = np.argsort(copies, kind="stable"), np.cumsum(sizes) - sizes
+    # A class that is left with no validation image gives its smallest group, if that is at most half of it.
+    smallest_first = np.lexsort((hashes, sizes[copies]))
+    for image in smallest_first[np.unique(strata[smallest_first], return_index=True)[1]]:
+        members = by_group[starts[copies[image]] :][: sizes[copies[image]]]
+        classes, counts = np.unique(strata[members], return_counts=True)
+        if not held[strata[image]] and (2 * (held[classes] + counts) <= totals[classes]).all():
+            held_out[members] = True
+            held[classes] += counts
+    return order[held_out[order]] if held_out.any() else plain
+
+
 def random_split(strata: np.ndarray, seed: int, groups: np.ndarray | None = None) -> np.ndarray:
     order = np.random.default_rng(seed).permutation(len(strata))
     if groups is not None:
@@ -89,8 +120,8 @@ def fingerprints(
         parts += [test[0], renumbered[test[1]]]
     if own_validation is not None:
         parts.append(hashes[own_validation])
-    return _digest(*parts), _digest(hashes, labels)
+    return digest(*parts), digest(hashes, labels)
 
 
-def _digest(*arrays: np.ndarray) -> str:
+def digest(*arrays: np.ndarray) -> str:
     return hashlib.sha256(b"".join(array.tobytes() for array in arrays)).hexdigest()

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.export import ExportedProgram
 
 from ensemble.combination import VOTE_TIE_BREAK
-from menndl.errors import MenndlError, look_up
+from menndl.errors import MenndlError, look_up, warn
 from menndl.nn.network import stored_networks
 from menndl.store.files import replacing
 from menndl.store.model_file import StoredModel
@@ -49,12 +49,13 @@ class _PixelsToProbabilities(nn.Module):
         self.members = nn.ModuleList(stored_networks(stored))
         self._combine = look_up(_COMBINERS, stored.mixture.combine, "way to combine")
         self._temperature, shares = stored.mixture.temperature, torch.tensor(stored.mixture.weights)
-        self.register_buffer("mean", torch.tensor(stored.preprocessing.mean).view(-1, 1, 1))
+        self._clip, dtype = stored.preprocessing.clip, torch.float64 if stored.preprocessing.has_large_offset else None
+        self.register_buffer("mean", torch.tensor(stored.preprocessing.mean, dtype=dtype).view(-1, 1, 1))
         self.register_buffer("std", torch.tensor(stored.preprocessing.std).view(-1, 1, 1))
         self.register_buffer("weights", (shares / shares.sum()).view(-1, 1, 1))
 
     def forward(self, images: Tensor) -> Tensor:
-        normalised = (images - self.mean) / self.std
+        normalised = ((images.clamp(*self._clip) if self._clip else images) - self.mean).float() / self.std
         logits = torch.stack([member(normalised) for member in self.members])
         return (self._combine(logits, self.weights) / self._temperature).softmax(-1)
 
@@ -97,9 +98,10 @@ def export_model(stored: StoredModel, out: Path) -> None:
     preprocessing = stored.preprocessing
     facts = {name: getattr(preprocessing, name) for name in ("image_shape", "pixel_type", "white")}
     facts["class_names"] = stored.task.class_names
-    example = torch.zeros(2, *preprocessing.image_shape)
-    with warnings.catch_warnings(action="ignore"), replacing(out) as path:
-        program = torch.export.export(
-            _PixelsToProbabilities(stored).eval(), (example,), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},)
-        )
+    module = _PixelsToProbabilities(stored).eval()
+    example = torch.zeros(2, *preprocessing.image_shape, dtype=module.mean.dtype)
+    if preprocessing.has_large_offset:
+        warn("The exported model takes float64, because float32 cannot hold this data's variation beside its mean.")
+    with warnings.catch_warnings(action="ignore"), replacing(out, sweep=True) as path:
+        program = torch.export.export(module, (example,), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},))
         write(program, {name: json.dumps(value) for name, value in facts.items()}, path)

@@ -22,9 +22,10 @@ from menndl.report.error_analysis import ErrorAnalysis
 from menndl.report.members import MemberView, member_view
 from menndl.report.study import LEGEND, plots, text_tables
 from menndl.report.timeline import Timeline, utilisation_over_time
-from menndl.store.data_file import map_images, read_description, read_names
+from menndl.store.data_file import read_description, read_names
 from menndl.store.files import replacing
 from menndl.store.history import load_history
+from menndl.store.image_cache import map_images
 from menndl.store.model_file import member_ids, read_mixture
 from menndl.store.pooling import load_pool, skipping_damaged
 from menndl.store.run import Run
@@ -115,7 +116,7 @@ def write_page(
         loader=PackageLoader("menndl.report", ""), autoescape=True, undefined=StrictUndefined, trim_blocks=True
     )
     environment.filters |= {"percent": "{:.2%}".format, "thousands": "{:,}".format, "duration": readable}
-    with replacing(out) as path:
+    with replacing(out, sweep=True) as path:
         path.write_text(environment.get_template("page.html").render(context), encoding="utf-8")
 
 
@@ -149,10 +150,13 @@ def _measured(analysis: ErrorAnalysis, run: Run, description: Description) -> di
 
 
 def _mistakes(analysis: ErrorAnalysis, run: Run, description: Description) -> Iterator[dict[str, Any]]:
-    """List the most confident mistakes, with pictures unless the run's cache has been deleted."""
+    """List the most confident mistakes, with pictures unless the run's cache is gone or does not open."""
     split, wrong = "test" if analysis.split == "test" else "train", analysis.most_confident_mistakes(_MISTAKES)
     positions = (wrong if split == "test" else description.validation_indices[wrong]).tolist()
-    images = map_images(run, split) if run.cache(split).exists() else None
+    try:
+        images = map_images(run, split)
+    except MenndlError:
+        images = None
     for index, position, name in zip(wrong, positions, read_names(run, split, positions), strict=True):
         yield {
             "picture": None if images is None else charts.thumbnail(images[position]),

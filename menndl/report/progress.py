@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from menndl.data.dataset import Description
+from menndl.data.dataset import Dataset
+from menndl.errors import listing
 from menndl.evolution.plan import Plan
 from menndl.genome.expression import describe
 from menndl.settings import Settings
@@ -77,12 +78,15 @@ def _verdict(outcome: Success | Failure) -> str:
     return f"{verb} {outcome.validation_accuracy:.2%} on validation in {outcome.cumulative_steps:,} steps"
 
 
-def data_line(description: Description) -> str:
+def data_lines(dataset: Dataset) -> tuple[str, ...]:
+    description = dataset.description
     channels, height, width = description.preprocessing.image_shape
     tests = f"{count:,}" if (count := description.test_images) else "no"
     return (
         f"Data: {len(description.train_targets):,} training and {tests} test images of {height}×{width}×{channels}, "
-        f"in {description.task.output_size} classes."
+        f"in {description.task.output_size} classes.",
+        f"Layout: {dataset.layout}.",
+        f"Classes: {listing(description.task.class_names, 30)}.",
     )
 
 

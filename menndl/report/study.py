@@ -54,7 +54,7 @@ def _write(study: Study, out: Path) -> None:
     for name, frame in zip(_TABLES, (study.accuracy, study.diversity, study.draws.assign(**lists)), strict=True):
         write_csv(frame, out / f"{name}.csv")
     for name, png in plots(study).items():
-        with replacing(out / f"{name}.png") as path:
+        with replacing(out / f"{name}.png", sweep=True) as path:
             path.write_bytes(png)
 
 

@@ -7,8 +7,10 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from menndl.data.dataset import by_cause
 from menndl.data.decoding.stacks import kept, left_out
 from menndl.data.preparation import require_usable
+from menndl.data.readers.raw import FileFilter
 from menndl.errors import MenndlError, listing, printable, warn
 from menndl.model import Model, prediction_columns
 from menndl.store.files import replacing
@@ -25,7 +27,7 @@ def as_csv(frame: pd.DataFrame) -> str:
 
 
 def write_csv(frame: pd.DataFrame, out: Path) -> None:
-    with replacing(out) as path:
+    with replacing(out, sweep=True) as path:
         path.write_text(as_csv(frame), encoding="utf-8", newline="")
 
 
@@ -39,13 +41,15 @@ def require_replaceable_csv(out: Path, columns: Sequence[str], what: str) -> Non
                 raise MenndlError(f"{out} exists, and does not hold {what}. Give another --out.")
 
 
-def predictions(model: Model, images: Path | np.ndarray, out: Path | None, skip_bad: bool) -> pd.DataFrame:
+def predictions(
+    model: Model, images: Path | np.ndarray, out: Path | None, skip_bad: bool, files: FileFilter
+) -> pd.DataFrame:
     if out:
         require_replaceable_csv(out, COLUMNS, "predictions")
-    source, columns = prediction_columns(model, images)
+    source, columns = prediction_columns(model, images, files)
     require_usable(bad := left_out(source), skip_bad)
     if bad:
-        warn(f"Left out {len(bad):,} image(s): {listing([f'{each.name} {each.why}' for each in bad])}.")
+        warn(f"Left out {len(bad):,} image(s): {listing(list(by_cause(bad)))}.")
     names = [printable(source.name(position)) for position in kept(source).tolist()]
     frame = pd.DataFrame(dict(zip(COLUMNS, [names, *columns], strict=True)))
     if out:

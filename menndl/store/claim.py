@@ -13,7 +13,7 @@ from pathlib import Path
 
 import psutil
 
-from menndl.errors import MenndlError
+from menndl.errors import MenndlError, printable
 from menndl.store.files import from_json, replacing, to_json
 from menndl.store.journal import HEARTBEAT_SECONDS
 from menndl.store.run import Run
@@ -25,15 +25,25 @@ _ATTEMPTS, _LONGEST_BACK_OFF = 4, 0.3
 
 @dataclass(frozen=True)
 class Owner:
-    """A master's process. `since` is a moment at which it lived."""
+    """A master's process. `since` is a moment at which it lived, and `folder` and `inode` are those of its run."""
 
     host: str
     pid: int
     since: float
+    folder: str | None = None
+    inode: int | None = None
 
     @property
     def is_here(self) -> bool:
         return self.host == socket.gethostname()
+
+    def owns_another(self, folder: Path) -> bool:
+        """Tell whether this note was copied with a run. Other hosts may number a folder differently."""
+        return (
+            self.is_here
+            and self.inode not in (None, folder.stat().st_ino)
+            and self.folder != printable(str(folder.resolve()))
+        )
 
     def lives_here(self) -> bool:
         with suppress(psutil.Error):
@@ -51,7 +61,11 @@ class Claim:
     def take(self) -> None:
         for _ in range(_ATTEMPTS):
             with replacing(self._note) as path:
-                path.write_text(to_json(Owner(socket.gethostname(), os.getpid(), time.time())), encoding="utf-8")
+                folder = self._run.folder.resolve()
+                self._owner = Owner(
+                    socket.gethostname(), os.getpid(), time.time(), printable(str(folder)), folder.stat().st_ino
+                )
+                path.write_text(to_json(self._owner), encoding="utf-8")
             others = (note for note in self._run.folder.glob(".master-*") if note != self._note)
             if not (rival := next(filter(None, map(self._live_owner, others)), None)):
                 threading.Thread(target=self._keep_fresh, daemon=True).start()
@@ -59,11 +73,23 @@ class Claim:
             self._note.unlink(missing_ok=True)
             time.sleep(random.SystemRandom().uniform(0, _LONGEST_BACK_OFF))
         assert rival
+        if rival.is_here and rival.folder not in (None, self._owner.folder):
+            raise MenndlError(
+                f"{self._run.folder} was moved from {rival.folder} while process {rival.pid} was running on it. "
+                "That job stops within seconds. Repeat this command then."
+            )
         raise MenndlError(
             f"{self._run.folder} is in use by process {rival.pid} on {rival.host}. Wait for it, or use another --out."
         )
 
     def require_held(self) -> None:
+        folder = self._run.folder
+        # A worker that finishes makes the folder anew, so the note is what tells.
+        self._lost = self._lost or not self._note.exists()
+        if self._lost and not self._run.exists():
+            raise MenndlError(
+                f"{folder} was moved or deleted while this job was running. To go on, give its new place as --out."
+            )
         if self._lost:
             raise MenndlError(f"Another job took over {self._run.folder} while this one was suspended. Let it finish.")
 
@@ -76,7 +102,11 @@ class Claim:
         """Return a note's owner if it lives, or else remove the note."""
         with suppress(FileNotFoundError, ValueError):
             owner = from_json(Owner, note.read_bytes())
-            if owner.lives_here() if owner.is_here else self._is_refreshed(note):
+            if (
+                owner.lives_here() and not owner.owns_another(self._run.folder)
+                if owner.is_here
+                else self._is_refreshed(note)
+            ):
                 return owner
         note.unlink(missing_ok=True)
         return None
@@ -97,6 +127,14 @@ class Claim:
                 os.utime(self._note)
             except OSError as error:
                 self._lost |= isinstance(error, FileNotFoundError)
+
+
+def is_copy_of_live_run(run: Run) -> bool:
+    """Tell whether a run's folder was copied while its master ran, so that the master is not this folder's."""
+    with suppress(OSError, ValueError):
+        owners = [from_json(Owner, note.read_bytes()) for note in run.folder.glob(".master-*")]
+        return bool(owners) and all(owner.owns_another(run.folder) for owner in owners)
+    return False
 
 
 def _changed_at(path: Path) -> float:

@@ -1,4 +1,4 @@
-"""`data.h5`, and the decoded images that workers map into memory."""
+"""`data.h5`, and the checks that a run is given the data that it began with."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,9 +8,12 @@ import numpy as np
 
 from menndl.data.dataset import Dataset, Description
 from menndl.data.readers.raw import DataOptions
-from menndl.errors import MenndlError, printable
-from menndl.store.files import read_task, reading_hdf5, replacing, write_task, writing_hdf5
+from menndl.errors import MenndlError, printable, warn
+from menndl.store.files import read_task, reading_hdf5, write_task, writing_hdf5
+from menndl.store.image_cache import holds, write_cache
+from menndl.store.network_file import read_logits, read_record, read_validation_indices
 from menndl.store.run import Run
+from menndl.store.trial import Success
 
 
 def options_for(run: Run, options: DataOptions) -> DataOptions:
@@ -19,9 +22,13 @@ def options_for(run: Run, options: DataOptions) -> DataOptions:
     if not run.data.exists():
         return options
     with reading_hdf5(run.data, "data file") as file:
-        _, height, width = read_task(file)[0].image_shape
+        preprocessing, task = read_task(file)
         given_validation = bool(file.attrs.get("given_validation", False))
-    return replace(options, size=options.size or (height, width), given_validation=given_validation)
+    _, height, width = preprocessing.image_shape
+    classes = frozenset(() if preprocessing.value_range else map(str, task.class_names))
+    return replace(
+        options, size=options.size or (height, width), given_validation=given_validation, version_1_classes=classes
+    )
 
 
 def store_dataset(run: Run, dataset: Dataset) -> None:
@@ -30,13 +37,26 @@ def store_dataset(run: Run, dataset: Dataset) -> None:
     if run.data.exists():
         _require_same(read_description(run), description, run)
     else:
+        if (run.stored_networks() or any(run.folder.glob("checkpoints/*.h5"))) and not _was_trained_on(run, dataset):
+            raise MenndlError(
+                f"{run.data} is gone, and nothing else shows that this is the data of the run's networks. "
+                f"Restore that file, or start anew with another --out and --from {run.folder}."
+            )
         _write_description(run, dataset)
-    for split, images in (("train", dataset.train_images), ("test", dataset.test_images)):
-        if images is not None and not run.cache(split).exists():
-            with replacing(run.cache(split)) as path, path.open("wb") as file:
-                # `np.save` does not say why a write failed.
-                np.lib.format.write_array_header_1_0(file, np.lib.format.header_data_from_array_1_0(images))
-                file.write(images.data)
+    write_cache(run, dataset)
+
+
+def _was_trained_on(run: Run, dataset: Dataset) -> bool:
+    """Tell from the cache and from a stored network whether a run that has lost `data.h5` was made from this data."""
+    data, networks = dataset.description, sorted(run.stored_networks())
+    if not (networks and holds(run, "train", dataset.train_images) and holds(run, "test", dataset.test_images)):
+        return False
+    with reading_hdf5(path := run.network(networks[0]), "network file") as file:
+        task = read_task(file)[1]
+    held_out, outcome = read_validation_indices(path), read_record(path)[1].outcome
+    accuracy = task.accuracy(read_logits(path, "validation"), data.train_targets[held_out])
+    same_split = not run.read_settings().shares_validation or np.array_equal(held_out, data.validation_indices)
+    return task == data.task and same_split and isinstance(outcome, Success) and accuracy == outcome.validation_accuracy
 
 
 def _require_same(stored: Description, given: Description, run: Run) -> None:
@@ -46,13 +66,19 @@ def _require_same(stored: Description, given: Description, run: Run) -> None:
         )
     if stored.order != given.order:
         raise MenndlError(f"{run.folder} is a run on these images in another order. Keep it, or use another --out.")
+    if stored.split != given.split:
+        warn(
+            f"{run.folder} keeps its validation split, which near copies cross. A new run would keep them on one side."
+        )
 
 
 def _write_description(run: Run, dataset: Dataset) -> None:
     description = dataset.description
     with writing_hdf5(run.data) as file:
         write_task(file, description.preprocessing, description.task)
-        file.attrs.update(fingerprint=description.fingerprint, order=description.order, given_validation=True)
+        file.attrs.update(
+            fingerprint=description.fingerprint, order=description.order, given_validation=True, split=description.split
+        )
         names = [str(name) for name in description.task.class_names]
         file.create_dataset("class_names", data=names, dtype=h5py.string_dtype())
         file["validation_indices"] = description.validation_indices
@@ -76,6 +102,7 @@ def read_description(run: Run) -> Description:
             file.attrs["fingerprint"],
             file.attrs["order"],
             file["groups"][:] if "groups" in file else None,
+            file.attrs.get("split", ""),
         )
 
 
@@ -83,9 +110,3 @@ def read_names(run: Run, split: str, positions: Sequence[int]) -> list[str]:
     with reading_hdf5(run.data, "data file") as file:
         files = file.get(f"files/{split}")
         return [f"{split} image {each}" if files is None else files.asstr()[each] for each in positions]
-
-
-def map_images(run: Run, split: str) -> np.ndarray:
-    if not run.cache(split).exists():
-        raise MenndlError(f"{run.cache(split)} is gone. Repeat the run's `search` or `fit` command to restore it.")
-    return np.load(run.cache(split), mmap_mode="r", allow_pickle=False)

@@ -1,11 +1,12 @@
 """Write files atomically, open HDF5 files of a known format version, and store dataclasses as JSON."""
 
+import glob
 import io
 import json
 import os
 import secrets
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from functools import cache
 from pathlib import Path
@@ -17,6 +18,7 @@ from pydantic import TypeAdapter
 
 from menndl.errors import DamagedFileError, MenndlError, needing_room
 from menndl.graph.graph import Graph
+from menndl.store.checksums import USER_BLOCK_BYTES, file_matches, write_checksummed
 from menndl.task import Task
 from menndl.task.inputs import Preprocessing
 
@@ -29,8 +31,14 @@ Stored = TypeVar("Stored")
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yield a temporary path, which takes the place of `path` once it is written and on disk."""
+def replacing(path: Path, sweep: bool = False) -> Iterator[Path]:
+    """Yield a temporary path, which takes the place of `path` once it is written and on disk.
+
+    `sweep` removes what killed writers of the same path have left, for files that no run will clear up after.
+    """
+    for stale in path.parent.glob(f".{glob.escape(path.name)}.????????.tmp") if sweep else ():
+        with suppress(OSError):
+            stale.unlink()
     temporary = path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
     with needing_room(path):
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -44,27 +52,30 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def writing_hdf5(path: Path, version: int = FORMAT_VERSION) -> Iterator[h5py.File]:
+def writing_hdf5(path: Path, version: int = FORMAT_VERSION, sweep: bool = False) -> Iterator[h5py.File]:
     # Built in memory: HDF5 cannot close a file whose write has failed, and hides the cause.
     image = io.BytesIO()
-    with h5py.File(image, "w") as file:
+    with h5py.File(image, "w", userblock_size=USER_BLOCK_BYTES) as file:
         file.attrs["format_version"] = version
         yield file
-    with replacing(path) as temporary:
-        temporary.write_bytes(image.getbuffer())
+    with replacing(path, sweep) as temporary:
+        write_checksummed(temporary, image.getbuffer())
 
 
 @contextmanager
-def reading_hdf5(path: Path, what: str) -> Iterator[h5py.File]:
+def reading_hdf5(path: Path, what: str, check: bool = True) -> Iterator[h5py.File]:
+    """Open a file, once it has passed its checksum. HDF5 itself can crash on a damaged one."""
     if not path.is_file():
         raise MenndlError(f"There is no {what} at {path}.")
     try:
+        if check and file_matches(path) is False:
+            raise DamagedFileError(f"{path} is damaged, or was edited: it does not match its checksum.", path)
         with h5py.File(path, "r", locking=False) as file:
             require_known_version(int(file.attrs["format_version"]), path)
             yield file
     except PermissionError:
         raise MenndlError(f"Cannot read {path}: permission denied.") from None
-    except (OSError, KeyError, ValueError, RuntimeError) as error:
+    except (OSError, KeyError, ValueError, RuntimeError, TypeError) as error:
         raise DamagedFileError(f"{path} is damaged, or is not a {what} of menndl's: {error}.", path) from None
 
 
@@ -105,6 +116,8 @@ def write_task(file: h5py.File, preprocessing: Preprocessing, task: Task) -> Non
     # Users' programs read the classes' names from `preprocessing`.
     documented = asdict(preprocessing) | {"class_names": task.class_names}
     file.attrs.update(preprocessing=json.dumps(documented), task=to_json(task))
+    if preprocessing.clip or preprocessing.has_large_offset:
+        file.attrs["format_version"] = max(STAGES_VERSION, file.attrs["format_version"])
 
 
 def read_task(file: h5py.File) -> tuple[Preprocessing, Task]:

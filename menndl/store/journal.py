@@ -10,6 +10,7 @@ from typing import Annotated, Literal, cast
 from pydantic import Field, TypeAdapter, ValidationError
 
 from menndl.errors import MenndlError, needing_room
+from menndl.store.checksums import checksummed_line, line_matches
 from menndl.store.trial import Candidate, Outline, Role, Trial
 
 HEARTBEAT_SECONDS = 10.0
@@ -113,6 +114,8 @@ def read_journal(path: Path, skim: bool = False) -> Iterator[Event | DispatchedO
     if path.exists():
         with path.open("rb", buffering=2**20) as lines:
             for line in lines:
+                if line_matches(line) is False:
+                    continue
                 try:
                     event = (_SKIMMING if skim else _CODEC).validate_json(line)
                 except ValidationError:
@@ -135,7 +138,7 @@ class Journal:
 
     def append(self, event: Event) -> None:
         with needing_room(self._path):
-            self._file.write(_CODEC.dump_json(event) + b"\n")
+            self._file.write(checksummed_line(_CODEC.dump_json(event)))
             self._file.flush()
 
     def close(self) -> None:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,7 @@ from menndl.store.files import (
     writing_hdf5,
 )
 from menndl.store.network_file import weights_in
+from menndl.store.run import Run
 from menndl.task import Task
 from menndl.task.inputs import Preprocessing
 
@@ -57,16 +59,16 @@ def require_replaceable(path: Path) -> None:
     folder = next((each for each in path.resolve().parents if each.exists()), path)
     if not (folder.is_dir() and os.access(folder, os.W_OK)):
         raise MenndlError(f"Cannot write {path}: {folder} is not a folder that you may write to. Give another --out.")
-    if path.exists():
-        if path.is_file() and h5py.is_hdf5(path):
-            with h5py.File(path, "r", locking=False) as file:
-                if "members" in file and "format_version" in file.attrs:
-                    return
-        raise MenndlError(f"{path} exists, and is not a model. Give another file for --out.")
+    # A run's own model may be replaced in any state.
+    if path.exists() and not (path.is_file() and (run := Run(path.parent)).exists() and path == run.model):
+        with suppress(OSError, RuntimeError, KeyError), h5py.File(path, "r", locking=False) as file:
+            if "members" in file and "format_version" in file.attrs:
+                return
+        raise MenndlError(f"{path} exists, and is not a model, or is a damaged one. Remove it, or give another --out.")
 
 
 def write_model(path: Path, networks: Sequence[Path], mixture: Mixture) -> None:
-    with writing_hdf5(path) as model:
+    with writing_hdf5(path, sweep=True) as model:
         model.attrs.update(vars(mixture))
         for position, source in enumerate(networks):
             member = model.create_group(f"members/{position}")
@@ -83,7 +85,7 @@ def write_model(path: Path, networks: Sequence[Path], mixture: Mixture) -> None:
 
 def write_supermodel(path: Path, stored: StoredModel, description: str) -> None:
     (network,) = stored.members
-    with writing_hdf5(path, version_for(network.graph, SUPERMODEL_VERSION)) as model:
+    with writing_hdf5(path, version_for(network.graph, SUPERMODEL_VERSION), sweep=True) as model:
         model.attrs.update(vars(stored.mixture))
         write_task(model, stored.preprocessing, stored.task)
         member = model.create_group("members/0")

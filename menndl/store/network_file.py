@@ -7,9 +7,10 @@ import h5py
 import numpy as np
 
 from menndl.data.dataset import Description
-from menndl.errors import MenndlError
+from menndl.errors import DamagedFileError, MenndlError
 from menndl.genome.expression import describe
 from menndl.graph.graph import Graph
+from menndl.store.checksums import checksum_of
 from menndl.store.files import (
     WEIGHTLESS_VERSION,
     Arrays,
@@ -23,6 +24,8 @@ from menndl.store.files import (
     writing_hdf5,
 )
 from menndl.store.trial import Candidate, Success, Trial
+
+_LARGEST_CHECKED_WHOLE = 2**22
 
 
 @dataclass(frozen=True)
@@ -64,6 +67,8 @@ def write_network(path: Path, candidate: Candidate, trial: Trial, trained: Train
         write_task(file, data.preprocessing, data.task)
         write_arrays(file, "weights", trained.weights)
         write_arrays(file, "logits", trained.logits)
+        for split, logits in trained.logits.items():
+            file["logits"][split].attrs["crc32"] = checksum_of(logits)
         file["validation_indices"] = trained.validation_indices
         file["learning_curve"] = trained.learning_curve
 
@@ -74,8 +79,18 @@ def read_record(path: Path) -> tuple[Candidate, Trial]:
 
 
 def read_logits(path: Path, split: str) -> np.ndarray:
+    """Read logits. They have a checksum of their own, so that a large file's weights need not be read for them."""
+    small = path.is_file() and path.stat().st_size < _LARGEST_CHECKED_WHOLE
+    with reading_hdf5(path, "network file", check=small) as file:
+        logits = (stored := file["logits"][split])[:]
+        if "crc32" in stored.attrs and stored.attrs["crc32"] != checksum_of(logits):
+            raise DamagedFileError(f"{path} is damaged: its logits do not match their checksum.", path)
+        return logits
+
+
+def read_validation_indices(path: Path) -> np.ndarray:
     with reading_hdf5(path, "network file") as file:
-        return file["logits"][split][:]
+        return file["validation_indices"][:]
 
 
 def was_flipped(path: Path) -> bool:

@@ -24,6 +24,10 @@ def load_pool(runs: Sequence[Run]) -> Pool:
     for run, description, each in zip(runs, descriptions, settings, strict=True):
         if description.fingerprint != descriptions[0].fingerprint:
             raise MenndlError(f"{runs[0].folder} and {run.folder} are runs on different data, and cannot be pooled.")
+        if description.preprocessing.clip != descriptions[0].preprocessing.clip:
+            raise MenndlError(
+                f"{runs[0].folder} and {run.folder} treat no-data values differently, and cannot be pooled."
+            )
         if description.task != descriptions[0].task:
             raise MenndlError(
                 f"{runs[0].folder} and {run.folder} number their classes differently, and cannot be pooled."
@@ -38,6 +42,9 @@ def load_pool(runs: Sequence[Run]) -> Pool:
         raise MenndlError(f"No network has finished training in {runs[0].folder}. See `menndl status` for why.")
     data = descriptions[0]
     shared = all(each.shares_validation for each in settings)
+    if shared and len({description.split for description in descriptions}) > 1:
+        warn("These runs hold out different validation images, so they are pooled by each network's own fitness.")
+        shared = False
     return Pool(data.task, entries, data.validation_targets if shared else None, data.test_targets)
 
 

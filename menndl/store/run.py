@@ -4,16 +4,21 @@ import hashlib
 import json
 import os
 import re
+import shutil
+import time
+import zlib
 from collections.abc import Container, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from menndl.data.readers.archives import UNPACKED_PREFIX
 from menndl.errors import MenndlError
 from menndl.settings import Settings, from_version_1
 from menndl.store.files import STAGES_VERSION, replacing, require_known_version
 
 _OWN_NAMES = ("data.h5", "model.h5", "journal.jsonl", "networks", "checkpoints", "cache")
+_SECONDS_TO_WRITE_A_NOTE = 60
 _NETWORK_FILE = re.compile(r"([0-9a-f]+-[0-9]+)\.h5")
 
 
@@ -38,7 +43,7 @@ class Run:
         return self.folder / "journal.jsonl"
 
     @property
-    def _settings(self) -> Path:
+    def settings_file(self) -> Path:
         return self.folder / "settings.json"
 
     @property
@@ -68,26 +73,37 @@ class Run:
     def remove_leftovers(self, finished: Container[str]) -> None:
         """Remove half-written files, and the checkpoints of trainings that are over."""
         stale = [path for path in self.folder.glob("checkpoints/*.h5") if path.stem in finished]
-        for folder in ("networks/*", "checkpoints", "cache"):
-            stale += self.folder.glob(f"{folder}/.*.????????.tmp")
+        for folder in ("networks/*/", "checkpoints/", "cache/", ""):
+            stale += self.folder.glob(f"{folder}.[!.]*.????????.tmp")
+        # A rival master may be writing its note at this moment.
+        for note in self.folder.glob("..master-*.tmp"):
+            with suppress(FileNotFoundError):
+                stale += [note] if time.time() - note.stat().st_mtime > _SECONDS_TO_WRITE_A_NOTE else []
+        for unpacked in self.folder.glob(f"{UNPACKED_PREFIX}*"):
+            shutil.rmtree(unpacked, ignore_errors=True)
         for path in stale:
             path.unlink(missing_ok=True)
 
     def exists(self) -> bool:
-        return self._settings.is_file()
+        return self.settings_file.is_file()
 
     def read_settings(self) -> Settings:
         if not self.exists():
             raise MenndlError(f"{self.folder} is not a run. Give the folder that was --out for `fit` or `search`.")
         try:
-            stored = json.loads(self._settings.read_bytes())
-            require_known_version(stored["format_version"], self._settings)
+            stored = json.loads(self.settings_file.read_bytes())
+            require_known_version(stored["format_version"], self.settings_file)
             settings = stored["settings"]
+            if stored.get("crc32", checksum := _checksum(settings)) != checksum:
+                raise MenndlError(
+                    f"{self.settings_file} is damaged, or was edited: it does not match its checksum. Restore it. "
+                    "If you are sure that its values are right, remove its `crc32`."
+                )
             return Settings.model_validate(
                 from_version_1(settings) if stored["format_version"] < STAGES_VERSION else settings
             )
-        except (ValueError, KeyError, TypeError):
-            raise MenndlError(f"{self._settings} is damaged, or is not menndl's. Use another folder.") from None
+        except (ValueError, KeyError, TypeError, AttributeError):
+            raise MenndlError(f"{self.settings_file} is damaged, or is not menndl's. Use another folder.") from None
 
     def require_room(self) -> None:
         if self.folder.exists() and not self.folder.is_dir():
@@ -96,9 +112,14 @@ class Run:
             raise MenndlError(f"{self.folder} is not a run, and already holds {', '.join(taken)}. Use another --out.")
 
     def create(self, settings: Settings) -> None:
-        with replacing(self._settings) as path:
+        with replacing(self.settings_file) as path:
             stored = {"format_version": STAGES_VERSION, "settings": settings.model_dump(mode="json")}
+            stored["crc32"] = _checksum(stored["settings"])
             path.write_text(json.dumps(stored, indent=1) + "\n", encoding="utf-8")
+
+
+def _checksum(settings: object) -> str:
+    return f"{zlib.crc32(json.dumps(settings, sort_keys=True).encode()):08x}"
 
 
 def network_id(settings: Settings, number: int) -> str:

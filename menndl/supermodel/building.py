@@ -16,9 +16,12 @@ from ensemble.supermodel.paper.recipes import RECIPES, MemberTrainer
 from ensemble.supermodel.paper.selection import Selection, SelectionTuner
 from ensemble.supermodel.tracing import trace
 from menndl.analysis.ensembles import choose
+from menndl.analysis.verification import require_reproducible
 from menndl.nn.network import Network, stored_networks
 from menndl.report.progress import Reporter
+from menndl.store.data_file import read_description
 from menndl.store.history import load_history
+from menndl.store.image_cache import require_sound_cache
 from menndl.store.model_file import Member, Mixture, StoredModel, read_model, require_replaceable, write_supermodel
 from menndl.store.network_file import read_record, was_flipped
 from menndl.store.pooling import load_pool, skipping_damaged
@@ -55,7 +58,8 @@ class _Builder:
     ) -> None:
         self._runs, self._pool, self._request, self._say = runs, pool, request, reporter.say
         file = Path(pool.ranking()[0].source)
-        self._runner = TrialRunner(run := run_holding(file, runs), torch.device(device))
+        require_sound_cache(run := run_holding(file, runs), read_description(run))
+        self._runner = TrialRunner(run, torch.device(device))
         candidate, trial = read_record(file)
         assert isinstance(trial.outcome, Success)
         self._genome = load_history(run, skim=True).genome_from_scratch(candidate.id, run.read_settings())
@@ -101,6 +105,7 @@ class _Builder:
     def _from_search(self) -> list[NamedNetwork]:
         members, k = [], self._request.k or min(DEFAULT_MEMBERS, len(self._pool.ranking()))
         for entry in choose(self._pool, "top-k", k).members:
+            require_reproducible([Path(entry.source)], self._runs)
             network = stored_networks(read_model(Path(entry.source)))[0].tuned_for(self._runner.device)
             if self._request.sparsity:
                 self._say(f"Pruning and fine-tuning {entry.id}.")

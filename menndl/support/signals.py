@@ -2,16 +2,26 @@
 
 import os
 import signal
+import sys
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 STOP_SIGNALS = (signal.SIGUSR1, signal.SIGTERM, signal.SIGINT)
 # "Try again later": a batch script requeues on it.
 REQUEUE_STATUS = os.EX_TEMPFAIL
 # One Ctrl-C can arrive twice: from the terminal, and again from a launcher.
 _ECHO_SECONDS = 1.0
+
+
+def end_quietly_on_interrupt() -> None:
+    """If this process is the menndl command, let Ctrl-C end it without a traceback until a job has work to save."""
+    # While `python -m` imports its package, the package's name is not yet in `argv`.
+    program = sys.orig_argv[-len(sys.argv)] if sys.argv[:1] == ["-m"] else Path("".join(sys.argv[:1])).name
+    if program == "menndl" and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, lambda *_: os._exit(128 + signal.SIGINT))
 
 
 class Stopped(Exception):

@@ -4,12 +4,16 @@ from dataclasses import dataclass
 
 from menndl.graph.operations import Shape
 
+_LARGEST_OFFSET = 1000
+
 
 @dataclass(frozen=True)
 class Preprocessing:
     """How images are prepared for a network. `image_shape` is (channels, height, width).
 
     `pixel_type` is what the images were stored as, and `white` its value for full brightness, where that is known.
+    `value_range` is that of the training images; files of format versions 1 and 2 may lack it. Values are held within
+    `clip` if the training images had no-data values.
     """
 
     image_shape: Shape
@@ -18,3 +22,10 @@ class Preprocessing:
     pixel_type: str | None = None
     white: float | None = None
     resized: bool = False
+    value_range: tuple[float, float] | None = None
+    clip: tuple[float, float] | None = None
+
+    @property
+    def has_large_offset(self) -> bool:
+        """Whether float32 would lose the values' variation beside their mean."""
+        return any(abs(mean) > _LARGEST_OFFSET * std for mean, std in zip(self.mean, self.std, strict=True))

@@ -15,6 +15,8 @@ _RESIDENT_SHARE_OF_FREE_MEMORY = 0.4
 # Activations in one batch: few enough to stay in a processor's cache, or enough to fill a GPU.
 _BATCH_VALUES = {"cpu": 8_000_000, "cuda": 256_000_000}
 _BATCH_OF_UNKNOWN_COST = 128
+# One wild pixel must not overflow a network, even in float16.
+_MOST_DEVIATIONS = 1e4
 
 
 class ImageSource:
@@ -28,13 +30,16 @@ class ImageSource:
         on_batch: Callable[[], None] = lambda: None,
     ) -> None:
         self.device, self._on_batch = device, on_batch
-        self._images = images
-        self._resident = _tensor(np.array(images)).to(device) if _fits(images, device) else None
+        self._images, self._clip = images, preprocessing.clip
+        # A large mean comes off before the values become float32.
+        self._offset = np.array(preprocessing.mean) if preprocessing.has_large_offset else None
+        self._resident = self._tensor(np.array(images)).to(device) if _fits(images, device) else None
+        mean = preprocessing.mean if self._offset is None else (0.0,) * len(self._offset)
         # Repeated along a row: broadcasting over a last axis of three would not vectorise.
         width = preprocessing.image_shape[2]
         self._mean, self._std = (
             torch.tensor(values, dtype=torch.float32, device=device).repeat(width, 1)
-            for values in (preprocessing.mean, preprocessing.std)
+            for values in (mean, preprocessing.std)
         )
 
     def __len__(self) -> int:
@@ -47,10 +52,20 @@ class ImageSource:
     def batch(self, indices: Tensor) -> Tensor:
         self._on_batch()
         if self._resident is None:
-            pixels = _tensor(self._images[indices.numpy()]).to(self.device, non_blocking=True)
+            pixels = self._tensor(self._images[indices.numpy()]).to(self.device, non_blocking=True)
         else:
             pixels = self._resident[indices]
-        return pixels.float().sub_(self._mean).div_(self._std).permute(0, 3, 1, 2)
+        normalised = pixels.float().sub_(self._mean).div_(self._std)
+        if pixels.dtype != torch.uint8:
+            normalised.clamp_(-_MOST_DEVIATIONS, _MOST_DEVIATIONS)
+        return normalised.permute(0, 3, 1, 2)
+
+    def _tensor(self, pixels: np.ndarray) -> Tensor:
+        if self._clip:
+            pixels = pixels.astype(np.float64).clip(*self._clip)
+        if self._offset is not None:
+            pixels = pixels - self._offset
+        return torch.from_numpy(pixels if pixels.dtype == np.uint8 else pixels.astype(np.float32, copy=False))
 
 
 @dataclass(frozen=True)
@@ -108,7 +123,3 @@ def _fits(images: np.ndarray, device: torch.device) -> bool:
         return False
     needed = images.size * (1 if images.dtype == np.uint8 else 4)
     return needed < _RESIDENT_SHARE_OF_FREE_MEMORY * torch.cuda.mem_get_info(device)[0]
-
-
-def _tensor(pixels: np.ndarray) -> Tensor:
-    return torch.from_numpy(pixels if pixels.dtype == np.uint8 else pixels.astype(np.float32, copy=False))

@@ -20,10 +20,10 @@ _LATEST_FLIP_CHECK = 0.7
 _SIGNIFICANT_DEVIATIONS = 3
 
 
-def require_finite(validation_logits: np.ndarray) -> np.ndarray:
-    if not np.isfinite(validation_logits).all():
-        raise DivergedError("its validation logits are not finite")
-    return validation_logits
+def require_finite(logits: np.ndarray, split: str = "validation") -> np.ndarray:
+    if not np.isfinite(logits).all():
+        raise DivergedError(f"its {split} logits are not finite")
+    return logits
 
 
 class Checkpointing:

@@ -20,13 +20,14 @@ from menndl.genome.genes import Genome
 from menndl.nn.inheritance import inherit
 from menndl.nn.network import Network
 from menndl.store.checkpoint_file import TrainingState, read_checkpoint, write_checkpoint
-from menndl.store.data_file import map_images, read_description
+from menndl.store.data_file import read_description
+from menndl.store.image_cache import map_images
 from menndl.store.network_file import TrainedNetwork, read_weights, was_flipped, write_network
 from menndl.store.run import Run
 from menndl.store.trial import Candidate, Speed, Success, Trial
 from menndl.training.examples import Examples, ImageSource
 from menndl.training.hooks import Checkpointing, decide_on_flips, require_finite, stop_at_rungs
-from menndl.training.step import TrainingStep, supervised_loss
+from menndl.training.step import EXAMPLE_LOSSES, TrainingStep, supervised_loss
 from menndl.training.trainer import Trainer
 
 _WHITENING_SAMPLE_VALUES, _WHITENING_SAMPLE_IMAGES = 1_500_000, 1000
@@ -69,8 +70,8 @@ class TrialRunner:
         examples, validation = self.split(candidate.seed)
         network = self.fresh_network(candidate.genome, candidate.seed, examples)
         inherited_steps, parent_flipped = self._inherit(network, candidate)
-        loss = supervised_loss(task, training)
-        trainer = Trainer(network, examples, training, loss, candidate.seed, trained=inherited_steps > 0)
+        loss, example_losses = supervised_loss(task, training), EXAMPLE_LOSSES[task.loss]
+        trainer = Trainer(network, examples, training, loss, candidate.seed, inherited_steps > 0, example_losses)
         if training.flip and not parent_flipped:
             trainer.state.flip = None
         checkpoint_path = self.run.checkpoint(candidate.id)
@@ -123,7 +124,7 @@ class TrialRunner:
     ) -> Trial:
         task, logits = self.data.task, {"validation": require_finite(validation.logits(network))}
         if self.test:
-            logits["test"] = self.test.logits(network)
+            logits["test"] = require_finite(self.test.logits(network), "test")
         success = Success(
             task.metric(self._settings.metric)(logits["validation"], validation.targets),
             task.accuracy(logits["validation"], validation.targets),

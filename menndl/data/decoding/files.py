@@ -1,4 +1,4 @@
-"""One image file as an upright array of (height, width, channels), in its own type, without transparency."""
+"""One image file as an upright array of (height, width, channels), in its own type, with remarks on what is lost."""
 
 import warnings
 from collections.abc import Iterator
@@ -16,14 +16,17 @@ from tifffile import PHOTOMETRIC
 from menndl.data.dataset import MOST_CHANNELS, MOST_VALUES_IN_A_FILE
 
 _TIFF_SUFFIXES = {".tif", ".tiff"}
-SUFFIXES = {".bmp", ".gif", ".jpeg", ".jpg", ".pbm", ".pgm", ".png", ".ppm", ".webp", *_TIFF_SUFFIXES}
+_JPEG_SUFFIXES = {".jpeg", ".jpg", ".jfif", ".jpe", ".jif"}
+SUFFIXES = {".bmp", ".dib", ".gif", ".pbm", ".pgm", ".png", ".pnm", ".ppm", ".webp", *_JPEG_SUFFIXES, *_TIFF_SUFFIXES}
 # Pillow would try every format it knows, and some run other programs.
-_FORMATS = ("PNG", "JPEG", "BMP", "GIF", "PPM", "WEBP", "TIFF")
+_FORMATS = ("PNG", "JPEG", "BMP", "DIB", "GIF", "PPM", "WEBP", "TIFF")
 _GREY_MODES = {"1": "u1", "L": "u1", "LA": "u1", "I;16": "u2", "I;16B": "u2", "I": "i4", "F": "f4"}
 # For each EXIF orientation: whether to mirror left and right, and then how many quarter turns anticlockwise.
 _ORIENTATIONS = {2: (True, 0), 3: (False, 2), 4: (True, 2), 5: (True, 1), 6: (False, 3), 7: (True, 3), 8: (False, 1)}
 _PLAIN = (PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.MINISWHITE, PHOTOMETRIC.RGB)
 _ALPHA = (tifffile.EXTRASAMPLE.ASSOCALPHA, tifffile.EXTRASAMPLE.UNASSALPHA)
+# A picture lies in its transparency if this share of what is visible has the colour of what is not.
+_SHARE_LOST_WITHOUT_ALPHA = 0.25
 
 
 class BadImageError(Exception):
@@ -37,26 +40,51 @@ class Header(NamedTuple):
     dtype: np.dtype
 
 
-def read_header(path: Path) -> Header:
-    with _opened(path) as image:
-        return _header(image)
+class Decoded(NamedTuple):
+    """An image's pixels. Each remark completes a sentence that begins "In 3 image(s), "."""
+
+    pixels: np.ndarray
+    remarks: list[str]
+
+    @property
+    def header(self) -> Header:
+        height, width, channels = self.pixels.shape
+        return Header(height, width, channels, self.pixels.dtype)
 
 
-def read_pixels(path: Path) -> np.ndarray:
+def read_header(path: Path, as_version_1: bool = False) -> Header:
     with _opened(path) as image:
-        header, orientation = _header(image), _orientation(image)
+        header = _header(image, as_version_1)
+        # Whether these are channels depends on what they hold.
+        if isinstance(image, tifffile.TiffFile) and (_has_alpha(image) or image.series[1:]):
+            return header._replace(channels=_tiff_pixels(image, None, as_version_1, []).shape[2])
+        return header
+
+
+def decode(path: Path, channels: int | None = None, as_version_1: bool = False) -> Decoded:
+    """Decode a file. Further pages or an alpha channel become channels if that gives the wanted number of `channels`.
+
+    `as_version_1` keeps the values and types that runs and models of format versions 1 and 2 were made with.
+    """
+    remarks: list[str] = []
+    with _opened(path) as image:
+        header, orientation = _header(image, as_version_1), _orientation(image)
         if isinstance(image, tifffile.TiffFile):
-            pixels = _tiff_pixels(image)
-        elif _is_deep_colour_png(image):
-            pixels = imagecodecs.png_decode(path.read_bytes())
-        elif image.format == "TIFF":
-            # Pillow turns these itself.
-            pixels, orientation = np.asarray(_without_palette(image)), 1
+            pixels = _tiff_pixels(image, channels, as_version_1, remarks)
         else:
-            pixels = np.asarray(_without_palette(image))
-    mirror, turns = _ORIENTATIONS.get(orientation, (False, 0))
-    pixels = np.atleast_3d(pixels)[:, :: -1 if mirror else 1, : header.channels]
-    return np.rot90(pixels, turns).astype(header.dtype, copy=False)
+            pixels = np.atleast_3d(_pillow_pixels(image, path, remarks))
+            if pixels.shape[2] > header.channels:
+                pixels = _without_alpha(pixels, as_version_1, remarks)
+            # Pillow turns a TIFF itself.
+            orientation = 1 if image.format == "TIFF" else orientation
+    if orientation != 1:
+        mirror, turns = _ORIENTATIONS[orientation]
+        pixels = np.rot90(pixels[:, :: -1 if mirror else 1], turns)
+    return Decoded(pixels.astype(header.dtype, copy=False), remarks)
+
+
+def unread_kind(suffix: str) -> str:
+    return f"is a {suffix.lower()} file, a kind that is not read (convert it to PNG or TIFF, or save arrays as .npz)"
 
 
 @contextmanager
@@ -65,7 +93,8 @@ def _opened(path: Path) -> Iterator[ImageFile | tifffile.TiffFile]:
         if path.suffix.lower() in _TIFF_SUFFIXES:
             with tifffile.TiffFile(path) as tiff:
                 page = tiff.pages.first
-                if page.photometric in _PLAIN and page.bitspersample != 1:
+                deep_palette = page.photometric == PHOTOMETRIC.PALETTE and page.bitspersample > 8
+                if deep_palette or (page.photometric in _PLAIN and page.bitspersample != 1):
                     yield tiff
                     return
         # Given a path, Pillow maps a turned TIFF with its sides swapped, which scrambles it.
@@ -74,7 +103,10 @@ def _opened(path: Path) -> Iterator[ImageFile | tifffile.TiffFile]:
     except FileNotFoundError:
         raise BadImageError("is missing") from None
     except UnidentifiedImageError:
-        raise BadImageError("cannot be decoded (it is empty, or of no known kind)") from None
+        if not path.stat().st_size:
+            raise BadImageError("cannot be decoded (it is empty)") from None
+        foreign = path.suffix and path.suffix.lower() not in SUFFIXES
+        raise BadImageError(unread_kind(path.suffix) if foreign else "cannot be decoded (it is no image)") from None
     except (BadImageError, MemoryError):
         raise
     except Exception as error:
@@ -82,18 +114,17 @@ def _opened(path: Path) -> Iterator[ImageFile | tifffile.TiffFile]:
         raise BadImageError(f"cannot be decoded ({error})") from None
 
 
-def _header(image: ImageFile | tifffile.TiffFile) -> Header:
+def _header(image: ImageFile | tifffile.TiffFile, as_version_1: bool) -> Header:
     if isinstance(image, tifffile.TiffFile):
         page, series = image.pages.first, image.series[0]
         height, width, dtype = page.imagelength, page.imagewidth, np.dtype(series.dtype).newbyteorder("=")
-        channels = series.size // (height * width)
-        if channels in (2, 4) and page.extrasamples and page.extrasamples[-1] in _ALPHA:
-            channels -= 1
+        channels = sum(each.size for each in _like_series(image)) // (height * width)
     elif _is_deep_colour_png(image):
         (width, height), dtype = image.size, np.dtype("u2")
         channels = 1 if str(image.tile[0].args).startswith("LA") else 3
     else:
-        (width, height), dtype = image.size, np.dtype(_GREY_MODES.get(image.mode, "u1"))
+        deep_pgm = image.format == "PPM" and image.mode == "I" and not as_version_1
+        (width, height), dtype = image.size, np.dtype("u2" if deep_pgm else _GREY_MODES.get(image.mode, "u1"))
         channels = 1 if image.mode in _GREY_MODES else 3
     if dtype.kind not in "uif":
         raise BadImageError(f"holds {dtype} values, but pixels must be real numbers")
@@ -103,7 +134,7 @@ def _header(image: ImageFile | tifffile.TiffFile) -> Header:
             f"{MOST_VALUES_IN_A_FILE:,} values and {MOST_CHANNELS} channels"
         )
     # Pillow gives a TIFF's size as turned.
-    turned = _orientation(image) > 4 and getattr(image, "format", None) != "TIFF"
+    turned = height != width and _orientation(image) > 4 and getattr(image, "format", None) != "TIFF"
     return Header(width, height, channels, dtype) if turned else Header(height, width, channels, dtype)
 
 
@@ -121,15 +152,90 @@ def _is_deep_colour_png(image: ImageFile) -> bool:
     return image.format == "PNG" and image.mode in ("RGB", "RGBA") and ";16" in str(image.tile[0].args)
 
 
-def _without_palette(image: Image.Image) -> Image.Image:
-    mode = "L" if image.mode in ("1", "LA") else image.mode if image.mode in _GREY_MODES else "RGB"
-    return image if mode == image.mode else image.convert(mode)
+def _pillow_pixels(image: ImageFile, path: Path, remarks: list[str]) -> np.ndarray:
+    """Read a file's first frame as grey or RGB, followed by its transparency if it has any."""
+    if _is_deep_colour_png(image):
+        return imagecodecs.png_decode(path.read_bytes())
+    if image.format == "PPM" and image.mode == "RGB" and image.tile[0].codec_name == "ppm":
+        remarks.append("a PPM file's values are scaled to 8 bits")
+    if getattr(image, "is_animated", False) and image.format != "MPO":
+        remarks.append("only the first of several frames or pages is used")
+    if image.mode == "P" and image.format != "GIF":
+        remarks.append("a colour table's colours are used, and not the stored values")
+    if image.mode in _GREY_MODES:
+        return np.asarray(image.convert("L") if image.mode == "1" else image)
+    mode = "RGBA" if image.has_transparency_data else "RGB"
+    return np.asarray(image if mode == image.mode else image.convert(mode))
 
 
-def _tiff_pixels(tiff: tifffile.TiffFile) -> np.ndarray:
-    """Read a TIFF, with its samples and the planes of a stack all as channels."""
-    series, page = tiff.series[0], tiff.pages.first
-    pixels = np.moveaxis(series.asarray(), (series.axes.index("Y"), series.axes.index("X")), (0, 1))
-    if page.photometric == PHOTOMETRIC.MINISWHITE and pixels.dtype.kind == "u":
-        pixels = 2**page.bitspersample - 1 - pixels
-    return pixels.reshape(*pixels.shape[:2], -1)
+def _without_alpha(pixels: np.ndarray, as_version_1: bool, remarks: list[str]) -> np.ndarray:
+    """Drop the last channel, unless it holds the picture. Then lay that on white, or on black if it is bright."""
+    colours, alpha = pixels[..., :-1], pixels[..., -1]
+    if (faintest := alpha.min()) == alpha.max():
+        return colours
+    visible, background = colours[alpha > faintest], np.median(colours[alpha == faintest], axis=0)
+    lost = (visible == background).all(axis=1).mean() > _SHARE_LOST_WITHOUT_ALPHA
+    if as_version_1 or not lost or pixels.dtype.kind != "u":
+        remarks.append("an alpha channel that varies is dropped (if it holds data, save TIFF stacks or arrays)")
+        return colours
+    white = np.iinfo(pixels.dtype).max
+    ground, opacity = white * (background.mean() < white / 2), alpha[..., None] / white
+    remarks.append(f"the transparency holds the picture, which is laid on {'white' if ground else 'black'}")
+    return np.rint(opacity * colours + (1 - opacity) * ground)
+
+
+def _like_series(tiff: tifffile.TiffFile) -> list[tifffile.TiffPageSeries]:
+    first = tiff.series[0]
+    return [
+        each for each in tiff.series if (each.shape, each.axes, each.dtype) == (first.shape, first.axes, first.dtype)
+    ]
+
+
+def _has_alpha(tiff: tifffile.TiffFile) -> bool:
+    page = tiff.pages.first
+    channels = tiff.series[0].size // (page.imagelength * page.imagewidth)
+    return channels in (2, 4) and bool(page.extrasamples) and page.extrasamples[-1] in _ALPHA
+
+
+def _tiff_pixels(tiff: tifffile.TiffFile, channels: int | None, as_version_1: bool, remarks: list[str]) -> np.ndarray:
+    """Read a TIFF, with its samples, the planes of a stack and further pages of the same size all as channels."""
+    page, series = tiff.pages.first, _like_series(tiff)
+    in_first = series[0].size // (page.imagelength * page.imagewidth)
+    if as_version_1 or channels in (in_first, in_first - _has_alpha(tiff)):
+        series = series[:1]
+    if len(series) < len(tiff.series):
+        remarks.append("further pages or series of a TIFF file are not used")
+    stacks = [np.moveaxis(each.asarray(), (each.axes.index("Y"), each.axes.index("X")), (0, 1)) for each in series]
+    pixels = np.concatenate([each.reshape(*each.shape[:2], -1) for each in stacks], axis=2)
+    if pixels.shape[2] > page.samplesperpixel:
+        remarks.append("the pages of a TIFF file are taken as channels")
+    if page.photometric == PHOTOMETRIC.PALETTE:
+        remarks.append("the stored values are used, and not the colour table")
+    if pixels.dtype.kind == "u":
+        pixels = _with_white_highest(pixels, page, as_version_1, remarks)
+    if _has_alpha(tiff) and len(series) == 1:
+        if not as_version_1 and (channels == in_first if channels else _holds_data(pixels[..., -1])):
+            remarks.append("a channel that is marked as alpha is kept as data")
+        else:
+            pixels = _without_alpha(pixels, as_version_1, remarks)
+    return pixels
+
+
+def _with_white_highest(
+    pixels: np.ndarray, page: tifffile.TiffPage, as_version_1: bool, remarks: list[str]
+) -> np.ndarray:
+    bits = page.bitspersample
+    if page.photometric == PHOTOMETRIC.MINISWHITE:
+        pixels = 2**bits - 1 - pixels
+    if isinstance(bits, int) and bits < 8 and not as_version_1:
+        remarks.append(f"{bits}-bit values are scaled to 0..255")
+        return np.rint(pixels * (255 / (2**bits - 1))).astype(pixels.dtype)
+    if bits != 8 * pixels.dtype.itemsize:
+        remarks.append(f"{bits}-bit values are kept as they are, in {pixels.dtype.name}")
+    return pixels
+
+
+def _holds_data(alpha: np.ndarray) -> bool:
+    """Tell a measurement from a real alpha channel, which is constant, or mostly clear or opaque."""
+    opaque = np.iinfo(alpha.dtype).max if alpha.dtype.kind in "ui" else 1
+    return bool(alpha.min() < alpha.max() and (alpha == opaque).mean() < 0.02)

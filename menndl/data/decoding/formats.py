@@ -2,6 +2,7 @@
 
 import statistics
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,6 +16,7 @@ _WHITES = {np.dtype("u1"): 255.0, np.dtype("u2"): 65535.0}
 _LONGEST_KEPT_SIDE, _LONGEST_CHOSEN_SIDE = 512, 128
 # Filtering can push an image that was meant to lie in 0..1 a little outside.
 _LARGEST_UNIT_VALUE = 1.5
+_LARGEST_OFFSET = 10_000
 
 
 @dataclass(frozen=True)
@@ -26,11 +28,23 @@ class Format:
     channels: int
     dtype: np.dtype
     white: float | None
+    as_version_1: bool = False
+    takes_any_floats: bool = False
 
     @classmethod
     def of_model(cls, preprocessing: Preprocessing) -> "Format":
         channels, height, width = preprocessing.image_shape
-        return cls(height, width, channels, np.dtype(preprocessing.pixel_type or "f4"), preprocessing.white)
+        dtype, white = np.dtype(preprocessing.pixel_type or "f4"), preprocessing.white
+        unit_floats = white is None and dtype.kind == "f" and _has_unit_range(preprocessing)
+        as_version_1 = preprocessing.value_range is None
+        return cls(height, width, channels, dtype, 1.0 if unit_floats else white, as_version_1, unit_floats)
+
+    def changes(self, header: Header) -> Iterator[str]:
+        """Say what `conform` does to an image, beside resizing it."""
+        if header.channels > self.channels:
+            yield "colour is turned to grey"
+        if self.white and header.dtype != self.dtype and self.white != (own := _WHITES.get(header.dtype, 1.0)):
+            yield f"{header.dtype.name} values are scaled from 0..{own:g} to 0..{self.white:g}"
 
     def conform(self, pixels: np.ndarray) -> np.ndarray:
         if pixels.dtype.kind == "f" and not np.abs(pixels).max() <= np.finfo(np.float32).max:
@@ -55,6 +69,8 @@ class Format:
             return self.white / _WHITES[pixels.dtype]
         if self.white and pixels.dtype.kind == "f" and np.abs(pixels).max() <= _LARGEST_UNIT_VALUE:
             return self.white
+        if self.white == 1 and pixels.dtype.kind == "f" and self.takes_any_floats:
+            return 1
         if self.white or (self.dtype.kind != "f" and not np.can_cast(pixels.dtype, self.dtype)):
             raise BadImageError(
                 f"holds {pixels.dtype} values up to {pixels.max():g}, whose scale is unclear beside images of "
@@ -63,8 +79,30 @@ class Format:
         return 1
 
 
+def _has_unit_range(preprocessing: Preprocessing) -> bool:
+    low, high = preprocessing.value_range or (0, 0)
+    return 0 <= low < 0.5 < high <= 1
+
+
+def scale_to_training(images: np.ndarray, preprocessing: Preprocessing) -> float:
+    """Give the factor for an array that is plainly in 0..1 where the training images were in 0..255, or the reverse."""
+    white, (_, brightest) = preprocessing.white, preprocessing.value_range or (0, 0)
+    if not images.size:
+        return 1
+    if images.dtype == np.uint8 and _has_unit_range(preprocessing) and images.max() > 127:
+        return 1 / 255
+    if images.dtype.kind == "f" and white and brightest > white / 2 and 0 <= images.min() < images.max() <= 1:
+        return white
+    return 1
+
+
 def resize(pixels: np.ndarray, height: int, width: int) -> np.ndarray:
-    """Stretch an image without cropping, averaging where it shrinks, into float32."""
+    """Stretch an image without cropping, averaging where it shrinks, into float32 unless that is too coarse."""
+    if (
+        pixels.dtype.itemsize > 2
+        and abs(low := float(pixels.min())) > _LARGEST_OFFSET * (float(pixels.max()) - low) > 0
+    ):
+        return resize(pixels - low, height, width).astype(np.float64) + low
     planes = (Image.fromarray(np.ascontiguousarray(plane, np.float32)) for plane in np.moveaxis(pixels, 2, 0))
     return np.stack([np.asarray(plane.resize((width, height), Image.Resampling.BILINEAR)) for plane in planes], axis=2)
 

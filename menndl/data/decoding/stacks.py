@@ -2,26 +2,33 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 
 from menndl.data.dataset import LeftOut
-from menndl.data.decoding.files import BadImageError, Header, read_header, read_pixels
+from menndl.data.decoding.files import BadImageError, Header, decode, read_header
 from menndl.data.decoding.formats import Format, choose_format
 from menndl.data.decoding.spool import in_chunks, spool
 from menndl.errors import MenndlError
 from menndl.graph.operations import Shape
 
+_HEADERS_SAMPLED = 200
+
 
 @dataclass
 class Files:
-    """Image files to decode. `bad` gives the cause for each position that cannot be used."""
+    """Image files to decode. `bad` gives the cause for each position that cannot be used.
+
+    `remarks` give the positions that each change in decoding applied to.
+    """
 
     paths: Sequence[Path]
     bad: dict[int, str] = field(default_factory=dict)
-    _headers: dict[int, Header] | None = None
+    remarks: dict[str, list[int]] = field(default_factory=dict)
+    _headers: dict[int, Header] = field(default_factory=dict)
+    _distinct: dict[Header, Header] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -29,23 +36,34 @@ class Files:
     def name(self, position: int) -> str:
         return str(self.paths[position])
 
-    def headers(self) -> Counter[Header]:
-        if self._headers is None:
-            self._headers, shared = {}, dict[Header, Header]()
-            for position, path in enumerate(self.paths):
+    def headers(self, as_version_1: bool = False, sampled: bool = False) -> Counter[Header]:
+        """Count the usable files' headers, or those of a sample and of the files that have been decoded."""
+        for position in range(0, len(self), 1 + sampled * len(self) // _HEADERS_SAMPLED):
+            if position not in self._headers and position not in self.bad:
                 try:
-                    self._headers[position] = shared.setdefault(header := read_header(path), header)
+                    self._remember(position, read_header(self.paths[position], as_version_1))
                 except BadImageError as error:
                     self.bad[position] = str(error)
         return Counter(header for position, header in self._headers.items() if position not in self.bad)
 
     def chunks(self, target: Format) -> Iterator[np.ndarray]:
+        self.remarks.clear()
         for position, path in enumerate(self.paths):
-            if position not in self.bad:
-                try:
-                    yield target.conform(read_pixels(path))[None]
-                except BadImageError as error:
-                    self.bad[position] = str(error)
+            if position in self.bad:
+                continue
+            try:
+                decoded = decode(path, target.channels, target.as_version_1)
+                header, pixels = decoded.header, target.conform(decoded.pixels)
+            except BadImageError as error:
+                self.bad[position] = str(error)
+                continue
+            self._remember(position, header)
+            for remark in (*decoded.remarks, *target.changes(header)):
+                self.remarks.setdefault(remark, []).append(position)
+            yield pixels[None]
+
+    def _remember(self, position: int, header: Header) -> None:
+        self._headers.setdefault(position, self._distinct.setdefault(header, header))
 
 
 @dataclass
@@ -55,6 +73,7 @@ class Stack:
     images: np.ndarray
     label: str
     bad: dict[int, str] = field(default_factory=dict)
+    remarks: dict[str, list[int]] = field(default_factory=dict)
 
     @classmethod
     def of(cls, array: np.ndarray, label: str, like: tuple[int, ...] | None = None, any_size: bool = False) -> "Stack":
@@ -66,7 +85,7 @@ class Stack:
     def name(self, position: int) -> str:
         return f"{self.label}[{position}]"
 
-    def headers(self) -> Counter[Header]:
+    def headers(self, as_version_1: bool = False, sampled: bool = False) -> Counter[Header]:
         _, height, width, channels = self.images.shape
         return +Counter({Header(height, width, channels, self.images.dtype.newbyteorder("=")): len(self)})
 
@@ -100,12 +119,30 @@ def stack(sources: Sequence[Source], target: Format, scratch: Path | None) -> np
 
 
 def stack_for_training(
-    sources: Sequence[Source], size: tuple[int, int] | None, scratch: Path | None
+    sources: Sequence[Source], size: tuple[int, int] | None, scratch: Path | None, as_version_1: bool
 ) -> tuple[np.ndarray, Format, Counter[Header]] | None:
     """Stack the images as if the bad ones were not there, or return None if none is usable."""
+
+    def all_headers(sampled: bool) -> Counter[Header]:
+        return sum((source.headers(as_version_1, sampled) for source in sources), Counter[Header]())
+
+    def format_for(headers: Counter[Header]) -> Format:
+        return replace(choose_format(headers, size), as_version_1=as_version_1)
+
     images, target = None, None
-    while headers := sum((source.headers() for source in sources), Counter[Header]()):
-        if (chosen := choose_format(headers, size)) == target and images is not None:
+    # If a sample is all alike, the rest most likely is too, and each file need be opened only once.
+    if len(sample := all_headers(sampled=True)) == 1:
+        refused_before = [dict(source.bad) for source in sources]
+        images = stack(sources, target := format_for(sample), scratch)
+        for source, before in zip(sources, refused_before, strict=True):
+            if source.bad != before and isinstance(source, Files):
+                source.bad, refused = before, source.bad
+                if (headers := all_headers(sampled=False)) and format_for(headers) == target:
+                    source.bad = refused
+                else:
+                    images = None
+    while headers := all_headers(sampled=False):
+        if (chosen := format_for(headers)) == target and images is not None:
             return images, chosen, headers
         images, target = stack(sources, chosen, scratch), chosen
     return None

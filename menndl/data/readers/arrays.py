@@ -1,4 +1,4 @@
-"""Read `.npy`, `.npz` and HDF5 files whose arrays have names such as `x_train` or `train/labels`."""
+"""Read `.npy`, `.npz`, MATLAB and HDF5 files whose arrays have names such as `x_train` or `train/labels`."""
 
 import math
 import re
@@ -14,12 +14,13 @@ from numpy.lib import format as npy
 
 from menndl.data.dataset import SplitName
 from menndl.data.decoding.spool import CHUNK_BYTES, in_chunks, spool
-from menndl.data.readers.raw import SPLITS, DataOptions, RawDataset, RawSplit
+from menndl.data.readers.names import SPLITS
+from menndl.data.readers.raw import DataOptions, RawDataset, RawSplit
 from menndl.errors import MenndlError, listing
 
 Reader = Callable[[], np.ndarray]
 _HDF5_SUFFIXES = {".h5", ".hdf5", ".hdf", ".he5"}
-ARRAY_SUFFIXES = {".npy", ".npz", *_HDF5_SUFFIXES}
+ARRAY_SUFFIXES = {".npy", ".npz", ".mat", *_HDF5_SUFFIXES}
 _ROLE_WORDS = {"x": "x image images imgs data", "y": "y label labels target targets", "groups": "group groups"}
 _ROLES = {word: role for role, words in _ROLE_WORDS.items() for word in words.split()}
 
@@ -69,22 +70,29 @@ def _found(path: Path, arrays: dict[str, Reader], options: DataOptions) -> RawDa
             f"{path} lacks {' and '.join(missing)}; it holds: {listing(list(arrays), 20) or 'nothing'}. "
             "Save x_train and y_train, and optionally x_test and y_test."
         )
-    parts = {
-        split: RawSplit(
-            arrays[names["x", split]](),
-            arrays[names["y", split]](),
-            arrays[names["groups", split]]() if ("groups", split) in names else None,
+    parts, notes = {}, []
+    for split in splits:
+        images, labels = arrays[names["x", split]](), arrays[names["y", split]]()
+        count = labels.size if labels.ndim < 2 or 1 in labels.shape else len(labels)
+        if images.ndim > 2 and len(images) != count == images.shape[-1]:
+            notes.append(
+                f"The last axis of {names['x', split]}, of shape {images.shape}, is taken to count the images."
+            )
+            images = np.moveaxis(images, -1, 0)
+        parts[split] = RawSplit(
+            images, labels, arrays[names["groups", split]]() if ("groups", split) in names else None
         )
-        for split in splits
-    }
-    unused = [name for name in arrays if name not in names.values()]
-    return RawDataset(parts, [f"Not used from {path.name}: {listing(unused)}."] if unused else [])
+    if unused := [name for name in arrays if name not in names.values()]:
+        notes.append(f"Not used from {path.name}: {listing(unused)}.")
+    return RawDataset(parts, notes, layout=f"the arrays {listing(list(names.values()))}")
 
 
 def arrays_in(path: Path, scratch: Path | None) -> dict[str, Reader]:
     suffix = path.suffix.lower()
     if suffix == ".npy":
         return {path.stem: partial(_read, path, path.stem, lambda: npy.open_memmap(path, "r"))}
+    if suffix == ".mat" and not h5py.is_hdf5(path):
+        return {name: partial(np.asarray, array) for name, array in _from_matlab(path).items()}
     try:
         if suffix == ".npz":
             with zipfile.ZipFile(path) as archive:
@@ -130,4 +138,15 @@ def _from_hdf5(path: Path, name: str, scratch: Path | None) -> np.ndarray:
             return np.array(dataset.asstr("utf-8")[()], str)
         if dataset.dtype.hasobject or not dataset.shape:
             raise ValueError("it is not a regular array")
-        return spool(in_chunks(dataset), dataset.shape, dataset.dtype, scratch)
+        array = spool(in_chunks(dataset), dataset.shape, dataset.dtype, scratch)
+        # MATLAB stores its axes in reverse.
+        return array.T if "MATLAB_class" in dataset.attrs else array
+
+
+def _from_matlab(path: Path) -> dict[str, np.ndarray]:
+    from scipy.io import matlab
+
+    try:
+        return {name: array for name, array in matlab.loadmat(path).items() if not name.startswith("__")}
+    except (matlab.MatReadError, ValueError, TypeError, IndexError, OSError, zlib.error) as error:
+        raise MenndlError(f"{path} is not a whole .mat file ({error}). Save it again.") from None

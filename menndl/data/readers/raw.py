@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 import numpy as np
@@ -11,17 +12,39 @@ from menndl.data.dataset import LeftOut, SplitName
 from menndl.errors import MenndlError
 
 ImageSize = int | str | tuple[int, int]
-_SPLIT_WORDS: dict[SplitName, str] = {
-    "train": "train training",
-    "validation": "val valid validation dev",
-    "test": "test testing",
-}
-SPLITS = {word: split for split, words in _SPLIT_WORDS.items() for word in words.split()}
+Patterns = str | Sequence[str]
+
+
+@dataclass(frozen=True)
+class FileFilter:
+    """The patterns of `--include` and `--exclude`. Each matches one name in a file's path, or several in a row."""
+
+    include: tuple[str, ...] = ()
+    exclude: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, include: Patterns | None, exclude: Patterns | None) -> "FileFilter":
+        given = ([each] if isinstance(each, str) else each or () for each in (include, exclude))
+        return cls(
+            *(
+                tuple(pattern.replace("\\", "/").removeprefix("./").strip("/").casefold() for pattern in each)
+                for each in given
+            )
+        )
+
+    def excludes(self, parts: Sequence[str]) -> bool:
+        return _matches(parts, self.exclude)
+
+    def admits(self, parts: Sequence[str]) -> bool:
+        return not self.excludes(parts) and (not self.include or _matches(parts, self.include))
 
 
 @dataclass(frozen=True)
 class DataOptions:
-    """How to read data. `size` is (height, width), and decoded images go to an unnamed file in `scratch`."""
+    """How to read data. `size` is (height, width), and decoded images go to an unnamed file in `scratch`.
+
+    `version_1_classes` are those of a run that an earlier release began, whose data must be read as it was then.
+    """
 
     size: tuple[int, int] | None = None
     skip_bad: bool = False
@@ -29,6 +52,16 @@ class DataOptions:
     group_column: str | None = None
     given_validation: bool = True
     scratch: Path | None = None
+    files: FileFilter = FileFilter()
+    version_1_classes: frozenset[str] = frozenset()
+
+    @property
+    def as_version_1(self) -> bool:
+        return bool(self.version_1_classes)
+
+    @property
+    def names_a_column(self) -> bool:
+        return bool(self.label_column or self.group_column not in (None, "none"))
 
 
 @dataclass(frozen=True)
@@ -42,12 +75,20 @@ class RawSplit:
 
 @dataclass(frozen=True)
 class RawDataset:
-    """What a reader found. `bad` entries stop a run unless skipped; `passed_over` were never meant as images."""
+    """What a reader found. `bad` entries stop a run unless skipped; `passed_over` were never meant as images.
+
+    `layout` says in a few words how the data was understood.
+    """
 
     parts: dict[SplitName, RawSplit]
     notes: list[str] = field(default_factory=list)
     bad: list[LeftOut] = field(default_factory=list)
     passed_over: list[LeftOut] = field(default_factory=list)
+    layout: str = "arrays"
+
+    @property
+    def classes(self) -> set[str]:
+        return {str(name) for name in np.unique(self.parts["train"].labels)}
 
 
 def parse_size(size: ImageSize) -> tuple[int, int]:
@@ -55,3 +96,14 @@ def parse_size(size: ImageSize) -> tuple[int, int]:
     if not (match := re.fullmatch(r"\s*([1-9][0-9]{0,8})(?:\s*[x×X]\s*([1-9][0-9]{0,8}))?\s*", text)):
         raise MenndlError(f"--size is {size!r}. Give a side such as 64, or a height and a width such as 48x64.")
     return int(match[1]), int(match[2] or match[1])
+
+
+def _matches(parts: Sequence[str], patterns: tuple[str, ...]) -> bool:
+    if not patterns:
+        return False
+    folded = [part.casefold() for part in parts]
+    return any(
+        all(map(fnmatchcase, folded[start : start + len(wanted)], wanted))
+        for wanted in (pattern.replace("**/", "").split("/") for pattern in patterns)
+        for start in range(len(folded) - len(wanted) + 1)
+    )

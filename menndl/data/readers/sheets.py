@@ -1,22 +1,21 @@
-"""A table's cells as text, and which column is which."""
+"""Find where a table's data starts, and which column is which."""
 
-import csv
-import io
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
 
-from menndl.data.dataset import MOST_TABLE_BYTES, require_within
-from menndl.data.decoding.files import SUFFIXES
+from menndl.data.readers.cells import (
+    ROWS_TO_FIND_THE_START,
+    SEVERAL_VALUES,
+    NumberedRows,
+    Row,
+    is_file_name,
+    read_cells,
+)
 from menndl.data.readers.raw import DataOptions
 from menndl.errors import MenndlError, listing
 
-Row = list[str]
-_WORKBOOKS = {".xlsx", ".xlsm", ".xls", ".ods"}
-TABLE_SUFFIXES = {".csv", ".tsv", ".txt", *_WORKBOOKS}
-_ROWS_TO_FIND_THE_START = 100
 # Headings in lower case with nothing but letters, the likeliest first.
 _HEADINGS = {
     "file": "filename file filepath path imagepath imagefile imagename image img input name imageid id",
@@ -24,117 +23,162 @@ _HEADINGS = {
     "group": "group groupid patient patientid specimen specimenid subject subjectid",
     "split": "split subset set",
 }
+_LIKELY_LABELS = {"species", "breed", "diagnosis", "dx", "finding", "classid", "labelid", "labelname", "categoryid"}
+_BINARY = {"0": False, "0.0": False, "false": False, "": False, "1": True, "1.0": True, "true": True}
+
+
+class UnclearLabelsError(MenndlError):
+    pass
 
 
 @dataclass(frozen=True)
 class Sheet:
-    """A table's rows, with their line numbers, and the column of each role in `_HEADINGS` that was found."""
+    """A table's rows, with their line numbers, below a header that may be empty."""
 
-    columns: dict[str, int]
-    rows: list[tuple[int, Row]]
+    path: Path
     header: Row
+    rows: NumberedRows
+    file_column: int
+
+    def column(self, position: int) -> list[str]:
+        return [row[position] if position < len(row) else "" for _, row in self.rows]
+
+    def heading(self, position: int) -> str:
+        return repr(self.header[position]) if position < len(self.header) else f"column {position + 1}"
+
+    def has_heading(self, word: str) -> bool:
+        return word in map(plain_heading, self.header)
 
 
-def read_sheet(path: Path, options: DataOptions) -> Sheet:
-    require_within(path.stat().st_size, MOST_TABLE_BYTES, f"bytes in {path}", "Keep only the columns that are needed.")
-    try:
-        sheets = _workbook(path) if path.suffix.lower() in _WORKBOOKS else [_delimited(path)]
-    except (OSError, MenndlError):
-        raise
-    except Exception as error:
-        raise MenndlError(f"Cannot read the table {path}: {error}. Save it again, as CSV in UTF-8.") from None
-    tidy = [
-        [(line, [cell.strip() for cell in row]) for line, row in enumerate(rows, 1) if any(map(str.strip, row))]
-        for rows in sheets
-    ]
-    usable = [
-        (rows, start) for rows in tidy if (start := _find_start([row for _, row in rows[:_ROWS_TO_FIND_THE_START]]))
-    ]
+@dataclass(frozen=True)
+class Columns:
+    """Each role's cells, and where they came from. `sure` says that the labels were not just the one column left."""
+
+    cells: dict[str, list[str]]
+    sources: dict[str, str]
+    sure: bool
+
+
+def read_sheet(path: Path, names_a_file: Callable[[str], bool], labelled: bool = True) -> Sheet:
+    """Read the one sheet that lists files. Without `labelled`, a bare list will do."""
+    usable = []
+    for rows in read_cells(path):
+        start = [row for _, row in rows[:ROWS_TO_FIND_THE_START]]
+        fewest = 2 if labelled or any(sum(map(bool, row)) > 1 for row in start) else 1
+        found = _find_start(start, fewest)
+        cells = [row[found[1]] for row in start[found[0] :] if row[found[1] :]] if found else []
+        if not any(map(is_file_name, cells)) and not any(map(names_a_file, cells)):
+            found = _find_ids(start, fewest, names_a_file) or found
+        if found:
+            usable.append((rows, *found, fewest))
     if len(usable) != 1:
         cause = (
             "has several sheets of file names; keep one" if usable else "has no column of file names; head one `file`"
         )
-        raise MenndlError(f"{path} {cause}, with the classes in a column `label`.")
-    [(rows, (first, file_column))] = usable
-    header = rows[first - 1][1] if first and sum(map(bool, rows[first - 1][1])) > 1 else []
+        raise MenndlError(f"{path} {cause}{', with the classes in a column `label`' * labelled}.")
+    [(rows, first, file_column, fewest)] = usable
+    header = rows[first - 1][1] if first and sum(map(bool, rows[first - 1][1])) >= fewest else []
     # Tables that were joined repeat their header.
     body = [(line, row) for line, row in rows[first:] if row != header]
     if not body:
         raise MenndlError(f"{path} has a header, and no rows below it.")
-    return Sheet(_columns(path, header, file_column, body, options), body, header)
+    return Sheet(path, header, body, file_column)
 
 
-def _workbook(path: Path) -> list[list[Row]]:
-    # Imported here because it takes a second, which other data need not pay.
-    import pandas as pd
-
-    frames = pd.read_excel(path, sheet_name=None, header=None, dtype=str, na_filter=False, engine="calamine")
-    return [frame.to_numpy().tolist() for frame in frames.values()]
-
-
-def _delimited(path: Path) -> list[Row]:
-    import charset_normalizer
-
-    text = str(charset_normalizer.from_path(path, threshold=1, cp_isolation=["utf_8", "utf_16", "cp1252"]).best() or "")
-
-    def rows(separator: str) -> Iterator[Row]:
-        return csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
-
-    def fit(separator: str) -> tuple[int, int]:
-        """The right separator sets file names apart from the rest."""
-        start = [row for row in islice(rows(separator), _ROWS_TO_FIND_THE_START) if len(row) > 1]
-        return sum(any(map(_is_file_name, row)) for row in start), len(start)
-
-    return list(rows(max("\t;,|", key=fit)))
-
-
-def _is_file_name(cell: str) -> bool:
-    return "." + cell.strip().rpartition(".")[2].lower() in SUFFIXES and "." in cell
-
-
-def _heading(cell: str) -> str:
+def plain_heading(cell: str) -> str:
     return re.sub(r"[\W_]", "", cell.casefold())
 
 
-def _column_of(role: str, header: Row) -> int | None:
-    headings = [_heading(cell) for cell in header]
+def column_of(role: str, header: Row) -> int | None:
+    headings = [plain_heading(cell) for cell in header]
     return next((headings.index(word) for word in _HEADINGS[role].split() if word in headings), None)
 
 
-def _find_start(rows: list[Row]) -> tuple[int, int] | None:
+def chosen_column(path: Path, header: Row, width: int, role: str, chosen: str) -> int:
+    """Find the column that a flag names, by its heading or else by its number, from 1."""
+    if plain_heading(chosen) in (headings := [plain_heading(cell) for cell in header]):
+        return headings.index(plain_heading(chosen))
+    if chosen.isdecimal() and 1 <= int(chosen) <= width:
+        return int(chosen) - 1
+    has = listing(header, 20) or f"no header, so give a number from 1 to {width}"
+    raise MenndlError(f"{path} has no column {chosen!r} for --{role}-column. It has: {has}.")
+
+
+def _find_start(rows: list[Row], fewest: int) -> tuple[int, int] | None:
     """Find the first row of data and its column of files, from a header or else from the cells."""
     for position, row in enumerate(rows):
-        named = [column for column, cell in enumerate(row) if _is_file_name(cell)]
-        if named and len(row) > 1 and sum(map(bool, row)) > 1:
-            break
-        if sum(map(bool, row)) > 1 and (column := _column_of("file", row)) is not None:
+        named = [column for column, cell in enumerate(row) if is_file_name(cell)]
+        if named and sum(map(bool, row)) >= fewest:
+            return position, named[0]
+        if sum(map(bool, row)) >= fewest and (column := column_of("file", row)) is not None:
             cells = [(column, cell) for below in rows[position + 1 :] for column, cell in enumerate(below)]
-            with_files = sorted({column for column, cell in cells if _is_file_name(cell)})
+            with_files = sorted({column for column, cell in cells if is_file_name(cell)})
             return position + 1, column if column in with_files or not with_files else with_files[0]
-    else:
+    return None
+
+
+def _find_ids(rows: list[Row], fewest: int, names_a_file: Callable[[str], bool]) -> tuple[int, int] | None:
+    """Find the column whose cells name the most files, whatever its heading, and the first row in which it does."""
+    full = [(position, row) for position, row in enumerate(rows) if sum(map(bool, row)) >= fewest]
+    best: tuple[int, bool, int, int] | None = None
+    for column in range(min(20, max(map(len, rows), default=0))):
+        hits = {row[column]: position for position, row in reversed(full) if row[column:] and names_a_file(row[column])}
+        if 2 * len(hits) >= len(full) > 0:
+            first = min(hits.values())
+            # A spreadsheet's row numbers have no heading, and may name files by chance.
+            headed = not first or bool("".join(rows[first - 1][column : column + 1]))
+            best = max(best or (0, False, 0, 0), (len(hits), headed, -column, first))
+    if best is None:
         return None
-    return position, named[0]
+    # The first files that are listed may be missing.
+    header = next((position for position, row in full[:1] if position < best[3]), None)
+    same_width = header is not None and len(rows[header]) == len(rows[best[3]])
+    return header + 1 if header is not None and same_width else best[3], -best[2]
 
 
-def _columns(path: Path, header: Row, file: int, rows: list[tuple[int, Row]], options: DataOptions) -> dict[str, int]:
-    columns = {"file": file}
+def find_columns(sheet: Sheet, options: DataOptions, classes: Collection[str] = ()) -> Columns:
+    """Find the labels, and the split and group if there are any. Known `classes` can settle which is the label."""
+    header, width = sheet.header, max(len(row) for _, row in sheet.rows)
+    columns = {"file": sheet.file_column}
     for role, chosen in (("label", options.label_column), ("group", options.group_column)):
         if chosen and chosen != "none":
-            if _heading(chosen) not in (headings := [_heading(cell) for cell in header]):
-                raise MenndlError(
-                    f"{path} has no column {chosen!r} for --{role}-column. It has: {listing(header, 20)}."
-                )
-            columns[role] = headings.index(_heading(chosen))
-    filled = {column for _, row in rows for column, cell in enumerate(row) if cell} - set(columns.values())
+            columns[role] = chosen_column(sheet.path, header, width, role, chosen)
+    filled = {column for _, row in sheet.rows for column, cell in enumerate(row) if cell} - set(columns.values())
     for role in ("label", "split") if options.group_column else ("label", "split", "group"):
-        column = _column_of(role, header)
+        column = column_of(role, header)
         if column is not None and column not in columns.values() and (column in filled or role == "label"):
             columns.setdefault(role, column)
-    if "label" not in columns and len(others := filled - set(columns.values())) == 1:
-        columns["label"] = others.pop()
-    if "label" not in columns:
-        raise MenndlError(
-            f"It is unclear which column of {path} holds the classes: {listing(header, 20) or 'it has no header'}. "
-            "Head it `label`, or name it with --label-column."
-        )
-    return columns
+    others = {column: sheet.column(column) for column in sorted(filled - set(columns.values()))}
+    cells = {role: sheet.column(column) for role, column in columns.items()}
+    sources = {role: sheet.heading(column) for role, column in columns.items()}
+    if "label" in columns:
+        return Columns(cells, sources, sure=True)
+    # Row numbers, hashes and other paths are different in every row.
+    repeating = {column: values for column, values in others.items() if len(set(values)) < len(values)}
+    likely = [column for column in others if "".join(map(plain_heading, header[column : column + 1])) in _LIKELY_LABELS]
+    known = [column for column, values in others.items() if set(values) <= set(classes)]
+    for candidates in (list(others), known, likely, list(repeating)):
+        if len(candidates) == 1:
+            [column] = candidates
+            sure = not header or column in (*likely, *known)
+            return Columns(cells | {"label": others[column]}, sources | {"label": sheet.heading(column)}, sure)
+    if len(repeating) > 1 and max(repeating) < len(header) and (labels := _one_hot(header, repeating)):
+        return Columns(cells | {"label": labels}, sources | {"label": "the column that holds a 1"}, sure=True)
+    choices = [
+        f"{header[column] if column < len(header) else column + 1} ({listing(list(dict.fromkeys(values)), 3)})"
+        for column, values in repeating.items()
+    ]
+    raise UnclearLabelsError(
+        f"It is unclear which column of {sheet.path} holds the classes: {listing(header, 20) or 'it has no header'}. "
+        "Head it `label`, or give --label-column" + (f" with one of: {listing(choices, 5)}." if choices else ".")
+    )
+
+
+def _one_hot(header: Row, columns: dict[int, list[str]]) -> list[str] | None:
+    if not all(cell.lower() in _BINARY for values in columns.values() for cell in set(values)):
+        return None
+    marked = (
+        [header[column] for column, cell in zip(columns, row, strict=True) if _BINARY[cell.lower()]]
+        for row in zip(*columns.values(), strict=True)
+    )
+    return [names[0] if len(names) == 1 else SEVERAL_VALUES * bool(names) for names in marked]

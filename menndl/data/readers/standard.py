@@ -38,7 +38,9 @@ def read_idx(folder: Path, options: DataOptions) -> RawDataset | None:
         return RawSplit(_read_idx_file(files[split, "images"]), _read_idx_file(files[split, "labels"]))
 
     has_test = any(split == "test" for split, _ in files)
-    return RawDataset({"train": read("train"), "test": read("test")} if has_test else {"train": read("train")})
+    found = RawDataset({"train": read("train")}, layout="IDX files")
+    found.parts.update({"test": read("test")} if has_test else {})
+    return found
 
 
 def _read_idx_file(path: Path) -> np.ndarray:
@@ -71,7 +73,9 @@ def read_cifar(folder: Path, options: DataOptions) -> RawDataset | None:
     if names_file.is_file():
         names = _read_names(names_file, classes=1 + max(int(part.labels.max()) for part in parts))
         parts = [replace(part, labels=names[part.labels]) for part in parts]
-    return RawDataset({"train": parts[0], "test": parts[1]} if parts[1:] else {"train": parts[0]})
+    return RawDataset(
+        {"train": parts[0], "test": parts[1]} if parts[1:] else {"train": parts[0]}, layout="CIFAR batches"
+    )
 
 
 def _read_batches(paths: list[Path]) -> RawSplit:
@@ -104,4 +108,6 @@ def read_digits(path: Path, options: DataOptions) -> RawDataset | None:
     x_train, x_test, y_train, y_test = train_test_split(
         digits.images.astype(np.uint8), digits.target, test_size=0.2, stratify=digits.target, random_state=0
     )
-    return RawDataset({"train": RawSplit(x_train, y_train), "test": RawSplit(x_test, y_test)})
+    return RawDataset(
+        {"train": RawSplit(x_train, y_train), "test": RawSplit(x_test, y_test)}, layout="the built-in digits"
+    )

@@ -1,101 +1,190 @@
-"""A table of file names and labels, with a split and a group if it has them."""
+"""Read a table of file names and labels, with a split and a group if it has them, or with a table for each split."""
 
 import re
 import unicodedata
 from collections import defaultdict
-from functools import cached_property
-from pathlib import Path, PurePosixPath
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 
 from menndl.data.dataset import LeftOut, SplitName
-from menndl.data.readers.folders import files_below, is_image
-from menndl.data.readers.raw import SPLITS, DataOptions, RawDataset, RawSplit
-from menndl.data.readers.sheets import TABLE_SUFFIXES, read_sheet
+from menndl.data.readers.cells import SEVERAL_VALUES, TABLE_SUFFIXES
+from menndl.data.readers.finder import FileFinder
+from menndl.data.readers.names import SPLITS, split_named_by, words_of
+from menndl.data.readers.raw import DataOptions, RawDataset, RawSplit
+from menndl.data.readers.sheets import Sheet, UnclearLabelsError, column_of, find_columns, read_sheet
 from menndl.errors import MenndlError, listing
 
 _SPREADSHEET_ERROR = re.compile(r"#(N/A|[A-Z/0]{3,}[!?])")
+_WHOLE_WITH_DECIMALS = re.compile(r"(-?[0-9]+)\.0+|(-?[0-9]+),0")
 
 
-class _Finder:
-    """Find a named file: by its path, or else by the end of a path below the folder, in any case or extension."""
+@dataclass(frozen=True)
+class Table:
+    """A table that lists files, with the files that each row may mean. `split` is the one that its name gives."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    sheet: Sheet
+    files: list[list[Path]]
+    split: SplitName | None
 
-    def candidates(self, name: str) -> list[Path]:
-        typed = name.replace("\\", "/")
-        if (exact := self._folder / typed).is_file():
-            return [exact]
-        wanted = PurePosixPath(_folded(typed)).parts
-        named = self._by_name.get(wanted[-1], []) if wanted else []
-        return [
-            path
-            for path in named
-            if _folded(path.parent.as_posix()).split("/")[-len(wanted) + 1 :] == list(wanted[:-1]) or len(wanted) == 1
-        ] or [exact]
+    @classmethod
+    def read(cls, path: Path, finder: FileFinder, split: SplitName | None = None, labelled: bool = True) -> "Table":
+        sheet = read_sheet(path, finder.names_a_file, labelled)
+        named = [SPLITS.get(cell.lower(), split) for cell in _split_cells(sheet)]
+        return cls(sheet, finder.find(path, sheet.column(sheet.file_column), named), split)
 
-    @cached_property
-    def _by_name(self) -> dict[str, list[Path]]:
-        index = defaultdict(list)
-        for path in filter(is_image, files_below(self._folder)):
-            for name in (path.name, path.stem):
-                index[_folded(name)].append(path)
-        return index
+    @property
+    def path(self) -> Path:
+        return self.sheet.path
+
+    @property
+    def found(self) -> int:
+        return len({files[0] for files in self.files if files})
+
+    def labelled(self, options: DataOptions, classes: Collection[str] = ()) -> tuple[RawDataset, bool]:
+        """Label the files, and say whether it is sure which column holds the labels."""
+        columns = find_columns(self.sheet, options, classes)
+        labels, notes = _with_one_spelling(columns.cells["label"], classes)
+        cells = columns.cells | {"label": labels}
+        entries: dict[Path, list[tuple[int, dict[str, str]]]] = defaultdict(list)
+        bad, left_out = [], []
+        for position, ((line, _), files) in enumerate(zip(self.sheet.rows, self.files, strict=True)):
+            row = {role: values[position] for role, values in cells.items()}
+            name = row.pop("file")
+            file = files[0] if files else self.path.parent / name.replace("\\", "/")
+            if name and not options.files.admits(
+                file.parts[len(self.path.parent.parts) * file.is_relative_to(self.path.parent) :]
+            ):
+                left_out.append(LeftOut(str(file), "is left out by --include or --exclude"))
+            elif why := _fault(name, row) or ambiguity(files):
+                bad.append(LeftOut(f"{name or self.path.name} (row {line})", why))
+            else:
+                entries[file].append((line, row))
+        if several := labels.count(SEVERAL_VALUES):
+            raise MenndlError(
+                f"In {self.path}, {several:,} images have several labels each, and menndl needs one. "
+                "Choose a column with --label-column, or make a class of each combination."
+            )
+        by_split: dict[SplitName, list[tuple[Path, dict[str, str]]]] = {"train": []}
+        for file, [(first_line, row), *repeats] in entries.items():
+            if differing := [line for line, others in repeats if others != row]:
+                bad.append(LeftOut(str(file), f"is described differently in rows {listing([first_line, *differing])}"))
+            else:
+                by_split.setdefault(SPLITS[row.get("split", "train").lower()], []).append((file, row))
+        if not by_split["train"]:
+            cause = "".join(f"; for one, {each.name} {each.why}" for each in (bad + left_out)[:1])
+            raise MenndlError(f"{self.path} lists no usable training image{cause}.")
+        parts = {
+            split: RawSplit(
+                [file for file, _ in rows],
+                np.array([row["label"] for _, row in rows]),
+                np.array([_group(row["group"]) for _, row in rows]) if "group" in cells else None,
+            )
+            for split, rows in by_split.items()
+        }
+        notes.insert(0, f"Columns: {', '.join(f'{role} from {source}' for role, source in columns.sources.items())}.")
+        if repeated := sum(len(rows) - 1 for rows in entries.values()):
+            notes.append(f"{repeated:,} row(s) name a file again. Each file counts once.")
+        if left_out:
+            notes.append(f"--include and --exclude leave out {len(left_out):,} row(s).")
+        return RawDataset(parts, notes, bad, layout=f"the table {self.path}"), columns.sure
 
 
-def _folded(text: str) -> str:
-    return unicodedata.normalize("NFC", text).casefold()
+def is_table(path: Path) -> bool:
+    return path.suffix.lower() in TABLE_SUFFIXES
+
+
+def sibling_tables(path: Path) -> list[tuple[Path, SplitName]]:
+    """Find the tables that are named as a training table is, but for another split."""
+
+    def pattern(table: Path) -> list[str]:
+        return [*(word for word in words_of(table.stem) if word not in SPLITS), *re.findall(r"\d+", table.stem)]
+
+    if split_named_by(path.stem) != "train":
+        return []
+    others = (each for each in sorted(path.parent.iterdir()) if is_table(each) and each.name[0] not in ".~")
+    return [
+        (each, split)
+        for each in others
+        if (split := split_named_by(each.stem)) and split != "train" and pattern(each) == pattern(path)
+    ]
+
+
+def with_held_out_tables(
+    found: RawDataset, tables: Sequence[tuple[Path, SplitName]], finder: FileFinder, options: DataOptions
+) -> RawDataset:
+    """Add the validation and test sets that the data lacks, from tables of their own. Say why any is not used."""
+    for path, split in tables:
+        try:
+            if split in found.parts or options.as_version_1:
+                raise MenndlError("the run or the data has its splits already")
+            table = Table.read(path, finder, split, labelled=False)
+            held_out, _ = table.labelled(options, found.classes)
+            _require_fitting(table, held_out, found, split)
+        except MenndlError as error:
+            why = "no column holds its labels" if isinstance(error, UnclearLabelsError) else str(error).rstrip(".")
+            found = replace(found, notes=[*found.notes, f"{path} is not used: {why}."])
+            continue
+        part = held_out.parts["train"]
+        lost = [LeftOut(str(file), "is missing") for file in part.images if not file.is_file()] + held_out.bad
+        present = np.array([file.is_file() for file in part.images])
+        groups = None if part.groups is None or found.parts["train"].groups is None else part.groups[present]
+        part = RawSplit(
+            [file for file, there in zip(part.images, present, strict=True) if there], part.labels[present], groups
+        )
+        notes = [f"{len(lost):,} row(s) of {path} are not used: {lost[0].name} {lost[0].why}."] if lost else []
+        found = RawDataset(
+            found.parts | {split: part},
+            found.notes + notes,
+            found.bad,
+            found.passed_over + lost,
+            f"{found.layout}, with {path.name} for {split}",
+        )
+    return found
+
+
+def _require_fitting(table: Table, held_out: RawDataset, found: RawDataset, split: SplitName) -> None:
+    part = held_out.parts["train"]
+    if 2 * table.found < len(table.files):
+        raise MenndlError("most of its files are missing")
+    if len(held_out.classes) < 2:
+        raise MenndlError("all its rows have one label, as a template for predictions has")
+    if unknown := sorted(held_out.classes - found.classes):
+        raise MenndlError(f"it has classes that the training set lacks: {listing(unknown, 3)}")
+    if any(not set(part.images).isdisjoint(other.images) for other in found.parts.values()):
+        raise MenndlError("it lists files that another split has")
+    if split == "validation" and part.groups is None and found.parts["train"].groups is not None:
+        raise MenndlError("it lacks the training table's column of groups")
+
+
+def ambiguity(files: list[Path]) -> str | None:
+    return f"could be any of {listing(files, 3)}" if len(files) > 1 else None
+
+
+def _split_cells(sheet: Sheet) -> list[str]:
+    column = column_of("split", sheet.header)
+    return [""] * len(sheet.rows) if column is None else sheet.column(column)
+
+
+def _with_one_spelling(labels: list[str], classes: Collection[str]) -> tuple[list[str], list[str]]:
+    """Write `1.0` as `1` where both occur, as they do in joined tables, and return a note on that."""
+    spellings: dict[str, str] = {}
+    for label in (*classes, *sorted(set(labels), key=lambda label: (len(label), label))):
+        spellings.setdefault(_whole(label), label)
+    changed = {label: usual for label in sorted(set(labels)) if (usual := spellings[_whole(label)]) != label}
+    pairs = listing([f"{label} and {usual}" for label, usual in changed.items()], 3)
+    return [changed.get(label, label) for label in labels], [f"These count as one label: {pairs}."] * bool(changed)
+
+
+def _whole(label: str) -> str:
+    return match[1] or match[2] if (match := _WHOLE_WITH_DECIMALS.fullmatch(label)) else label
 
 
 def _group(cell: str) -> str:
     """Normalise a group's name. One patient taken for two would leak, and two taken for one do no harm."""
     return unicodedata.normalize("NFKC", cell).upper()
-
-
-def tables_in(folder: Path) -> list[Path]:
-    # A text file in a folder is likelier to be notes.
-    suffixes = TABLE_SUFFIXES - {".txt"}
-    return [path for path in sorted(folder.glob("*")) if path.suffix.lower() in suffixes and path.name[0] not in ".~"]
-
-
-def read_table(path: Path, options: DataOptions) -> RawDataset | None:
-    if not (path.is_file() and path.suffix.lower() in TABLE_SUFFIXES):
-        return None
-    sheet, finder = read_sheet(path, options), _Finder(path.parent)
-    entries: dict[Path, list[tuple[int, dict[str, str]]]] = defaultdict(list)
-    bad = []
-    for line, row in sheet.rows:
-        cells = {role: row[column] if column < len(row) else "" for role, column in sheet.columns.items()}
-        name = cells.pop("file")
-        if why := _fault(name, cells) or _ambiguity(files := finder.candidates(name)):
-            bad.append(LeftOut(f"{name or path.name} (row {line})", why))
-        else:
-            entries[files[0]].append((line, cells))
-    by_split: dict[SplitName, list[tuple[Path, dict[str, str]]]] = {"train": []}
-    for file, [(first_line, cells), *repeats] in entries.items():
-        if differing := [line for line, others in repeats if others != cells]:
-            bad.append(LeftOut(str(file), f"is described differently in rows {listing([first_line, *differing])}"))
-        else:
-            by_split.setdefault(SPLITS[cells.get("split", "train").lower()], []).append((file, cells))
-    if not by_split["train"]:
-        cause = f"; for one, {bad[0].name} {bad[0].why}" if bad else ""
-        raise MenndlError(f"{path} lists no usable training image{cause}.")
-    parts = {
-        split: RawSplit(
-            [file for file, _ in rows],
-            np.array([cells["label"] for _, cells in rows]),
-            np.array([_group(cells["group"]) for _, cells in rows]) if "group" in sheet.columns else None,
-        )
-        for split, rows in by_split.items()
-    }
-    roles = [
-        f"{role} from {sheet.header[column]!r}" for role, column in sheet.columns.items() if column < len(sheet.header)
-    ]
-    notes = [f"Columns: {', '.join(roles)}."] if roles else []
-    if repeated := sum(len(rows) - 1 for rows in entries.values()):
-        notes.append(f"{repeated:,} row(s) name a file again. Each file counts once.")
-    return RawDataset(parts, notes, bad)
 
 
 def _fault(name: str, cells: dict[str, str]) -> str | None:
@@ -106,7 +195,3 @@ def _fault(name: str, cells: dict[str, str]) -> str | None:
     if cells.get("split", "train").lower() not in SPLITS:
         return f"has the split {cells['split']!r}, which is none of train, val and test"
     return None
-
-
-def _ambiguity(files: list[Path]) -> str | None:
-    return f"could be any of {listing(files, 3)}" if len(files) > 1 else None

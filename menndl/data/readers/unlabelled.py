@@ -1,24 +1,32 @@
-"""Images to predict on: a file, a folder or an array."""
+"""Images to predict on: a file, a folder, a table or list of files, or an array."""
 
 from collections.abc import Iterator
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
 
+from menndl.data.decoding.files import unread_kind
 from menndl.data.decoding.stacks import Files, Source, Stack
 from menndl.data.readers.arrays import ARRAY_SUFFIXES, arrays_in, role_and_split
-from menndl.data.readers.folders import files_below, is_image
-from menndl.errors import MenndlError, listing
+from menndl.data.readers.finder import FileFinder
+from menndl.data.readers.layout import kinds_of
+from menndl.data.readers.raw import FileFilter
+from menndl.data.readers.survey import find_masks, is_image, survey_of
+from menndl.data.readers.tables import Table, ambiguity, is_table
+from menndl.errors import MenndlError, listing, warn
 from menndl.task.inputs import Preprocessing
 
 _BATCH_VALUES = 2**23
+_INPUT_FORMS = "Give an image file, a folder of them, a table or list of files, or an array file."
 
 
-def open_input(given: Path | np.ndarray, preprocessing: Preprocessing) -> Source:
+def open_input(given: Path | np.ndarray, preprocessing: Preprocessing, files: FileFilter | None = None) -> Source:
+    files = files or FileFilter()
     if isinstance(given, np.ndarray):
         return _stack(given, "input", preprocessing)
     if not given.exists():
-        raise MenndlError(f"{given} does not exist. Give an image file, a folder of them, or an array file.")
+        raise MenndlError(f"{given} does not exist. {_INPUT_FORMS}")
     if given.is_file() and given.suffix.lower() in ARRAY_SUFFIXES:
         arrays = arrays_in(given, None)
         images = {key[1]: name for name in arrays if (key := role_and_split(name)) and key[0] == "x"}
@@ -26,9 +34,36 @@ def open_input(given: Path | np.ndarray, preprocessing: Preprocessing) -> Source
         if len(names) != 1:
             raise MenndlError(f"It is unclear which array of {given} is meant: {listing(names)}. Name it x_test.")
         return _stack(arrays[names[0]](), names[0], preprocessing)
-    if not (files := list(filter(is_image, files_below(given) if given.is_dir() else [given]))):
-        raise MenndlError(f"Found no images in {given}. Give an image file, a folder of them, or an array file.")
-    return Files(files)
+    if given.is_dir():
+        return _folder(given, files)
+    if not (is_table(given) or is_image(given)):
+        raise MenndlError(f"Found no images in {given}: it {unread_kind(given.suffix)}. {_INPUT_FORMS}")
+    return _listed(given, files) if is_table(given) else Files([given])
+
+
+def _folder(folder: Path, files: FileFilter) -> Files:
+    survey = survey_of(folder, files, keep_masks=True)
+    unread = f" These kinds of file are not read: {kinds_of(survey.others)}." if survey.others else ""
+    if not survey.images:
+        raise MenndlError(f"Found no images in {folder}.{unread} {_INPUT_FORMS}")
+    if unread:
+        warn(unread.strip())
+    if not files.include and (masks := list(find_masks(survey))):
+        warn(f"{len(masks):,} files look like masks of other images: {listing(masks, 3)}. --exclude leaves them out.")
+    return Files(survey.images)
+
+
+def _listed(path: Path, files: FileFilter) -> Files:
+    """Take a file for each row, in order. A path that is not found from the table may be from the working folder."""
+    table = Table.read(path, FileFinder(cache(partial(survey_of, path.parent, files))), "test", labelled=False)
+    paths, bad = list[Path](), dict[int, str]()
+    names = table.sheet.column(table.sheet.file_column)
+    for (line, _), name, found in zip(table.sheet.rows, names, table.files, strict=True):
+        file = found[0] if len(found) == 1 else Path(name or f"{path.name} (row {line})")
+        if files.admits(file.parts):
+            bad |= {len(paths): why} if (why := ambiguity(found) if name else "has no file name") else {}
+            paths.append(file)
+    return Files(paths, bad)
 
 
 def _stack(array: np.ndarray, name: str, preprocessing: Preprocessing) -> Stack:

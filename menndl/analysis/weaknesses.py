@@ -1,0 +1,49 @@
+"""Notice a model that is of little use, and say what would help."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from ensemble.combination import COMBINERS
+from ensemble.evaluation import EnsembleReport
+from menndl.errors import listing
+from menndl.store.data_file import read_description
+from menndl.store.network_file import read_logits, read_record, read_validation_indices
+from menndl.store.run import Run
+from menndl.store.trial import Success
+
+_FEWEST_STEPS, _GOOD_DESPITE_FEW_STEPS = 100, 0.95
+# A class with fewer validation images is missed by chance too often.
+_FEWEST_TO_MISS = 2
+
+
+def weaknesses(run: Run, report: EnsembleReport) -> Iterator[str]:
+    """Judge a run's model on validation images. Where its members share none, judge the first on its own."""
+    data, shared = read_description(run), report.validation_accuracy is not None
+    task, files = data.task, [Path(each.file) for each in report.member_details[: None if shared else 1]]
+    logits = np.stack([read_logits(file, "validation") for file in files])
+    decisions = task.decide(COMBINERS[report.combine](task, logits, tuple(report.weights) if shared else (1.0,)))
+    targets = data.train_targets[read_validation_indices(files[0])]
+    counts, accuracy = np.bincount(targets, minlength=task.output_size), float((decisions == targets).mean())
+    commonest = counts.max() / len(targets)
+    # The best of several networks beats guessing by about a standard error, with luck alone.
+    if accuracy < 1 and accuracy <= commonest + np.sqrt(commonest * (1 - commonest) / len(targets)):
+        yield (
+            f"The model is no better than always answering the commonest class, {task.class_names[counts.argmax()]!r}: "
+            f"{accuracy:.1%} against {commonest:.1%} on validation. Check the labels with `menndl inspect`, and give "
+            "more --time, a larger --size or more images."
+        )
+    if never := sorted(set(np.flatnonzero(counts >= _FEWEST_TO_MISS).tolist()) - set(decisions.tolist())):
+        names = listing([repr(task.class_names[each]) for each in never])
+        yield (
+            f"On the validation images the model never predicts {names}. "
+            'Add images of those, give more --time, or set metric = "balanced_accuracy" in a --config file.'
+        )
+    outcomes = [read_record(file)[1].outcome for file in files]
+    steps = max(each.cumulative_steps for each in outcomes if isinstance(each, Success))
+    if steps < _FEWEST_STEPS and accuracy < _GOOD_DESPITE_FEW_STEPS:
+        yield (
+            f"The model's networks trained for {steps} steps at most, which is too few to learn much. "
+            "Give more --time or a smaller --size, or more `epochs` if you set those."
+        )

@@ -1,0 +1,107 @@
+"""Read a delimited text file, a workbook or a JSON Lines file as rows of text."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+
+from menndl.data.dataset import MOST_TABLE_BYTES, require_within
+from menndl.data.decoding.files import SUFFIXES
+from menndl.errors import MenndlError
+
+Row = list[str]
+NumberedRows = list[tuple[int, Row]]
+ROWS_TO_FIND_THE_START = 100
+SEVERAL_VALUES = "#SEVERAL!"
+_WORKBOOKS, _JSON_LINES = {".xlsx", ".xlsm", ".xls", ".ods"}, {".jsonl", ".ndjson"}
+TABLE_SUFFIXES = {".csv", ".tsv", ".txt", ".lst", *_WORKBOOKS, *_JSON_LINES}
+_PATH_THEN_CELLS = re.compile(rf"""\s*["']?(.*?(?:{"|".join(map(re.escape, SUFFIXES))}))["']?(\s.*)?""", re.IGNORECASE)
+
+
+def read_cells(path: Path) -> list[NumberedRows]:
+    """Read each sheet's rows that are not empty, with their line numbers."""
+    require_within(path.stat().st_size, MOST_TABLE_BYTES, f"bytes in {path}", "Keep only the columns that are needed.")
+    suffix = path.suffix.lower()
+    try:
+        sheets = (
+            _workbook(path) if suffix in _WORKBOOKS else [(_records if suffix in _JSON_LINES else _delimited)(path)]
+        )
+    except (OSError, MenndlError, MemoryError):
+        raise
+    except Exception as error:
+        raise MenndlError(f"Cannot read the table {path}: {error}. Save it again, as CSV in UTF-8.") from None
+    # Records have a heading that is no line of the file.
+    first = 0 if suffix in _JSON_LINES else 1
+    return [
+        [(line, [cell.strip() for cell in row]) for line, row in enumerate(rows, first) if any(map(str.strip, row))]
+        for rows in sheets
+    ]
+
+
+def is_file_name(cell: str) -> bool:
+    return "." + cell.strip().rpartition(".")[2].lower() in SUFFIXES and "." in cell
+
+
+def _text(path: Path) -> str:
+    import charset_normalizer
+
+    return str(charset_normalizer.from_path(path, threshold=1, cp_isolation=["utf_8", "utf_16", "cp1252"]).best() or "")
+
+
+def _workbook(path: Path) -> list[list[Row]]:
+    # Imported here because it takes a second, which other data need not pay.
+    import pandas as pd
+
+    frames = pd.read_excel(path, sheet_name=None, header=None, dtype=str, na_filter=False, engine="calamine")
+    return [frame.to_numpy().tolist() for frame in frames.values()]
+
+
+def _records(path: Path) -> list[Row]:
+    records: list[dict[str, object]] = [
+        json.loads(line) if line.strip() else {} for line in io.StringIO(_text(path), newline=None)
+    ]
+    keys = list(dict.fromkeys(key for record in records for key in record))
+
+    def cell(value: object) -> str:
+        if isinstance(value, list):
+            return cell(value[0]) if len(value) == 1 else SEVERAL_VALUES * bool(value)
+        return "" if value is None else str(value)
+
+    return [keys, *([cell(record.get(key)) for key in keys] for record in records)]
+
+
+def _delimited(path: Path) -> list[Row]:
+    text = _text(path)
+
+    def rows(separator: str) -> Iterator[Row]:
+        lines = io.StringIO(text, newline="")
+        return (
+            map(_spaced, lines) if separator == " " else csv.reader(lines, delimiter=separator, skipinitialspace=True)
+        )
+
+    def fit(separator: str) -> tuple[int, float]:
+        """The right separator sets file names apart from the rest. Spaces are as often part of a cell."""
+        start = [row for row in islice(rows(separator), ROWS_TO_FIND_THE_START) if len(row) > 1]
+        return sum(any(map(is_file_name, row)) for row in start), len(start) / (2 if separator == " " else 1)
+
+    separator = max("\t;,| ", key=fit)
+    if separator != " ":
+        return list(rows(separator))
+    cells = list(rows(" "))
+    if (
+        all(len(row) < 2 or is_file_name(row[0]) for row in cells[1:])
+        and len({len(row) for row in cells if row[1:]}) > 1
+    ):
+        # Rows of differing lengths have a label of several words.
+        return [[row[0], " ".join(row[1:])] if row else row for row in cells]
+    return cells
+
+
+def _spaced(line: str) -> Row:
+    """Cut a line at its spaces, except those in a path at its start."""
+    line = line.strip().removeprefix("# ")
+    match = _PATH_THEN_CELLS.fullmatch(line)
+    return [match[1], *(match[2] or "").split()] if match else line.split()

@@ -1,0 +1,178 @@
+"""Weigh a whole folder's tables against its subfolders, and take the one sound reading."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from functools import cache, partial
+from pathlib import Path
+
+from menndl.data.dataset import LeftOut, SplitName
+from menndl.data.readers.finder import FileFinder
+from menndl.data.readers.folders import read_folders
+from menndl.data.readers.names import beside_split, is_container, split_named_by
+from menndl.data.readers.raw import DataOptions, RawDataset
+from menndl.data.readers.survey import Survey, survey_of
+from menndl.data.readers.tables import Table, is_table, sibling_tables, with_held_out_tables
+from menndl.errors import MenndlError, listing
+
+# More in one folder are annotations of single images.
+_MOST_TABLES_IN_A_FOLDER, _MOST_TABLES = 24, 60
+_TEMPLATE = re.compile(r"submi(t|ssion)", re.IGNORECASE)
+_BATCH_NAME = re.compile(r"(batch|plate|session|run|set|scan|slide|site|folder|day)[ _-]*(\d+|[a-z])", re.IGNORECASE)
+
+
+def read_given_table(path: Path, options: DataOptions) -> RawDataset | None:
+    if not (path.is_file() and is_table(path)):
+        return None
+    finder = FileFinder(cache(partial(survey_of, path.parent, options.files)))
+    found, _ = Table.read(path, finder, split_named_by(path.stem)).labelled(options)
+    return with_held_out_tables(found, sibling_tables(path) if len(found.parts) == 1 else [], finder, options)
+
+
+def read_layout(survey: Survey, options: DataOptions) -> RawDataset:
+    """Read a folder that holds images. A table that lists them outranks their folders."""
+    finder, by_folders, refusal = FileFinder(lambda: survey), None, None
+    try:
+        by_folders = read_folders(survey, options)
+    except MenndlError as error:
+        refusal = error
+    paths = _table_paths(survey)
+    if by_folders and by_folders.classes == options.version_1_classes and not options.names_a_column:
+        return _with_the_rest(by_folders, survey, by_table=False)
+    tables = list(_tables_of_files(paths, finder))
+    found = _weigh(by_folders, _training_tables(tables), options)
+    if found is None:
+        # Reading the only table again gives its fault.
+        for path in [path for path in paths if path.parent == survey.root and path.suffix.lower() != ".txt"][:1]:
+            raise _fault_of(path, finder, options) or refusal or MenndlError(f"{path} lists none of the images.")
+        raise refusal or MenndlError(f"A column is named, but {survey.root} has no table that lists its images.")
+    held_out = [(table.path, table.split) for table in tables if table.split and table.split != "train"]
+    return _with_the_rest(with_held_out_tables(found, held_out, finder, options), survey, by_table=bool(tables))
+
+
+def _table_paths(survey: Survey) -> dict[Path, SplitName | None]:
+    """List the tables that may label the images, nearest first, each with the split that its path names."""
+    paths = [path for path in survey.others if is_table(path) and not _TEMPLATE.search("/".join(survey.relative(path)))]
+    crowds = Counter((path.parent, path.suffix) for path in paths)
+    paths = [path for path in paths if crowds[path.parent, path.suffix] <= _MOST_TABLES_IN_A_FOLDER]
+
+    def split_of(path: Path) -> SplitName | None:
+        folders = [name for name in survey.relative(path)[:-1] if not beside_split(name)]
+        return next(filter(None, map(split_named_by, (path.stem, *reversed(folders)))), None)
+
+    return {path: split_of(path) for path in sorted(paths, key=lambda path: len(path.parts))[:_MOST_TABLES]}
+
+
+def _tables_of_files(paths: dict[Path, SplitName | None], finder: FileFinder) -> Iterator[Table]:
+    for path, split in paths.items():
+        with suppress(MenndlError):
+            if (table := Table.read(path, finder, split, labelled=split in (None, "train"))).found > 1:
+                yield table
+
+
+def _training_tables(tables: list[Table]) -> list[Table]:
+    """Keep the tables that could be the training set's: those named so, or else those that list the most."""
+    tables = [table for table in tables if table.split in (None, "train")]
+    most = max((table.found for table in tables), default=0)
+    named = [table for table in tables if table.split and 5 * table.found > most]
+    return named or [table for table in tables if 2 * table.found > most]
+
+
+def _weigh(by_folders: RawDataset | None, tables: list[Table], options: DataOptions) -> RawDataset | None:
+    """Choose between the folders' classes and the tables'."""
+    weak = not by_folders or options.names_a_column or _seem_no_classes(by_folders.classes)
+    readings, faults, passed = [], [], []
+    for table in tables:
+        try:
+            found, sure = table.labelled(options)
+        except MenndlError as error:
+            faults.append(error)
+            continue
+        # What `predict` wrote is no ground truth.
+        predicted = table.sheet.has_heading("disagreement") and (by_folders or len(tables) > 1)
+        class_like = 1 < len(found.classes) <= len(found.parts["train"].labels) / 2
+        if predicted or (
+            by_folders and not options.names_a_column and not (class_like and _overrules(found, by_folders))
+        ):
+            continue
+        if sure or weak:
+            readings.append((table, found, sure))
+        else:
+            passed.append(f"The classes are the folders. To take them from {table.path}, give --label-column.")
+    readings = [each for each in readings if each[2]] or readings
+    # The same table is often saved in two formats.
+    distinct = {frozenset(_labels(found).items()): (table, found) for table, found, _ in reversed(readings)}
+    if len(distinct) > 1:
+        names = listing([str(table.path) for table, _ in distinct.values()])
+        raise MenndlError(f"Several tables label these images: {names}. Give one as DATA, or --exclude the others.")
+    for _, found in distinct.values():
+        unused = (
+            [f"The folders {listing(sorted(by_folders.classes), 3)} are not taken for classes."] if by_folders else []
+        )
+        return replace(found, notes=found.notes + unused * (not by_folders or by_folders.classes != found.classes))
+    if faults and weak and (options.names_a_column or not by_folders):
+        raise faults[0]
+    if options.names_a_column or not by_folders:
+        return None
+    return replace(by_folders, notes=by_folders.notes + passed)
+
+
+def _seem_no_classes(folders: set[str]) -> bool:
+    return all(map(_BATCH_NAME.fullmatch, folders)) or any(map(is_container, folders))
+
+
+def _overrules(table: RawDataset, folders: RawDataset) -> bool:
+    """Tell whether a table lists most of the folders' training images, and says more or otherwise than they do."""
+    listed, by_folder = _labels(table), _labels(folders)
+    pairs = [(label, by_folder[path]) for path, label in listed.items() if path in by_folder]
+    if 2 * len(pairs) < len(folders.parts["train"].labels):
+        return False
+    same = len(set(pairs)) == len({label for label, _ in pairs}) == len({name for _, name in pairs})
+    return not same or table.parts["train"].groups is not None or not table.parts.keys() <= folders.parts.keys()
+
+
+def _labels(found: RawDataset) -> dict[Path, str]:
+    return {
+        path: label
+        for part in found.parts.values()
+        for path, label in zip(part.images, part.labels.tolist(), strict=True)
+    }
+
+
+def _fault_of(path: Path, finder: FileFinder, options: DataOptions) -> MenndlError | None:
+    try:
+        Table.read(path, finder).labelled(options)
+    except MenndlError as error:
+        return error
+    return None
+
+
+def _with_the_rest(found: RawDataset, survey: Survey, by_table: bool) -> RawDataset:
+    """Account for every file of the folder that the reading does not use."""
+    unused = found.passed_over
+    if by_table:
+        used, reasons = _labels(found), {each.name: each.why for each in unused}
+        unused = [
+            LeftOut(str(path), reasons.get(str(path), "has no label")) for path in survey.images if path not in used
+        ]
+    others = [path for path in survey.others if not (by_table and is_table(path) and path.name in found.layout)]
+    notes = [*found.notes, *survey.notes]
+    if unused:
+        notes.append(f"No label is known for {len(unused):,} image(s), such as {unused[0].name}. They are not used.")
+    if others:
+        notes.append(f"Not used, as these kinds of file are not read as images: {kinds_of(others)}.")
+    unknown = [LeftOut(str(path), "is not an image of a known kind") for path in others]
+    return replace(found, notes=notes, passed_over=[*unused, *survey.set_aside, *unknown])
+
+
+def kinds_of(paths: list[Path]) -> str:
+    """Count files by their endings, the commonest first, with an example of each."""
+    counts, first = (
+        Counter(path.suffix.lower() for path in paths),
+        {path.suffix.lower(): path for path in reversed(paths)},
+    )
+    return listing(
+        [f"{count:,} {suffix or 'without an ending'} ({first[suffix]})" for suffix, count in counts.most_common()], 3
+    )

@@ -1,0 +1,155 @@
+"""List a folder's files once, and set apart the images that are samples from masks and from other files."""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import lru_cache
+from pathlib import Path
+
+import numpy as np
+
+from menndl.data.dataset import LeftOut
+from menndl.data.decoding.files import SUFFIXES, BadImageError, decode
+from menndl.data.readers.names import MASK_WORDS, SPLITS, is_container
+from menndl.data.readers.raw import FileFilter
+from menndl.errors import MenndlError, listing
+
+_MARKED_STEM = re.compile(
+    rf"(?:(?P<before>{'|'.join(sorted(MASK_WORDS, reverse=True))}|img|image)[ ._-]?)?(?P<core>.*?)"
+    r"(?:(?:[ ._-]|(?<=\d))(?P<after>[a-z]+(?:[ _-][a-z]+)?)|[ ._-](?P<numbered>mask)[ _-]?\d+)?",
+    re.DOTALL,
+)
+_PAIRS_COMPARED, _MOST_MASK_LEVELS = 16, 16
+_NO_FILTER = FileFilter()
+
+
+@dataclass(frozen=True)
+class Survey:
+    """The files below `root`. `set_aside` are the images that are masks, or that a pattern leaves out."""
+
+    root: Path
+    images: list[Path]
+    others: list[Path]
+    set_aside: list[LeftOut] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    def relative(self, path: Path) -> tuple[str, ...]:
+        return path.parts[len(self.root.parts) :]
+
+
+def survey_of(root: Path, files: FileFilter, keep_masks: bool = False) -> Survey:
+    """List a folder. Masks are set aside unless the user has said which files to include."""
+    survey = Survey(root, [], [])
+    for path in files_below(root):
+        if not is_image(path):
+            survey.others.extend([] if files.exclude and files.excludes(survey.relative(path)) else [path])
+        elif files == _NO_FILTER or files.admits(survey.relative(path)):
+            survey.images.append(path)
+        else:
+            survey.set_aside.append(LeftOut(str(path), "is left out by --include or --exclude"))
+    if survey.set_aside and not survey.images:
+        raise MenndlError(f"--include and --exclude leave none of the {len(survey.set_aside):,} images in {root}.")
+    if survey.set_aside:
+        survey.notes.append(f"--include and --exclude leave out {len(survey.set_aside):,} image(s).")
+    if not (keep_masks or files.include) and (masks := find_masks(survey)):
+        survey.images[:] = [path for path in survey.images if path not in masks]
+        survey.set_aside.extend(LeftOut(str(path), "looks like the mask of another image") for path in masks)
+        survey.notes.append(
+            f"{len(masks):,} files look like masks of other images, and are left out: {listing(list(masks), 3)}. "
+            "To choose the files yourself, give --include."
+        )
+    return survey
+
+
+def is_image(path: Path) -> bool:
+    return path.suffix.lower() in SUFFIXES
+
+
+def files_below(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
+    """List files in the order of their paths, through links, without what systems, editors and runs leave."""
+    if (real := folder.resolve()) in above or ((folder / "settings.json").is_file() and (folder / "data.h5").is_file()):
+        return
+    entries = [entry for entry in os.scandir(folder) if not _is_litter(entry.name)]
+    # Class and split folders sort by their names, and what lies in them by its whole path.
+    for entry in sorted(
+        entries, key=lambda entry: entry.name + "/" * (entry.is_dir() and _is_inside_class(folder, above))
+    ):
+        if entry.is_dir():
+            yield from files_below(folder / entry.name, (*above, real))
+        else:
+            yield folder / entry.name
+
+
+def _is_inside_class(folder: Path, above: tuple[Path, ...]) -> bool:
+    return len(above) > 1 or (len(above) == 1 and folder.name.lower() not in SPLITS)
+
+
+def _is_litter(name: str) -> bool:
+    return name.startswith((".", "~$")) or name.lower() in ("__macosx", "thumbs.db", "desktop.ini", "@eadir")
+
+
+def find_masks(survey: Survey) -> dict[Path, None]:
+    """Find the kinds of file that are named after other images and have far fewer levels than those.
+
+    A kind is what the names share beside that: an ending, a word such as `_mask`, or a folder such as `masks`.
+    """
+    kinds: dict[tuple[str, ...], list[Path]] = defaultdict(list)
+    for path in survey.images:
+        kinds[_kind_and_key(survey, path)[0]].append(path)
+    if len(kinds) < 2:
+        return {}
+    namesakes: dict[str, list[tuple[tuple[str, ...], tuple[str, ...], Path]]] = defaultdict(list)
+    for kind, paths in kinds.items():
+        for path in paths:
+            _, place, core = _kind_and_key(survey, path)
+            namesakes[core].append((kind, place, path))
+
+    def original_of(path: Path) -> Path | None:
+        kind, place, core = _kind_and_key(survey, path)
+        # A folder of masks need not repeat the folders of the classes.
+        alike = (
+            other for of, at, other in namesakes[core] if of != kind and (at[: len(place)] if kind[0] else at) == place
+        )
+        return next(alike, None)
+
+    masks: dict[Path, None] = {}
+    for paths in kinds.values():
+        sample = paths[:: 1 + len(paths) // _PAIRS_COMPARED]
+        pairs = [(path, original) for path in sample if (original := original_of(path))]
+        if 2 * len(pairs) > len(sample) and sum(_is_mask_of(*pair) for pair in pairs) > 0.7 * len(pairs):
+            masks |= dict.fromkeys(filter(original_of, paths))
+    return masks
+
+
+def _kind_and_key(survey: Survey, path: Path) -> tuple[tuple[str, ...], tuple[str, ...], str]:
+    *folders, name = survey.relative(path)
+    stem, _, suffix = name.lower().rpartition(".")
+    match, (mask_folder, place) = _MARKED_STEM.fullmatch(stem), _place(tuple(folders))
+    assert match
+    return (mask_folder, match["before"] or "", match["after"] or match["numbered"] or "", suffix), place, match["core"]
+
+
+@lru_cache(maxsize=1024)
+def _place(folders: Sequence[str]) -> tuple[str, tuple[str, ...]]:
+    """Give the word that marks one of these folders as holding masks, and the words that say whose they are."""
+    words = [word for folder in folders if not is_container(folder) for word in re.split(r"[ ._-]+", folder.lower())]
+    marks = [word for word in words if word in MASK_WORDS]
+    return "".join(marks[:1]), tuple(word for word in words if word not in MASK_WORDS and not is_container(word))
+
+
+def _is_mask_of(mask: Path, original: Path) -> bool:
+    with suppress(BadImageError):
+        (mask_levels, mask_common), (levels, common) = (_levels(decode(path).pixels) for path in (mask, original))
+        few = mask_levels <= _MOST_MASK_LEVELS and levels > 2 * mask_levels
+        # Lossy or smoothed masks have many rare levels.
+        return few or (mask_common <= _MOST_MASK_LEVELS / 2 and common >= 4 * mask_common)
+    return False
+
+
+def _levels(pixels: np.ndarray) -> tuple[int, int]:
+    """Count an image's distinct values, and how many of those cover nine tenths of it."""
+    counts = np.sort(np.unique(pixels[:: 1 + len(pixels) // 256], return_counts=True)[1])[::-1]
+    return len(counts), 1 + int(np.searchsorted(np.cumsum(counts), 0.9 * counts.sum()))

@@ -1,0 +1,72 @@
+"""The decoded images that workers map into memory, and the checks that they are the run's own."""
+
+from tokenize import TokenError
+
+import numpy as np
+
+from menndl.data.dataset import Dataset, Description
+from menndl.data.decoding.spool import in_chunks
+from menndl.data.splits import fingerprints, hashes_of
+from menndl.errors import DamagedFileError, MenndlError, warn
+from menndl.store.files import replacing
+from menndl.store.run import Run
+
+_REMEDY = "Repeat the run's `search` or `fit` command to restore it."
+
+
+def map_images(run: Run, split: str) -> np.ndarray:
+    if not (path := run.cache(split)).exists():
+        raise MenndlError(f"{path} is gone. {_REMEDY}")
+    try:
+        return np.load(path, mmap_mode="r", allow_pickle=False)
+    except (ValueError, EOFError, SyntaxError, TypeError, TokenError):
+        raise DamagedFileError(f"{path} is damaged. {_REMEDY}", path) from None
+
+
+def holds(run: Run, split: str, images: np.ndarray | None) -> bool:
+    """Tell whether the cache has exactly these images for a split, or has none where there are none."""
+    if images is None or not run.cache(split).exists():
+        return images is None and not run.cache(split).exists()
+    try:
+        cached = map_images(run, split)
+    except DamagedFileError:
+        return False
+    same_form = (cached.shape, cached.dtype) == (images.shape, images.dtype)
+    return same_form and all(map(np.array_equal, in_chunks(cached), in_chunks(images)))
+
+
+def write_cache(run: Run, dataset: Dataset) -> None:
+    """Write each split's images, unless the cache has them already."""
+    for split, images in (("train", dataset.train_images), ("test", dataset.test_images)):
+        if images is None or holds(run, split, images):
+            continue
+        if run.cache(split).exists():
+            warn(f"{run.cache(split)} is damaged, and is written again. Networks that trained on it may be poor.")
+            run.cache(split).unlink()
+        with replacing(run.cache(split)) as path, path.open("wb") as file:
+            # `np.save` does not say why a write failed.
+            np.lib.format.write_array_header_1_0(file, np.lib.format.header_data_from_array_1_0(images))
+            file.write(images.data)
+
+
+def require_sound_cache(run: Run, data: Description) -> None:
+    """Check the cache against the data's fingerprints, which runs of every format version have."""
+    channels, height, width = data.preprocessing.image_shape
+
+    def hashes(split: str, count: int) -> np.ndarray:
+        images, pixel_type = map_images(run, split), data.preprocessing.pixel_type
+        # Test images may have a type of their own, but not another byte order.
+        right_type = images.dtype.isnative and (split == "test" or pixel_type in (None, images.dtype.name))
+        require(split, right_type and images.shape == (count, height, width, channels) and images.flags.c_contiguous)
+        return hashes_of(images)
+
+    def require(split: str, sound: bool) -> None:
+        if not sound:
+            raise DamagedFileError(f"{run.cache(split)} is damaged. {_REMEDY}", run.cache(split))
+
+    train = hashes("train", len(data.train_targets)), data.train_targets
+    test = None if data.test_targets is None else hashes("test", data.test_images), data.test_targets
+    # The stored fingerprint covers the validation split only if the user gave one.
+    found = [fingerprints(data.preprocessing, data.task, train, test, each) for each in (None, data.validation_indices)]
+    require("train", found[0][1] == data.order)
+    require("train" if data.test_targets is None else "test", data.fingerprint in (each for each, _ in found))
