@@ -31,7 +31,7 @@ class BudgetAccount:
         return (repeated and not self._history.unfinished("search")) or self.seconds >= budget.seconds
 
     def deadline(self, began: float) -> float | None:
-        """Say when trainings must end, leaving time for Python to start and stop, the model, its check and the report."""
+        """Say when trainings must end, leaving time for Python to start and stop, and for the model and the report."""
         if (total := self.budget.seconds) is None:
             return None
         return began + total - self.seconds - min(6.5 + 0.003 * total, 0.1 * total, 60)
