@@ -15,8 +15,9 @@ from menndl.data.notes import decoding_notes, value_doubts
 from menndl.data.readers.raw import FileFilter
 from menndl.data.readers.unlabelled import in_batches, open_input
 from menndl.data.values import ValueTally
-from menndl.errors import MenndlError, look_up, printable, user_errors, warn
+from menndl.errors import DamagedFileError, MenndlError, look_up, printable, user_errors, warn
 from menndl.runtime.slots import one_device
+from menndl.store.checksums import file_matches
 from menndl.store.model_file import StoredModel, read_model
 
 
@@ -125,4 +126,12 @@ def model_path(path: str | os.PathLike[str]) -> Path:
 @user_errors()
 def load_model(path: str | os.PathLike[str], *, device: str = "auto") -> Model:
     """Load a model file, one network's file, or the model in a run's folder. Needs neither the run nor the data."""
-    return Model(read_model(model_path(path)), one_device(device))
+    file, chosen = model_path(path), one_device(device)
+    stored = read_model(file)
+    try:
+        return Model(stored, chosen)
+    except (RuntimeError, LookupError, TypeError, ValueError) as error:
+        if file_matches(file) is not None:
+            raise
+        # Without a checksum, damage may show only when the network is built.
+        raise DamagedFileError(f"{file} seems to be damaged: {error}", file) from None

@@ -102,6 +102,21 @@ def a_table_of_other_facts(folder):
     return folder
 
 
+def a_table_beside_names_that_look_like_labels(folder):
+    rows = []
+    for number, name, pixels in _samples():
+        _save(folder / (file := f"{number}_{'left' if number < 12 else 'right'}.png"), pixels)
+        rows.append(f"{file},{name}\n")
+    (folder / "grades.csv").write_text("image,level\n" + "".join(rows))
+    return folder
+
+
+def one_table_for_both_splits(folder):
+    rows = np.concatenate([_flat(folder / "train"), _flat(folder / "test", 100, 4)])
+    (folder / "labels.csv").write_text("file,label\n" + "".join(f"{file},{name}\n" for file, name in rows))
+    return folder
+
+
 def spaces_in_paths_and_a_comment(folder):
     table = _flat(folder / "my scans", pattern="scan {}.png")
     (folder / "list.txt").write_text("# file label\n" + "".join(f"my scans/{a}\t {b}\n" for a, b in table.to_numpy()))
@@ -164,6 +179,8 @@ READ = [
     (padded_ids_under_any_heading, PETS, (24, 0), "file from 'Probe Nr', label from 'Befund'"),
     (a_table_that_outranks_plates, PETS, (24, 0), "plate_a, plate_b are not taken for classes"),
     (a_table_of_other_facts, PETS, (24, 0), "facts.csv, give --label-column"),
+    (a_table_beside_names_that_look_like_labels, PETS, (24, 0), "label from 'level'"),
+    (one_table_for_both_splits, PETS, (24, 8), "split from the files' folders"),
     (spaces_in_paths_and_a_comment, PETS, (24, 0), "list.txt"),
     (an_archive_for_each_split, PETS, (24, 8), "folders for train, test"),
     (older_matlab_file, NUMBERS, (24, 0), "last axis"),
@@ -219,6 +236,20 @@ def test_classes_that_only_sound_like_splits_or_masks_stay(tmp_path, names):
     assert_rightly_labelled(load_dataset(tmp_path), tuple(sorted(names)), (24, 0))
 
 
+def test_a_table_beside_one_folder_of_classes_keeps_its_order_as_in_earlier_releases(tmp_path):
+    _class_folders(tmp_path / "images")
+    (tmp_path / "a.csv").write_text("".join(f"images/{name}/{number}.png,{name}\n" for number, name, _ in _samples()))
+    assert load_dataset(tmp_path).description.train_targets.tolist() == [0, 1] * 12
+
+
+def test_one_odd_file_among_many_still_decides_the_format(tmp_path):
+    _class_folders(tmp_path, count=210)
+    tifffile.imwrite(tmp_path / "cat" / "0a.tif", _pixels(0, 999) / 255)
+    dataset = load_dataset(tmp_path)
+    assert (dataset.train_images.dtype, len(dataset.train_images)) == (np.float32, 421)
+    assert dataset.train_images.max() == pytest.approx(229 / 255)
+
+
 def test_a_column_is_chosen_by_its_number(tmp_path):
     table = _flat(tmp_path / "src" / "data" / "images")
     lines = (
@@ -229,6 +260,15 @@ def test_a_column_is_chosen_by_its_number(tmp_path):
     with pytest.raises(menndl.MenndlError, match=r"--label-column with one of: 2 \(cat, dog\), 3 \(mono, poly\)"):
         load_dataset(tmp_path)
     assert_rightly_labelled(load_dataset(tmp_path, DataOptions(label_column="2")), PETS, (24, 0))
+
+
+def test_one_hot_columns_may_have_remarks_and_exponents_and_a_bad_cell_is_named(tmp_path):
+    header, *rows = (table := inputs.one_hot_columns(tmp_path)).read_text().splitlines()
+    table.write_text("\n".join([f"{header},Remarks", *(f"{row.replace('1.0', '1.0E+00')},fine" for row in rows)]))
+    assert_rightly_labelled(load_dataset(table), PETS, (24, 0))
+    table.write_text(table.read_text().replace("im0,1.0E+00", "im0,NaN"))
+    with pytest.raises(menndl.MenndlError, match=r"im0 \(row 2\) has the error"):
+        load_dataset(table)
 
 
 def test_a_missing_file_does_not_borrow_its_namesake(tmp_path):

@@ -83,6 +83,13 @@ def test_every_model_predicts_as_it_did():
         )
 
 
+def test_a_damaged_model_without_a_checksum_gets_a_message():
+    model = Path("fast/model.h5")
+    model.write_bytes(model.read_bytes().replace(b"classifier.bias", b"classifier.bIas"))
+    with pytest.raises(menndl.MenndlError, match="damaged"):
+        menndl.load_model(model)
+
+
 def test_a_stopped_training_goes_on_from_its_checkpoint():
     before, [checkpoint] = contents("stopped"), Path("stopped").glob("checkpoints/*.h5")
     with h5py.File(checkpoint) as file:

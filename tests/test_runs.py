@@ -83,8 +83,10 @@ def test_children_can_inherit_weights_and_be_bred_for_the_ensemble(digits_file, 
     config.write_text("inherit = 'always'\nbreed_for = 'ensemble'\npopulation = 2\n" + quick["config"].read_text())
     menndl.search(digits_file, tmp_path / "run", networks=5, seed=0, **quick | {"config": config})
     networks = stored(tmp_path / "run")
-    children = [each for each in networks.values() if each["parents"]]
-    assert len(children) == 3
+    bred = [each for each in networks.values() if each["parents"]]
+    # A close rival is trained again, and that is from scratch.
+    children = [each for each in bred if each["genome"] != networks[each["parents"].split()[0]]["genome"]]
+    assert (len(bred), len(children) >= 2) == (3, True)
     for child in children:
         parent = networks[child["parents"].split()[0]]
         assert child["cumulative_steps"] == parent["cumulative_steps"] + child["learning_curve"][-1, 0]

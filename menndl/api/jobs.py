@@ -100,6 +100,8 @@ def run_search(request: SearchRequest, workers: Workers, reporter: Reporter) -> 
         # Decoding the images needs room too.
         writer.make_room()
         description = _open_run(request, settings if settings != stored else None, workers.stop, reporter)
+        if description.split and not settings.shares_validation:
+            warn("The paper protocol splits at random, so near copies will cross its splits and inflate each fitness.")
         # The predictor's matrices are small, and the cores belong to the workers.
         with threadpool_limits(1, "blas"):
             _search(request, writer, settings, description, history, imported)

@@ -2,6 +2,7 @@
 
 import gc
 import io
+import signal
 import sys
 from contextlib import ExitStack, redirect_stderr, redirect_stdout
 from dataclasses import asdict
@@ -31,6 +32,7 @@ from menndl.runtime.launch import is_master
 from menndl.runtime.plugins import import_named
 from menndl.settings import Protocol
 from menndl.supermodel.request import RecipeName, SkillSelection, SupermodelReport
+from menndl.support.signals import restore_interrupt
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -145,7 +147,11 @@ def main() -> None:
                 muted.enter_context(redirect_stdout(io.StringIO()))
                 muted.enter_context(redirect_stderr(io.StringIO()))
             import_named()
+            # From here on there may be something to clear up.
+            restore_interrupt()
             app(prog_name="menndl")
+        except KeyboardInterrupt:
+            sys.exit(128 + signal.SIGINT)
         except MenndlError as error:
             print(f"Error: {error}", file=sys.stderr, flush=True)
             sys.exit(options.USER_ERROR_STATUS)

@@ -52,6 +52,12 @@ def find_copies(train: np.ndarray, test: np.ndarray | None, hashes: np.ndarray, 
     return Copies(pairs_among(len(train), 0), across)
 
 
+def crossing(pairs: np.ndarray, held_out: np.ndarray) -> np.ndarray:
+    """Pick the pairs that have one image among `held_out`, and put that one second."""
+    inside = np.isin(pairs, held_out)
+    return np.where(inside[:, :1], pairs[:, ::-1], pairs)[inside[:, 0] != inside[:, 1]]
+
+
 def is_slight(pairs: np.ndarray, held_out: int) -> bool:
     """Tell whether the second images of these pairs are too few to matter, in a large held-out set."""
     return held_out >= _LARGE_SET and len(np.unique(pairs[:, 1])) < _SLIGHT_SHARE * held_out

@@ -1,13 +1,15 @@
 """Turn what a reader found into a checked, described dataset."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from menndl.data import notes
-from menndl.data.copies import find_copies, groups_of, is_slight
+from menndl.data.checks import with_findings
+from menndl.data.copies import crossing, find_copies, groups_of, is_slight
 from menndl.data.dataset import (
     MOST_CLASSES,
     MOST_IMAGES,
@@ -18,11 +20,10 @@ from menndl.data.dataset import (
     by_cause,
     require_within,
 )
-from menndl.data.decoding.spool import in_chunks
 from menndl.data.decoding.stacks import Files, Source, Stack, kept, left_out, stack, stack_for_training
 from menndl.data.readers.raw import DataOptions, RawDataset, RawSplit
 from menndl.data.splits import digest, fingerprints, hashes_of, shared_split, split_around_copies
-from menndl.data.values import ValueTally, measure_values
+from menndl.data.values import measure_values
 from menndl.errors import MenndlError, listing
 from menndl.task import Task
 from menndl.task.classification import Classification
@@ -73,7 +74,7 @@ def prepare(found: RawDataset, options: DataOptions) -> Dataset:
     )
     own_split = validation if len(given) or groups else None
     # Moving the split for a slight leak would only keep the run from being pooled with those of earlier releases.
-    if own_split is None and len(parted := _crossing(copies.in_training, plain)) and not is_slight(parted, len(plain)):
+    if own_split is None and len(parted := crossing(copies.in_training, plain)) and not is_slight(parted, len(plain)):
         validation = split_around_copies(plain, strata, hashes, groups_of(copies.in_training, len(images)))
     preprocessing = replace(
         measure_values(images, np.argsort(hashes, kind="stable")),
@@ -85,14 +86,12 @@ def prepare(found: RawDataset, options: DataOptions) -> Dataset:
     description = Description(
         preprocessing, task, train_targets, test_targets, validation, *digests, group_numbers, moved
     )
-    duplicates = _duplicates(hashes, test_hashes)
-    said = [
+    said = (
         *found.notes,
         *notes.format_notes(headers, image_format),
         *notes.decoding_notes(sources.values()),
-        *notes.class_notes(description, len(duplicates)),
         *([f"Left out {len(bad):,} image(s): {listing([each.name for each in bad], 3)}."] if bad else []),
-    ]
+    )
     file_names = {
         cached: [
             source.name(each)
@@ -102,35 +101,20 @@ def prepare(found: RawDataset, options: DataOptions) -> Dataset:
         ]
         for cached, splits in {"train": training, "test": list[SplitName](["test"])}.items()
     }
-    places = [(sources[split], positions[split]) for split in (*training, "test") if split in sources]
+    dataset = Dataset(
+        description, images, test_images, said, (*bad, *found.passed_over), file_names, layout=found.layout
+    )
+    name = partial(_name_at, [(sources[split], positions[split]) for split in (*training, "test") if split in sources])
+    return with_findings(dataset, copies, all_hashes, name)
 
-    def name(position: int) -> str:
-        """Name an image by its position among the training images and then the test images."""
-        for source, kept_positions in places:
-            if position < len(kept_positions):
-                return source.name(kept_positions[position])
-            position -= len(kept_positions)
-        raise IndexError(position)
 
-    near = copies.across_test[
-        all_hashes[copies.across_test[:, 0]] != all_hashes[len(images) + copies.across_test[:, 1]]
-    ]
-    dataset = Dataset(description, images, test_images, (), (*bad, *found.passed_over), file_names, duplicates)
-    if len(linked := np.unique(copies.in_training)) and not len(_crossing(copies.in_training, validation)):
-        said.append(
-            f"{len(linked):,} training images look like copies or near copies of others, such as "
-            f"{' and '.join(map(name, copies.in_training[0]))}. The shared validation split keeps them together."
-        )
-    across = copies.across_test + np.array([0, len(images)])
-    conflicts = _conflicts(np.concatenate([copies.in_training, across]), description, all_hashes)
-    doubts = [*_value_doubts(dataset, name), *notes.conflict_doubts(conflicts, name)]
-    for held_out, pairs, count in (
-        ("validation", _crossing(copies.in_training, validation), len(validation)),
-        ("test", across, description.test_images),
-    ):
-        (said if is_slight(pairs, count) else doubts).extend(notes.leak_notes(pairs, held_out, count, name))
-    near_copies = [(first, second) for first, second in near.tolist()]
-    return replace(dataset, notes=(*said, *doubts), near_copies=near_copies, doubts=tuple(doubts), layout=found.layout)
+def _name_at(places: Sequence[tuple[Source, np.ndarray]], position: int) -> str:
+    """Name an image by its position among all that were kept of several sources."""
+    for source, positions in places:
+        if position < len(positions):
+            return source.name(positions[position])
+        position -= len(positions)
+    raise IndexError(position)
 
 
 def require_usable(bad: Sequence[LeftOut], may_skip: bool) -> None:
@@ -176,38 +160,6 @@ def _groups(parts: Mapping[SplitName, RawSplit]) -> dict[SplitName, np.ndarray]:
             "Move each to one side, or give `--group-column none`."
         )
     return groups
-
-
-def _value_doubts(dataset: Dataset, name: notes.Namer) -> Iterator[str]:
-    train, test = (ValueTally(dataset.description.preprocessing) for _ in range(2))
-    for tally, images in ((train, dataset.train_images), (test, dataset.test_images)):
-        for chunk in () if images is None else in_chunks(images):
-            tally.add(chunk)
-    yield from notes.value_doubts(train, "training", name)
-    yield from notes.value_doubts(test, "test", lambda position: name(train.count + position))
-    for ranges in test.other_scale():
-        yield f"The test images' values {ranges}, so the test accuracy means little. Put both on one scale."
-
-
-def _conflicts(pairs: np.ndarray, description: Description, hashes: np.ndarray) -> np.ndarray:
-    """Pick the pairs of identical images whose labels differ."""
-    tests = description.test_targets
-    labels = description.train_targets if tests is None else np.concatenate([description.train_targets, tests])
-    return pairs[(hashes[pairs[:, 0]] == hashes[pairs[:, 1]]) & (labels[pairs[:, 0]] != labels[pairs[:, 1]])]
-
-
-def _crossing(pairs: np.ndarray, validation: np.ndarray) -> np.ndarray:
-    """Pick the pairs that have one image in the validation set, and put that one second."""
-    held_out = np.isin(pairs, validation)
-    return np.where(held_out[:, :1], pairs[:, ::-1], pairs)[held_out[:, 0] != held_out[:, 1]]
-
-
-def _duplicates(train: np.ndarray, test: np.ndarray | None) -> list[tuple[int, int]]:
-    if test is None:
-        return []
-    distinct, first = np.unique(train, return_index=True)
-    copied = np.flatnonzero(np.isin(test, distinct))
-    return list(zip(first[np.searchsorted(distinct, test[copied])].tolist(), copied.tolist(), strict=True))
 
 
 def _as_labels(array: np.ndarray, name: str, images: int) -> np.ndarray:

@@ -7,7 +7,7 @@ import numpy as np
 from menndl.data.dataset import Dataset, Description
 from menndl.data.decoding.spool import in_chunks
 from menndl.data.splits import fingerprints, hashes_of
-from menndl.errors import DamagedFileError, MenndlError, warn
+from menndl.errors import DamagedFileError, warn
 from menndl.store.files import replacing
 from menndl.store.run import Run
 
@@ -16,7 +16,7 @@ _REMEDY = "Repeat the run's `search` or `fit` command to restore it."
 
 def map_images(run: Run, split: str) -> np.ndarray:
     if not (path := run.cache(split)).exists():
-        raise MenndlError(f"{path} is gone. {_REMEDY}")
+        raise DamagedFileError(f"{path} is gone. {_REMEDY}", path)
     try:
         return np.load(path, mmap_mode="r", allow_pickle=False)
     except (ValueError, EOFError, SyntaxError, TypeError, TokenError):

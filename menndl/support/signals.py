@@ -17,11 +17,20 @@ _ECHO_SECONDS = 1.0
 
 
 def end_quietly_on_interrupt() -> None:
-    """If this process is the menndl command, let Ctrl-C end it without a traceback until a job has work to save."""
+    """If this process is the menndl command, let Ctrl-C end it without a traceback while it starts."""
     # While `python -m` imports its package, the package's name is not yet in `argv`.
     program = sys.orig_argv[-len(sys.argv)] if sys.argv[:1] == ["-m"] else Path("".join(sys.argv[:1])).name
     if program == "menndl" and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
-        signal.signal(signal.SIGINT, lambda *_: os._exit(128 + signal.SIGINT))
+        signal.signal(signal.SIGINT, _exit_at_once)
+
+
+def restore_interrupt() -> None:
+    if signal.getsignal(signal.SIGINT) is _exit_at_once:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def _exit_at_once(number: int, frame: object) -> None:
+    os._exit(128 + number)
 
 
 class Stopped(Exception):

@@ -132,20 +132,26 @@ def stack_for_training(
     images, target = None, None
     # If a sample is all alike, the rest most likely is too, and each file need be opened only once.
     if len(sample := all_headers(sampled=True)) == 1:
-        refused_before = [dict(source.bad) for source in sources]
+        before = [dict(source.bad) for source in sources]
         images = stack(sources, target := format_for(sample), scratch)
-        for source, before in zip(sources, refused_before, strict=True):
-            if source.bad != before and isinstance(source, Files):
-                source.bad, refused = before, source.bad
-                if (headers := all_headers(sampled=False)) and format_for(headers) == target:
-                    source.bad = refused
-                else:
-                    images = None
+        refused = [source.bad for source in sources]
+        if refused != before:
+            # An image may have been refused only because the format was chosen without it.
+            _set_bad(sources, before)
+            if format_for(all_headers(sampled=False)) == target:
+                _set_bad(sources, refused)
+            else:
+                images = None
     while headers := all_headers(sampled=False):
         if (chosen := format_for(headers)) == target and images is not None:
             return images, chosen, headers
         images, target = stack(sources, chosen, scratch), chosen
     return None
+
+
+def _set_bad(sources: Sequence[Source], causes: Sequence[dict[int, str]]) -> None:
+    for source, bad in zip(sources, causes, strict=True):
+        source.bad = bad
 
 
 def left_out(source: Source) -> list[LeftOut]:

@@ -31,7 +31,15 @@ class _Entry(NamedTuple):
         return _Entry(self.path, self.folders[1:])
 
 
-def read_folders(survey: Survey, options: DataOptions) -> RawDataset:
+class FolderReading(NamedTuple):
+    """What the names say, whether the classes came from the files' own names, and whether there was a wrapper."""
+
+    found: RawDataset
+    from_names: bool
+    wrapped: bool
+
+
+def read_folders(survey: Survey, options: DataOptions) -> FolderReading:
     shared: dict[tuple[str, ...], tuple[str, ...]] = {}
     entries = [_Entry(path, shared.setdefault(above := survey.relative(path)[:-1], above)) for path in survey.images]
     inside, wrappers = _unwrapped(entries)
@@ -46,16 +54,15 @@ def read_folders(survey: Survey, options: DataOptions) -> RawDataset:
             names = {label: printable(label) for label in set(labels.values())}
             parts[split] = RawSplit(list(labels), np.array([names[label] for label in labels.values()]))
     layout = "classes from the files' names" if from_names else "a folder for each class"
-    layout += f", with folders for {', '.join(parts)}" * (len(parts) > 1) + f", in {'/'.join(wrappers)}/" * bool(
-        wrappers
-    )
+    layout += f", with folders for {', '.join(parts)}" * (len(parts) > 1)
+    layout += f", in {'/'.join(wrappers)}/" * bool(wrappers)
     why = "is not in a class folder" + " of train/, val/ or test/" * bool(by_split)
     unused = []
     if sum(map(len, labelled.values())) < len(entries):
         unused = [
             LeftOut(str(path), why) for path in survey.images if not any(path in each for each in labelled.values())
         ]
-    return RawDataset(parts, notes, passed_over=unused, layout=layout)
+    return FolderReading(RawDataset(parts, notes, passed_over=unused, layout=layout), from_names, bool(wrappers))
 
 
 def _subfolders(entries: list[_Entry]) -> dict[str, set[str]]:

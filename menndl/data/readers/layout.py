@@ -10,7 +10,7 @@ from pathlib import Path
 
 from menndl.data.dataset import LeftOut, SplitName
 from menndl.data.readers.finder import FileFinder
-from menndl.data.readers.folders import read_folders
+from menndl.data.readers.folders import FolderReading, read_folders
 from menndl.data.readers.names import beside_split, is_container, split_named_by
 from menndl.data.readers.raw import DataOptions, RawDataset
 from menndl.data.readers.survey import Survey, survey_of
@@ -33,22 +33,30 @@ def read_given_table(path: Path, options: DataOptions) -> RawDataset | None:
 
 def read_layout(survey: Survey, options: DataOptions) -> RawDataset:
     """Read a folder that holds images. A table that lists them outranks their folders."""
-    finder, by_folders, refusal = FileFinder(lambda: survey), None, None
+    finder, paths, reading, refusal = FileFinder(lambda: survey), _table_paths(survey), None, None
     try:
-        by_folders = read_folders(survey, options)
+        reading = read_folders(survey, options)
     except MenndlError as error:
         refusal = error
-    paths = _table_paths(survey)
-    if by_folders and by_folders.classes == options.version_1_classes and not options.names_a_column:
-        return _with_the_rest(by_folders, survey, by_table=False)
+    plain = reading and not (reading.from_names or reading.wrapped or options.names_a_column)
+    if reading and plain and reading.found.classes == options.version_1_classes:
+        return _with_the_rest(reading.found, survey, by_table=False)
     tables = list(_tables_of_files(paths, finder))
-    found = _weigh(by_folders, _training_tables(tables), options)
+    # The only table of a folder without classes is the training set's, whatever it is called.
+    candidates = _training_tables(tables) or (tables if reading is None and len(tables) == 1 else [])
+    # A file's name is weaker evidence than any table.
+    rival = None if options.names_a_column or (candidates and reading and reading.from_names) else reading
+    found = _weigh(rival, candidates, survey.root, options)
     if found is None:
         # Reading the only table again gives its fault.
         for path in [path for path in paths if path.parent == survey.root and path.suffix.lower() != ".txt"][:1]:
             raise _fault_of(path, finder, options) or refusal or MenndlError(f"{path} lists none of the images.")
         raise refusal or MenndlError(f"A column is named, but {survey.root} has no table that lists its images.")
-    held_out = [(table.path, table.split) for table in tables if table.split and table.split != "train"]
+    held_out = [
+        (table.path, table.split)
+        for table in tables
+        if table.split and table.split != "train" and table not in candidates
+    ]
     return _with_the_rest(with_held_out_tables(found, held_out, finder, options), survey, by_table=bool(tables))
 
 
@@ -80,43 +88,43 @@ def _training_tables(tables: list[Table]) -> list[Table]:
     return named or [table for table in tables if 2 * table.found > most]
 
 
-def _weigh(by_folders: RawDataset | None, tables: list[Table], options: DataOptions) -> RawDataset | None:
+def _weigh(folders: FolderReading | None, tables: list[Table], root: Path, options: DataOptions) -> RawDataset | None:
     """Choose between the folders' classes and the tables'."""
-    weak = not by_folders or options.names_a_column or _seem_no_classes(by_folders.classes)
-    readings, faults, passed = [], [], []
+    sure_readings, other_readings, faults, notes = dict[Path, RawDataset](), dict[Path, RawDataset](), [], []
     for table in tables:
+        # What `predict` wrote is no ground truth.
+        if table.sheet.has_heading("disagreement") and (folders or len(tables) > 1):
+            continue
         try:
             found, sure = table.labelled(options)
         except MenndlError as error:
             faults.append(error)
             continue
-        # What `predict` wrote is no ground truth.
-        predicted = table.sheet.has_heading("disagreement") and (by_folders or len(tables) > 1)
-        class_like = 1 < len(found.classes) <= len(found.parts["train"].labels) / 2
-        if predicted or (
-            by_folders and not options.names_a_column and not (class_like and _overrules(found, by_folders))
-        ):
+        # A table beside the one folder of images is plainly meant to label it.
+        contested = folders and not (folders.wrapped and table.path.parent == root and table.path.suffix != ".txt")
+        if folders and contested and not _overrules(found, folders.found):
             continue
-        if sure or weak:
-            readings.append((table, found, sure))
+        if folders and contested and not (sure or _seem_no_classes(folders.found.classes)):
+            notes.append(f"The classes are the folders. To take them from {table.path}, give --label-column.")
         else:
-            passed.append(f"The classes are the folders. To take them from {table.path}, give --label-column.")
-    readings = [each for each in readings if each[2]] or readings
-    # The same table is often saved in two formats.
-    distinct = {frozenset(_labels(found).items()): (table, found) for table, found, _ in reversed(readings)}
-    if len(distinct) > 1:
-        names = listing([str(table.path) for table, _ in distinct.values()])
-        raise MenndlError(f"Several tables label these images: {names}. Give one as DATA, or --exclude the others.")
-    for _, found in distinct.values():
-        unused = (
-            [f"The folders {listing(sorted(by_folders.classes), 3)} are not taken for classes."] if by_folders else []
-        )
-        return replace(found, notes=found.notes + unused * (not by_folders or by_folders.classes != found.classes))
-    if faults and weak and (options.names_a_column or not by_folders):
+            (sure_readings if sure else other_readings)[table.path] = found
+    if chosen := _only_reading(sure_readings or other_readings):
+        if folders and folders.found.classes != chosen.classes:
+            chosen.notes.append(f"The folders {listing(sorted(folders.found.classes), 3)} are not taken for classes.")
+        return chosen
+    if folders:
+        return replace(folders.found, notes=folders.found.notes + notes)
+    if faults:
         raise faults[0]
-    if options.names_a_column or not by_folders:
-        return None
-    return replace(by_folders, notes=by_folders.notes + passed)
+    return None
+
+
+def _only_reading(readings: dict[Path, RawDataset]) -> RawDataset | None:
+    """Take the first table's reading, if all agree. The same table is often saved in two formats."""
+    if len({frozenset(_labels(found).items()) for found in readings.values()}) > 1:
+        names = listing(list(readings))
+        raise MenndlError(f"Several tables label these images: {names}. Give one as DATA, or --exclude the others.")
+    return next(iter(readings.values()), None)
 
 
 def _seem_no_classes(folders: set[str]) -> bool:
@@ -124,10 +132,10 @@ def _seem_no_classes(folders: set[str]) -> bool:
 
 
 def _overrules(table: RawDataset, folders: RawDataset) -> bool:
-    """Tell whether a table lists most of the folders' training images, and says more or otherwise than they do."""
+    """Tell whether a table labels most of the training images, and says more or otherwise than the folders."""
     listed, by_folder = _labels(table), _labels(folders)
     pairs = [(label, by_folder[path]) for path, label in listed.items() if path in by_folder]
-    if 2 * len(pairs) < len(folders.parts["train"].labels):
+    if 2 * len(pairs) < len(folders.parts["train"].labels) or not 1 < len(table.classes) <= len(listed) / 2:
         return False
     same = len(set(pairs)) == len({label for label, _ in pairs}) == len({name for _, name in pairs})
     return not same or table.parts["train"].groups is not None or not table.parts.keys() <= folders.parts.keys()

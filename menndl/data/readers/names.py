@@ -16,7 +16,9 @@ _SPLIT_WORDS: dict[SplitName, str] = {
     "test": "test testing",
 }
 SPLITS = {word: split for split, words in _SPLIT_WORDS.items() for word in words.split()}
-MASK_WORDS = _word_set("mask masks seg segs segmentation segmentations gt groundtruth truth label labels annotations")
+MASK_WORDS = _word_set(
+    "mask masks seg segs segmentation segmentations gt ground groundtruth truth label labels annotation annotations"
+)
 # Alone, these may well be classes.
 _ALSO_CLASSES = _word_set(
     "photo photos pictures raw unknown all v fold tar zip resized split set doc jpg jpeg png tif tiff"

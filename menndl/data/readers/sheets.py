@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,7 +25,7 @@ _HEADINGS = {
     "split": "split subset set",
 }
 _LIKELY_LABELS = {"species", "breed", "diagnosis", "dx", "finding", "classid", "labelid", "labelname", "categoryid"}
-_BINARY = {"0": False, "0.0": False, "false": False, "": False, "1": True, "1.0": True, "true": True}
+_FREE_TEXT = {"remark", "remarks", "note", "notes", "comment", "comments"}
 
 
 class UnclearLabelsError(MenndlError):
@@ -154,8 +155,13 @@ def find_columns(sheet: Sheet, options: DataOptions, classes: Collection[str] = 
     if "label" in columns:
         return Columns(cells, sources, sure=True)
     # Row numbers, hashes and other paths are different in every row.
-    repeating = {column: values for column, values in others.items() if len(set(values)) < len(values)}
-    likely = [column for column in others if "".join(map(plain_heading, header[column : column + 1])) in _LIKELY_LABELS]
+    headings = dict(enumerate(map(plain_heading, header)))
+    repeating = {
+        column: values
+        for column, values in others.items()
+        if len(set(values)) < len(values) and headings.get(column) not in _FREE_TEXT
+    }
+    likely = [column for column in others if headings.get(column) in _LIKELY_LABELS]
     known = [column for column, values in others.items() if set(values) <= set(classes)]
     for candidates in (list(others), known, likely, list(repeating)):
         if len(candidates) == 1:
@@ -175,10 +181,21 @@ def find_columns(sheet: Sheet, options: DataOptions, classes: Collection[str] = 
 
 
 def _one_hot(header: Row, columns: dict[int, list[str]]) -> list[str] | None:
-    if not all(cell.lower() in _BINARY for values in columns.values() for cell in set(values)):
+    """Give each row the heading of its 1, if nearly all cells are 0 or 1. A row with another cell gets an error."""
+    bits = {cell: _bit(cell) for values in columns.values() for cell in set(values)}
+    if any(sum(bits[cell] is None for cell in values) > len(values) / 10 for values in columns.values()):
         return None
-    marked = (
-        [header[column] for column, cell in zip(columns, row, strict=True) if _BINARY[cell.lower()]]
-        for row in zip(*columns.values(), strict=True)
-    )
-    return [names[0] if len(names) == 1 else SEVERAL_VALUES * bool(names) for names in marked]
+
+    def label(row: tuple[str, ...]) -> str:
+        names = [header[column] for column, cell in zip(columns, row, strict=True) if bits[cell]]
+        if any(bits[cell] is None for cell in row):
+            return "#VALUE!"
+        return names[0] if len(names) == 1 else SEVERAL_VALUES * bool(names)
+
+    return list(map(label, zip(*columns.values(), strict=True)))
+
+
+def _bit(cell: str) -> bool | None:
+    with suppress(ValueError):
+        return {0.0: False, 1.0: True}.get(float(cell.replace(",", ".")))
+    return {"": False, "false": False, "true": True}.get(cell.lower())

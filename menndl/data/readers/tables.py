@@ -12,7 +12,7 @@ import numpy as np
 from menndl.data.dataset import LeftOut, SplitName
 from menndl.data.readers.cells import SEVERAL_VALUES, TABLE_SUFFIXES
 from menndl.data.readers.finder import FileFinder
-from menndl.data.readers.names import SPLITS, split_named_by, words_of
+from menndl.data.readers.names import SPLITS, beside_split, split_named_by, words_of
 from menndl.data.readers.raw import DataOptions, RawDataset, RawSplit
 from menndl.data.readers.sheets import Sheet, UnclearLabelsError, column_of, find_columns, read_sheet
 from menndl.errors import MenndlError, listing
@@ -47,16 +47,16 @@ class Table:
         """Label the files, and say whether it is sure which column holds the labels."""
         columns = find_columns(self.sheet, options, classes)
         labels, notes = _with_one_spelling(columns.cells["label"], classes)
-        cells = columns.cells | {"label": labels}
+        cells, sources = columns.cells | {"label": labels}, dict(columns.sources)
+        if "split" not in cells and not options.as_version_1 and (splits := self._splits_of_folders()):
+            cells["split"], sources["split"] = splits, "the files' folders"
         entries: dict[Path, list[tuple[int, dict[str, str]]]] = defaultdict(list)
         bad, left_out = [], []
         for position, ((line, _), files) in enumerate(zip(self.sheet.rows, self.files, strict=True)):
             row = {role: values[position] for role, values in cells.items()}
             name = row.pop("file")
             file = files[0] if files else self.path.parent / name.replace("\\", "/")
-            if name and not options.files.admits(
-                file.parts[len(self.path.parent.parts) * file.is_relative_to(self.path.parent) :]
-            ):
+            if name and not options.files.admits(self._below(file)):
                 left_out.append(LeftOut(str(file), "is left out by --include or --exclude"))
             elif why := _fault(name, row) or ambiguity(files):
                 bad.append(LeftOut(f"{name or self.path.name} (row {line})", why))
@@ -84,12 +84,24 @@ class Table:
             )
             for split, rows in by_split.items()
         }
-        notes.insert(0, f"Columns: {', '.join(f'{role} from {source}' for role, source in columns.sources.items())}.")
+        notes.insert(0, f"Columns: {', '.join(f'{role} from {source}' for role, source in sources.items())}.")
         if repeated := sum(len(rows) - 1 for rows in entries.values()):
             notes.append(f"{repeated:,} row(s) name a file again. Each file counts once.")
         if left_out:
             notes.append(f"--include and --exclude leave out {len(left_out):,} row(s).")
         return RawDataset(parts, notes, bad, layout=f"the table {self.path}"), columns.sure
+
+    def _below(self, file: Path) -> tuple[str, ...]:
+        above = self.path.parent.parts
+        return file.parts[len(above) :] if file.parts[: len(above)] == above else file.parts
+
+    def _splits_of_folders(self) -> list[str]:
+        """Give each row's split, if all the files lie in folders for training and for another split."""
+        tops = [self._below(files[0])[0] if files else "" for files in self.files]
+        named = {top: "" if beside_split(top) else split_named_by(top) or "" for top in set(tops) - {""}}
+        splits = set(named.values())
+        is_split = "" not in splits and "train" in splits and len(splits) > 1
+        return [named.get(top, "train") for top in tops] if is_split else []
 
 
 def is_table(path: Path) -> bool:

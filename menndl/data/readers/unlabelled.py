@@ -8,6 +8,7 @@ import numpy as np
 
 from menndl.data.decoding.files import unread_kind
 from menndl.data.decoding.stacks import Files, Source, Stack
+from menndl.data.readers.archives import is_archive
 from menndl.data.readers.arrays import ARRAY_SUFFIXES, arrays_in, role_and_split
 from menndl.data.readers.finder import FileFinder
 from menndl.data.readers.layout import kinds_of
@@ -36,6 +37,8 @@ def open_input(given: Path | np.ndarray, preprocessing: Preprocessing, files: Fi
         return _stack(arrays[names[0]](), names[0], preprocessing)
     if given.is_dir():
         return _folder(given, files)
+    if is_archive(given):
+        raise MenndlError(f"{given} is an archive. Unpack it, and give the folder.")
     if not (is_table(given) or is_image(given)):
         raise MenndlError(f"Found no images in {given}: it {unread_kind(given.suffix)}. {_INPUT_FORMS}")
     return _listed(given, files) if is_table(given) else Files([given])
