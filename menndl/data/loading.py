@@ -18,6 +18,7 @@ from menndl.data.readers.standard import read_cifar, read_digits, read_idx
 from menndl.data.readers.survey import Survey, is_image, survey_of
 from menndl.data.readers.tables import is_table
 from menndl.errors import MenndlError, listing
+from menndl.support.collector import collector_paused
 
 _DATA_FORMS = (
     "Give a folder with one subfolder of images for each class, a CSV or Excel table of files and labels, a zip or tar "
@@ -81,6 +82,7 @@ READERS: tuple[Callable[[Path, DataOptions], RawDataset | None], ...] = (
 )
 
 
+@collector_paused()
 def _read(path: Path, options: DataOptions) -> RawDataset | None:
     return next(filter(None, (reader(path, options) for reader in READERS)), None)
 

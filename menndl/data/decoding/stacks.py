@@ -1,7 +1,10 @@
 """Decode a reader's images into stacks of one format, on disk, and note every image that will not go in."""
 
+import os
+import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -15,6 +18,7 @@ from menndl.errors import MenndlError
 from menndl.graph.operations import Shape
 
 _HEADERS_SAMPLED = 200
+_READ_AHEAD, _BYTES_READ_AHEAD = 64, 2**20
 
 
 @dataclass
@@ -49,6 +53,8 @@ class Files:
     def chunks(self, target: Format) -> Iterator[np.ndarray]:
         self.remarks.clear()
         for position, path in enumerate(self.paths):
+            if position % _READ_AHEAD == 0:
+                _read_ahead(self.paths[position + _READ_AHEAD : position + 2 * _READ_AHEAD])
             if position in self.bad:
                 continue
             try:
@@ -130,7 +136,7 @@ def stack_for_training(
         return replace(choose_format(headers, size), as_version_1=as_version_1)
 
     images, target = None, None
-    # If a sample is all alike, the rest most likely is too, and each file need be opened only once.
+    # If a sample is all alike, the rest most likely is too, which spares a pass over every header.
     if len(sample := all_headers(sampled=True)) == 1:
         before = [dict(source.bad) for source in sources]
         images = stack(sources, target := format_for(sample), scratch)
@@ -147,6 +153,14 @@ def stack_for_training(
             return images, chosen, headers
         images, target = stack(sources, chosen, scratch), chosen
     return None
+
+
+def _read_ahead(paths: Sequence[Path]) -> None:
+    """Ask Linux to fetch files while others are decoded. Small files are otherwise bound by the disk's latency."""
+    if sys.platform == "linux":
+        for path in paths:
+            with suppress(OSError, ValueError), path.open("rb", buffering=0) as file:
+                os.posix_fadvise(file.fileno(), 0, _BYTES_READ_AHEAD, os.POSIX_FADV_WILLNEED)
 
 
 def _set_bad(sources: Sequence[Source], causes: Sequence[dict[int, str]]) -> None:
