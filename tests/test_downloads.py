@@ -271,6 +271,13 @@ def test_one_hot_columns_may_have_remarks_and_exponents_and_a_bad_cell_is_named(
         load_dataset(table)
 
 
+def test_paths_from_two_machines_find_files_that_all_have_one_name(tmp_path):
+    table = _flat(tmp_path / "scans", pattern="{}/image.png")
+    roots = ["D:\\study\\scans\\", "/home/lab/scans/"] * 12
+    table.assign(file=roots + table.file).to_csv(tmp_path / "labels.csv", index=False)
+    assert_rightly_labelled(load_dataset(tmp_path / "labels.csv"), PETS, (24, 0))
+
+
 def test_a_missing_file_does_not_borrow_its_namesake(tmp_path):
     table = inputs.same_ids_in_train_and_test(tmp_path)
     (tmp_path / "train" / "3.png").unlink()

@@ -23,6 +23,7 @@ class FileFinder:
     def __init__(self, survey: Callable[[], Survey]) -> None:
         # A table of exact paths is read without listing its folder, which may be a whole home.
         self._survey = survey
+        self._grouped: dict[tuple[str, int | None], dict[tuple[str, ...], list[Path]]] = {}
 
     def names_a_file(self, name: str) -> bool:
         return bool(name) and bool(self._namesakes(_parts(name)))
@@ -69,15 +70,21 @@ class FileFinder:
                 return files
         if not _ABSOLUTE.match(name.lower().replace("\\", "/")):
             return []
-        below = {file: _parts("/".join(self._survey().relative(file)))[:-1] for file in self._namesakes(path)}
-        matching = {
-            file: folders for file, folders in below.items() if path[:-1][len(path) - 1 - len(folders) :] == folders
-        }
-        return [file for file, folders in matching.items() if len(folders) == max(map(len, matching.values()))]
+        by_folders = self._by_folders(path[-1], None)
+        return next((by_folders[path[start:-1]] for start in range(len(path)) if path[start:-1] in by_folders), [])
 
     def _ending_in(self, path: tuple[str, ...]) -> list[Path]:
-        files = self._namesakes(path)
-        return [file for file in files if _parts(file.as_posix())[-len(path) : -1] == path[:-1]] if path[1:] else files
+        return self._by_folders(path[-1], len(path)).get(path[:-1], []) if path[1:] else self._namesakes(path)
+
+    def _by_folders(self, name: str, depth: int | None) -> dict[tuple[str, ...], list[Path]]:
+        """Group the files of one name by the folders in their last `depth` names, or in their path from the root."""
+        # Every patient's folder may hold an image.png, so this is done once for each name.
+        if (name, depth) not in self._grouped:
+            groups = self._grouped[name, depth] = {}
+            for file in self._namesakes((name,)):
+                parts = file.parts[-depth:] if depth else self._survey().relative(file)
+                groups.setdefault(tuple(map(_folded, parts[:-1])), []).append(file)
+        return self._grouped[name, depth]
 
     def _namesakes(self, path: tuple[str, ...]) -> list[Path]:
         name = path[-1] if path else ""

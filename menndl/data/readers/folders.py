@@ -161,7 +161,7 @@ def _training_labels(entries: list[_Entry], root: Path, notes: list[str]) -> tup
     counts = Counter(labels.values())
     if "" in counts or len(counts) < 2 or min(counts.values()) < 2:
         raise MenndlError(
-            f"Found no labels for the images in {root}, such as {entries[0].path}: at least two classes are needed. "
+            f"Found no labels for the images in {root}: at least two classes are needed. "
             "Put each class in a folder of its own, or add a table of files and labels."
         )
     return labels, True
