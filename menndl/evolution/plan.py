@@ -9,7 +9,8 @@ step takes this many times the reference's:
 So g is 0.4 for 40,000 images and 0.54 for a million. The rest of the length goes to more epochs.
 
 A short budget has one phase, of max(1, sqrt(A / (P + S))) trainings on each worker, and four networks or more in all.
-If the four would be less than ample, two are trained, and each hands the last third of its time to an heir.
+If the four would be less than ample, or less than twice that with augmentation, two are trained, and each hands the
+last third of its time to an heir.
 
 A long budget explores for 0.35 of its time. If that holds E = 0.35 A W / (U + S) usual trainings, and E is 96 or more,
 it trains sqrt(24 E) networks, but at least eight to a worker if those can be of usual length. They cost at most a
@@ -31,6 +32,8 @@ _USUAL, _AMPLE, _LONGER_IF_AUGMENTED = (4, 400), (8, 200), 1.4
 # Scoring an image costs this share of training on it. Four networks are not worth over a tenth of the time in scoring.
 _SCORING_COST, _MOST_TIME_SCORING = 1 / 3, 0.1
 _FEWEST_NETWORKS, _HEIR_SHARE = 4, 1 / 3
+# With augmentation a network keeps gaining for longer, so two long lineages stay ahead of four short trainings.
+_HEIRS_LONGER_IF_AUGMENTED = 2
 # size(L), and its floor as a share of the reference's multiply-adds: narrower layers save little time.
 _EARLY_GROWTH, _GROWTH_SLOWS_AT, _SMALLEST = 0.8, 4, 0.7
 # Exploring: its share of the time, the least E that is worth it, the factor under the root, and a network's cost.
@@ -180,11 +183,11 @@ class Planner:
         ample = affordable_epochs / (self._epochs(*_AMPLE) + scoring)
         trainings = max(1, round(math.sqrt(ample)))
         fewest = math.ceil(_FEWEST_NETWORKS / self.workers)
-        if ample >= fewest:
+        heirs = self.settings.inherit != "never" and networks_left >= fewest * self.workers
+        if ample >= fewest * (_HEIRS_LONGER_IF_AUGMENTED if heirs and self.settings.augment == "auto" else 1):
             return max(trainings, fewest), False
         if fewest == 1 or fewest * scoring > _MOST_TIME_SCORING * affordable_epochs:
             return trainings, False
-        heirs = self.settings.inherit != "never" and networks_left >= fewest * self.workers
         return max(trainings, math.ceil(fewest / (1 + heirs))), heirs
 
     def _epochs(self, fewest_epochs: int, fewest_steps: int) -> float:
