@@ -38,7 +38,7 @@ def on_every_core(work: Work, program: tuple[object, ...], settings: str, augmen
     with tempfile.TemporaryDirectory() as folder:
         run, config = Path(folder, "run"), Path(folder, "settings.toml")
         fixed = f"seed = {work.seed}\naugment = '{augment}'\n" + (f"epochs = {work.epochs}\n" if work.epochs else "")
-        config.write_text(fixed + settings)
+        config.write_text(f"{fixed}pretrained = 'none'\n{settings}")
         flags = ("--out", run, "--time", work.seconds, "--config", config)
         output, wall_seconds = timed("mpiexec", "-n", joblib.cpu_count(), sys.executable, *program, work.data, *flags)
         report, status = json.loads(output), menndl.status(run)

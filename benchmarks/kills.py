@@ -57,6 +57,7 @@ class KilledSearch:
         digits, data = load_digits(), folder / "digits.npz"
         np.savez(data, x_train=digits.images, y_train=digits.target)
         self._line = [sys.executable, "-m", "menndl", "search", str(data), "--out", str(self.run), "--quiet"]
+        self._line += ["--pretrained", "none"]
         self._line += ["--device", "cpu", "--config", str(folder / "settings.toml")]
 
     def files(self) -> list[Path]:

@@ -1,6 +1,6 @@
 """Measure a chosen ensemble. This is the only place that reads test labels."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -39,6 +39,7 @@ class EnsembleReport:
     disagreement: list[list[float]] | None
     member_details: list[NetworkReport]
     best_single: NetworkReport
+    test_metrics: dict[str, float] = field(default_factory=dict)
 
 
 def evaluate(pool: Pool, chosen: Ensemble, combine: str) -> EnsembleReport:
@@ -77,4 +78,5 @@ def evaluate(pool: Pool, chosen: Ensemble, combine: str) -> EnsembleReport:
         disagreement=None if matrix is None else matrix.tolist(),
         member_details=details,
         best_single=best_single,
+        test_metrics=task.metrics(*calibrated) if calibrated and measured_on == "test" else {},
     )

@@ -6,7 +6,7 @@ from typing import Literal, Protocol
 
 import numpy as np
 
-Split = Literal["validation", "test"]
+Split = Literal["validation", "test", "out_of_fold"]
 
 
 class Scoring(Protocol):
@@ -16,6 +16,8 @@ class Scoring(Protocol):
     def decide(self, predictions: np.ndarray) -> np.ndarray: ...
     def losses(self, predictions: np.ndarray, targets: np.ndarray) -> np.ndarray: ...
     def accuracy(self, predictions: np.ndarray, targets: np.ndarray) -> float: ...
+    def metrics(self, predictions: np.ndarray, targets: np.ndarray) -> dict[str, float]: ...
+    def importance(self, targets: np.ndarray) -> np.ndarray: ...
     def calibrate(self, predictions: np.ndarray, temperature: float) -> np.ndarray: ...
     def fit_temperature(self, predictions: np.ndarray, targets: np.ndarray) -> float: ...
     def calibration_error(self, predictions: np.ndarray, targets: np.ndarray) -> float: ...
@@ -25,7 +27,8 @@ class Scoring(Protocol):
 class Entry:
     """One network. Its logits are read only when asked for, so a pool can be far larger than memory.
 
-    Networks of one `lineage` have passed weights on to one another, so they are not independent.
+    Networks of one `lineage` have passed weights on to one another, so they are not independent. One with an
+    `out_of_fold_loss` has logits for every labelled image, each from a fit without that image.
     """
 
     id: str
@@ -35,16 +38,22 @@ class Entry:
     logits: Callable[[Split], np.ndarray] = field(compare=False, repr=False)
     copy_of: str | None = None
     has_weights: bool = True
+    out_of_fold_loss: float | None = None
 
 
 @dataclass(frozen=True)
 class Pool:
-    """The networks to choose from. `validation_targets` is None unless all were validated on the same images."""
+    """The networks to choose from. `validation_targets` is None unless all were validated on the same images.
+
+    If it is `balanced`, every class counts the same in choosing members.
+    """
 
     task: Scoring
     entries: tuple[Entry, ...]
     validation_targets: np.ndarray | None
     test_targets: np.ndarray | None
+    out_of_fold_targets: np.ndarray | None = None
+    balanced: bool = False
 
     def ranking(self) -> list[Entry]:
         """List the fittest network of each lineage, best first, without retrained copies."""
@@ -54,7 +63,7 @@ class Pool:
         return list(fittest.values())
 
     def targets(self, split: Split) -> np.ndarray | None:
-        return self.test_targets if split == "test" else self.validation_targets
+        return getattr(self, f"{split}_targets")
 
     def only(self, wanted: Callable[[Entry], bool]) -> "Pool":
         return replace(self, entries=tuple(filter(wanted, self.entries)))

@@ -5,13 +5,15 @@ from functools import lru_cache
 
 import numpy as np
 
+from ensemble.combination import mean_prediction
 from ensemble.errors import EnsembleError
-from ensemble.pool import Ensemble, Pool, Scoring
+from ensemble.pool import Ensemble, Entry, Pool, Split
 
 Selector = Callable[[Pool, int], Ensemble]
 # These bound the time and memory of greedy selection, and how many chances a lucky network gets.
 _SHORTLIST_PER_MEMBER = 4
 _CHANGES_PER_MEMBER = 2
+_BLEND_STEPS, _LEAST_SHARE = 20, 0.08
 
 
 def top_k(pool: Pool, k: int) -> Ensemble:
@@ -36,12 +38,14 @@ def top_1x(pool: Pool, k: int) -> Ensemble:
 
 
 class _MixtureLoss:
-    """Score lists of picks on the validation images. A network may be picked more than once."""
+    """Score lists of picks on held-out images. A network may be picked more than once."""
 
-    def __init__(self, task: Scoring, logits: Iterable[np.ndarray], targets: np.ndarray) -> None:
-        # Class by class in memory: a sum or a maximum over a few classes is then many times quicker.
-        self._predictions = [task.link(np.asfortranarray(each)).astype(np.float32) for each in logits]
-        self._task, self._targets = task, targets
+    def __init__(self, pool: Pool, predictions: Iterable[np.ndarray], split: Split) -> None:
+        targets = pool.targets(split)
+        assert targets is not None
+        self._predictions = [each.astype(np.float32) for each in predictions]
+        self._task, self._targets = pool.task, targets
+        self._importance = pool.task.importance(targets) if pool.balanced else 1.0
         # The options of a round differ only in their last pick.
         self._sum = lru_cache(2)(lambda picks: sum(self._predictions[pick] for pick in picks))
 
@@ -49,7 +53,7 @@ class _MixtureLoss:
         return self._task.fit_temperature(self._mix(picks), self._targets)
 
     def losses(self, picks: list[int], temperature: float) -> np.ndarray:
-        return self._task.losses(self._task.calibrate(self._mix(picks), temperature), self._targets)
+        return self._importance * self._task.losses(self._task.calibrate(self._mix(picks), temperature), self._targets)
 
     def best(self, options: list[list[int]], temperature: float) -> list[int]:
         return min(options, key=lambda picks: self.losses(picks, temperature).mean())
@@ -63,14 +67,43 @@ def greedy(pool: Pool, k: int) -> Ensemble:
 
     Two guards keep a small validation set from being overfitted: the score is calibrated log loss, which is steadier
     than accuracy, and a change must gain more than its own standard error.
+
+    Networks with out-of-fold logits are chosen among themselves on those, which cover ten times as many images. The
+    validation images then only weigh them, as a group, against the others.
     """
     if pool.validation_targets is None:
         raise EnsembleError(
             "Greedy selection needs networks that share a validation split, and under the paper protocol "
             "each has its own. Use --method top-k."
         )
-    shortlist = pool.ranking()[: _SHORTLIST_PER_MEMBER * k]
-    mixture = _MixtureLoss(pool.task, (each.logits("validation") for each in shortlist), pool.validation_targets)
+    ranking = pool.ranking()
+    crossed = [each for each in ranking if each.out_of_fold_loss is not None and pool.out_of_fold_targets is not None]
+    if not crossed:
+        return _greedy(pool, ranking, "validation", k)
+    crossed.sort(key=lambda each: each.out_of_fold_loss or 0)
+    if not (others := [each for each in ranking if each.out_of_fold_loss is None]):
+        return _greedy(pool, crossed, "out_of_fold", k)
+    first = _greedy(pool, crossed, "out_of_fold", max(1, k // 2))
+    return _blend(pool, first, _greedy(pool, others, "validation", max(1, k - len(first.members))), k)
+
+
+def _blend(pool: Pool, first: Ensemble, second: Ensemble, k: int) -> Ensemble:
+    """Weigh two ensembles by the posterior mean of the first's share, which few images move little from a half."""
+    both = (mean_prediction(pool.task, each.logits("validation"), each.weights) for each in (first, second))
+    mixture, steps = _MixtureLoss(pool, both, "validation"), np.arange(_BLEND_STEPS + 1)
+    options = [[0] * step + [1] * (_BLEND_STEPS - step) for step in steps]
+    losses = np.array([mixture.losses(picks, mixture.temperature(picks)).sum() for picks in options])
+    share = float(np.average(steps / _BLEND_STEPS, weights=np.exp(losses.min() - losses)))
+    if k == 1 or not _LEAST_SHARE < share < 1 - _LEAST_SHARE:
+        return first if share > 0.5 else second
+    weights = (*(share * each for each in first.weights), *((1 - share) * each for each in second.weights))
+    return Ensemble(first.members + second.members, weights)
+
+
+def _greedy(pool: Pool, ranking: list[Entry], split: Split, k: int) -> Ensemble:
+    shortlist = ranking[: _SHORTLIST_PER_MEMBER * k]
+    # Class by class in memory: a sum or a maximum over a few classes is then many times quicker.
+    mixture = _MixtureLoss(pool, (pool.task.link(np.asfortranarray(each.logits(split))) for each in shortlist), split)
     picks = _longest_good_top(mixture, min(k, len(shortlist)))
     for _ in range(_CHANGES_PER_MEMBER * k):
         temperature, members = mixture.temperature(picks), sorted(set(picks))

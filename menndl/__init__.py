@@ -17,7 +17,7 @@ with collector_paused():
     from menndl.analysis.status import RunStatus
     from menndl.analysis.verification import Verification
     from menndl.api.commands import doctor, ensemble, fit, job, retrain, search, status, supermodel
-    from menndl.api.offline import export, inspect, networks, predict, report, study, verify
+    from menndl.api.offline import download, export, inspect, networks, predict, report, study, verify
     from menndl.errors import MenndlError
     from menndl.model import Model, load_model
     from menndl.runtime.doctor import Diagnosis
@@ -39,6 +39,7 @@ __all__ = [
     "SupermodelReport",
     "Verification",
     "doctor",
+    "download",
     "ensemble",
     "export",
     "fit",

@@ -29,11 +29,12 @@ class Model:
         import torch
 
         from ensemble.supermodel.paper.selection import Selection
-        from menndl.nn.network import stored_networks
+        from menndl.nn.network import sharing_trunks
 
         self._stored, self._task, self._device = stored, stored.task, torch.device(device)
         self._combine = look_up(COMBINERS, stored.mixture.combine, "way to combine")
-        self._networks = [network.tuned_for(self._device) for network in stored_networks(stored)]
+        networks, self._places = sharing_trunks(stored)
+        self._networks = [network.tuned_for(self._device) for network in networks]
         self._selection = Selection(**stored.selection) if stored.selection else None
         self.members: list[str] = [member.id for member in stored.members]
         self.classes: np.ndarray = np.array(stored.task.class_names)
@@ -81,7 +82,8 @@ class Model:
         for pixels in in_batches(source.chunks(target)):
             tally.add(batch := pixels if scale == 1 else pixels * np.float32(scale))
             images = Examples.all_of(ImageSource(batch, preprocessing, self._device))
-            logits = np.stack([images.logits(network) for network in self._networks])
+            outputs = np.concatenate([images.logits(network) for network in self._networks], axis=1)
+            logits = np.stack(np.split(outputs, len(self.members), axis=1))[self._places]
             if self._selection:
                 logits[0] = self._selection.revise(self._networks[0], logits[0], images.read)
             if not (finite := np.isfinite(logits).all(axis=(0, 2))).all():

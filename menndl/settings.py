@@ -11,17 +11,19 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 
 from menndl.errors import PLUGIN_HINT, MenndlError, look_up
 from menndl.genome.layers import LAYER_TYPES
-from menndl.genome.space import BASIC_SPACE, SearchSpace
+from menndl.genome.space import BASIC_SPACE, IMAGING_OPTIONS, SearchSpace
 from menndl.task import Task
 
 Protocol = Literal["fast", "paper"]
 Augment = Literal["auto", "none"]
 _PAPER_BATCH_SIZE = 64
+_MOST_REFITTED_PER_CLASS = 20
 
 
-def from_version_1(stored: dict[str, Any]) -> dict[str, Any]:
-    """Fill in the settings that a run of format version 1 lacks, so that it goes on as it began."""
-    return {"predictor": False, "finals": False, **stored, "space": BASIC_SPACE | stored["space"]}
+def as_begun(stored: dict[str, Any]) -> dict[str, Any]:
+    """Turn off whatever a run's settings lack because it came later, so that the run goes on as it began."""
+    later = dict.fromkeys(("predictor", "finals", "refit", "average_views", "balance"), False)
+    return {**later, "pretrained": "none", **stored, "space": BASIC_SPACE | stored["space"]}
 
 
 class Settings(BaseModel):
@@ -43,6 +45,10 @@ class Settings(BaseModel):
     predictor: bool = True
     finals: bool = True
     trade_off: Literal["none", "macs", "latency"] = "none"
+    pretrained: Annotated[str, Field(min_length=1)] = "auto"
+    refit: bool = True
+    average_views: bool = True
+    balance: bool = True
     space: SearchSpace = SearchSpace()
 
     @model_validator(mode="before")
@@ -58,6 +64,8 @@ class Settings(BaseModel):
     def _paper_ranks_by_accuracy(self) -> Self:
         if self.protocol == "paper" and self.metric != "accuracy":
             raise ValueError("the paper protocol ranks by accuracy; remove `metric`, or use the fast protocol")
+        if self.protocol == "paper" and self.pretrained not in ("auto", "none"):
+            raise ValueError("the paper protocol trains from scratch; remove `pretrained`, or use the fast protocol")
         if self.trade_off != "none" and not self.uses_predictor:
             raise ValueError("`trade_off` needs the predictor, and so the fast protocol")
         return self
@@ -65,6 +73,21 @@ class Settings(BaseModel):
     @property
     def uses_predictor(self) -> bool:
         return self.predictor and self.protocol == "fast"
+
+    @property
+    def may_use_pretrained(self) -> bool:
+        """Whether pretrained networks may take part. The controls have them only by name."""
+        usual = self.starts_from_designs and self.strategy == "evolution"
+        return usual if self.pretrained == "auto" else self.pretrained != "none"
+
+    @property
+    def balances_classes(self) -> bool:
+        return self.balance and self.metric in ("balanced_accuracy", "auc")
+
+    @property
+    def may_average_views(self) -> bool:
+        """Whether predictions may be averaged over mirror images, which multiplies their cost."""
+        return self.average_views and self.protocol == "fast" and self.trade_off == "none" and not self.space.max_macs
 
     @property
     def may_have_finals(self) -> bool:
@@ -87,11 +110,17 @@ class Settings(BaseModel):
         """Whether all children inherit. Without a shared split, a parent has seen its child's validation."""
         return self.inherit == "always" and self.shares_validation
 
+    def refits(self, images: int, classes: int) -> bool:
+        """Tell whether networks end by learning from the validation images, which pays where a class has few."""
+        few = images <= _MOST_REFITTED_PER_CLASS * classes
+        return self.refit and few and self.shares_validation and not self.children_inherit
+
     def searched_space(self) -> SearchSpace:
         """Narrow `space` to what the protocol and `augment` allow."""
         fixed: dict[str, tuple[Any, ...]] = {}
         if self.protocol == "paper" or self.augment == "none":
             fixed |= {"shift": (0.0,), "flip": (False,), "mix": (0.0,), "erase": (0.0,)}
+            fixed |= {name: (off,) for name, off in IMAGING_OPTIONS.items()}
         if self.protocol == "paper":
             fixed |= {"batch_size": (_PAPER_BATCH_SIZE,), "resize": (False,)}
         return self.space.model_copy(update=fixed)

@@ -109,3 +109,14 @@ def two_runs(shared, fitted, digits_file, quick):
         menndl.search(digits_file, folder, networks=3, seed=2, **quick)
 
     return fitted[0], shared(another_seed)[0]
+
+
+@pytest.fixture(scope="session")
+def backbone():
+    """The name of a small pretrained network. Without a connection its tests skip, except in CI."""
+    try:
+        return menndl.download("convnext_atto")[0]
+    except menndl.MenndlError as error:
+        if os.environ.get("MENNDL_INSTALLED"):
+            raise
+        pytest.skip(str(error))

@@ -124,6 +124,20 @@ def test_runs_pool_with_a_new_one_into_an_ensemble_and_a_supermodel():
         assert (menndl.load_model(name).predict(data["x_test"]) == data["y_test"]).mean() == report.test_accuracy > 0.8
 
 
+def test_a_run_pools_with_a_pretrained_one_and_itself_stays_from_scratch(backbone):
+    Path("brief.toml").write_text("[space]\nmax_macs = 20_000_000")
+    menndl.search("data.npz", "new", networks=1, seed=9, pretrained=backbone, config="brief.toml", **QUIETLY)
+    data, report = (
+        np.load("data.npz"),
+        menndl.ensemble(["fast", "new"], k=menndl.status("fast").trained + 1, out="both.h5"),
+    )
+    assert menndl.status("new").best.id in report.members
+    assert (menndl.load_model("both.h5").predict(data["x_test"]) == data["y_test"]).mean() == report.test_accuracy > 0.8
+    assert menndl.ensemble(["fast", "new"], method="greedy").test_accuracy > 0.8
+    with pytest.raises(menndl.MenndlError, match="pretrained = none"):
+        menndl.search("data.npz", "fast", networks=9, pretrained="auto", **QUIETLY)
+
+
 def test_copies_are_added_to_those_that_the_release_trained():
     before = menndl.ensemble("fast", method="top1x").members
     assert menndl.retrain("fast", copies=3, **QUIETLY)[:2] == before

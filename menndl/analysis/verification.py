@@ -14,7 +14,7 @@ from menndl.store.data_file import read_description
 from menndl.store.files import reading_hdf5
 from menndl.store.image_cache import map_images, require_sound_cache
 from menndl.store.model_file import read_model
-from menndl.store.network_file import read_logits, read_validation_indices
+from menndl.store.network_file import read_logits, read_validation_indices, was_refitted
 from menndl.store.run import Run, run_holding
 
 _IMAGES_SCORED = 16
@@ -46,7 +46,7 @@ def verify_path(path: Path) -> Verification:
         if any(map(Path.exists, map(run.cache, ("train", "test")))) and run.data.exists():
             checks[run.cache("train")] = lambda: require_sound_cache(run, read_description(run))
         others = [*run.folder.glob("checkpoints/*.h5"), *filter(Path.exists, [run.model])]
-        files = [run.data, *map(run.network, sorted(run.stored_networks())), *others]
+        files = [run.data, *run.backbones(), *map(run.network, sorted(run.stored_networks())), *others]
     unchecked: list[Path] = []
     checks |= {file: partial(_check_hdf5, file, unchecked) for file in files}
     causes: dict[str, str] = {}
@@ -97,8 +97,10 @@ def _check_logits(file: Path, run: Run) -> Iterator[str]:
     from menndl.nn.network import stored_networks
     from menndl.training.examples import Examples, ImageSource
 
-    stored, expected = read_model(file), read_logits(file, "validation")[:_IMAGES_SCORED]
-    positions = read_validation_indices(file)[:_IMAGES_SCORED]
+    stored = read_model(file)
+    count = 1 if stored.pretrained else _IMAGES_SCORED
+    expected = read_logits(file, "check" if was_refitted(file) else "validation")[:count]
+    positions = read_validation_indices(file)[:count]
     try:
         images = np.array(map_images(run, "train")[positions])
         examples = Examples.all_of(ImageSource(images, stored.preprocessing, torch.device("cpu")))

@@ -38,11 +38,12 @@ def weaknesses(run: Run, report: EnsembleReport) -> Iterator[str]:
         names = listing([repr(task.class_names[each]) for each in never])
         yield (
             f"On the validation images the model never predicts {names}. "
-            'Add images of those, give more --time, or set metric = "balanced_accuracy" in a --config file.'
+            "Add images of those, give more --time, or start a run with --metric balanced_accuracy."
         )
-    outcomes = [read_record(file)[1].outcome for file in files]
+    records = [read_record(file) for file in files]
+    outcomes, pretrained = [trial.outcome for _, trial in records], any(each.genome.trunk for each, _ in records)
     steps = max(each.cumulative_steps for each in outcomes if isinstance(each, Success))
-    if steps < _FEWEST_STEPS and accuracy < _GOOD_DESPITE_FEW_STEPS:
+    if steps < _FEWEST_STEPS and not pretrained and accuracy < _GOOD_DESPITE_FEW_STEPS:
         yield (
             f"The model's networks trained for {steps} steps at most, which is too few to learn much. "
             "Give more --time or a smaller --size, or more `epochs` if you set those."

@@ -49,6 +49,8 @@ class SearchArguments:
     from_run: PathName | None = None
     include: Patterns | None = None
     exclude: Patterns | None = None
+    pretrained: PathName | None = None
+    metric: str | None = None
 
     def parsed(self) -> "SearchRequest":
         require_positive(self.networks, "--networks")
@@ -57,7 +59,8 @@ class SearchArguments:
             Run(as_path(self.out)),
             Budget(None if self.time is None else to_seconds(self.time), self.networks),
             None if self.config is None else as_path(self.config),
-            {"seed": self.seed, "protocol": self.protocol, "augment": self.augment},
+            {name: getattr(self, name) for name in ("seed", "protocol", "augment", "metric")}
+            | {"pretrained": None if self.pretrained is None else os.fspath(self.pretrained)},
             now(),
             None if self.disk is None else to_bytes(self.disk),
             data_options(

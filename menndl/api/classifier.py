@@ -42,7 +42,10 @@ class Classifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         quiet: bool = True,
         image_shape: tuple[int, ...] | None = None,
         out: str | os.PathLike[str] | None = None,
+        pretrained: str | os.PathLike[str] | None = None,
+        metric: str | None = None,
     ) -> None:
+        self.pretrained, self.metric = pretrained, metric
         self.time, self.networks, self.workers, self.seed = time, networks, workers, seed
         self.protocol, self.augment, self.device, self.config = protocol, augment, device, config
         self.debug, self.quiet, self.image_shape, self.out = debug, quiet, image_shape, out

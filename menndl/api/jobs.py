@@ -6,7 +6,8 @@ import socket
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import count
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,7 @@ from threadpoolctl import threadpool_limits
 
 from ensemble.contribution import Contributions
 from menndl.api.arguments import SearchRequest
+from menndl.api.pretraining import Pretraining, check_named_backbone, restore_backbones
 from menndl.data.dataset import Description
 from menndl.data.loading import load_dataset
 from menndl.errors import DamagedFileError, DiskFullError, printable, warn
@@ -22,6 +24,7 @@ from menndl.evolution.budget import BudgetAccount
 from menndl.evolution.master import Master
 from menndl.evolution.plan import Planner, TimeLimit
 from menndl.evolution.search import Retraining, Search
+from menndl.evolution.transfer import MixedSearch
 from menndl.evolution.workers import Probe, Workers
 from menndl.genome.cnn import CnnFamily
 from menndl.genome.genes import Genome
@@ -40,6 +43,9 @@ from menndl.store.run import Run, run_holding
 from menndl.store.trial import Role
 from menndl.support.signals import Stopped, StopRequest
 from menndl.support.units import readable, readable_size
+
+# Reading, checking and copying a backbone's weights.
+_SECONDS_FOR_A_PRETRAINED_MODEL = 1.5
 
 
 @dataclass(frozen=True)
@@ -93,6 +99,7 @@ def run_search(request: SearchRequest, workers: Workers, reporter: Reporter) -> 
         stored = run.read_settings() if run.exists() else None
         # A run in which nothing was ever tried may still take corrected settings.
         settings = resolve_settings(request.config, request.flags, stored if history.candidates else None)
+        check_named_backbone(run, settings)
         disk = (
             DiskBudget(run, request.disk_bytes, history, settings.trade_off != "none") if request.disk_bytes else None
         )
@@ -100,6 +107,7 @@ def run_search(request: SearchRequest, workers: Workers, reporter: Reporter) -> 
         # Decoding the images needs room too.
         writer.make_room()
         description = _open_run(request, settings if settings != stored else None, workers.stop, reporter)
+        restore_backbones(run, settings, history)
         if description.split and not settings.shares_validation:
             warn("The paper protocol splits at random, so near copies will cross its splits and inflate each fitness.")
         # The predictor's matrices are small, and the cores belong to the workers.
@@ -122,30 +130,52 @@ def _search(
         return
     if used.trained:
         reporter.say(f"Resuming after {used.trained} networks and {readable(used.seconds)}.")
+    budget, deadline, numbers = used.budget, used.deadline(request.began), count(history.next_number())
     problem = Problem(description.preprocessing.image_shape, description.task.output_size, settings.searched_space())
     genomes = CnnFamily(problem, len(description.train_targets) - len(description.validation_indices))
-    budget, deadline, time_limit = used.budget, used.deadline(request.began), None
+    scored, transfer = len(description.validation_indices) + description.test_images, None
+    pretrained = [history.trials[each.id] for each, _ in history.trained("search") if each.genome.trunk]
 
     with writer.master("search", budget, request.began) as master:
-        scored = len(description.validation_indices) + description.test_images
-        if deadline is not None:
-            speed = master.measure(Probe.of(run.folder.resolve(), genomes))
-            time_limit = TimeLimit(max(deadline - time.time(), 0.001), speed, scored, used.seconds)
+        speed = None if deadline is None else master.measure(Probe.of(run.folder.resolve(), genomes))
         planner = Planner(settings, genomes, genomes.images, slots)
-        plan = planner.plan(used.trained, budget.networks, time_limit)
-        needed = planner.expected_bytes(plan, used.trained, scored)
-        reporter.say(plan_line(plan, settings, slots, needed))
-        if min(needed, request.disk_bytes or needed) > (free := shutil.disk_usage(run.folder).free):
-            warn(
-                f"The networks need about {readable_size(needed)}, and {run.folder} has {readable_size(free)} free. "
-                "Free some space, or give --disk."
-            )
-        contributions = _contributions(run, description) if settings.breeds_for_ensemble else None
-        search = Search(settings, genomes, plan, history, budget.networks, slots, contributions, imported)
+        if settings.may_use_pretrained:
+            pretraining = Pretraining(run, settings, description, problem, master, writer.workers.stop, reporter)
+            transfer = pretraining.search(history, numbers, planner, speed, used, deadline)
+        if deadline is not None and speed:
+            time_limit = TimeLimit(max(deadline - time.time(), 0.001), speed, scored, used.seconds)
+            shortage = planner.shortage(time_limit) / (1 - transfer.share if transfer else 1)
+            if (shrunk := genomes.shrunk_for(shortage)) != genomes and settings.epochs is None:
+                genomes, speed = shrunk, master.measure(Probe.of(run.folder.resolve(), shrunk))
+                planner = replace(planner, genomes=genomes)
+
+        def from_scratch(time_left: float | None) -> Search:
+            spent = max(0.0, used.seconds - sum(trial.seconds for trial in pretrained) / slots)
+            limit = TimeLimit(max(time_left, 0.001), speed, scored, spent) if speed and time_left is not None else None
+            done, others = used.trained - len(pretrained), transfer.started if transfer else 0
+            plan = planner.plan(done, budget.networks and max(1, budget.networks - others), limit)
+            plan = replace(plan, refits=settings.refits(len(description.train_targets), description.task.output_size))
+            needed = planner.expected_bytes(plan, done, scored)
+            reporter.say(plan_line(plan, settings, slots, needed, genomes.problem.shrink))
+            _check_room(request, needed)
+            contributions = _contributions(run, description) if settings.breeds_for_ensemble else None
+            return Search(settings, genomes, plan, history, budget.networks, slots, contributions, imported, numbers)
+
+        if transfer and deadline is not None:
+            deadline -= min(_SECONDS_FOR_A_PRETRAINED_MODEL, 0.05 * (budget.seconds or 0))
+        search = MixedSearch(transfer, from_scratch) if transfer else from_scratch(deadline and deadline - time.time())
         with reporter.tracking(budget, request.began - used.seconds, used.trained):
             master.run(search, deadline)
         if search.exhausted:
             reporter.say("The search ended early: it found no untried genome in the space.")
+
+
+def _check_room(request: SearchRequest, needed: int) -> None:
+    if min(needed, request.disk_bytes or needed) > (free := shutil.disk_usage(folder := request.run.folder).free):
+        warn(
+            f"The networks need about {readable_size(needed)}, and {folder} has {readable_size(free)} free. "
+            "Free some space, or give --disk."
+        )
 
 
 def _contributions(run: Run, description: Description) -> Contributions:

@@ -64,6 +64,16 @@ def verify(path: PathName) -> Verification:
 
 
 @user_errors()
+def download(names: str | Sequence[str] = ()) -> list[str]:
+    """Fetch pretrained networks into the hub's cache, and return their names. By default, those that `auto` may use."""
+    from menndl.evolution.transfer_plan import DEFAULT_SOURCES
+    from menndl.store.hub import load_pretrained
+
+    wanted = [names] if isinstance(names, str) else names or DEFAULT_SOURCES
+    return [load_pretrained(name).backbone.source for name in wanted]
+
+
+@user_errors()
 def export(model: PathName, out: PathName) -> Path:
     """Write `out`, a .onnx or .pt2 file that takes raw pixels and gives probabilities."""
     from menndl.nn.export import export_model

@@ -96,4 +96,15 @@ def verify(
         raise typer.Exit(options.USER_ERROR_STATUS)
 
 
-COMMANDS = (inspect, predict, export, report, study, verify)
+def download(
+    names: Annotated[
+        list[str] | None, typer.Argument(metavar="[NAME]...", help="By default all that `auto` may use.")
+    ] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Fetch pretrained networks on a login node, for compute nodes without a connection."""
+    sources = offline.download(names or ())
+    show(as_json, {"downloaded": sources}, f"These are on disk and sound: {', '.join(sources)}")
+
+
+COMMANDS = (inspect, predict, export, report, study, verify, download)

@@ -26,6 +26,10 @@ Workers = Annotated[
 Seed = Annotated[int | None, Option(help="By default a random one, which is printed and stored.")]
 Protocol = Annotated[settings.Protocol | None, Option(help="`fast` by default; `paper` follows the MENNDL slides.")]
 Augment = Annotated[settings.Augment | None, Option(help="`auto` by default: shifts and flips where they help.")]
+Pretrained = Annotated[
+    str | None, Option(metavar="auto|none|NAME|FOLDER", help="Pretrained networks to start from. `auto` by default.")
+]
+Metric = Annotated[str | None, Option(help="accuracy (the default), balanced_accuracy, auc or log_loss.")]
 Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]
 Config = Annotated[Path | None, Option(metavar="FILE.toml", help="Settings, and the limits of the search space.")]
 Size = Annotated[str | None, Option(help="Resize images to 64, or to 48x64 (height by width). By default chosen.")]

@@ -119,6 +119,8 @@ def ensemble_summary(report: EnsembleReport) -> str:
     for name, value in (("Validation accuracy", report.validation_accuracy), ("Test accuracy", report.test_accuracy)):
         if value is not None:
             rows[name] = f"{value:.2%}"
+    if metrics := report.test_metrics:
+        rows["Balanced accuracy (test)"] = f"{metrics['balanced_accuracy']:.2%}; AUC {metrics['auc']:.4f}"
     if split := report.measured_on:
         rows[f"Union accuracy ({split})"] = f"{report.union_accuracy:.2%}"
         rows[f"Diversity ({split})"] = f"{report.diversity:.4f}; over distinct pairs {report.pairwise_diversity:.4f}"

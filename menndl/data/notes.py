@@ -28,6 +28,8 @@ def examples(positions: Sequence[int] | np.ndarray, name: Namer) -> str:
 def format_notes(headers: Counter[Header], target: Format) -> Iterator[str]:
     if resized := sum(count for header, count in headers.items() if header[:2] != (target.height, target.width)):
         yield f"{resized:,} training image(s) are resized to {target.height}×{target.width}; see --size."
+    if target.padded:
+        yield "Their shapes differ widely, so they are padded. With --size they would be stretched."
     if len(types := sorted({header.dtype.name for header in headers})) > 1 and target.white:
         yield f"The images mix {' and '.join(types)}. Each type's full brightness is taken as {target.white:g}."
 

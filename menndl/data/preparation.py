@@ -46,7 +46,7 @@ def prepare(found: RawDataset, options: DataOptions) -> Dataset:
     training: list[SplitName] = ["train", "validation"] if "validation" in parts else ["train"]
 
     stacked = stack_for_training(
-        [sources[split] for split in training], options.size, options.scratch, options.as_version_1
+        [sources[split] for split in training], options.size, options.scratch, options.as_version_1, options.padded
     )
     test_images = stack([sources["test"]], stacked[1], options.scratch) if stacked and "test" in sources else None
     bad = [*found.bad, *(each for source in sources.values() for each in left_out(source))]
@@ -79,6 +79,7 @@ def prepare(found: RawDataset, options: DataOptions) -> Dataset:
     preprocessing = replace(
         measure_values(images, np.argsort(hashes, kind="stable")),
         white=image_format.white,
+        padded=image_format.padded,
         resized=any(header[:2] != (image_format.height, image_format.width) for header in headers),
     )
     digests = fingerprints(preprocessing, task, (hashes, train_targets), (test_hashes, test_targets), own_split)

@@ -4,12 +4,12 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, overload
 
 from menndl.errors import MenndlError
-from menndl.evolution.workers import Assignment, Paused, Probe, Reply, Workers
+from menndl.evolution.workers import Assignment, BackboneProbe, Paused, Probe, Reply, Workers
 from menndl.store.journal import HEARTBEAT_SECONDS, Dispatched, Event, Heartbeat, Reported, Retired
-from menndl.store.trial import Candidate, Failure, Speed, Trial
+from menndl.store.trial import BackboneScores, Candidate, Failure, Speed, Trial
 
 # How soon a signal is noticed. Open MPI kills a quarter of a second after SIGTERM.
 _POLL_SECONDS = 0.05
@@ -59,17 +59,25 @@ class Master:
         self._last_heartbeat = clock()
 
     def measure(self, probe: Probe) -> Speed:
-        """Measure a worker's speed. The slots tried lie far apart, so that one bad node does not end the job."""
+        if isinstance(reply := self.ask_one(probe), Failure):
+            raise MenndlError(f"A worker could not take a first training step: {reply.cause}. Try `menndl doctor`.")
+        return reply
+
+    @overload
+    def ask_one(self, probe: Probe) -> Speed | Failure: ...
+    @overload
+    def ask_one(self, probe: BackboneProbe) -> BackboneScores | Failure: ...
+    def ask_one(self, probe: Probe | BackboneProbe) -> Reply:
+        """Have a worker measure something. The slots tried lie far apart, so that one bad node does not end the job."""
         slots = self._workers.slots
         for attempt in range(_MOST_PROBES):
             self._workers.send(attempt * slots // _MOST_PROBES, probe)
             while not (replies := self._receive()):
                 self._workers.stop.raise_if_asked()
             [(_, reply)] = replies
-            if isinstance(reply, Speed):
-                return reply
-        assert isinstance(reply, Failure)
-        raise MenndlError(f"A worker could not take a first training step: {reply.cause}. Try `menndl doctor`.")
+            if isinstance(reply, Speed | BackboneScores):
+                break
+        return reply
 
     def run(self, source: CandidateSource, deadline: float | None = None) -> None:
         """Hand out candidates until every worker is idle and the source has nothing for them."""

@@ -45,6 +45,9 @@ _PREDICTOR_POPULATION = 12
 _MOST_MACS_OVER_PLANNED, _MOST_EPOCHS_OVER_PLANNED = 2, 3
 # Stopping early trades finished networks for candidates, and an ensemble needs its members first.
 _NETWORKS_TO_STOP_EARLY, _TRAININGS_TO_STOP_EARLY = 24, 3
+# Mirror images are averaged over while scoring them all takes at most this share of a training.
+_MOST_TIME_ON_VIEWS = 0.12
+_WANTED_STEPS = 1000
 
 
 @dataclass(frozen=True)
@@ -78,6 +81,13 @@ class Plan:
     speed: Speed | None = None
     finals: "Plan | None" = None
     finals_seconds: float = 0.0
+    refits: bool = False
+
+    @property
+    def affordable_views(self) -> int:
+        """The most mirror images that a network has time to be scored on. Exploring needs none."""
+        seconds = 0 if self.finals else _MOST_TIME_ON_VIEWS * (self.seconds or 0)
+        return next((views for views in (4, 2) if 0 < views * self.scoring_seconds <= seconds), 1)
 
     def schedule(self, batch_size: int, time_left: float | None, is_heir: bool = False) -> Schedule:
         steps = self.epochs * max(1, self.images // batch_size)
@@ -114,6 +124,21 @@ class Planner:
         largest, thirds = (_PREDICTOR_POPULATION, 2) if settings.uses_predictor else (_PAPER_POPULATION, 1)
         population = settings.population or min(largest, max(_FEWEST_NETWORKS, thirds * plan.networks // 3))
         return replace(plan, population=population)
+
+    def usual_macs(self) -> float:
+        """Count the multiply-adds of one usual training, which is what a budget in networks stands for."""
+        plan = self.plan(0, 1, None)
+        return plan.macs * plan.epochs * self.images / _SCORING_COST
+
+    def shortage(self, time_limit: TimeLimit) -> float:
+        """Say how many times too few steps the reference network would get, as one of the fewest networks."""
+        reference = self.genomes.reference()
+        step = self.genomes.batch_size(reference) * time_limit.speed.seconds(
+            self.genomes.express(reference).cost().macs
+        )
+        return (
+            _WANTED_STEPS * step * math.ceil(_FEWEST_NETWORKS / self.workers) / (time_limit.seconds + time_limit.spent)
+        )
 
     def expected_bytes(self, plan: Plan, done: int, scored: int) -> int:
         """Estimate the size of the network files that the plan has yet to write: their weights and their logits."""

@@ -2,8 +2,9 @@
 
 import statistics
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import count
 from random import Random
 
 from ensemble.contribution import Contributions
@@ -58,14 +59,18 @@ class Search:
         workers: int,
         contributions: Contributions | None = None,
         imported: Sequence[Genome] = (),
+        numbers: Iterator[int] | None = None,
     ) -> None:
-        """Replay the history. With `contributions`, parents are chosen by what they add to the ensemble."""
+        """Replay the history. With `contributions`, parents are chosen by what they add to the ensemble.
+
+        Pretrained networks have a search of their own, with which this one shares `numbers` and the budget.
+        """
         self._settings, self._genomes, self._plan, self._most = settings, genomes, plan, most
         self._breeder = Breeder(settings, genomes, plan, workers, contributions, imported)
         self._speeds, self._finalists = WorkerSpeeds(), 0
         self._early_stopping = EarlyStopping()
-        self._number, self._generation = history.next_number(), 0
-        self._unfinished = deque(history.unfinished("search"))
+        self._numbers, self._generation = numbers or count(history.next_number()), 0
+        self._unfinished = deque(each for each in history.unfinished("search") if not each.genome.trunk)
         self._resumed = {candidate.id for candidate in self._unfinished}
         self._in_training: dict[str, Candidate] = {}
         # Beside a digest of its genome, this is all that stays in memory of a finished network.
@@ -74,10 +79,10 @@ class Search:
         self._weightless = history.weightless
         self._without_heir: dict[str, tuple[Candidate, float]] = {}
         self._durations: deque[float] = deque(maxlen=32)
-        self._running = 0
+        self._running = self.started_elsewhere = 0
         self.exhausted = False
         for candidate in history.candidates.values():
-            if candidate.role == "search":
+            if candidate.role == "search" and not candidate.genome.trunk:
                 self._born(candidate)
                 if candidate.id in history.trials:
                     self._learn(history.trials[candidate.id])
@@ -124,14 +129,15 @@ class Search:
             self._early_stopping.observe(success.rung_scores)
             if not success.stopped_early:
                 self._durations.append(trial.seconds)
-                if self._plan.heirs:
+                # An heir's validation would be worthless if its parent had learnt from those images.
+                if self._plan.heirs and not candidate.refit:
                     self._without_heir[trial.id] = candidate, success.fitness
 
     def _usual_seconds(self) -> float:
         return self._plan.seconds or statistics.median(self._durations or [0.0])
 
     def _may_start(self, time_left: float | None) -> bool:
-        started = len(self._cumulative_steps) + self._running
+        started = len(self._cumulative_steps) + self._running + self.started_elsewhere
         if self._most is not None and started >= self._most:
             return False
         if time_left is None or started == 0:
@@ -154,13 +160,15 @@ class Search:
         assert model
         offspring = finalist(self._finalists, model, self._genomes, self._plan, self._speeds.of(slot), keep_cost)
         new_id, seed = self._next_id(), Random(f"{self._settings.seed}/final/{self._finalists}").getrandbits(31)
-        schedule = finals.schedule(self._genomes.batch_size(offspring.genome), time_left)
+        schedule = self._with_views(finals.schedule(self._genomes.batch_size(offspring.genome), time_left), finals)
         candidate = Candidate(new_id, "search", offspring.genome, seed, schedule, new_id, parents=offspring.parents)
-        return replace(candidate, generation=self._generation, finalist=True)
+        return replace(candidate, generation=self._generation, finalist=True, refit=self._plan.refits)
 
     def _next_id(self) -> str:
-        self._number += 1
-        return network_id(self._settings, self._number - 1)
+        return network_id(self._settings, next(self._numbers))
+
+    def _with_views(self, schedule: Schedule, plan: Plan) -> Schedule:
+        return replace(schedule, most_views=plan.affordable_views) if self._settings.may_average_views else schedule
 
     def _new_candidate(self, time_left: float | None, slot: int) -> Candidate | None:
         if finals := self._finals_at(time_left):
@@ -189,6 +197,7 @@ class Search:
             generation=max(self._generation, births // self._plan.population),
             parents=offspring.parents,
             planned_seconds=self._plan.seconds,
+            refit=self._plan.refits and not self._plan.finals and (heir is not None or not self._plan.heirs),
         )
         self._born(candidate)
         return candidate
@@ -216,6 +225,7 @@ class Search:
             reserved = plan.finals_seconds if time_left >= plan.finals_seconds + plan.seconds / 2 else 0.0
             plan = replace(plan, seconds=plan.seconds / self._speeds.of(slot), finals_seconds=reserved)
         schedule = plan.schedule(self._genomes.batch_size(offspring.genome), time_left, is_heir)
+        schedule = self._with_views(schedule, plan)
         if self._plan.stops_early and time_left is not None and time_left > _LAST_TRAINING * self._usual_seconds():
             return replace(schedule, rungs=self._early_stopping.rungs())
         return schedule

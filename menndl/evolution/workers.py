@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from menndl.genome.interface import Genome, GenomeFamily
-from menndl.store.trial import Candidate, Failure, Speed, Trial
+from menndl.genome.interface import Genome, GenomeFamily, Trunk
+from menndl.store.trial import BackboneScores, Candidate, Failure, Speed, Trial
 from menndl.support.signals import StopRequest
 
 
@@ -32,14 +32,23 @@ class Probe:
 
 
 @dataclass(frozen=True)
+class BackboneProbe:
+    """A request to try a frozen trunk on some images, answered with `BackboneScores` or a `Failure`."""
+
+    run: Path
+    trunk: Trunk
+    images: int
+
+
+@dataclass(frozen=True)
 class Paused:
     """A training that neither finished nor failed. `error` says why, if nobody asked for the pause."""
 
     error: str = ""
 
 
-Request = Assignment | Probe
-Reply = Trial | Paused | Speed | Failure
+Request = Assignment | Probe | BackboneProbe
+Reply = Trial | Paused | Speed | BackboneScores | Failure
 
 
 class Workers(Protocol):

@@ -6,7 +6,15 @@ from dataclasses import dataclass, replace
 from itertools import cycle
 from random import Random
 
-from menndl.genome.designs import DESIGNS, at_cost, at_width, reference_width, training_for, usual_training
+from menndl.genome.designs import (
+    DESIGNS,
+    at_cost,
+    at_width,
+    reference_width,
+    training_for,
+    usual_training,
+    with_imaging_augmentation,
+)
 from menndl.genome.expression import describe
 from menndl.genome.features import features_of
 from menndl.genome.genes import STAGE, Genome
@@ -22,6 +30,8 @@ from menndl.graph.graph import Graph
 _MAY_SHIFT = (True, True, True, True, False)
 # Above this multiple of the reference network's cost, a design grows deeper as well as wider.
 _WIDEST_DESIGN = 4
+# Smaller images save little more time, since the designs then halve them less.
+_USEFUL_SIDE = 56
 
 
 @dataclass(frozen=True)
@@ -90,7 +100,8 @@ class CnnFamily:
     def designs(self, macs: float, epochs: float, timed: bool) -> Iterator[Genome]:
         """Yield each design at three costs. Its recipe suits the length of the training."""
         augmented = max(self.problem.space.shift) > 0
-        recipes = cycle(training_for(self.images, epochs, timed, augmented, shifts) for shifts in _MAY_SHIFT)
+        plain = (training_for(self.images, epochs, timed, augmented, shifts) for shifts in _MAY_SHIFT)
+        recipes = cycle(with_imaging_augmentation(each, self.images, epochs, self.problem) for each in plain)
         widest = (
             _WIDEST_DESIGN * self.problem.cost(self.reference()).macs if self.problem.space.allows(STAGE) else math.inf
         )
@@ -99,6 +110,12 @@ class CnnFamily:
                 if design.block is None or self.problem.space.allows(STAGE):
                     genome = at_cost(design, min(cost, widest), next(recipes), self.problem)
                     yield scaled(genome, cost, self.problem) if cost > widest else genome
+
+    def shrunk_for(self, shortage: float) -> "CnnFamily":
+        """Give the same family, with designs that see smaller images if a training is this many times too short."""
+        problem = self.problem
+        useful = [each for each in problem.shrinks() if each**2 <= 2 * shortage and problem.side(each) >= _USEFUL_SIDE]
+        return replace(self, problem=replace(problem, shrink=max(useful, default=problem.shrink)))
 
     def limited_to(self, macs: float) -> "CnnFamily":
         return replace(self, problem=replace(self.problem, affordable_macs=macs))

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 
-from menndl.genome.genes import STAGE, Gene, Genome, Setting, Training
+from menndl.genome.genes import SHORTEST_SHRUNK_SIDE, STAGE, Gene, Genome, Setting, Training
 from menndl.genome.repair import repair, within_limits
 from menndl.genome.space import Problem
 
@@ -14,7 +14,7 @@ _MANY_IMAGES = 10_000
 _STEPS_AT_USUAL_RATE = 800
 # Shifts slow a network's learning, and pay that back only in a long training. A shorter one needs steps instead.
 _SHIFT, _FEWEST_EPOCHS_WITH_SHIFTS, _MOST_EPOCHS_RESIZED = 0.07, 6, 10
-_FEWEST_EPOCHS_WITH_FOCUS = 4
+_FEWEST_EPOCHS_WITH_FOCUS, _FEWEST_EPOCHS_WITH_WARPS = 4, 15
 
 Layer = tuple[str, dict[str, Setting]]
 
@@ -67,6 +67,15 @@ def training_for(images: int, epochs: float, timed: bool, augmented: bool, shift
     )
 
 
+def with_imaging_augmentation(training: Training, images: int, epochs: float, problem: Problem) -> Training:
+    """Have flips and turns tested. Few images that are seen often are also rotated, scaled and brightened a little."""
+    if min(problem.image_shape[1:]) < SHORTEST_SHRUNK_SIDE:
+        return training
+    training = replace(training, flip_vertical=True, quarter_turns=True)
+    often = training.shift and images < _MANY_IMAGES and epochs >= _FEWEST_EPOCHS_WITH_WARPS
+    return replace(training, rotate=10, zoom=0.1, brightness=0.15) if often else training
+
+
 def reference_width(problem: Problem) -> int:
     """Give the usual width, or half of it for tiny images, which are seldom halved and so cost more."""
     return 32 if max(problem.image_shape[1:]) > 22 else 16
@@ -81,11 +90,12 @@ def at_cost(design: Design, macs: float, training: Training, problem: Problem) -
 
 def at_width(design: Design, width: int, training: Training, problem: Problem) -> Genome:
     """Build a design within the space's choices, but not yet within its limits on cost."""
-    layers = _features(design, width, max(problem.image_shape[1:]))
+    layers = _features(design, width, problem.side(problem.shrink))
     features = tuple(Gene(position, kind, settings) for position, (kind, settings) in enumerate(layers))
     head = (Gene(len(features), "dropout", {"dropout": 0.2}),) if design.readout == "flatten" else ()
     unlimited = problem.space.model_copy(update={"max_macs": None, "max_parameters": math.inf})
-    return repair(Genome(features, design.readout, head, training), replace(problem, space=unlimited))
+    genome = Genome(features, design.readout, head, training, shrink=problem.shrink)
+    return repair(genome, replace(problem, space=unlimited))
 
 
 def _features(design: Design, width: int, side: int) -> list[Layer]:

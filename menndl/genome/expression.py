@@ -1,6 +1,7 @@
 """Express a genome as a graph of operations, and describe it as a line of text."""
 
-from menndl.genome.genes import Gene, Genome
+from menndl.genome.backbones import trunk_builder
+from menndl.genome.genes import Gene, Genome, Trunk
 from menndl.genome.layers import LAYER_TYPES, GraphBuilder
 from menndl.graph.graph import Graph, Node
 from menndl.graph.operations import Shape
@@ -15,7 +16,11 @@ def node_name(gene: Gene) -> str:
 
 
 def to_graph(genome: Genome, image_shape: Shape, outputs: int) -> Graph:
+    if genome.trunk:
+        return _on_trunk(genome.trunk, image_shape, outputs)
     builder = GraphBuilder(image_shape, genome.padding, genome.training.drop_path)
+    if genome.shrink > 1:
+        builder.add("shrink", "mean_pool", size=genome.shrink)
     for gene in genome.features:
         LAYER_TYPES[gene.kind].emit(builder, node_name(gene), **gene.settings)
     builder.close_link()
@@ -25,6 +30,18 @@ def to_graph(genome: Genome, image_shape: Shape, outputs: int) -> Graph:
     builder.add("classifier", "linear", units=outputs)
     builder.add("logits", "scale", factor=_LOGIT_SCALES[genome.readout])
     return _without_cancelled_biases(builder.finish())
+
+
+def _on_trunk(trunk: Trunk, image_shape: Shape, outputs: int) -> Graph:
+    builder = trunk_builder(trunk, image_shape)
+    if trunk.is_frozen:
+        builder.add("basis", "radial_basis", centres=trunk.centres)
+        builder.add("classifier", "linear", units=outputs)
+    else:
+        builder.add("head_norm", "batch_norm")
+        builder.add("classifier", "linear", units=outputs)
+        builder.add("logits", "scale", factor=1 / trunk.grid)
+    return builder.finish()
 
 
 def _without_cancelled_biases(graph: Graph) -> Graph:
@@ -49,13 +66,25 @@ def label_of(gene: Gene) -> str:
     return label + f"-d{dilation}" * (dilation != 1) + "-se" * bool(gene.settings.get("excite"))
 
 
+def trunk_label(trunk: Trunk) -> str:
+    frozen = "frozen" if trunk.is_frozen else f"frozen{trunk.frozen}"
+    return f"{trunk.source} at{trunk.side} stages{trunk.cut} {frozen} grid{trunk.grid}"
+
+
 def describe(genome: Genome) -> str:
     """Print every setting and no gene id, so that equal lines mean equal trainings."""
     features, head = map(label_of, genome.features), map(label_of, genome.head)
-    training = genome.training
+    training, trunk = genome.training, genome.trunk
+    if trunk and trunk.is_frozen:
+        return f"{trunk_label(trunk)} | kernel-ridge centres{trunk.centres} bandwidth*{trunk.bandwidth:g}"
     optional = {
         f"shift{training.shift:g}": training.shift,
         "flip": training.flip,
+        "flip-vertical": training.flip_vertical,
+        "quarter-turns": training.quarter_turns,
+        f"rotate{training.rotate:g}": training.rotate,
+        f"zoom{training.zoom:g}": training.zoom,
+        f"brightness{training.brightness:g}": training.brightness,
         "resize": training.resize,
         f"mix{training.mix:g}": training.mix,
         f"erase{training.erase:g}": training.erase,
@@ -65,9 +94,11 @@ def describe(genome: Genome) -> str:
         training.anneal: training.anneal != "linear",
     }
     padding = [f"pad-{genome.padding}"] * (genome.padding != "zeros")
+    shrink = [f"shrink{genome.shrink}"] * (genome.shrink > 1)
+    layers = [trunk_label(trunk)] if trunk else [*shrink, *padding, *features, READOUTS[genome.readout], *head]
     return " ".join(
         [
-            *(*padding, *features, READOUTS[genome.readout], *head, "|", training.optimiser),
+            *(*layers, "|", training.optimiser),
             f"lr*{training.learning_rate:g} decay*{training.weight_decay:g} batch{training.batch_size}",
             f"smooth{training.label_smoothing:g}",
             *(word for word, on in optional.items() if on),

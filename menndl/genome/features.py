@@ -58,6 +58,8 @@ def features_of(genome: Genome, graph: Graph) -> list[float]:
             5 * training.drop_path,
         ),
         *(0.5 * training.flip, 0.7 * training.resize, 0.5 * training.average, 0.5 * training.focus),
+        *(0.5 * training.flip_vertical, 0.5 * training.quarter_turns, math.log1p(training.rotate) / 3),
+        *(5 * training.zoom, 3 * training.brightness, 1.5 * math.log2(genome.shrink)),
     ]
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pydantic import TypeAdapter
 
 Setting = bool | int | float | str
-SHORTEST_RESIZED_SIDE = 14
+SHORTEST_RESIZED_SIDE, SHORTEST_SHRUNK_SIDE = 14, 24
 STAGE = "block_stage"
 _CONVOLUTIONS_IN_BLOCK = {"plain": 1, "residual": 2, "bottleneck": 3, "inverted": 3}
 
@@ -46,17 +46,49 @@ class Training:
     average: bool = False
     anneal: str = "linear"
     focus: bool = False
+    flip_vertical: bool = False
+    quarter_turns: bool = False
+    rotate: float = 0.0
+    zoom: float = 0.0
+    brightness: float = 0.0
+
+
+@dataclass(frozen=True)
+class Trunk:
+    """The first `cut` stages of a pretrained network, of which the first `frozen` keep their weights.
+
+    It sees images at the area of a square of `side` pixels. Its output is averaged in `grid` by `grid` cells.
+    If it is frozen whole, its head compares features with those of `centres` images, by a kernel of this `bandwidth`.
+    """
+
+    source: str
+    architecture: str
+    side: int
+    cut: int
+    frozen: int
+    grid: int = 1
+    centres: int = 0
+    bandwidth: float = 1.0
+
+    @property
+    def is_frozen(self) -> bool:
+        return self.frozen >= self.cut
 
 
 @dataclass(frozen=True)
 class Genome:
-    """Layers on images, a readout to one vector, layers on that vector, and an implied classifier."""
+    """Layers on images, a readout to one vector, layers on that vector, and an implied classifier.
+
+    The images are first made `shrink` times smaller. A `trunk` takes the place of the layers on images and the readout.
+    """
 
     features: tuple[Gene, ...]
     readout: str
     head: tuple[Gene, ...]
     training: Training
     padding: str = "zeros"
+    shrink: int = 1
+    trunk: Trunk | None = None
 
     @property
     def genes(self) -> tuple[Gene, ...]:
@@ -65,6 +97,11 @@ class Genome:
     @property
     def convolutions(self) -> int:
         return sum(gene.convolutions for gene in self.features)
+
+    @property
+    def is_frozen(self) -> bool:
+        """Whether it is a head on a frozen trunk, which is fitted in closed form."""
+        return self.trunk is not None and self.trunk.is_frozen
 
     @property
     def depth(self) -> int:

@@ -1,14 +1,16 @@
-"""All that evolution may do with genomes. It never looks inside one."""
+"""All that evolution may do with genomes. It never looks at their layers."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from random import Random
 from typing import Protocol
 
-from menndl.genome.genes import Genome
+from menndl.genome.backbones import BACKBONES, Backbone
+from menndl.genome.genes import Genome, Trunk
+from menndl.genome.transfer import BANDWIDTHS, TransferFamily
 from menndl.graph.graph import Graph
 
-__all__ = ["Child", "Genome", "GenomeFamily"]
+__all__ = ["BACKBONES", "BANDWIDTHS", "Backbone", "Child", "Genome", "GenomeFamily", "TransferFamily", "Trunk"]
 
 
 @dataclass(frozen=True)

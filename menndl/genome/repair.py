@@ -64,10 +64,13 @@ def _clamp(genome: Genome, space: SearchSpace) -> Genome:
         tuple(clamped(gene) for gene in section if space.allows(gene.kind))
         for section in (genome.features, genome.head)
     )
-    training = Training(**{name: space.nearest(name, value) for name, value in vars(genome.training).items()})
-    return Genome(
-        features, space.nearest("readout", genome.readout), head, training, space.nearest("padding", genome.padding)
-    )
+    training = clamped_training(genome.training, space)
+    readout, padding, shrink = (space.nearest(name, getattr(genome, name)) for name in ("readout", "padding", "shrink"))
+    return Genome(features, readout, head, training, padding, shrink)
+
+
+def clamped_training(training: Training, space: SearchSpace) -> Training:
+    return Training(**{name: space.nearest(name, value) for name, value in vars(training).items()})
 
 
 def fit_depth(genome: Genome, space: SearchSpace) -> Genome:
@@ -88,7 +91,8 @@ def fit_depth(genome: Genome, space: SearchSpace) -> Genome:
 
 def _tidy(genome: Genome, problem: Problem) -> Genome:
     """Drop the layers and settings that would do nothing, so that they cannot pile up or pass for a new genome."""
-    side = max(problem.image_shape[1:])
+    shrink = min(genome.shrink, problem.shrinks()[-1])
+    side = problem.side(shrink)
     convolutions_ahead = genome.count("conv")
     features: list[Gene] = []
     for gene in genome.features:
@@ -108,7 +112,9 @@ def _tidy(genome: Genome, problem: Problem) -> Genome:
         gene.kind == "residual" or gene.settings.get("block", "plain") != "plain" for gene in features
     ):
         training = replace(training, drop_path=problem.space.drop_path[0])
-    return replace(genome, features=tuple(features), head=tuple(head), training=training)
+    if problem.image_shape[1] != problem.image_shape[2]:
+        training = replace(training, quarter_turns=False)
+    return replace(genome, features=tuple(features), head=tuple(head), training=training, shrink=shrink)
 
 
 def _repeats(gene: Gene, earlier: list[Gene]) -> bool:

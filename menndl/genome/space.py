@@ -2,12 +2,13 @@
 
 import math
 from dataclasses import dataclass
+from random import Random
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PositiveInt, model_validator
 
 from menndl.genome.expression import to_graph
-from menndl.genome.genes import STAGE, Genome, Setting
+from menndl.genome.genes import SHORTEST_SHRUNK_SIDE, STAGE, Genome, Setting
 from menndl.graph.graph import Cost, Graph
 from menndl.graph.operations import Shape
 
@@ -18,7 +19,16 @@ Share = Annotated[float, Field(ge=0, lt=1)]
 Factor = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 LayerKinds = Annotated[tuple[str, ...], AfterValidator(lambda kinds: tuple(sorted(set(kinds))))]
 # Settings that a genome may leave off, with the value that means so.
+IMAGING_OPTIONS: dict[str, Setting] = {
+    "flip_vertical": False,
+    "quarter_turns": False,
+    "rotate": 0.0,
+    "zoom": 0.0,
+    "brightness": 0.0,
+}
 OPTIONAL: dict[str, Setting] = {
+    **IMAGING_OPTIONS,
+    "shrink": 1,
     "dilation": 1,
     "padding": "zeros",
     "mix": 0.0,
@@ -103,6 +113,7 @@ class SearchSpace(BaseModel):
     excite: Choices[bool] = (False, True)
     dilation: Choices[Annotated[int, Field(ge=1, le=64)]] = (1, 2, 3, 4)
     padding: Choices[Literal["zeros", "replicate", "circular"]] = ("zeros", "replicate", "circular")
+    shrink: Choices[PositiveInt] = (1, 2, 3, 4, 6, 8, 12, 16)
 
     optimiser: Choices[Literal["sgd", "adamw", "muon"]] = ("sgd", "adamw", "muon")
     learning_rate: Choices[Annotated[Factor, Field(gt=0)]] = (0.25, 0.5, 0.7, 1, 1.4, 2, 3)
@@ -118,6 +129,11 @@ class SearchSpace(BaseModel):
     average: Choices[bool] = (False, True)
     anneal: Choices[Literal["linear", "cosine", "late"]] = ("linear", "cosine", "late")
     focus: Choices[bool] = (False, True)
+    flip_vertical: Choices[bool] = (False, True)
+    quarter_turns: Choices[bool] = (False, True)
+    rotate: Choices[Annotated[float, Field(ge=0, le=180)]] = (0, 10, 30, 180)
+    zoom: Choices[Share] = (0, 0.1, 0.2)
+    brightness: Choices[Share] = (0, 0.15, 0.3)
 
     @model_validator(mode="after")
     def _depths_in_order(self) -> Self:
@@ -144,14 +160,35 @@ class SearchSpace(BaseModel):
         return min(choices, key=lambda choice: abs(choice - value))
 
 
+def neighbour(setting: str, value: Setting, space: SearchSpace, rng: Random) -> Any:
+    """Draw another value of a setting, near this one."""
+    choices = space.choices(setting)
+    position = choices.index(space.nearest(setting, value))
+    reach = len(choices) if isinstance(value, str) else rng.choice((1, 1, 1, 2))
+    nearby = [choice for index, choice in enumerate(choices) if 0 < abs(index - position) <= reach]
+    return rng.choice(nearby or [value])
+
+
 @dataclass(frozen=True)
 class Problem:
-    """The data's shape and the space. `affordable_macs` is the plan's wish, which a valid genome may miss."""
+    """The data's shape and the space. `affordable_macs` is the plan's wish, which a valid genome may miss.
+
+    The designs see images that are `shrink` times smaller.
+    """
 
     image_shape: Shape
     outputs: int
     space: SearchSpace
     affordable_macs: float = float("inf")
+    shrink: int = 1
+
+    def side(self, shrink: int) -> int:
+        """Give the longer side of the images once they are shrunk."""
+        return math.ceil(max(self.image_shape[1:]) / shrink)
+
+    def shrinks(self) -> list[int]:
+        """List the allowed factors that leave the images large enough, or else the least."""
+        return [each for each in self.space.shrink if self.side(each) >= SHORTEST_SHRUNK_SIDE] or [self.space.shrink[0]]
 
     @property
     def most_parameters(self) -> float:

@@ -12,7 +12,7 @@ from deap import tools
 from menndl.genome.genes import STAGE, Gene, Genome, Setting, Training
 from menndl.genome.layers import CUSTOM_LAYERS, LAYER_TYPES
 from menndl.genome.repair import repair
-from menndl.genome.space import OPTIONAL, Problem, SearchSpace
+from menndl.genome.space import OPTIONAL, Problem, SearchSpace, neighbour
 from menndl.support.deap_random import drawing_from
 
 Mutation = Callable[[Genome, SearchSpace, Random], Genome]
@@ -39,7 +39,7 @@ def random_genome(problem: Problem, rng: Random) -> Genome:
         space.min_convolutions,
         max(space.min_convolutions, min(space.max_convolutions or _DEEPEST_FOUNDER, _DEEPEST_FOUNDER)),
     )
-    halvings = max(0, round(math.log2(max(problem.image_shape[1:]) / rng.choice((2, 4, 8)))))
+    halvings = max(0, round(math.log2(problem.side(problem.shrink) / rng.choice((2, 4, 8)))))
     halved_after = rng.choices(range(depth), k=halvings)
 
     def maybe(**chances: float) -> Iterator[Gene]:
@@ -66,15 +66,8 @@ def random_genome(problem: Problem, rng: Random) -> Genome:
     for _ in range(rng.randint(0, min(space.max_dense, 2))):
         head += maybe(dense=1, norm=0.3, activation=0.95, dropout=0.3)
     training = Training(**{field.name: draw(field.name) for field in fields(Training)})
-    return repair(Genome(tuple(features), rng.choice(space.readout), tuple(head), training, draw("padding")), problem)
-
-
-def _neighbour(setting: str, value: Setting, space: SearchSpace, rng: Random) -> Any:
-    choices = space.choices(setting)
-    position = choices.index(space.nearest(setting, value))
-    reach = len(choices) if isinstance(value, str) else rng.choice((1, 1, 1, 2))
-    nearby = [choice for index, choice in enumerate(choices) if 0 < abs(index - position) <= reach]
-    return rng.choice(nearby or [value])
+    readout = rng.choice(space.readout)
+    return repair(Genome(tuple(features), readout, tuple(head), training, draw("padding"), problem.shrink), problem)
 
 
 def _inserted(genes: tuple[Gene, ...], position: int, *new: Gene) -> tuple[Gene, ...]:
@@ -90,21 +83,21 @@ def _random_block(genome: Genome, rng: Random) -> tuple[int, int]:
 
 def change_layer(genome: Genome, space: SearchSpace, rng: Random) -> Genome:
     gene, setting = rng.choice([(gene, setting) for gene in genome.genes for setting in gene.settings])
-    return genome.with_gene(gene.having(**{setting: _neighbour(setting, gene.settings[setting], space, rng)}))
+    return genome.with_gene(gene.having(**{setting: neighbour(setting, gene.settings[setting], space, rng)}))
 
 
 def change_width(genome: Genome, space: SearchSpace, rng: Random) -> Genome:
     gene = rng.choice([gene for gene in genome.features if gene.convolutions])
-    return genome.with_gene(gene.having(channels=_neighbour("channels", gene.settings["channels"], space, rng)))
+    return genome.with_gene(gene.having(channels=neighbour("channels", gene.settings["channels"], space, rng)))
 
 
 def change_training(genome: Genome, space: SearchSpace, rng: Random) -> Genome:
     setting, value = rng.choice([pair for pair in vars(genome.training).items() if space.has(pair[0])])
-    return replace(genome, training=replace(genome.training, **{setting: _neighbour(setting, value, space, rng)}))
+    return replace(genome, training=replace(genome.training, **{setting: neighbour(setting, value, space, rng)}))
 
 
 def change_readout(genome: Genome, space: SearchSpace, rng: Random) -> Genome:
-    return replace(genome, readout=_neighbour("readout", genome.readout, space, rng))
+    return replace(genome, readout=neighbour("readout", genome.readout, space, rng))
 
 
 def add_layer(genome: Genome, space: SearchSpace, rng: Random) -> Genome:
@@ -140,11 +133,15 @@ def remove_block(genome: Genome, space: SearchSpace, rng: Random) -> Genome:
 
 def change_dilation(genome: Genome, space: SearchSpace, rng: Random) -> Genome:
     gene = rng.choice([gene for gene in genome.features if gene.convolutions])
-    return genome.with_gene(gene.having(dilation=_neighbour("dilation", gene.settings.get("dilation", 1), space, rng)))
+    return genome.with_gene(gene.having(dilation=neighbour("dilation", gene.settings.get("dilation", 1), space, rng)))
 
 
 def change_padding(genome: Genome, space: SearchSpace, rng: Random) -> Genome:
-    return replace(genome, padding=_neighbour("padding", genome.padding, space, rng))
+    return replace(genome, padding=neighbour("padding", genome.padding, space, rng))
+
+
+def change_shrink(genome: Genome, space: SearchSpace, rng: Random) -> Genome:
+    return replace(genome, shrink=neighbour("shrink", genome.shrink, space, rng))
 
 
 def change_throughout(genome: Genome, space: SearchSpace, rng: Random) -> Genome:
@@ -176,6 +173,7 @@ def mutations_in(space: SearchSpace) -> dict[Mutation, float]:
     optional: dict[Mutation, float] = {
         change_dilation: 1.5 * space.has("dilation"),
         change_padding: 0.7 * space.has("padding"),
+        change_shrink: 0.7 * space.has("shrink"),
         change_throughout: 0.7 * stages,
         add_stage: 0.7 * stages,
     }
@@ -207,7 +205,7 @@ def crossover(first: Genome, second: Genome, rng: Random) -> Genome:
             stages, _ = tools.cxOnePoint(stages, other_stages)
         settings, _ = tools.cxUniform(*(list(vars(parent.training).values()) for parent in (first, second)), 0.5)
     features, training = tuple(gene for stage in stages for gene in stage), Training(*settings)
-    return Genome(features, second.readout, head, training, first.padding)
+    return Genome(features, second.readout, head, training, first.padding, first.shrink)
 
 
 def by_resolution(features: tuple[Gene, ...]) -> list[list[Gene]]:

@@ -41,7 +41,7 @@ class Cost:
         return cls(
             parameters=sum(footprint.parameters for footprint in footprints),
             macs=sum(footprint.macs for footprint in footprints),
-            activations=sum(math.prod(footprint.shape) for footprint in footprints),
+            activations=round(sum(math.prod(footprint.shape) * footprint.views for footprint in footprints)),
         )
 
 
@@ -55,8 +55,15 @@ class Graph:
     def footprints(self) -> dict[str, Footprint]:
         known = {INPUT: Footprint(self.input_shape)}
         for node in self.nodes:
-            known[node.name] = node.footprint(known[node.inputs[0]].shape)
+            source = known[node.inputs[0]]
+            known[node.name] = own = node.footprint(source.shape)
+            if source.views != 1:
+                known[node.name] = own._replace(macs=round(own.macs * source.views), views=own.views * source.views)
         return known
+
+    @property
+    def is_pretrained(self) -> bool:
+        return any(node.operation == "backbone_input" for node in self.nodes)
 
     def cost(self) -> Cost:
         return Cost.of(self.footprints().values())

@@ -8,9 +8,12 @@ Shape = tuple[int, ...]
 
 
 class Footprint(NamedTuple):
+    """A node's output and cost. `views` is the number of mirror images of each input that its output holds."""
+
     shape: Shape
     parameters: int = 0
     macs: int = 0
+    views: float = 1
 
 
 def _reduced(size: Shape, stride: int) -> Shape:
@@ -28,8 +31,10 @@ def _conv(
     return Footprint((channels, *size), weights + bias * channels, weights * math.prod(size))
 
 
-def _depthwise_conv(shape: Shape, kernel: int, stride: int, dilation: int = 1, padding: Shape = ()) -> Footprint:
-    return _conv((1, *shape[1:]), shape[0], kernel, stride, False, dilation, padding)
+def _depthwise_conv(
+    shape: Shape, kernel: int, stride: int, dilation: int = 1, padding: Shape = (), bias: bool = False
+) -> Footprint:
+    return _conv((1, *shape[1:]), shape[0], kernel, stride, bias, dilation, padding)
 
 
 def _whiten(shape: Shape, kernel: int, stride: int) -> Footprint:
@@ -69,6 +74,31 @@ def _elementwise(shape: Shape, **_: float) -> Footprint:
     return Footprint(shape)
 
 
+def _backbone_input(shape: Shape, size: Shape) -> Footprint:
+    channels, height, width = shape
+    return Footprint((3, *size), 0, 3 * (channels * height * width + height * size[1] * (width + size[0])))
+
+
+def _patch_conv(shape: Shape, channels: int, kernel: int) -> Footprint:
+    return _fixed_conv(shape, channels, kernel, kernel)._replace(parameters=channels * (shape[0] * kernel**2 + 1))
+
+
+def _pointwise_linear(shape: Shape, channels: int) -> Footprint:
+    return Footprint((channels, *shape[1:]), (shape[0] + 1) * channels, channels * math.prod(shape))
+
+
+def _patch_tokens(shape: Shape, positions: int) -> Footprint:
+    return Footprint((shape[0], 1 + math.prod(shape[1:])), (2 + positions**2) * shape[0])
+
+
+def _grid_mean(shape: Shape, grid: int) -> Footprint:
+    return Footprint((shape[0] * math.prod(min(side, grid) for side in shape[1:]),))
+
+
+def _token_grid_mean(shape: Shape, grid: int, rows: int) -> Footprint:
+    return Footprint((shape[0] + _grid_mean((shape[0], rows, (shape[1] - 1) // rows), grid).shape[0],))
+
+
 OPERATIONS: dict[str, Callable[..., Footprint]] = {
     "conv": _conv,
     "whiten": _whiten,
@@ -94,4 +124,19 @@ OPERATIONS: dict[str, Callable[..., Footprint]] = {
     "channel_sigmoid": _elementwise,
     "channel_gate": _elementwise,
     "drop_path": _elementwise,
+    "mirror_views": lambda shape, axes: Footprint(shape, views=2 ** len(axes)),
+    "mean_of_views": lambda shape, count: Footprint(shape, views=1 / count),
+    "backbone_input": _backbone_input,
+    "patch_conv": _patch_conv,
+    "overlapping_max_pool": lambda shape: _pool(shape, 2),
+    "hard_swish": _elementwise,
+    "hard_sigmoid": _elementwise,
+    "channel_norm": _norm,
+    "channel_scale": lambda shape: Footprint(shape, shape[0]),
+    "pointwise_linear": _pointwise_linear,
+    "patch_tokens": _patch_tokens,
+    "self_attention": lambda shape, heads: Footprint(shape, 0, 2 * shape[0] * shape[1] ** 2),
+    "grid_mean": _grid_mean,
+    "token_grid_mean": _token_grid_mean,
+    "radial_basis": lambda shape, centres: Footprint((centres,), (centres + 2) * shape[0], centres * shape[0]),
 }

@@ -12,7 +12,7 @@ from torch.export import ExportedProgram
 
 from ensemble.combination import VOTE_TIE_BREAK
 from menndl.errors import MenndlError, look_up, warn
-from menndl.nn.network import stored_networks
+from menndl.nn.network import sharing_trunks
 from menndl.store.files import replacing
 from menndl.store.model_file import StoredModel
 
@@ -46,7 +46,8 @@ class _PixelsToProbabilities(nn.Module):
 
     def __init__(self, stored: StoredModel) -> None:
         super().__init__()
-        self.members = nn.ModuleList(stored_networks(stored))
+        networks, self._places = sharing_trunks(stored)
+        self.members = nn.ModuleList(networks)
         self._combine = look_up(_COMBINERS, stored.mixture.combine, "way to combine")
         self._temperature, shares = stored.mixture.temperature, torch.tensor(stored.mixture.weights)
         self._clip, dtype = stored.preprocessing.clip, torch.float64 if stored.preprocessing.has_large_offset else None
@@ -56,7 +57,8 @@ class _PixelsToProbabilities(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         normalised = ((images.clamp(*self._clip) if self._clip else images) - self.mean).float() / self.std
-        logits = torch.stack([member(normalised) for member in self.members])
+        outputs = torch.cat([member(normalised) for member in self.members], 1).chunk(len(self._places), 1)
+        logits = torch.stack([outputs[place] for place in self._places])
         return (self._combine(logits, self.weights) / self._temperature).softmax(-1)
 
 
@@ -98,6 +100,8 @@ def export_model(stored: StoredModel, out: Path) -> None:
     preprocessing = stored.preprocessing
     facts = {name: getattr(preprocessing, name) for name in ("image_shape", "pixel_type", "white")}
     facts["class_names"] = stored.task.class_names
+    if stored.pretrained:
+        facts["pretrained"] = [vars(origin) for origin in stored.pretrained]
     module = _PixelsToProbabilities(stored).eval()
     example = torch.zeros(2, *preprocessing.image_shape, dtype=module.mean.dtype)
     if preprocessing.has_large_offset:

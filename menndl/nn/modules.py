@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from menndl.graph.operations import Shape
+from menndl.nn.backbone_modules import BACKBONE_MODULES
 
 # Keeps the filters for directions in which the patches hardly vary from amplifying noise.
 _VARIANCE_FLOOR = 5e-4
@@ -132,6 +133,13 @@ def _flat(images: Tensor) -> Tensor:
     return images.permute(0, 2, 3, 1).flatten(1)
 
 
+def _with_mirror_images(images: Tensor, axes: tuple[int, ...]) -> Tensor:
+    views = [images]
+    for axis in axes:
+        views += [view.flip(axis) for view in views]
+    return torch.stack([view.movedim(1, -1) for view in views], 1).flatten(0, 1).movedim(-1, 1)
+
+
 MODULES: dict[str, Callable[..., nn.Module]] = {
     "conv": Convolution,
     "whiten": Whiten,
@@ -154,8 +162,13 @@ MODULES: dict[str, Callable[..., nn.Module]] = {
         lambda images: functional.pad(images, sides, mode="circular" if circular else "replicate")
     ),
     "gather": Gather,
-    "depthwise_conv": lambda shape, **window: Convolution(shape, shape[0], bias=False, groups=shape[0], **window),
+    "depthwise_conv": lambda shape, bias=False, **window: Convolution(
+        shape, shape[0], bias=bias, groups=shape[0], **window
+    ),
     "channel_sigmoid": lambda shape: Function(torch.sigmoid),
     "channel_gate": lambda shape: Function(lambda images, gates: images * gates.unsqueeze(-1).unsqueeze(-1)),
     "drop_path": DropPath,
+    "mirror_views": lambda shape, axes: Function(lambda images: _with_mirror_images(images, axes)),
+    "mean_of_views": lambda shape, count: Function(lambda logits: logits.unflatten(0, (-1, count)).mean(1)),
+    **BACKBONE_MODULES,
 }

@@ -1,10 +1,15 @@
 """A graph as a torch module."""
 
+from collections.abc import Collection
+from itertools import compress
+from typing import Self
+
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from menndl.graph.graph import INPUT, Graph
+from menndl.graph.joining import join
 from menndl.nn.modules import MODULES, Whiten
 from menndl.store.files import Arrays
 from menndl.store.model_file import StoredModel
@@ -20,6 +25,18 @@ class Network(nn.Module):
         for node in graph.nodes:
             self.add_module(node.name, MODULES[node.operation](footprints[node.inputs[0]].shape, **node.arguments))
         self._last_reader = {name: node.name for node in graph.nodes for name in node.inputs}
+        self._frozen: Collection[str] = ()
+
+    def freeze(self, nodes: Collection[str]) -> None:
+        """Keep these nodes' weights and statistics as they are while the rest is trained."""
+        self._frozen = nodes
+        for name in nodes:
+            self.get_submodule(name).requires_grad_(False).eval()
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        self.freeze(self._frozen)
+        return self
 
     def forward(self, images: Tensor) -> Tensor:
         values = {INPUT: images}
@@ -38,13 +55,15 @@ class Network(nn.Module):
     def initialise(self, sample: Tensor, as_identity: bool = True) -> None:
         """Fit the whitening, and start convolutions as the identity where they can be: deep stacks learn sooner."""
         for node, module in zip(self.graph.nodes, self.children(), strict=True):
-            if isinstance(module, Whiten):
+            if node.name == "shrink":
+                sample = module(sample)
+            elif isinstance(module, Whiten):
                 module.fit(sample)
             elif (
                 as_identity
                 and isinstance(module, nn.Conv2d)
                 and module.groups == 1
-                and node.inputs != (INPUT,)
+                and node.inputs not in ((INPUT,), ("shrink",))
                 and module.out_channels >= module.in_channels
             ):
                 nn.init.dirac_(module.weight.data[: module.in_channels])
@@ -54,10 +73,27 @@ class Network(nn.Module):
 
 
 def stored_networks(model: StoredModel) -> list[Network]:
-    networks = [Network(member.graph).eval() for member in model.members]
-    for network, member in zip(networks, model.members, strict=True):
-        load_weights(network, member.weights)
-    return networks
+    return [built(member.graph, member.weights) for member in model.members]
+
+
+def sharing_trunks(model: StoredModel) -> tuple[list[Network], list[int]]:
+    """Build a model's members, and all pretrained ones as one network that computes each frozen trunk once.
+
+    The networks' outputs, side by side, hold the members' logits. The list gives each member's place among them.
+    """
+    members = model.members
+    pretrained = [each.graph.is_pretrained for each in members]
+    networks = [built(each.graph, each.weights) for each, shares in zip(members, pretrained, strict=True) if not shares]
+    if any(pretrained):
+        joined = join([(each.graph, each.weights) for each in compress(members, pretrained)])
+        networks.append(built(joined.side_by_side(), joined.weights))
+    return networks, np.argsort(np.argsort(pretrained, kind="stable")).tolist()
+
+
+def built(graph: Graph, weights: Arrays) -> Network:
+    network = Network(graph).eval()
+    load_weights(network, weights)
+    return network
 
 
 def load_weights(network: nn.Module, weights: Arrays) -> None:

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from menndl.data.dataset import Description
-from menndl.genome.expression import describe, label_of, node_name, to_graph
+from menndl.genome.expression import describe, label_of, node_name, to_graph, trunk_label
 from menndl.genome.genes import STAGE, Genome
 from menndl.genome.layers import LAYER_TYPES
 from menndl.store.history import History
@@ -91,6 +91,8 @@ def _blocks(genome: Genome, data: Description) -> list[Block]:
     ends = (
         block("input", "input", "input"),
         block("pool", genome.readout, "readout"),
-        block("dense", "classes", "logits"),
+        block("dense", "classes", "classifier"),
     )
+    if genome.trunk:
+        return [ends[0], block("conv", trunk_label(genome.trunk), "backbone_input"), *ends[1:]]
     return [ends[0], *features, ends[1], *head, ends[2]]

@@ -1,12 +1,14 @@
 """Progress on stderr: a bar on a terminal, plain lines in a batch log."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from menndl.data.dataset import Dataset
 from menndl.errors import listing
 from menndl.evolution.plan import Plan
+from menndl.evolution.transfer_plan import TransferPlan
 from menndl.genome.expression import describe
+from menndl.genome.genes import Genome
 from menndl.settings import Settings
 from menndl.store.journal import Budget, Dispatched, Event, Reported, Retired
 from menndl.store.trial import Failure, Success
@@ -75,7 +77,8 @@ def _verdict(outcome: Success | Failure) -> str:
     if isinstance(outcome, Failure):
         return f"failed: {outcome.cause}"
     verb = "stopped early at" if outcome.stopped_early else "reached"
-    return f"{verb} {outcome.validation_accuracy:.2%} on validation in {outcome.cumulative_steps:,} steps"
+    steps = f" in {outcome.cumulative_steps:,} steps" if outcome.cumulative_steps else ""
+    return f"{verb} {outcome.validation_accuracy:.2%} on validation{steps}"
 
 
 def data_lines(dataset: Dataset) -> tuple[str, ...]:
@@ -90,10 +93,11 @@ def data_lines(dataset: Dataset) -> tuple[str, ...]:
     )
 
 
-def plan_line(plan: Plan, settings: Settings, slots: int, expected_bytes: int) -> str:
+def plan_line(plan: Plan, settings: Settings, slots: int, expected_bytes: int, shrink: int = 1) -> str:
     first = (
         f"{_phase(plan)} on {slots} worker(s)." + " Weak ones stop early, which makes room for more." * plan.stops_early
     )
+    first += f" To train for enough steps, they start with images {shrink} times smaller." * (shrink > 1)
     finals = (
         f" For the last {readable(plan.finals_seconds)}, the best are scaled up: {_phase(plan.finals)}."
         if plan.finals
@@ -104,6 +108,20 @@ def plan_line(plan: Plan, settings: Settings, slots: int, expected_bytes: int) -
         f"They will take about {readable_size(expected_bytes)} of disk. "
         f"Population {plan.population}, {settings.protocol} protocol, seed {settings.seed}."
     )
+
+
+def transfer_line(plan: TransferPlan, channels: int, timed: bool) -> str:
+    def sizes(genomes: Sequence[Genome]) -> str:
+        return ", ".join(
+            dict.fromkeys(f"{each.trunk.source} at {each.trunk.side} pixels" for each in genomes if each.trunk)
+        )
+
+    parts = [f"Pretrained networks come first{f', for up to {readable(plan.seconds)}' * timed}."]
+    parts += [f"The images seem {'like' if plan.like_photographs else 'unlike'} the photographs that they learnt from."]
+    parts += [f"Frozen: {sizes(plan.heads)}."] * bool(plan.heads)
+    parts += [f"Fine-tuned: {sizes(plan.fine_tunings)}."] * bool(plan.fine_tunings)
+    parts += [f"They see the {channels} channels averaged into three."] * (channels > 3)
+    return " ".join(parts)
 
 
 def _phase(plan: Plan) -> str:

@@ -7,12 +7,13 @@ from collections.abc import Callable
 import torch
 
 from menndl.errors import DiskFullError
-from menndl.evolution.workers import Paused, Probe, Reply, Request
+from menndl.evolution.workers import BackboneProbe, Paused, Probe, Reply, Request
 from menndl.runtime.local import failed
 from menndl.runtime.slots import Slot
 from menndl.store.run import Run
 from menndl.store.trial import Failure
 from menndl.support.signals import StopRequest
+from menndl.training.frozen import OutOfTimeError
 from menndl.training.trainer import DivergedError
 from menndl.training.trials import TrialRunner
 
@@ -40,12 +41,16 @@ class Executor:
                 self._runner = TrialRunner(Run(request.run), self._device, self._beat)
             if isinstance(request, Probe):
                 return self._runner.measure_speed(request.small, request.large)
+            if isinstance(request, BackboneProbe):
+                return self._runner.frozen.try_on_sample(request.trunk, request.images)
             deadline = None if request.time_left is None else sent_at + request.time_left
             return self._runner.train_and_store(request.candidate, began, deadline, self._pausing) or Paused()
         except DiskFullError as error:
             return Paused(str(error))
         except DivergedError as error:
             failure = Failure(f"diverged: {error}", blame="candidate")
+        except OutOfTimeError as error:
+            failure = Failure(str(error), blame="candidate")
         except catch as error:
             failure = Failure(f"{type(error).__name__}: {error}", traceback.format_exc())
         return failed(request, self._slot, time.time() - began, failure)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from multiprocessing.connection import Pipe, wait
 
-from menndl.evolution.workers import Paused, Probe, Reply, Request
+from menndl.evolution.workers import Assignment, Paused, Reply, Request
 from menndl.runtime.plugins import for_workers
 from menndl.runtime.slots import Slot
 from menndl.store.trial import Failure, Trial
@@ -177,7 +177,7 @@ class LocalWorkers:
 
 
 def failed(request: Request, slot: Slot, seconds: float, failure: Failure) -> Reply:
-    if isinstance(request, Probe):
+    if not isinstance(request, Assignment):
         return failure
     return Trial(request.candidate.id, slot.host, slot.device, seconds, failure)
 

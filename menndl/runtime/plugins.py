@@ -18,8 +18,9 @@ if TYPE_CHECKING:
     from torch import nn
 
 VARIABLE = "MENNDL_PLUGINS"
-_BUILT_IN_METRICS = set(FITNESS_METRICS)
-_BUILT_IN = {*FITNESS_METRICS, *LAYER_TYPES, *OPERATIONS, "classifier", "readout", "logits", "input"}
+# Programs from before it was built in may register an `auc` of their own.
+_BUILT_IN_METRICS = FITNESS_METRICS.keys() - {"auc"}
+_BUILT_IN = {*_BUILT_IN_METRICS, *LAYER_TYPES, *OPERATIONS, "classifier", "readout", "logits", "input"}
 _modules: dict[str, None] = {}
 
 

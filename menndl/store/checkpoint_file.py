@@ -20,7 +20,7 @@ class PartEpoch:
 
 @dataclass
 class TrainingState:
-    """How far a training is. `progress` is a share of its schedule; `flip` is None until it is decided."""
+    """How far a training is. `progress` is a share of its schedule; `flip` and `symmetries` are None until decided."""
 
     step: int
     progress: float
@@ -28,6 +28,7 @@ class TrainingState:
     learning_curve: list[tuple[int, float]]
     rung_scores: list[float]
     part_epoch: PartEpoch | None = None
+    symmetries: dict[str, bool | None] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

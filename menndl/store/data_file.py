@@ -26,9 +26,8 @@ def options_for(run: Run, options: DataOptions) -> DataOptions:
         given_validation = bool(file.attrs.get("given_validation", False))
     _, height, width = preprocessing.image_shape
     classes = frozenset(() if preprocessing.value_range else map(str, task.class_names))
-    return replace(
-        options, size=options.size or (height, width), given_validation=given_validation, version_1_classes=classes
-    )
+    options = replace(options, size=options.size or (height, width), padded=preprocessing.padded)
+    return replace(options, given_validation=given_validation, version_1_classes=classes)
 
 
 def store_dataset(run: Run, dataset: Dataset) -> None:

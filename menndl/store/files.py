@@ -116,7 +116,7 @@ def write_task(file: h5py.File, preprocessing: Preprocessing, task: Task) -> Non
     # Users' programs read the classes' names from `preprocessing`.
     documented = asdict(preprocessing) | {"class_names": task.class_names}
     file.attrs.update(preprocessing=json.dumps(documented), task=to_json(task))
-    if preprocessing.clip or preprocessing.has_large_offset:
+    if preprocessing.clip or preprocessing.has_large_offset or preprocessing.padded:
         file.attrs["format_version"] = max(STAGES_VERSION, file.attrs["format_version"])
 
 
@@ -128,6 +128,7 @@ def read_task(file: h5py.File) -> tuple[Preprocessing, Task]:
 
 def version_for(graph: Graph, least: int = FORMAT_VERSION) -> int:
     """Give the lowest format version whose readers can build this graph."""
-    operations, arguments = {"depthwise_conv", "channel_gate", "drop_path"}, {"dilation", "padding", "circular"}
+    operations = {"depthwise_conv", "channel_gate", "drop_path", "mirror_views", "backbone_input"}
+    arguments = {"dilation", "padding", "circular"}
     newer = any(node.operation in operations or arguments & node.arguments.keys() for node in graph.nodes)
     return STAGES_VERSION if newer else least

@@ -190,13 +190,13 @@ def _adopt(history: History, run: Run, network_id: str) -> None:
 
 
 def best_genomes(run: Run, count: int = 4) -> list[Genome]:
-    """Read the fittest distinct genomes of a run, for another search to start from."""
+    """Read the fittest distinct genomes that a run trained from scratch, for another search to start from."""
     settings, history = run.read_settings(), load_history(run, skim=True)
     genomes: list[Genome] = []
     for candidate, _ in sorted(history.trained_in_outline("search"), key=lambda pair: (-pair[1].fitness, pair[0].id)):
         if len(genomes) < count and (genome := history.genome_from_scratch(candidate.id, settings)) not in genomes:
-            genomes.append(genome)
-    if not genomes:
+            genomes += [] if genome.trunk else [genome]
+    if not history.best():
         raise MenndlError(f"No network has finished training in {run.folder}, so --from has nothing to start from.")
     return genomes
 

@@ -1,5 +1,6 @@
 """The decoded images that workers map into memory, and the checks that they are the run's own."""
 
+import shutil
 from tokenize import TokenError
 
 import numpy as np
@@ -43,6 +44,7 @@ def write_cache(run: Run, dataset: Dataset) -> None:
         if run.cache(split).exists():
             warn(f"{run.cache(split)} is damaged, and is written again. Networks that trained on it may be poor.")
             run.cache(split).unlink()
+            shutil.rmtree(run.features, ignore_errors=True)
         with replacing(run.cache(split)) as path, path.open("wb") as file:
             # `np.save` does not say why a write failed.
             np.lib.format.write_array_header_1_0(file, np.lib.format.header_data_from_array_1_0(images))

@@ -11,6 +11,7 @@ import h5py
 
 from menndl.errors import MenndlError
 from menndl.graph.graph import Graph
+from menndl.store.backbone_file import Origin
 from menndl.store.files import (
     SUPERMODEL_VERSION,
     Arrays,
@@ -24,7 +25,7 @@ from menndl.store.files import (
     write_task,
     writing_hdf5,
 )
-from menndl.store.network_file import weights_in
+from menndl.store.network_file import origins_in, origins_json, weights_in
 from menndl.store.run import Run
 from menndl.task import Task
 from menndl.task.inputs import Preprocessing
@@ -52,6 +53,7 @@ class StoredModel:
     mixture: Mixture
     # A Supermodel's skill selection: its settings, and its arrays under `masks`.
     selection: Mapping[str, Any] | None = None
+    pretrained: tuple[Origin, ...] = ()
 
 
 def require_replaceable(path: Path) -> None:
@@ -70,17 +72,29 @@ def require_replaceable(path: Path) -> None:
 def write_model(path: Path, networks: Sequence[Path], mixture: Mixture) -> None:
     with writing_hdf5(path, sweep=True) as model:
         model.attrs.update(vars(mixture))
+        origins, written = list[Origin](), list[tuple[Arrays, h5py.Group]]()
         for position, source in enumerate(networks):
             member = model.create_group(f"members/{position}")
             with reading_hdf5(source, "network file") as network:
                 attributes = {name: network.attrs[name] for name in ("id", "graph", "description")}
                 (preprocessing, task), weights = read_task(network), weights_in(network)
+                origins += origins_in(network)
             write_task(model, preprocessing, task)
             model.attrs["format_version"] = version_for(
                 from_json(Graph, attributes["graph"]), model.attrs["format_version"]
             )
             member.attrs.update(attributes)
-            write_arrays(member, "weights", weights)
+            written.append((weights, _write_once(member, weights, written)))
+        if origins:
+            model.attrs["pretrained"] = origins_json(origins)
+
+
+def _write_once(member: h5py.Group, weights: Arrays, earlier: Sequence[tuple[Arrays, h5py.Group]]) -> h5py.Group:
+    """Write a member's weights. Those of a frozen trunk that an earlier member has become hard links to its."""
+    group = member.create_group("weights")
+    for name, array in weights.items():
+        group[name] = next((stored[name] for arrays, stored in earlier if arrays.get(name) is array), array)
+    return group
 
 
 def write_supermodel(path: Path, stored: StoredModel, description: str) -> None:
@@ -88,6 +102,8 @@ def write_supermodel(path: Path, stored: StoredModel, description: str) -> None:
     with writing_hdf5(path, version_for(network.graph, SUPERMODEL_VERSION), sweep=True) as model:
         model.attrs.update(vars(stored.mixture))
         write_task(model, stored.preprocessing, stored.task)
+        if stored.pretrained:
+            model.attrs["pretrained"] = origins_json(stored.pretrained)
         member = model.create_group("members/0")
         member.attrs.update(id=network.id, graph=to_json(network.graph), description=description)
         write_arrays(member, "weights", network.weights)
@@ -128,4 +144,4 @@ def read_model(path: Path) -> StoredModel:
             selection = {key: value.item() for key, value in group.attrs.items()} | {
                 "masks": read_arrays(group["masks"])
             }
-        return StoredModel(*read_task(file), members, mixture, selection)
+        return StoredModel(*read_task(file), members, mixture, selection, origins_in(file))

@@ -1,5 +1,7 @@
 """One trained network, in one HDF5 file."""
 
+import json
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,6 +12,7 @@ from menndl.data.dataset import Description
 from menndl.errors import DamagedFileError, MenndlError
 from menndl.genome.expression import describe
 from menndl.graph.graph import Graph
+from menndl.store.backbone_file import Origin, backbone_path, read_backbone
 from menndl.store.checksums import checksum_of
 from menndl.store.files import (
     WEIGHTLESS_VERSION,
@@ -30,7 +33,10 @@ _LARGEST_CHECKED_WHOLE = 2**22
 
 @dataclass(frozen=True)
 class TrainedNetwork:
-    """What a training leaves. `learning_curve` has a row of (step, mean training loss) for each epoch."""
+    """What a training leaves. `learning_curve` has a row of (step, mean training loss) for each epoch.
+
+    With an `origin`, the `weights` leave out those that are as in the run's copy of that backbone.
+    """
 
     graph: Graph
     weights: Arrays
@@ -38,6 +44,7 @@ class TrainedNetwork:
     validation_indices: np.ndarray
     learning_curve: np.ndarray
     flipped: bool
+    origin: Origin | None = None
 
 
 def write_network(path: Path, candidate: Candidate, trial: Trial, trained: TrainedNetwork, data: Description) -> None:
@@ -64,6 +71,8 @@ def write_network(path: Path, candidate: Candidate, trial: Trial, trained: Train
             stopped_early=trial.outcome.stopped_early,
             flipped=trained.flipped,
         )
+        if trained.origin:
+            file.attrs["pretrained"] = origins_json([trained.origin])
         write_task(file, data.preprocessing, data.task)
         write_arrays(file, "weights", trained.weights)
         write_arrays(file, "logits", trained.logits)
@@ -98,6 +107,12 @@ def was_flipped(path: Path) -> bool:
         return bool(file.attrs["flipped"])
 
 
+def was_refitted(path: Path) -> bool:
+    """Tell whether a network went on to learn from the validation images, once its logits for them were stored."""
+    with reading_hdf5(path, "network file", check=False) as file:
+        return "check" in file["logits"]
+
+
 def has_weights(path: Path) -> bool:
     with reading_hdf5(path, "network file") as file:
         return "weights_dropped" not in file.attrs
@@ -106,7 +121,31 @@ def has_weights(path: Path) -> bool:
 def weights_in(network: h5py.Group) -> Arrays:
     if "weights_dropped" in network.attrs:
         raise MenndlError(f"The weights of {network.file.filename} were dropped to keep within --disk. Use another.")
-    return read_arrays(network["weights"])
+    weights = read_arrays(network["weights"])
+    return {**_shared_weights(network), **weights} if "pretrained" in network.attrs else weights
+
+
+def _shared_weights(network: h5py.File) -> Arrays:
+    (origin,), path = origins_in(network), Path(network.filename)
+    run_folder = path.absolute().parent.parent.parent
+    if not (run_folder / "settings.json").exists():
+        raise MenndlError(
+            f"{path} shares the weights of {origin.source} with its run, and does not open outside it. "
+            f"To take it away, use `menndl ensemble RUN --network {network.attrs['id']} --out MODEL.h5`."
+        )
+    pretrained = read_backbone(shared := backbone_path(run_folder, origin.source))
+    if pretrained.sha256 != origin.sha256:
+        raise DamagedFileError(f"{path} was made with other weights of {origin.source} than those in {shared}.", path)
+    nodes = {node.name for node in from_json(Graph, network.attrs["graph"]).nodes}
+    return {name: array for name, array in pretrained.weights.items() if name.partition(".")[0] in nodes}
+
+
+def origins_in(file: h5py.File) -> tuple[Origin, ...]:
+    return from_json(tuple[Origin, ...], file.attrs.get("pretrained", "[]"))
+
+
+def origins_json(origins: Iterable[Origin]) -> str:
+    return json.dumps([vars(each) for each in dict.fromkeys(origins)])
 
 
 def read_weights(path: Path) -> Arrays:

@@ -22,6 +22,11 @@ def load_pool(runs: Sequence[Run]) -> Pool:
     settings = [run.read_settings() for run in runs]
     descriptions = [read_description(run) for run in runs]
     for run, description, each in zip(runs, descriptions, settings, strict=True):
+        if description.preprocessing.padded != descriptions[0].preprocessing.padded:
+            raise MenndlError(
+                f"Of {runs[0].folder} and {run.folder}, one pads its images and the other stretches them, so they "
+                "cannot be pooled. A run that is given --size stretches."
+            )
         if description.fingerprint != descriptions[0].fingerprint:
             raise MenndlError(f"{runs[0].folder} and {run.folder} are runs on different data, and cannot be pooled.")
         if description.preprocessing.clip != descriptions[0].preprocessing.clip:
@@ -45,7 +50,12 @@ def load_pool(runs: Sequence[Run]) -> Pool:
     if shared and len({description.split for description in descriptions}) > 1:
         warn("These runs hold out different validation images, so they are pooled by each network's own fitness.")
         shared = False
-    return Pool(data.task, entries, data.validation_targets if shared else None, data.test_targets)
+    # Out-of-fold logits are in the order in which a run read its images.
+    all_targets = data.train_targets if shared and len({each.order for each in descriptions}) == 1 else None
+    balanced = any(each.balances_classes for each in settings)
+    return Pool(
+        data.task, entries, data.validation_targets if shared else None, data.test_targets, all_targets, balanced
+    )
 
 
 def skipping_damaged(pool: Pool, action: Callable[[Pool], Result]) -> Result:
@@ -87,6 +97,7 @@ def _entries(runs: Sequence[Run]) -> tuple[Entry, ...]:
                 partial(read_logits, path),
                 original and names.get(original, original),
                 has_weights=candidate.id not in history.weightless,
+                out_of_fold_loss=success.loss if success.out_of_fold else None,
             )
             entries.setdefault(entry.id, entry)
         earlier_runs |= {success.digest: names[candidate.id] for candidate, success in trained}

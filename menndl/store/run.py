@@ -14,7 +14,7 @@ from pathlib import Path
 
 from menndl.data.readers.archives import UNPACKED_PREFIX
 from menndl.errors import MenndlError
-from menndl.settings import Settings, from_version_1
+from menndl.settings import Settings, as_begun
 from menndl.store.files import STAGES_VERSION, replacing, require_known_version
 
 _OWN_NAMES = ("data.h5", "model.h5", "journal.jsonl", "networks", "checkpoints", "cache")
@@ -50,6 +50,13 @@ class Run:
     def networks(self) -> Path:
         return self.folder / "networks"
 
+    @property
+    def features(self) -> Path:
+        return self.folder / "cache" / "features"
+
+    def backbones(self) -> list[Path]:
+        return sorted(self.folder.glob("backbones/*.h5"))
+
     def cache(self, split: str) -> Path:
         return self.folder / "cache" / f"{split}.npy"
 
@@ -73,8 +80,9 @@ class Run:
     def remove_leftovers(self, finished: Container[str]) -> None:
         """Remove half-written files, and the checkpoints of trainings that are over."""
         stale = [path for path in self.folder.glob("checkpoints/*.h5") if path.stem in finished]
-        for folder in ("networks/*/", "checkpoints/", "cache/", ""):
+        for folder in ("networks/*/", "checkpoints/", "cache/", "cache/features/*/", "backbones/", ""):
             stale += self.folder.glob(f"{folder}.[!.]*.????????.tmp")
+        stale += self.features.glob("*/*.begun")
         # A rival master may be writing its note at this moment.
         for note in self.folder.glob("..master-*.tmp"):
             with suppress(FileNotFoundError):
@@ -99,9 +107,7 @@ class Run:
                     f"{self.settings_file} is damaged, or was edited: it does not match its checksum. Restore it. "
                     "If you are sure that its values are right, remove its `crc32`."
                 )
-            return Settings.model_validate(
-                from_version_1(settings) if stored["format_version"] < STAGES_VERSION else settings
-            )
+            return Settings.model_validate(as_begun(settings))
         except (ValueError, KeyError, TypeError, AttributeError):
             raise MenndlError(f"{self.settings_file} is damaged, or is not menndl's. Use another folder.") from None
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from menndl.genome.genes import Genome, Training
+from menndl.genome.genes import Genome, Training, Trunk
 from menndl.graph.graph import Cost
 
 Role = Literal["search", "retrain"]
@@ -19,11 +19,15 @@ class Rung:
 
 @dataclass(frozen=True)
 class Schedule:
-    """A training's length. The learning rate anneals over the steps or the seconds, whichever run out first."""
+    """A training's length. The learning rate anneals over the steps or the seconds, whichever run out first.
+
+    The network may average its predictions over `most_views` mirror images.
+    """
 
     steps: int
     seconds: float | None = None
     rungs: tuple[Rung, ...] = ()
+    most_views: int = 1
 
 
 @dataclass(frozen=True)
@@ -56,6 +60,8 @@ class Candidate:
     finalist: bool = False
     # Its share of the time on a worker of the usual speed. A longer search plans longer trainings.
     planned_seconds: float | None = None
+    # Once it has been scored, it learns from the validation images too.
+    refit: bool = False
 
     @property
     def training(self) -> Training:
@@ -91,6 +97,9 @@ class Success:
     # The calibrated validation loss, and the seconds to predict one image, where the settings ask for them.
     loss: float | None = None
     latency: float | None = None
+    # Whether it has logits for every labelled image, each from a fit without that image. `loss` is then theirs.
+    out_of_fold: bool = False
+    pretrained: bool = False
 
     @property
     def price(self) -> float:
@@ -117,6 +126,15 @@ class Trial:
     seconds: float
     outcome: Success | Failure
     file_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class BackboneScores:
+    """How a frozen backbone did on a sample: its seconds for one image, and each readout's loss on each image."""
+
+    trunk: Trunk
+    seconds_per_image: float
+    losses: dict[Trunk, tuple[float, ...]]
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from ensemble.pool import Pool, Split
+from ensemble.pool import Entry, Pool, Split
 from ensemble.supermodel.layers import Layers, macs
 from ensemble.supermodel.merging import Tolerance, merge
 from ensemble.supermodel.paper.recipes import RECIPES, MemberTrainer
@@ -17,13 +17,16 @@ from ensemble.supermodel.paper.selection import Selection, SelectionTuner
 from ensemble.supermodel.tracing import trace
 from menndl.analysis.ensembles import choose
 from menndl.analysis.verification import require_reproducible
-from menndl.nn.network import Network, stored_networks
+from menndl.errors import MenndlError
+from menndl.graph.joining import Part, mean_of, with_views, without_views
+from menndl.nn.network import Network, built
 from menndl.report.progress import Reporter
+from menndl.store.backbone_file import Origin
 from menndl.store.data_file import read_description
 from menndl.store.history import load_history
 from menndl.store.image_cache import require_sound_cache
 from menndl.store.model_file import Member, Mixture, StoredModel, read_model, require_replaceable, write_supermodel
-from menndl.store.network_file import read_record, was_flipped
+from menndl.store.network_file import read_record, was_flipped, was_refitted
 from menndl.store.pooling import load_pool, skipping_damaged
 from menndl.store.run import Run, run_holding
 from menndl.store.trial import Success
@@ -40,24 +43,47 @@ DEFAULT_MEMBERS = 4
 _RESET_TAU = 0.1
 # Distillation gets this share of the search's work, within these bounds. The last is in the best member's steps.
 _SHARE_OF_SEARCH, _FEWEST_STEPS, _LONGEST_DISTILLATION = 0.3, 100, 2
+# Compressed further than this, networks from scratch would only spoil the mean.
+_LEAST_SHARE_BESIDE_TRUNKS = 0.05
 
 
 def build_supermodel(
     runs: Sequence[Run], out: Path, request: SupermodelRequest, device: str, reporter: Reporter
 ) -> SupermodelReport:
     require_replaceable(out)
-    whole = load_pool(runs).only(lambda entry: entry.has_weights)
+    unusable = _unusable_pretrained(runs, request)
+    whole = load_pool(runs).only(lambda entry: entry.has_weights and entry.source not in unusable)
+    if not whole.ranking():
+        raise MenndlError(
+            "Every network here is pretrained, and those cannot be pruned, trained by a recipe or made cheaper than "
+            "their trunks. Raise --max-macs, leave out the other flags, or search with --pretrained none."
+        )
+    if unusable:
+        reporter.say(f"Leaving out {len(unusable)} pretrained network(s), which cannot be pruned or compressed so far.")
     return skipping_damaged(whole, lambda pool: _Builder(runs, pool, request, device, reporter).build(out))
 
 
+def _unusable_pretrained(runs: Sequence[Run], request: SupermodelRequest) -> set[str]:
+    """List the files of the pretrained networks that cannot be members. A trunk is taken whole or not at all."""
+    whole = request.recipe == "search" and not request.sparsity and request.selection == "none"
+    return {
+        str(run.network(candidate.id))
+        for run in runs
+        for candidate, success in load_history(run, skim=True).trained_in_outline()
+        if success.pretrained and not (whole and success.cost.macs <= (request.max_macs or math.inf))
+    }
+
+
 class _Builder:
-    """Build one Supermodel, on the data split and with the training settings of the pool's best network."""
+    """Build one Supermodel, on the data split and with the training settings of the best network from scratch."""
 
     def __init__(
         self, runs: Sequence[Run], pool: Pool, request: SupermodelRequest, device: str, reporter: Reporter
     ) -> None:
         self._runs, self._pool, self._request, self._say = runs, pool, request, reporter.say
-        file = Path(pool.ranking()[0].source)
+        files = [Path(entry.source) for entry in pool.ranking()]
+        file = next((each for each in files if not read_record(each)[0].genome.trunk), files[0])
+        self._origins, self._chosen, self._refitted = list[Origin](), list[Entry](), False
         require_sound_cache(run := run_holding(file, runs), read_description(run))
         self._runner = TrialRunner(run, torch.device(device))
         candidate, trial = read_record(file)
@@ -65,27 +91,35 @@ class _Builder:
         self._genome = load_history(run, skim=True).genome_from_scratch(candidate.id, run.read_settings())
         self._best_steps = trial.outcome.cumulative_steps
         self._examples, self._validation = self._runner.split(candidate.seed)
-        training, rng = replace(self._genome.training, flip=was_flipped(file)), np.random.default_rng(request.seed)
+        training = replace(self._genome.training, flip=was_flipped(file), flip_vertical=False, quarter_turns=False)
+        rng = np.random.default_rng(request.seed)
         self._training = SupermodelTraining(self._runner.data.task, training, rng, reporter.count_steps)
 
     def build(self, out: Path) -> SupermodelReport:
         request, data, validation = self._request, self._runner.data, self._validation
         torch.manual_seed(request.seed)
         members = self._from_search() if request.recipe == "search" else self._by_recipe()
-        layers, tolerance = self._merge([trace(each.network, data.preprocessing.image_shape) for each in members])
-        network = to_network(layers, data.preprocessing.image_shape).tuned_for(self._runner.device)
-        merged = NamedNetwork("supermodel", network, selection=self._tune_selection(network))
+        network, tolerance, exact = self._assemble([each.network for each in members])
+        merged = NamedNetwork("supermodel", network.tuned_for(self._runner.device), None, self._tune_selection(network))
 
         splits, mixture = dict[Split, Examples](), Mixture()
+        if self._refitted:
+            # Members have learnt from the validation images, so only the logits that they stored before can be used.
+            held_out = np.mean([each.logits("validation") for each in self._chosen], axis=0)
+            if self._pool.validation_targets is not None:
+                mixture = Mixture(temperature=data.task.fit_temperature(data.task.link(held_out), validation.targets))
+            if self._pool.validation_targets is not None and exact and not (request.sparsity or merged.selection):
+                splits["validation"] = validation
+                merged = replace(merged, stored_logits={"validation": held_out}.get)
         # In the paper protocol the search's networks have trained on each other's validation images.
-        if self._pool.validation_targets is not None or request.recipe != "search":
+        elif self._pool.validation_targets is not None or request.recipe != "search":
             splits["validation"], predictions = validation, data.task.link(validation.logits(network))
             mixture = Mixture(temperature=data.task.fit_temperature(predictions, validation.targets))
         saved, names = Member(merged.id, network.graph, network.weights()), [each.id for each in members]
         stored = StoredModel(
             data.preprocessing, data.task, (saved,), mixture, vars(merged.selection) if merged.selection else None
         )
-        write_supermodel(out, stored, f"Supermodel of {' '.join(names)}")
+        write_supermodel(out, replace(stored, pretrained=tuple(self._origins)), f"Supermodel of {' '.join(names)}")
 
         self._say("Measuring.")
         if self._runner.test:
@@ -104,13 +138,21 @@ class _Builder:
 
     def _from_search(self) -> list[NamedNetwork]:
         members, k = [], self._request.k or min(DEFAULT_MEMBERS, len(self._pool.ranking()))
-        for entry in choose(self._pool, "top-k", k).members:
+        self._chosen += choose(self._pool, "top-k", k).members
+        for entry in self._chosen:
             require_reproducible([Path(entry.source)], self._runs)
-            network = stored_networks(read_model(Path(entry.source)))[0].tuned_for(self._runner.device)
+            stored = read_model(Path(entry.source))
+            self._origins += stored.pretrained
+            self._refitted |= was_refitted(Path(entry.source))
+            graph, changed = stored.members[0].graph, self._request.sparsity or self._request.selection != "none"
+            if changed:
+                graph = without_views(graph)[0]
+            network = built(graph, stored.members[0].weights).tuned_for(self._runner.device)
             if self._request.sparsity:
                 self._say(f"Pruning and fine-tuning {entry.id}.")
                 self._member_trainer().prune(network)
-            members.append(NamedNetwork(entry.id, network, None if self._request.sparsity else entry.logits))
+            as_stored = not self._request.sparsity and graph == stored.members[0].graph
+            members.append(NamedNetwork(entry.id, network, entry.logits if as_stored else None))
         return members
 
     def _by_recipe(self) -> list[NamedNetwork]:
@@ -136,22 +178,54 @@ class _Builder:
             Tolerance(_RESET_TAU) if request.tau is None else Tolerance(request.tau, request.absolute_tau),
         )
 
-    def _merge(self, members: list[Layers]) -> tuple[Layers, Tolerance]:
+    def _assemble(self, members: list[Network]) -> tuple[Network, Tolerance, bool]:
+        """Make one network of the members, and say whether it gives exactly the mean of their logits.
+
+        Those from scratch are merged skill by skill. Pretrained ones join them whole, and share their frozen layers.
+        """
+        shape, budget = members[0].graph.input_shape, self._request.max_macs or math.inf
+        parts, by_views = list[Part](), dict[tuple[int, ...], list[Layers]]()
+        for member in members:
+            if not member.graph.is_pretrained:
+                graph, axes = without_views(member.graph)
+                by_views.setdefault(axes, []).append(trace(built(graph, member.weights()), shape))
+            elif mean_of([*parts, part := Part(member.graph, member.weights(), 1)]).graph.cost().macs <= budget:
+                parts.append(part)
+            else:
+                self._say("A pretrained member is left out, because --max-macs has no room for its trunk.")
+        left = budget - (mean_of(parts).graph.cost().macs if parts else 0)
+        needed = sum(2 ** len(axes) * macs(each) for axes, group in by_views.items() for each in group)
+        if by_views and needed > left:
+            by_views = {(): [each for group in by_views.values() for each in group]}
+            if parts and left < _LEAST_SHARE_BESIDE_TRUNKS * needed:
+                self._say("The members from scratch are left out, because the trunks take up --max-macs.")
+                by_views = {}
+        tolerances = [Tolerance(0.0)]
+        for axes, group in by_views.items():
+            layers, tolerance = self._merge(group, int(left) if needed > left else None)
+            network = to_network(layers, shape)
+            parts.append(Part(with_views(network.graph, axes), network.weights(), len(group)))
+            tolerances.append(tolerance)
+        whole, tolerance = mean_of(parts), max(tolerances, key=lambda each: each.tau)
+        exact = whole.members == len(members) and needed <= left and not tolerance.tau
+        return built(whole.graph, whole.weights), tolerance, exact
+
+    def _merge(self, members: list[Layers], max_macs: int | None) -> tuple[Layers, Tolerance]:
         request, batch_size = self._request, self._genome.training.batch_size
         self._say(f"Merging {len(members)} network(s) of {sum(map(macs, members)):,} multiply-adds in all.")
         compressor = Compressor(self._examples, self._validation, self._training, self._say)
-        if request.tau is None:
+        if request.tau is None and not self._refitted:
             tolerance = compressor.tolerance_for(members, request.absolute_tau)
         else:
-            tolerance = Tolerance(request.tau, request.absolute_tau)
-        if request.max_macs is None:
+            tolerance = Tolerance(request.tau or 0.0, request.absolute_tau)
+        if max_macs is None:
             return merge(members, tolerance), tolerance
         if request.epochs is None:
-            affordable = _SHARE_OF_SEARCH * _work_of(self._runs) / (request.max_macs * batch_size)
+            affordable = _SHARE_OF_SEARCH * _work_of(self._runs) / (max_macs * batch_size)
             steps = max(_FEWEST_STEPS, min(round(affordable), _LONGEST_DISTILLATION * self._best_steps))
         else:
             steps = math.ceil(request.epochs * len(self._examples) / batch_size)
-        return compressor.within(members, tolerance, request.max_macs, steps), tolerance
+        return compressor.within(members, tolerance, max_macs, steps), tolerance
 
     def _tune_selection(self, network: Network) -> Selection | None:
         kind, literal = self._request.selection, self._request.literal
@@ -173,4 +247,5 @@ def _work_of(runs: Sequence[Run]) -> int:
         * success.cost.macs
         for run in runs
         for candidate, success in load_history(run).trained("search")
+        if not success.pretrained
     )

@@ -14,7 +14,7 @@ from menndl.supermodel.request import Measures
 from menndl.task import Task
 from menndl.training.examples import Examples
 
-_TIMED_IMAGES = 128
+_TIMED_IMAGES, _TIMED_MACS = 128, 10**10
 
 
 @dataclass(frozen=True)
@@ -23,11 +23,12 @@ class NamedNetwork:
 
     id: str
     network: Network
-    stored_logits: Callable[[Split], np.ndarray] | None = None
+    stored_logits: Callable[[Split], np.ndarray | None] | None = None
     selection: Selection | None = None
 
     def logits(self, split: Split, examples: Examples) -> np.ndarray:
-        logits = self.stored_logits(split) if self.stored_logits else examples.logits(self.network)
+        stored = self.stored_logits(split) if self.stored_logits else None
+        logits = examples.logits(self.network) if stored is None else stored
         return self.selection.revise(self.network, logits, examples.read) if self.selection else logits
 
 
@@ -35,7 +36,9 @@ def measure(
     task: Task, groups: Sequence[Sequence[NamedNetwork]], splits: Mapping[Split, Examples], timed: Examples
 ) -> Iterator[Measures]:
     """Measure each group as an equally weighted ensemble. A network that is in several is run once."""
-    networks, timed = {each.id: each for group in groups for each in group}, timed.only(slice(_TIMED_IMAGES))
+    networks = {each.id: each for group in groups for each in group}
+    costliest = max(each.network.graph.cost().macs for each in networks.values())
+    timed = timed.only(slice(min(_TIMED_IMAGES, 4 + _TIMED_MACS // costliest)))
     logits = {(name, split): each.logits(split, splits[split]) for name, each in networks.items() for split in splits}
     seconds = {
         name: min(timeit.repeat(partial(timed.logits, each.network), number=1, repeat=4)) / len(timed)

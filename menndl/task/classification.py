@@ -17,6 +17,7 @@ _CALIBRATION_BINS = 15
 _LEAST_PROBABILITY = 1e-15
 # The temperature stays within this factor of one.
 _LARGEST_TEMPERATURE = 5.0
+_BALANCING_STRENGTHS, _SHARPNESS = (0, 0.25, 0.5, 0.75, 1, 1.25, 1.5), (0.35, 0.5, 0.7, 1, 1.4, 2, 2.8)
 
 
 @dataclass(frozen=True)
@@ -86,6 +87,37 @@ class Classification:
         return float((right[counts > 0] / counts[counts > 0]).mean())
 
     @staticmethod
+    def auc(predictions: np.ndarray, targets: np.ndarray) -> float:
+        """Compute the area under the ROC curve of each class against the rest, and the mean over those that occur."""
+        areas = []
+        for number in np.unique(targets):
+            own, others = predictions[targets == number, number], np.sort(predictions[targets != number, number])
+            beaten = (np.searchsorted(others, own, "left") + np.searchsorted(others, own, "right")) / 2
+            areas.append(beaten.mean() / len(others) if len(others) else 0.5)
+        return float(np.mean(areas))
+
+    def metrics(self, predictions: np.ndarray, targets: np.ndarray) -> dict[str, float]:
+        return {name: getattr(self, name)(predictions, targets) for name in ("accuracy", "balanced_accuracy", "auc")}
+
+    @staticmethod
+    def importance(targets: np.ndarray) -> np.ndarray:
+        """Weigh examples so that every class counts the same. The weights' mean is one."""
+        weights = 1 / np.bincount(targets)[targets]
+        return weights / weights.mean()
+
+    def balancing_offsets(self, outputs: np.ndarray, targets: np.ndarray, counts: np.ndarray) -> np.ndarray:
+        """Find what to add to the outputs so that rare classes are predicted as readily as common ones.
+
+        `counts` are the classes' numbers of training images. Only the offsets' strength is fitted, so few images do.
+        """
+        rarity, importance = -np.log(counts.clip(min=1) / counts.max()), self.importance(targets)
+
+        def loss(offsets: np.ndarray) -> float:
+            return min(importance @ self.losses(self.link((outputs + offsets) * each), targets) for each in _SHARPNESS)
+
+        return min((strength * rarity for strength in _BALANCING_STRENGTHS), key=loss)
+
+    @staticmethod
     def metric(name: str) -> Metric:
         """Look up a fitness: a function of outputs and targets, of which more is better."""
         return look_up(FITNESS_METRICS, name, "metric", PLUGIN_HINT)
@@ -125,6 +157,7 @@ class Classification:
 FITNESS_METRICS: dict[str, Metric] = {
     "accuracy": Classification.accuracy,
     "balanced_accuracy": Classification.balanced_accuracy,
+    "auc": lambda outputs, targets: Classification.auc(Classification.link(outputs), targets),
     "log_loss": lambda outputs, targets: -float(Classification.losses(Classification.link(outputs), targets).mean()),
 }
 

@@ -13,7 +13,7 @@ class Preprocessing:
 
     `pixel_type` is what the images were stored as, and `white` its value for full brightness, where that is known.
     `value_range` is that of the training images; files of format versions 1 and 2 may lack it. Values are held within
-    `clip` if the training images had no-data values.
+    `clip` if the training images had no-data values. If `padded`, other shapes are padded and not stretched.
     """
 
     image_shape: Shape
@@ -24,6 +24,7 @@ class Preprocessing:
     resized: bool = False
     value_range: tuple[float, float] | None = None
     clip: tuple[float, float] | None = None
+    padded: bool = False
 
     @property
     def has_large_offset(self) -> bool:

@@ -1,4 +1,7 @@
-"""Shift, flip, erase, mix and resize whole batches on their device."""
+"""Shift, flip, turn, zoom, brighten, erase and resize whole batches on their device."""
+
+import math
+from collections.abc import Callable, Iterable
 
 import numpy as np
 import torch
@@ -10,6 +13,11 @@ from menndl.genome.genes import SHORTEST_RESIZED_SIDE
 _SHIFT_GROUPS = 8
 # Until this share of the schedule, this share of each side.
 _RESIZING_STAGES = ((0.2, 0.5), (0.5, 0.75))
+# By the names of their settings. Each is used only once validation has shown that it keeps the labels.
+SYMMETRIES: dict[str, Callable[[Tensor], Tensor]] = {
+    "flip_vertical": lambda images: images.flip(2),
+    "quarter_turns": lambda images: images.rot90(1, (2, 3)),
+}
 
 
 def augmented(images: Tensor, shift: float, flip: bool, rng: np.random.Generator) -> Tensor:
@@ -28,6 +36,32 @@ def augmented(images: Tensor, shift: float, flip: bool, rng: np.random.Generator
         ]
         images = torch.cat(crops).contiguous(memory_format=torch.channels_last)
     return images
+
+
+def with_symmetries(images: Tensor, names: Iterable[str], rng: np.random.Generator) -> Tensor:
+    """Apply each of these `SYMMETRIES` to a random half of the batch."""
+    for name in names:
+        chosen = torch.from_numpy(rng.random(len(images)) < 0.5).to(images.device)
+        images = torch.where(chosen[:, None, None, None], SYMMETRIES[name](images), images)
+    return images.contiguous(memory_format=torch.channels_last)
+
+
+def warped(images: Tensor, degrees: float, zoom: float, rng: np.random.Generator) -> Tensor:
+    """Rotate and scale each image about its centre, by up to these amounts either way."""
+    angles, scales = rng.uniform(-1, 1, (2, len(images))) * [[math.radians(degrees)], [math.log1p(zoom)]]
+    cosines, sines = np.exp(scales) * np.cos(angles), np.exp(scales) * np.sin(angles)
+    # The grid's coordinates run from -1 to 1 along both sides, however long they are.
+    aspect, still = images.shape[2] / images.shape[3], np.zeros(len(images))
+    matrices = np.stack([cosines, -sines * aspect, still, sines / aspect, cosines, still], 1).reshape(-1, 2, 3)
+    grid = functional.affine_grid(torch.from_numpy(matrices).to(images), list(images.shape), align_corners=False)
+    images = functional.grid_sample(images, grid, padding_mode="border", align_corners=False)
+    return images.contiguous(memory_format=torch.channels_last)
+
+
+def brightened(images: Tensor, share: float, rng: np.random.Generator) -> Tensor:
+    """Change each image's contrast by up to this share, and its brightness by up to twice that of the deviation."""
+    contrast, brightness = torch.from_numpy(rng.uniform(-share, share, (2, len(images), 1, 1, 1))).to(images)
+    return torch.addcmul(2 * brightness, images, 1 + contrast)
 
 
 def erased(images: Tensor, share: float, rng: np.random.Generator) -> Tensor:

@@ -1,6 +1,7 @@
 """The optimisers that a genome may name, each with the usual values that its factors multiply."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from menndl.genome.genes import Training
 _MOMENTUM = 0.8
 _ITERATIONS = 3
 _QUINTIC = (3.4445, -4.7750, 2.0315)
+_PRETRAINED_RATE = 0.2
 
 
 class Muon(torch.optim.Optimizer):
@@ -78,8 +80,15 @@ def _muon(parameters: list[Tensor], training: Training, dtype: torch.dtype) -> l
     return [filters, *_adamw([each for each in parameters if each.ndim != 4], training, dtype)]
 
 
+def _fine_tuning(parameters: list[Tensor], training: Training, dtype: torch.dtype) -> list[Optimizer]:
+    """Use AdamW, and slow it down for all but the classifier's weight and bias."""
+    slower = replace(training, learning_rate=_PRETRAINED_RATE * training.learning_rate)
+    return [*_adamw(parameters[:-2], slower, dtype), *_adamw(parameters[-2:], training, dtype)]
+
+
 OPTIMISERS: dict[str, Callable[[list[Tensor], Training, torch.dtype], list[Optimizer]]] = {
     "sgd": _sgd,
     "adamw": _adamw,
     "muon": _muon,
+    "fine-tune": _fine_tuning,
 }

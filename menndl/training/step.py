@@ -41,6 +41,11 @@ def supervised_loss(task: Task, training: Training) -> Loss:
     return lambda logits, targets, positions: LOSSES[task.loss](logits, targets, training)
 
 
+def weighted_loss(task: Task, training: Training, class_weights: Tensor) -> Loss:
+    losses = partial(EXAMPLE_LOSSES[task.loss], label_smoothing=training.label_smoothing)
+    return lambda logits, targets, positions: (losses(logits, targets) * class_weights[targets]).mean()
+
+
 def training_dtype(device: torch.device) -> torch.dtype:
     if device.type == "cuda":
         return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
@@ -96,7 +101,8 @@ class TrainingStep:
     def __init__(self, network: nn.Module, training: Training, device: torch.device, trained: bool = False) -> None:
         self._network = network.to(device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
         self._device, self._dtype = device, training_dtype(device)
-        self._optimisers = OPTIMISERS[training.optimiser](list(network.parameters()), training, self._dtype)
+        parameters: list[Tensor] = [each for each in network.parameters() if each.requires_grad]
+        self._optimisers = OPTIMISERS[training.optimiser](parameters, training, self._dtype)
         for optimiser in self._optimisers:
             if trained and isinstance(optimiser, Muon):
                 optimiser.keep_present_lengths()

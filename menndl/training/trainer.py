@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from menndl.genome.genes import Training
 from menndl.nn.network import load_weights, to_arrays
 from menndl.store.checkpoint_file import Checkpoint, PartEpoch, TrainingState
-from menndl.training.augmentation import augmented, erased, resized
+from menndl.training.augmentation import SYMMETRIES, augmented, brightened, erased, resized, warped, with_symmetries
 from menndl.training.examples import Examples
 from menndl.training.focus import ExampleLosses, Focus
 from menndl.training.step import Loss, ScheduleClock, TrainingStep, WeightAverage, warm_up_and_anneal
@@ -27,8 +27,8 @@ class DivergedError(Exception):
 class Trainer:
     """Train a network on some examples, with the optimiser, batch size and augmentation of `training`.
 
-    A hook may read `state`, change `state.flip`, take a `checkpoint` or call `stop`. The setting `focus` takes effect
-    only with `example_losses`.
+    A hook may read `state`, change its `flip` and `symmetries`, take a `checkpoint` or call `stop`. The setting `focus`
+    takes effect only with `example_losses`.
     """
 
     def __init__(
@@ -45,6 +45,7 @@ class Trainer:
         self._device = examples.source.device
         self._step = TrainingStep(network, training, self._device, trained)
         self.state = TrainingState(0, 0.0, training.flip, [], [])
+        self.state.symmetries = {name: True for name in SYMMETRIES if getattr(training, name)}
         self._average = WeightAverage(network) if training.average else None
         self._focus = (
             Focus(example_losses, len(examples.source), self._device) if training.focus and example_losses else None
@@ -138,6 +139,12 @@ class Trainer:
     ) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
         training, loss_of = self._training, partial(self._loss, targets=targets, positions=positions)
         images = augmented(images, training.shift, bool(self.state.flip), self._rng)
+        if symmetries := [name for name, used in self.state.symmetries.items() if used]:
+            images = with_symmetries(images, symmetries, self._rng)
+        if training.rotate or training.zoom:
+            images = warped(images, training.rotate, training.zoom, self._rng)
+        if training.brightness:
+            images = brightened(images, training.brightness, self._rng)
         if training.erase:
             images = erased(images, training.erase, self._rng)
         if not training.mix:

@@ -1,8 +1,6 @@
 """Run a worker's trials: train a candidate and store it, or measure the speed of training."""
 
-import hashlib
 import math
-import socket
 import statistics
 import time
 import timeit
@@ -15,23 +13,34 @@ import torch
 
 from menndl.data.splits import random_split
 from menndl.errors import MenndlError, warn
+from menndl.genome.backbones import frozen_nodes
 from menndl.genome.expression import to_graph
-from menndl.genome.genes import Genome
+from menndl.genome.genes import Genome, Training, Trunk
+from menndl.graph.joining import with_views
 from menndl.nn.inheritance import inherit
-from menndl.nn.network import Network
+from menndl.nn.network import Network, built, load_weights
+from menndl.nn.pretrained import input_weights, load_trunk
+from menndl.store.backbone_file import Pretrained, backbone_path, read_backbone
 from menndl.store.checkpoint_file import TrainingState, read_checkpoint, write_checkpoint
 from menndl.store.data_file import read_description
 from menndl.store.image_cache import map_images
-from menndl.store.network_file import TrainedNetwork, read_weights, was_flipped, write_network
+from menndl.store.network_file import TrainedNetwork, read_weights, was_flipped
 from menndl.store.run import Run
-from menndl.store.trial import Candidate, Speed, Success, Trial
+from menndl.store.trial import Candidate, Speed, Trial
 from menndl.training.examples import Examples, ImageSource
-from menndl.training.hooks import Checkpointing, decide_on_flips, require_finite, stop_at_rungs
-from menndl.training.step import EXAMPLE_LOSSES, TrainingStep, supervised_loss
+from menndl.training.frozen import FrozenTrunks
+from menndl.training.hooks import Checkpointing, decide_on_flips, decide_on_symmetries, require_finite, stop_at_rungs
+from menndl.training.recording import Recorder
+from menndl.training.step import EXAMPLE_LOSSES, Loss, TrainingStep, supervised_loss, weighted_loss
 from menndl.training.trainer import Trainer
 
 _WHITENING_SAMPLE_VALUES, _WHITENING_SAMPLE_IMAGES = 1_500_000, 1000
 _PROBE_WARM_UP_STEPS, _PROBE_SECONDS = 2, 0.2
+# The share of a training's time, and of its learning rate, for learning from the validation images too.
+_REFIT_SHARE, _REFIT_RATE = 0.2, 0.3
+# With fewer validation images, counting the answers that a flip spoils lets harmful flips through.
+_FEWEST_TO_COUNT_FLIPPED = 500
+_CHECKED_IMAGES, _FEATURES_DROPPED_BY_COPIES = 16, 0.3
 
 
 class TrialRunner:
@@ -46,6 +55,11 @@ class TrialRunner:
 
         self._labelled = Examples.all_of(source("train"), data.train_targets)
         self.test = None if data.test_targets is None else Examples.all_of(source("test"))
+        balanced = self._settings.balances_classes
+        self._importance = data.task.importance(data.train_targets) if balanced else np.ones(len(self._labelled))
+        splits = {"train": self._labelled} | ({"test": self.test} if self.test else {})
+        self._recorder = Recorder(run, data, self._settings, self._importance, device)
+        self.frozen = FrozenTrunks(run, data, splits, self._importance)
 
     def split(self, seed: int) -> tuple[Examples, Examples]:
         """Divide the labelled images into those for training and those for validation."""
@@ -58,6 +72,10 @@ class TrialRunner:
         torch.manual_seed(seed)
         shape = self.data.preprocessing.image_shape
         network = Network(to_graph(genome, shape, self.data.task.output_size)).tuned_for(self.device)
+        if genome.trunk:
+            load_trunk(network, self._pretrained(genome.trunk), self.data.preprocessing)
+            network.freeze(frozen_nodes(genome.trunk, shape))
+            return network
         count = min(_WHITENING_SAMPLE_IMAGES, 1 + _WHITENING_SAMPLE_VALUES // math.prod(shape))
         network.initialise(examples.draw(count, np.random.default_rng(seed)).read(), as_identity)
         return network
@@ -66,30 +84,51 @@ class TrialRunner:
         self, candidate: Candidate, began: float, deadline: float | None, pausing: Callable[[], bool] = lambda: False
     ) -> Trial | None:
         """Train a candidate and write its file, or return None if it paused. Times are this host's `time.time`."""
+        if candidate.genome.is_frozen:
+            return self._fit_head(candidate, began, deadline, pausing)
         task, schedule, training = self.data.task, candidate.schedule, candidate.training
         examples, validation = self.split(candidate.seed)
         network = self.fresh_network(candidate.genome, candidate.seed, examples)
         inherited_steps, parent_flipped = self._inherit(network, candidate)
-        loss, example_losses = supervised_loss(task, training), EXAMPLE_LOSSES[task.loss]
+        loss, example_losses = self._loss(training), EXAMPLE_LOSSES[task.loss]
         trainer = Trainer(network, examples, training, loss, candidate.seed, inherited_steps > 0, example_losses)
         if training.flip and not parent_flipped:
             trainer.state.flip = None
+        trainer.state.symmetries = dict.fromkeys(trainer.state.symmetries)
         checkpoint_path = self.run.checkpoint(candidate.id)
         if checkpoint := read_checkpoint(checkpoint_path, candidate):
             trainer.restore(checkpoint)
 
-        seconds = None
+        seconds, share = None, 1 - _REFIT_SHARE * candidate.refit
         if deadline is not None:
             if schedule.seconds is not None:
                 deadline = min(deadline, began + schedule.seconds * (1 - trainer.state.progress))
-            scoring = 1.1 * _seconds_per_image(network, validation) * (len(validation) + len(self.test or ()))
-            seconds = deadline - scoring - time.time()
+            scored = (len(validation) + len(self.test or ())) * schedule.most_views
+            seconds = deadline - 1.1 * _seconds_per_image(network, validation) * scored - time.time()
         checkpointing = Checkpointing(partial(write_checkpoint, checkpoint_path, candidate), pausing)
         after_step = stop_at_rungs(schedule.rungs, validation, task.metric(self._settings.metric)), checkpointing
-        trainer.train(schedule.steps, seconds, after_step=after_step, after_epoch=[decide_on_flips(task, validation)])
+        few = len(validation) < _FEWEST_TO_COUNT_FLIPPED and self._settings.space.has("flip_vertical")
+        after_epoch = [decide_on_symmetries(task, validation, few)] + [decide_on_flips(task, validation)] * (not few)
+        trainer.train(schedule.steps, seconds and share * seconds, after_step=after_step, after_epoch=after_epoch)
         if checkpointing.paused:
             return None
-        return self._store(candidate, network, trainer.state, validation, inherited_steps, began)
+        state = trainer.state
+        scoring, logits = self._with_useful_views(network, state, validation, schedule.most_views)
+        outputs = {"validation": require_finite(logits)}
+        if candidate.refit and state.progress >= 1:
+            self._refit(network, candidate, state, validation, seconds and (1 - share) * seconds)
+            load_weights(scoring, network.weights())
+            outputs["check"] = require_finite(validation.only(slice(_CHECKED_IMAGES)).logits(scoring))
+        if self.test:
+            outputs["test"] = require_finite(self.test.logits(scoring), "test")
+        frozen = frozen_nodes(trunk, network.graph.input_shape) if (trunk := candidate.genome.trunk) else ()
+        weights = {name: array for name, array in network.weights().items() if name.partition(".")[0] not in frozen}
+        curve = np.array(state.learning_curve)
+        trained = TrainedNetwork(scoring.graph, weights, outputs, validation.positions, curve, bool(state.flip))
+        latency = _seconds_per_image(scoring, validation) if self._settings.trade_off == "latency" else None
+        return self._recorder.store(
+            candidate, trained, replace(state, step=inherited_steps + state.step), latency, began
+        )
 
     def measure_speed(self, small: Genome, large: Genome) -> Speed:
         """Fit a straight line through the time that one image takes in two networks."""
@@ -113,39 +152,66 @@ class TrialRunner:
         inherit(network, weights, start.layer_map)
         return start.steps, flipped
 
-    def _store(
-        self,
-        candidate: Candidate,
-        network: Network,
-        state: TrainingState,
-        validation: Examples,
-        inherited_steps: int,
-        began: float,
-    ) -> Trial:
-        task, logits = self.data.task, {"validation": require_finite(validation.logits(network))}
+    def _loss(self, training: Training) -> Loss:
+        if not self._settings.balances_classes:
+            return supervised_loss(self.data.task, training)
+        weights = np.zeros(self.data.task.output_size, np.float32)
+        weights[self.data.train_targets] = self._importance
+        return weighted_loss(self.data.task, training, torch.from_numpy(weights).to(self.device))
+
+    def _with_useful_views(
+        self, network: Network, state: TrainingState, validation: Examples, most_views: int
+    ) -> tuple[Network, np.ndarray]:
+        """Average over the flips that training used, if that lowers the validation loss. Also give those logits."""
+        flips = (3,) * bool(state.flip) + (2,) * bool(state.symmetries.get("flip_vertical"))
+        options = [(network, validation.logits(network))]
+        if not (axes := flips[: most_views.bit_length() - 1]):
+            return options[0]
+        averaging = built(with_views(network.graph, axes), network.weights()).tuned_for(self.device)
+        options.append((averaging, validation.logits(averaging)))
+        return min(
+            options, key=lambda each: self._recorder.calibrated_loss(require_finite(each[1]), validation.positions)
+        )
+
+    def _refit(
+        self, network: Network, candidate: Candidate, state: TrainingState, validation: Examples, seconds: float | None
+    ) -> None:
+        """Go on training briefly on every labelled image, with those that the network has not seen twice as often."""
+        own, everything = (
+            candidate.training,
+            self._labelled.only(np.append(self._labelled.positions, validation.positions)),
+        )
+        training = replace(own, learning_rate=_REFIT_RATE * own.learning_rate, resize=False, flip=bool(state.flip))
+        trainer = Trainer(network, everything, training, self._loss(training), candidate.seed + 1, trained=True)
+        trainer.state.symmetries = state.symmetries
+        trainer.train(math.ceil(_REFIT_SHARE * candidate.schedule.steps), seconds)
+
+    def _fit_head(
+        self, candidate: Candidate, began: float, deadline: float | None, pausing: Callable[[], bool]
+    ) -> Trial | None:
+        data, trunk, held_out = self.data, candidate.genome.trunk, self.data.validation_indices
+        assert trunk
+        if (features := self.frozen.features(trunk, candidate.seed, deadline, pausing)) is None:
+            return None
+        # A fit has no chance in it, so a copy differs from its original by the features that it does without.
+        dropped = _FEATURES_DROPPED_BY_COPIES * (candidate.role == "retrain")
+        head = self.frozen.problem.fit(features["train"], trunk.centres, trunk.bandwidth, candidate.seed, dropped)
+        logits = {"validation": require_finite(head.held_out)}
+        if trunk.centres == len(self._labelled):
+            check = head.logits(features["train"][held_out[:_CHECKED_IMAGES]])
+            logits = {"validation": head.held_out[held_out], "out_of_fold": head.held_out, "check": check}
         if self.test:
-            logits["test"] = require_finite(self.test.logits(network), "test")
-        success = Success(
-            task.metric(self._settings.metric)(logits["validation"], validation.targets),
-            task.accuracy(logits["validation"], validation.targets),
-            inherited_steps + state.step,
-            network.graph.cost(),
-            hashlib.sha256(logits["validation"].tobytes()).hexdigest()[:16],
-            tuple(state.rung_scores),
-            stopped_early=state.progress < 1,
-            latency=_seconds_per_image(network, validation) if self._settings.trade_off == "latency" else None,
-        )
-        if self._settings.uses_predictor:
-            predictions = task.link(logits["validation"])
-            calibrated = task.calibrate(predictions, task.fit_temperature(predictions, validation.targets))
-            success = replace(success, loss=float(task.losses(calibrated, validation.targets).mean()))
-        curve, path = np.array(state.learning_curve), self.run.network(candidate.id)
-        trained = TrainedNetwork(
-            network.graph, network.weights(), logits, validation.positions, curve, bool(state.flip)
-        )
-        trial = Trial(candidate.id, socket.gethostname(), str(self.device), time.time() - began, success)
-        write_network(path, candidate, trial, trained, self.data)
-        return replace(trial, file_bytes=path.stat().st_size)
+            logits["test"] = require_finite(head.logits(features["test"]), "test")
+        graph = to_graph(candidate.genome, data.preprocessing.image_shape, data.task.output_size)
+        weights = {**input_weights(data.preprocessing, self._pretrained(trunk).backbone), **head.weights()}
+        latency = None
+        if self._settings.trade_off == "latency":
+            latency = _seconds_per_image(Network(graph).tuned_for(self.device), self._labelled)
+        trained = TrainedNetwork(graph, weights, logits, held_out, np.empty((0, 2)), False)
+        return self._recorder.store(candidate, trained, TrainingState(0, 1.0, False, [], []), latency, began)
+
+    def _pretrained(self, trunk: Trunk) -> Pretrained:
+        return read_backbone(backbone_path(self.run.folder, trunk.source))
 
     def _time_steps(self, genome: Genome) -> tuple[int, float]:
         """Return a network's multiply-adds, and the seconds that training takes for each image."""

@@ -17,6 +17,7 @@ _LONGEST_KEPT_SIDE, _LONGEST_CHOSEN_SIDE = 512, 128
 # Filtering can push an image that was meant to lie in 0..1 a little outside.
 _LARGEST_UNIT_VALUE = 1.5
 _LARGEST_OFFSET = 10_000
+_PLAIN_STRETCH, _SHARE_STRETCHED = 1.25, 0.25
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Format:
     white: float | None
     as_version_1: bool = False
     takes_any_floats: bool = False
+    padded: bool = False
 
     @classmethod
     def of_model(cls, preprocessing: Preprocessing) -> "Format":
@@ -37,7 +39,8 @@ class Format:
         dtype, white = np.dtype(preprocessing.pixel_type or "f4"), preprocessing.white
         unit_floats = white is None and dtype.kind == "f" and _has_unit_range(preprocessing)
         as_version_1 = preprocessing.value_range is None
-        return cls(height, width, channels, dtype, 1.0 if unit_floats else white, as_version_1, unit_floats)
+        white = 1.0 if unit_floats else white
+        return cls(height, width, channels, dtype, white, as_version_1, unit_floats, preprocessing.padded)
 
     def changes(self, header: Header) -> Iterator[str]:
         """Say what `conform` does to an image, beside resizing it."""
@@ -56,7 +59,7 @@ class Format:
             # As Pillow turns colour to grey.
             pixels = pixels @ np.array([[0.299], [0.587], [0.114]], np.float32)
         if pixels.shape[:2] != (self.height, self.width):
-            pixels = resize(pixels, self.height, self.width)
+            pixels = (letterbox if self.padded else resize)(pixels, self.height, self.width)
         if scale != 1:
             pixels = pixels * scale
         if self.dtype.kind != "f" and pixels.dtype.kind == "f":
@@ -105,6 +108,26 @@ def resize(pixels: np.ndarray, height: int, width: int) -> np.ndarray:
         return resize(pixels - low, height, width).astype(np.float64) + low
     planes = (Image.fromarray(np.ascontiguousarray(plane, np.float32)) for plane in np.moveaxis(pixels, 2, 0))
     return np.stack([np.asarray(plane.resize((width, height), Image.Resampling.BILINEAR)) for plane in planes], axis=2)
+
+
+def letterbox(pixels: np.ndarray, height: int, width: int) -> np.ndarray:
+    """Scale an image to fit without changing its shape, and fill the rest with the median of its border."""
+    scale = min(height / pixels.shape[0], width / pixels.shape[1])
+    rows, columns = (max(1, round(scale * side)) for side in pixels.shape[:2])
+    inner, top, left = resize(pixels, rows, columns), (height - rows) // 2, (width - columns) // 2
+    border = np.concatenate([pixels[0], pixels[-1], pixels[:, 0], pixels[:, -1]])
+    whole = np.full((height, width, pixels.shape[2]), np.median(border, axis=0), inner.dtype)
+    whole[top : top + rows, left : left + columns] = inner
+    return whole
+
+
+def shapes_vary(headers: Counter[Header]) -> bool:
+    """Tell whether stretching all the images to their usual shape would plainly distort many."""
+    usual = statistics.median_low(header.height / header.width for header in headers.elements())
+    unusual = (
+        n for each, n in headers.items() if not 1 / _PLAIN_STRETCH < each.height / each.width / usual < _PLAIN_STRETCH
+    )
+    return sum(unusual) >= _SHARE_STRETCHED * headers.total()
 
 
 def choose_format(headers: Counter[Header], size: tuple[int, int] | None) -> Format:

@@ -12,7 +12,7 @@ import numpy as np
 
 from menndl.data.dataset import LeftOut
 from menndl.data.decoding.files import BadImageError, Header, decode, read_header
-from menndl.data.decoding.formats import Format, choose_format
+from menndl.data.decoding.formats import Format, choose_format, shapes_vary
 from menndl.data.decoding.spool import in_chunks, spool
 from menndl.errors import MenndlError
 from menndl.graph.operations import Shape
@@ -125,15 +125,19 @@ def stack(sources: Sequence[Source], target: Format, scratch: Path | None) -> np
 
 
 def stack_for_training(
-    sources: Sequence[Source], size: tuple[int, int] | None, scratch: Path | None, as_version_1: bool
+    sources: Sequence[Source], size: tuple[int, int] | None, scratch: Path | None, as_version_1: bool, padded: bool
 ) -> tuple[np.ndarray, Format, Counter[Header]] | None:
-    """Stack the images as if the bad ones were not there, or return None if none is usable."""
+    """Stack the images as if the bad ones were not there, or return None if none is usable.
+
+    Images are stretched to a given `size`, unless they are to be `padded`. Without one, that is decided here.
+    """
 
     def all_headers(sampled: bool) -> Counter[Header]:
         return sum((source.headers(as_version_1, sampled) for source in sources), Counter[Header]())
 
     def format_for(headers: Counter[Header]) -> Format:
-        return replace(choose_format(headers, size), as_version_1=as_version_1)
+        pads = padded or (size is None and shapes_vary(headers))
+        return replace(choose_format(headers, size), as_version_1=as_version_1, padded=pads)
 
     images, target = None, None
     # If a sample is all alike, the rest most likely is too, which spares a pass over every header.

@@ -54,6 +54,7 @@ class DataOptions:
     scratch: Path | None = None
     files: FileFilter = FileFilter()
     version_1_classes: frozenset[str] = frozenset()
+    padded: bool = False
 
     @property
     def as_version_1(self) -> bool:

@@ -1,0 +1,95 @@
+"""The pretrained networks that load by name, and the graph of a trunk that is cut from one."""
+
+import math
+from dataclasses import dataclass
+from itertools import islice
+
+from menndl.genome.architectures import ARCHITECTURES, STAGES
+from menndl.genome.genes import Trunk
+from menndl.genome.layers import GraphBuilder
+from menndl.graph.graph import Graph
+from menndl.graph.operations import Shape
+
+INPUT_NODE, READOUT_NODE = "backbone_input", "readout"
+PUBLISHED_SIDE = 224
+# Each is a cut and a grid. Middle stages suit images unlike photographs, and a grid keeps where things are.
+_READOUTS = ((3, 3), (4, 1), (3, 1), (4, 3), (2, 1))
+# A head holds the features of its centres, so a grid is for few images.
+_MOST_GRID_VALUES = 2**23
+
+
+@dataclass(frozen=True)
+class Backbone:
+    """Pretrained weights. They expect red, green and blue from 0 to 1, less `mean` and divided by `std`.
+
+    `source` is a repository of the Hugging Face hub, or the name of a user's folder.
+    """
+
+    source: str
+    architecture: str
+    licence: str = "Apache-2.0"
+    mean: tuple[float, ...] = (0.485, 0.456, 0.406)
+    std: tuple[float, ...] = (0.229, 0.224, 0.225)
+
+    def whole(self, side: int = PUBLISHED_SIDE) -> Trunk:
+        return Trunk(self.source, self.architecture, side, STAGES, STAGES)
+
+
+BACKBONES = {
+    each.source: each
+    for each in (
+        Backbone("facebook/dinov2-small", "dinov2_small"),
+        Backbone("facebook/dinov2-base", "dinov2_base"),
+        Backbone("timm/resnet18.a1_in1k", "resnet18"),
+        Backbone("timm/resnet50.a1_in1k", "resnet50"),
+        Backbone("timm/mobilenetv3_large_100.ra_in1k", "mobilenetv3_large_100"),
+        Backbone("timm/efficientnet_b0.ra_in1k", "efficientnet_b0"),
+        Backbone("timm/convnext_atto.d2_in1k", "convnext_atto"),
+        Backbone("timm/convnext_tiny.fb_in22k", "convnext_tiny"),
+    )
+}
+
+
+def input_size(trunk: Trunk, image_shape: Shape) -> tuple[int, int]:
+    """Give the height and width that have about the image's shape, and the area of a square of the trunk's side."""
+    step, stretch = ARCHITECTURES[trunk.architecture].step, math.sqrt(image_shape[1] / image_shape[2])
+    height, width = (step * max(1, round(side / step)) for side in (trunk.side * stretch, trunk.side / stretch))
+    return height, width
+
+
+def _stages(trunk: Trunk, image_shape: Shape, count: int) -> GraphBuilder:
+    builder = GraphBuilder(image_shape, "zeros", 0.0)
+    builder.add(INPUT_NODE, "backbone_input", size=input_size(trunk, image_shape))
+    list(islice(ARCHITECTURES[trunk.architecture].stages(builder), count))
+    return builder
+
+
+def trunk_builder(trunk: Trunk, image_shape: Shape) -> GraphBuilder:
+    """Begin a graph with the trunk, up to the vector of features that a head takes."""
+    builder, architecture = _stages(trunk, image_shape, trunk.cut), ARCHITECTURES[trunk.architecture]
+    if architecture.has_tokens:
+        builder.add("layernorm", "channel_norm")
+        rows = input_size(trunk, image_shape)[0] // architecture.step
+        builder.add(READOUT_NODE, "token_grid_mean", grid=trunk.grid, rows=rows)
+    else:
+        builder.add(READOUT_NODE, "grid_mean", grid=trunk.grid)
+    return builder
+
+
+def trunk_graph(trunk: Trunk, image_shape: Shape) -> Graph:
+    return trunk_builder(trunk, image_shape).finish()
+
+
+def shared_readouts(trunk: Trunk, image_shape: Shape, images: int) -> list[Trunk]:
+    """List the frozen trunks whose features one pass of this backbone, at this size, gives."""
+    readouts = [Trunk(trunk.source, trunk.architecture, trunk.side, cut, cut, grid) for cut, grid in _READOUTS]
+    return [
+        each
+        for each in readouts
+        if each.grid == 1 or images * trunk_builder(each, image_shape).shape[0] <= _MOST_GRID_VALUES
+    ]
+
+
+def frozen_nodes(trunk: Trunk, image_shape: Shape) -> list[str]:
+    """Name the nodes that keep their pretrained weights."""
+    return [node.name for node in _stages(trunk, image_shape, trunk.frozen).finish().nodes[1:]]

@@ -1,0 +1,104 @@
+"""Make larger graphs from whole ones: several that share what they have in common, or one that sees mirror images."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from menndl.graph.graph import INPUT, Graph, Node
+
+Weights = Mapping[str, np.ndarray]
+_VIEWS = "mirror_views"
+
+
+@dataclass(frozen=True)
+class Joined:
+    """The nodes and weights of several networks. `outputs` names the last node of each."""
+
+    graph: Graph
+    weights: Weights
+    outputs: tuple[str, ...]
+
+    def side_by_side(self) -> Graph:
+        """End the graph with one vector that holds all the outputs."""
+        footprints = self.graph.footprints()
+        width = sum(footprints[name].shape[0] for name in self.outputs)
+        last = Node("outputs", "gather", self.outputs, {"picks": tuple(range(width))})
+        return replace(self.graph, nodes=(*self.graph.nodes, last))
+
+
+@dataclass(frozen=True)
+class Part:
+    """A network whose logits are the mean of this many members'."""
+
+    graph: Graph
+    weights: Weights
+    members: int
+
+
+def mean_of(parts: Sequence[Part]) -> Part:
+    if len(parts) == 1:
+        return parts[0]
+    joined, members = join([(part.graph, part.weights) for part in parts]), sum(part.members for part in parts)
+    nodes = list(joined.graph.nodes)
+    for number, (output, part) in enumerate(zip(joined.outputs, parts, strict=True)):
+        nodes.append(Node(f"share_{number}", "scale", (output,), {"factor": part.members / members}))
+        if number:
+            nodes.append(Node(f"sum_{number}", "add", (nodes[-2].name, nodes[-1].name), {}))
+    return Part(replace(joined.graph, nodes=tuple(nodes)), joined.weights, members)
+
+
+def join(networks: Sequence[tuple[Graph, Weights]]) -> Joined:
+    """Put networks into one graph, in which nodes with the same operation, inputs and weights are one node."""
+    nodes, weights, outputs = list[Node](), dict[str, np.ndarray](), []
+    known: dict[Hashable, list[tuple[str, Weights]]] = {}
+    for number, (graph, arrays) in enumerate(networks):
+        names, by_node = {INPUT: INPUT}, weights_by_node(arrays)
+        for node in graph.nodes:
+            inputs, own = tuple(names[each] for each in node.inputs), by_node.get(node.name, {})
+            alike = known.setdefault((node.operation, inputs, tuple(sorted(node.arguments.items()))), [])
+            twin = next((name for name, other in alike if _equal(own, other)), None)
+            names[node.name] = name = twin or f"n{number}_{node.name}"
+            if twin is None:
+                alike.append((name, own))
+                nodes.append(replace(node, name=name, inputs=inputs))
+                weights |= {f"{name}.{key}": array for key, array in own.items()}
+        outputs.append(names[graph.nodes[-1].name])
+    return Joined(Graph(networks[0][0].input_shape, tuple(nodes)), weights, tuple(outputs))
+
+
+def weights_by_node(weights: Weights) -> dict[str, dict[str, np.ndarray]]:
+    by_node: dict[str, dict[str, np.ndarray]] = {}
+    for name, array in weights.items():
+        node, _, key = name.partition(".")
+        by_node.setdefault(node, {})[key] = array
+    return by_node
+
+
+def _equal(first: Weights, second: Weights) -> bool:
+    return first.keys() == second.keys() and all(
+        first[key] is second[key] or np.array_equal(first[key], second[key]) for key in first
+    )
+
+
+def with_views(graph: Graph, axes: tuple[int, ...]) -> Graph:
+    """Average a network's logits over an image and its mirror images along these axes of a batch."""
+    if not axes:
+        return graph
+    first = Node(_VIEWS, _VIEWS, (INPUT,), {"axes": axes})
+    last = Node("mean_of_views", "mean_of_views", (graph.nodes[-1].name,), {"count": 2 ** len(axes)})
+    return replace(graph, nodes=(first, *_reading(graph.nodes, INPUT, _VIEWS), last))
+
+
+def without_views(graph: Graph) -> tuple[Graph, tuple[int, ...]]:
+    """Undo `with_views`, and give its axes."""
+    first, *inner = graph.nodes
+    if first.operation != _VIEWS:
+        return graph, ()
+    axes = first.arguments["axes"]
+    assert isinstance(axes, tuple)
+    return replace(graph, nodes=_reading(inner[:-1], _VIEWS, INPUT)), axes
+
+
+def _reading(nodes: Sequence[Node], old: str, new: str) -> tuple[Node, ...]:
+    return tuple(replace(node, inputs=tuple(new if name == old else name for name in node.inputs)) for node in nodes)

@@ -1,0 +1,97 @@
+"""Run frozen trunks: compute their features once for a run, fit heads on them, and try a backbone on a sample."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
+
+import numpy as np
+
+from menndl.data.dataset import Description
+from menndl.genome.backbones import shared_readouts
+from menndl.genome.genes import Trunk
+from menndl.nn.pretrained import feature_network
+from menndl.store.backbone_file import backbone_path, read_backbone
+from menndl.store.feature_cache import FeatureCache, Part
+from menndl.store.files import Arrays
+from menndl.store.run import Run
+from menndl.store.trial import BackboneScores
+from menndl.training.examples import Examples
+from menndl.training.kernel_head import HeadProblem
+
+# A sample of many classes would hold too few images of each to learn from.
+_IMAGES_PER_SAMPLED_CLASS = 6
+
+
+class OutOfTimeError(Exception):
+    pass
+
+
+class FrozenTrunks:
+    """`splits` holds all the labelled images as `train`, and perhaps the `test` images."""
+
+    def __init__(self, run: Run, data: Description, splits: Mapping[str, Examples], importance: np.ndarray) -> None:
+        self._run, self._data, self._splits = run, data, splits
+        self._device = splits["train"].source.device
+        self.problem = HeadProblem(
+            data.train_targets, data.task.output_size, importance, data.validation_indices, data.groups, self._device
+        )
+
+    def features(
+        self, trunk: Trunk, seed: int, deadline: float | None, pausing: Callable[[], bool]
+    ) -> dict[str, np.ndarray] | None:
+        """Give a trunk's features for each split, or None if it paused. What was computed until then is kept."""
+        stored = FeatureCache(self._run, trunk, {name: len(each) for name, each in self._splits.items()})
+        readouts = shared_readouts(trunk, self._data.preprocessing.image_shape, len(self._splits["train"]))
+        extractor = cache(partial(self._extractor, readouts))
+
+        def compute(part: Part) -> Arrays:
+            return extractor()(self._splits[part.split].only(part.rows))
+
+        for part in stored.missing(seed):
+            if pausing():
+                return None
+            if deadline is not None and time.time() > deadline:
+                raise OutOfTimeError(f"the time ran out while {trunk.source} computed its features")
+            stored.write(part, compute(part))
+        return {split: stored.read(split, _name(trunk), compute) for split in self._splits}
+
+    def try_on_sample(self, trunk: Trunk, images: int) -> BackboneScores:
+        """Time a backbone, and score a head on each of its readouts, by leaving out one sampled image at a time."""
+        rows, data = self._sample(images), self._data
+        readouts = shared_readouts(trunk, data.preprocessing.image_shape, len(self._splits["train"]))
+        extract, sample = self._extractor(readouts), self._splits["train"].only(rows)
+        extract(sample.only(slice(1)))
+        began = time.perf_counter()
+        features = extract(sample)
+        seconds = (time.perf_counter() - began) / len(sample)
+        classes, targets = np.unique(sample.targets, return_inverse=True)
+        groups = None if data.groups is None else data.groups[rows]
+        problem = HeadProblem(targets, len(classes), self.problem.importance[rows], rows[:0], groups, self._device)
+        losses = {}
+        for readout in readouts:
+            logits = problem.fit(features[_name(readout)], len(rows), 1.0, 0).held_out
+            losses[readout] = tuple((problem.importance * data.task.losses(data.task.link(logits), targets)).tolist())
+        return BackboneScores(trunk, seconds, losses)
+
+    def _sample(self, count: int) -> np.ndarray:
+        """Draw training images, the same for every backbone."""
+        rng, targets = np.random.default_rng(0), self._data.train_targets
+        training = rng.permutation(np.delete(np.arange(len(targets)), self._data.validation_indices))
+        in_order_met = targets[training][np.sort(np.unique(targets[training], return_index=True)[1])]
+        classes = in_order_met[: max(2, count // _IMAGES_PER_SAMPLED_CLASS)]
+        return training[np.isin(targets[training], classes)][:count]
+
+    def _extractor(self, readouts: Sequence[Trunk]) -> Callable[[Examples], Arrays]:
+        pretrained = read_backbone(backbone_path(self._run.folder, readouts[0].source))
+        network, widths = feature_network(readouts, pretrained, self._data.preprocessing)
+        network.tuned_for(self._device)
+
+        def extract(examples: Examples) -> Arrays:
+            parts = np.split(examples.logits(network), np.cumsum(widths)[:-1], axis=1)
+            return dict(zip(map(_name, readouts), parts, strict=True))
+
+        return extract
+
+
+def _name(trunk: Trunk) -> str:
+    return f"stage{trunk.cut}-grid{trunk.grid}"

@@ -1,0 +1,76 @@
+"""Score a trained network by the run's metric, and write its file."""
+
+import hashlib
+import socket
+import time
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+
+from menndl.data.dataset import Description
+from menndl.settings import Settings
+from menndl.store.backbone_file import backbone_path, read_backbone
+from menndl.store.checkpoint_file import TrainingState
+from menndl.store.network_file import TrainedNetwork, write_network
+from menndl.store.run import Run
+from menndl.store.trial import Candidate, Success, Trial
+
+
+@dataclass(frozen=True)
+class Recorder:
+    """`importance` is the weight of each labelled image in a loss."""
+
+    run: Run
+    data: Description
+    settings: Settings
+    importance: np.ndarray
+    device: torch.device
+
+    def calibrated_loss(self, logits: np.ndarray, positions: np.ndarray) -> float:
+        task, targets = self.data.task, self.data.train_targets[positions]
+        predictions = task.link(logits)
+        losses = task.losses(task.calibrate(predictions, task.fit_temperature(predictions, targets)), targets)
+        return float(np.average(losses, weights=self.importance[positions]))
+
+    def _balanced(self, trained: TrainedNetwork, judged: str, positions: np.ndarray) -> TrainedNetwork:
+        """Shift the classifier's bias, and the logits with it, so that its decisions suit a balanced metric."""
+        targets = self.data.train_targets
+        offsets = self.data.task.balancing_offsets(trained.logits[judged], targets[positions], np.bincount(targets))
+        scale = next((node.arguments["factor"] for node in trained.graph.nodes if node.name == "logits"), 1.0)
+        bias = (trained.weights["classifier.bias"] + offsets / scale).astype(np.float32)
+        logits = {split: each + offsets.astype(np.float32) for split, each in trained.logits.items()}
+        return replace(trained, weights={**trained.weights, "classifier.bias": bias}, logits=logits)
+
+    def store(
+        self, candidate: Candidate, trained: TrainedNetwork, state: TrainingState, latency: float | None, began: float
+    ) -> Trial:
+        task, trunk, out_of_fold = self.data.task, candidate.genome.trunk, "out_of_fold" in trained.logits
+        judged, positions = (
+            ("out_of_fold", np.arange(len(self.importance)))
+            if out_of_fold
+            else ("validation", trained.validation_indices)
+        )
+        if self.settings.balances_classes:
+            trained = self._balanced(trained, judged, positions)
+        logits, targets = trained.logits["validation"], self.data.train_targets[trained.validation_indices]
+        success = Success(
+            task.metric(self.settings.metric)(logits, targets),
+            task.accuracy(logits, targets),
+            state.step,
+            trained.graph.cost(),
+            hashlib.sha256(logits.tobytes()).hexdigest()[:16],
+            tuple(state.rung_scores),
+            stopped_early=state.progress < 1,
+            loss=self.calibrated_loss(trained.logits[judged], positions)
+            if self.settings.uses_predictor or trunk
+            else None,
+            latency=latency,
+            out_of_fold=out_of_fold,
+            pretrained=trunk is not None,
+        )
+        if trunk:
+            trained = replace(trained, origin=read_backbone(backbone_path(self.run.folder, trunk.source)).origin)
+        trial = Trial(candidate.id, socket.gethostname(), str(self.device), time.time() - began, success)
+        write_network(path := self.run.network(candidate.id), candidate, trial, trained, self.data)
+        return replace(trial, file_bytes=path.stat().st_size)

@@ -1,0 +1,331 @@
+"""Pretrained networks, with real weights from the hub."""
+
+import json
+import os
+import shutil
+import socket
+from pathlib import Path
+from random import Random
+
+import h5py
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+from helpers import command, stored
+from huggingface_hub import constants, hf_hub_download
+
+import menndl
+from menndl import MenndlError
+from menndl.evolution.transfer_plan import TransferPlanner
+from menndl.genome.backbones import BACKBONES
+from menndl.genome.genes import Trunk
+from menndl.genome.space import Problem, SearchSpace
+from menndl.genome.transfer import TransferFamily
+from menndl.nn.pretrained import feature_network, input_weights
+from menndl.store.hub import load_pretrained
+from menndl.store.model_file import read_model
+from menndl.task.inputs import Preprocessing
+from menndl.training import kernel_head
+from menndl.training.frozen import FrozenTrunks
+from menndl.training.kernel_head import HeadProblem
+
+SMALL = "timm/convnext_atto.d2_in1k"
+HERE = {"debug": True, "quiet": True, "device": "cpu", "seed": 3}
+
+
+@pytest.fixture(scope="session")
+def few(digits, tmp_path_factory):
+    """150 digits of 24×24 pixels, with 40 to test on."""
+    arrays = {name: values[: 150 if "train" in name else 40] for name, values in digits.items()}
+    arrays |= {name: 15 * arrays[name].repeat(3, 1).repeat(3, 2) for name in ("x_train", "x_test")}
+    folder = tmp_path_factory.mktemp("few")
+    np.savez(folder / "few.npz", **arrays)
+    (folder / "brief.toml").write_text("epochs = 3\n[space]\nmax_macs = 60_000_000\n")
+    return folder / "few.npz", {"config": folder / "brief.toml", **HERE}, arrays
+
+
+@pytest.fixture(scope="session")
+def mixed(shared, backbone, few):
+    """A run of four heads on one frozen trunk, two fine-tuned networks and three from scratch."""
+
+    def pretrained_and_not(folder):
+        return menndl.fit(few[0], folder, networks=9, pretrained=backbone, **few[1])
+
+    return shared(pretrained_and_not)
+
+
+def kinds(run):
+    found = {"head": [], "fine-tune": [], "scratch": []}
+    for name, network in stored(run).items():
+        text = network["description"]
+        found["head" if "kernel-ridge" in text else "fine-tune" if "fine-tune" in text else "scratch"].append(name)
+    return found
+
+
+@pytest.fixture
+def silent_hub(tmp_path):
+    """The environment of a node with an empty cache, whose hub takes connections and never answers."""
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        server.setblocking(False)
+        address = f"http://127.0.0.1:{server.getsockname()[1]}"
+        changes = {"HF_ENDPOINT": address, "HF_HUB_CACHE": str(tmp_path / "hub"), "NO_PROXY": "*", "no_proxy": "*"}
+        yield server, os.environ | changes
+
+
+def test_both_kinds_compete_and_every_network_gives_its_stored_logits(mixed, few):
+    run, report = mixed
+    assert {kind: len(names) for kind, names in kinds(run).items()} == {"head": 4, "fine-tune": 2, "scratch": 3}
+    assert report.test_accuracy > 0.85
+    for network in stored(run).values():
+        logits = menndl.load_model(network["path"], device="cpu").member_logits(few[2]["x_test"][:8])[0]
+        np.testing.assert_allclose(logits, network["test"][:8], atol=0.01)
+    assert len(list(run.glob("cache/features/*"))) == 1
+    assert not menndl.verify(run).damaged
+
+
+def test_frozen_weights_are_stored_once(mixed, tmp_path):
+    run, _ = mixed
+    [weights] = (run / "backbones").iterdir()
+    for name in kinds(run)["head"]:
+        assert stored(run)[name]["path"].stat().st_size < weights.stat().st_size / 4
+    with h5py.File(stored(run)[kinds(run)["fine-tune"][1]]["path"]) as trained_whole:
+        assert "stem_0.weight" in trained_whole["weights"]
+    with h5py.File(path := stored(run)[kinds(run)["fine-tune"][0]]["path"]) as partly_frozen:
+        assert "stem_0.weight" not in partly_frozen["weights"]
+    with pytest.raises(MenndlError, match="menndl ensemble RUN --network"):
+        menndl.load_model(shutil.copy(path, tmp_path))
+
+
+def only(run, names, folder):
+    copy = shutil.copytree(run, folder / "run")
+    for name, network in stored(copy).items():
+        if name not in names:
+            network["path"].unlink()
+    return copy
+
+
+def test_a_model_needs_nothing_but_itself_and_names_its_weights(mixed, few, tmp_path, silent_hub):
+    found, images = kinds(mixed[0]), few[2]["x_test"]
+    run = only(mixed[0], [*found["head"], found["scratch"][0]], tmp_path)
+    report = menndl.ensemble(run, k=5, out=(model := tmp_path / "model.h5"))
+    expected = np.stack([stored(run)[name]["test"] for name in report.members])
+    assert model.stat().st_size < 1.5 * next((run / "backbones").iterdir()).stat().st_size
+    shutil.rmtree(run)
+    np.save(tmp_path / "images.npy", images)
+    done = command("predict", model, tmp_path / "images.npy", "--json", env=silent_hub[1])
+    labels = [row["label"] for row in json.loads(done.stdout)["predictions"]]
+    assert np.mean(labels == few[2]["y_test"]) == report.test_accuracy
+    np.testing.assert_allclose(menndl.load_model(model).member_logits(images), expected, atol=0.01)
+    session = onnxruntime.InferenceSession(menndl.export(model, tmp_path / "model.onnx"))
+    [probabilities] = session.run(None, {"images": images[:, None].astype(np.float32)})
+    np.testing.assert_allclose(probabilities, menndl.load_model(model).predict_proba(images), atol=1e-3)
+    [origin] = json.loads(session.get_modelmeta().custom_metadata_map["pretrained"])
+    assert (origin["source"], origin["licence"], len(origin["sha256"])) == (SMALL, "Apache-2.0", 64)
+    with pytest.raises(BlockingIOError):
+        silent_hub[0].accept()
+
+
+def test_members_on_one_trunk_merge_at_little_more_than_the_cost_of_one(mixed, few, tmp_path):
+    run = only(mixed[0], heads := kinds(mixed[0])["head"], tmp_path)
+    report = menndl.supermodel(run, tmp_path / "merged.h5", k=4, quiet=True)
+    assert report.macs < 1.05 * menndl.networks(run).macs.max()
+    [logits] = menndl.load_model(tmp_path / "merged.h5").member_logits(few[2]["x_test"])
+    np.testing.assert_allclose(logits, np.mean([stored(run)[name]["test"] for name in heads], 0), atol=0.01)
+    # Run on the validation images, which they have learnt, the members would get every one right.
+    held_out = np.mean([stored(run)[name]["validation"] for name in heads], 0).argmax(1)
+    assert report.validation_accuracy == np.mean(
+        held_out == few[2]["y_train"][stored(run)[heads[0]]["validation_indices"]]
+    )
+    assert read_model(tmp_path / "merged.h5").pretrained[0].source == SMALL
+    with pytest.raises(MenndlError, match="cannot be pruned"):
+        menndl.supermodel(run, tmp_path / "small.h5", max_macs=1000, quiet=True)
+
+
+def test_a_mixed_ensemble_is_compressed_around_its_trunk(mixed, tmp_path):
+    found = kinds(mixed[0])
+    run = only(mixed[0], [found["head"][0], *found["scratch"][:2]], tmp_path)
+    trunk, *others = menndl.networks(run).sort_values("id").macs
+    budget = int(trunk + sum(others) / 3)
+    report = menndl.supermodel(run, tmp_path / "merged.h5", k=3, max_macs=budget, epochs=0, quiet=True)
+    assert trunk < report.macs <= budget
+    assert report.validation_accuracy is None
+    assert report.test_accuracy > 0.8
+
+
+def test_a_stopped_search_keeps_its_features_and_gets_lost_weights_back(mixed, few, tmp_path, monkeypatch, caplog):
+    extractor, batches = FrozenTrunks._extractor, []
+
+    def counting(self, readouts):
+        extract = extractor(self, readouts)
+
+        def counted(examples):
+            batches.append(len(examples))
+            if len(batches) == 5:
+                raise RuntimeError("the node went down")
+            return extract(examples)
+
+        return counted
+
+    monkeypatch.setattr(FrozenTrunks, "_extractor", counting)
+    with pytest.raises(RuntimeError, match="went down"):
+        menndl.search(few[0], tmp_path, networks=9, pretrained=SMALL, **few[1])
+    first, *_ = parts = sorted(tmp_path.glob("cache/features/*/*.h5"))
+    times = [each.stat().st_mtime_ns for each in parts[1:]]
+    for damaged in (first, *(tmp_path / "backbones").iterdir()):
+        damaged.write_bytes(damaged.read_bytes()[:-100] + b"\1" * 100)
+    assert menndl.search(few[0], tmp_path, networks=1, **HERE).trained == 1
+    assert "is written again" in caplog.text
+    assert times == [each.stat().st_mtime_ns for each in parts[1:]] != []
+    [(name, resumed)] = stored(tmp_path).items()
+    np.testing.assert_array_equal(resumed["test"], stored(mixed[0])[name]["test"])
+
+
+def test_without_a_connection_the_search_goes_on_from_scratch(few, tmp_path, silent_hub):
+    server, environment = silent_hub
+    (config := tmp_path / "short.toml").write_text("epochs = 1\n")
+    flags = ["--time", "10m", "--networks", 1, "--config", config, "--debug"]
+    assert (
+        command(
+            "search", few[0], "--out", tmp_path / "none", "--pretrained", "none", *flags, env=environment
+        ).returncode
+        == 0
+    )
+    with pytest.raises(BlockingIOError):
+        server.accept()
+    done = command("search", few[0], "--out", tmp_path / "auto", *flags, env=environment)
+    assert done.returncode == 0, done.stderr
+    assert done.stderr.count("menndl download") == done.stderr.count("Downloading") == 1
+    assert len(kinds(tmp_path / "auto")["scratch"]) == 1
+    server.accept()[0].close()
+
+
+def test_a_damaged_download_is_fetched_again_or_named(backbone, tmp_path, monkeypatch):
+    repository = Path(hf_hub_download(SMALL, "model.safetensors")).parents[2]
+    sound = load_pretrained(SMALL).sha256
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    shutil.copytree(repository, tmp_path / repository.name, symlinks=True)
+    [file] = tmp_path.glob("*/snapshots/*/model.safetensors")
+    with file.open("r+b") as weights:
+        weights.seek(5_000_000)
+        weights.write(b"\1" * 8)
+    with monkeypatch.context() as offline, pytest.raises(MenndlError, match="cache is damaged"):
+        offline.setattr(constants, "HF_HUB_OFFLINE", True)
+        menndl.download(SMALL)
+    assert load_pretrained(SMALL).sha256 == sound
+
+
+def test_a_folder_of_weights_works_and_a_wrong_one_is_refused(backbone, few, tmp_path):
+    (folder := tmp_path / "my weights").mkdir()
+    arguments = {"networks": 1, "pretrained": folder, **few[1]}
+    with pytest.raises(MenndlError, match=r"lacks config\.json and model\.safetensors"):
+        menndl.fit(few[0], tmp_path / "run", **arguments)
+    shutil.copy(hf_hub_download(SMALL, "model.safetensors"), folder)
+    for architecture, message in (("vit_huge", "menndl can build"), ("resnet18", "is not a resnet18")):
+        (folder / "config.json").write_text(json.dumps({"architecture": architecture}))
+        with pytest.raises(MenndlError, match=message):
+            load_pretrained(str(folder))
+    (folder / "config.json").write_text('{"architecture": "convnext_atto"}', encoding="utf-8-sig")
+    assert menndl.fit(few[0], tmp_path / "run", **arguments).test_accuracy > 0.8
+    assert read_model(tmp_path / "run/model.h5").pretrained[0].source == "my weights"
+    shutil.rmtree(folder)
+    assert len(menndl.retrain(tmp_path / "run", copies=2, debug=True, quiet=True)) == 2
+    assert len({each["test"].tobytes() for each in stored(tmp_path / "run").values()}) == 3
+    for flags, message in (
+        ({"pretrained": "resnet19"}, "no folder"),
+        ({"pretrained": SMALL, "protocol": "paper"}, "scratch"),
+    ):
+        with pytest.raises(MenndlError, match=message):
+            menndl.fit(few[0], tmp_path / "other", **flags, **HERE)
+
+
+def test_any_bit_depth_and_number_of_channels_reach_a_backbone_as_the_same_picture():
+    grey, backbone = np.random.default_rng(0).uniform(0, 1, 500), BACKBONES[SMALL]
+    grey[:2] = 0, 1
+    expected = (grey[:, None] - backbone.mean) / backbone.std
+    for channels, white, pixel_type in (
+        (1, 255, "uint8"),
+        (3, 4095, "uint16"),
+        (2, 1e-3, "float32"),
+        (13, 1e4, "int16"),
+    ):
+        pixels = white * grey
+        statistics = (pixels.mean(),) * channels, (pixels.std(),) * channels
+        weights = input_weights(
+            Preprocessing((channels, 8, 8), *statistics, pixel_type, value_range=(0, white)), backbone
+        )
+        normalised = np.tile((pixels - pixels.mean()) / pixels.std(), (channels, 1)).T
+        seen = normalised @ weights["backbone_input.weight"].T + weights["backbone_input.bias"]
+        np.testing.assert_allclose(seen, expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("source", ["timm/efficientnet_b0.ra_in1k", "facebook/dinov2-small"])
+def test_other_architectures_have_their_stated_shapes_and_export(backbone, source):
+    preprocessing = Preprocessing((1, 30, 50), (0.0,), (1.0,))
+    trunk = Trunk(source, BACKBONES[source].architecture, side=56, cut=1, frozen=1, grid=3)
+    network, [width] = feature_network([trunk], load_pretrained(source), preprocessing)
+    images = torch.randn(3, 1, 30, 50, generator=torch.Generator().manual_seed(0))
+    exported = torch.onnx.export(network, (images[:2],), dynamic_shapes=({0: "batch"},), verbose=False)
+    features = network(images).detach()
+    assert features.shape == (3, width)
+    np.testing.assert_allclose(exported(images)[0], features, atol=2e-3)
+
+
+@pytest.mark.parametrize("groups", [None, np.arange(60) // 3])
+def test_out_of_fold_logits_know_nothing_of_their_own_labels(groups, monkeypatch):
+    # Other images' losses choose the ridge, and those do depend on the labels that are changed here.
+    monkeypatch.setattr(kernel_head, "_RIDGES", (0.03,))
+    rng = np.random.default_rng(0)
+    targets = rng.integers(3, size=60)
+    features = (rng.normal(size=(60, 20)) + np.eye(20)[targets] * 3).astype(np.float32)
+
+    def held_out(labels):
+        problem = HeadProblem(labels, 3, np.ones(60), np.arange(6), groups, torch.device("cpu"))
+        logits = problem.fit(features, 60, 1.0, 0).held_out
+        return logits / np.linalg.norm(logits, axis=1, keepdims=True)
+
+    for rows in (np.arange(6), [30] if groups is None else [30, 31, 32]):
+        changed = targets.copy()
+        changed[rows] = (changed[rows] + 1) % 3
+        np.testing.assert_allclose(held_out(changed)[rows], held_out(targets)[rows], atol=1e-4)
+    assert np.mean(held_out(targets).argmax(1) == targets) > 0.8
+
+
+def test_a_head_on_many_images_learns_from_a_sample_of_centres_and_never_from_validation():
+    rng = np.random.default_rng(0)
+    features = rng.normal(size=(900, 2)).astype(np.float32)
+    targets = (np.linalg.norm(features, axis=1) > 1.2).astype(np.int64)
+    wrong = np.where(np.arange(900) < 100, 1 - targets, targets)
+    head = HeadProblem(wrong, 2, np.ones(900), np.arange(100), None, torch.device("cpu")).fit(features, 50, 1.0, 0)
+    np.testing.assert_allclose(head.logits(features[:100]), head.held_out, atol=0.01)
+    assert np.mean(head.held_out.argmax(1) == targets[:100]) > 0.9
+
+
+def planned(seconds, images=2000, workers=2, photographs=False):
+    family = TransferFamily(Problem((3, 100, 150), 10, SearchSpace()), BACKBONES, images, images * 9 // 10)
+    return family, TransferPlanner(family, images, workers, seconds, lambda backbone: 4e-11).plan(photographs)
+
+
+@pytest.mark.parametrize("photographs", [False, True])
+def test_a_larger_budget_buys_more_and_larger_backbones_within_its_share(photographs):
+    work = []
+    for seconds in (1, 100, 1000, 100_000):
+        family, plan = planned(seconds, photographs=photographs)
+        passes = {(each.trunk.source, each.trunk.side) for each in plan.heads}
+        work.append(sum(family.macs(BACKBONES[source].whole(side)) for source, side in passes))
+        assert work[-1] * 2000 * 4e-11 <= 2 * plan.seconds < 2 * seconds
+    assert 0 == work[0] < work[1] < work[2] < work[3]
+    assert plan.fine_tunings and "facebook/dinov2-base" in plan.pass_seconds
+
+
+def test_every_gene_of_a_pretrained_network_evolves():
+    (family, plan), rng = planned(100_000), Random(0)
+    for genome, genes in ((plan.heads[0], ("bandwidth",)), (plan.fine_tunings[0], ("frozen",))):
+        line = [genome]
+        for _ in range(60):
+            line.append(family.mutate(line[-1], rng))
+            assert family.problem.graph(line[-1]).cost().macs > 0
+        assert {each.is_frozen for each in line} == {genome.is_frozen}
+        for gene in ("source", "side", "cut", "grid", *genes):
+            assert len({getattr(each.trunk, gene) for each in line}) > 1
+    assert len({each.training.learning_rate for each in line}) > 1
