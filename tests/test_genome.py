@@ -189,7 +189,7 @@ def test_the_basic_space_gives_only_what_the_first_release_could():
     problem, rng = replace(PROBLEM, space=Settings(protocol="paper").searched_space()), Random(0)
     for genome in (descendant(problem, rng) for _ in range(30)):
         assert version_for(problem.graph(genome)) == 1
-        assert not genome.count(STAGE) and astuple(genome.training)[8:] == (0, 0, 0, False, "linear", False)
+        assert not genome.count(STAGE) and astuple(genome.training)[8:] == (0, 0, 0, False, "linear", *[0] * 6)
 
 
 def test_a_space_that_has_a_setting_always_on_gives_it_to_every_genome():

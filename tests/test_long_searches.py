@@ -172,9 +172,9 @@ def test_of_equally_good_children_the_quicker_to_train_is_chosen():
 @pytest.mark.parametrize(
     ("augment", "epochs", "recipe"),
     [
-        ("auto", 2, "lr*1 decay*1 batch128 smooth0.1 flip resize"),
-        ("auto", 10, "lr*0.5 decay*1 batch128 smooth0.1 shift0.07 flip resize focus"),
-        ("auto", 40, "lr*0.25 decay*1 batch128 smooth0.1 shift0.07 flip focus"),
+        ("auto", 2, "lr*1 decay*1 batch128 smooth0.1 flip flip-vertical quarter-turns resize"),
+        ("auto", 10, "lr*0.5 decay*1 batch128 smooth0.1 shift0.07 flip flip-vertical quarter-turns resize focus"),
+        ("auto", 40, "lr*0.25 decay*1 batch128 smooth0.1 shift0.07 flip flip-vertical quarter-turns focus"),
         ("none", 40, "lr*1 decay*1 batch128 smooth0.1"),
     ],
 )

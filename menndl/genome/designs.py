@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 
-from menndl.genome.genes import SHORTEST_SHRUNK_SIDE, STAGE, Gene, Genome, Setting, Training
+from menndl.genome.genes import STAGE, Gene, Genome, Setting, Training
 from menndl.genome.repair import repair, within_limits
 from menndl.genome.space import Problem
 
@@ -67,10 +67,8 @@ def training_for(images: int, epochs: float, timed: bool, augmented: bool, shift
     )
 
 
-def with_imaging_augmentation(training: Training, images: int, epochs: float, problem: Problem) -> Training:
+def with_imaging_augmentation(training: Training, images: int, epochs: float) -> Training:
     """Have flips and turns tested. Few images that are seen often are also rotated, scaled and brightened a little."""
-    if min(problem.image_shape[1:]) < SHORTEST_SHRUNK_SIDE:
-        return training
     training = replace(training, flip_vertical=True, quarter_turns=True)
     often = training.shift and images < _MANY_IMAGES and epochs >= _FEWEST_EPOCHS_WITH_WARPS
     return replace(training, rotate=10, zoom=0.1, brightness=0.15) if often else training

@@ -160,6 +160,9 @@ class SearchSpace(BaseModel):
         return min(choices, key=lambda choice: abs(choice - value))
 
 
+_DEFAULTS = SearchSpace()
+
+
 def neighbour(setting: str, value: Setting, space: SearchSpace, rng: Random) -> Any:
     """Draw another value of a setting, near this one."""
     choices = space.choices(setting)
@@ -181,6 +184,13 @@ class Problem:
     space: SearchSpace
     affordable_macs: float = float("inf")
     shrink: int = 1
+
+    def __post_init__(self) -> None:
+        """Turn off the default choices that mean nothing on tiny images, so that no mutation is spent on them."""
+        useless = [*IMAGING_OPTIONS] * (min(self.image_shape[1:]) < SHORTEST_SHRUNK_SIDE)
+        useless += ["shrink"] * (self.side(2) < SHORTEST_SHRUNK_SIDE)
+        if off := {name: (OPTIONAL[name],) for name in useless if self.space.choices(name) == _DEFAULTS.choices(name)}:
+            object.__setattr__(self, "space", self.space.model_copy(update=off))
 
     def side(self, shrink: int) -> int:
         """Give the longer side of the images once they are shrunk."""

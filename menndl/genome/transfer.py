@@ -63,7 +63,7 @@ class TransferFamily:
     def fine_tunings(self, whole: Trunk, like_photographs: bool, epochs: float) -> Iterator[Genome]:
         """Yield known good ways to fine-tune a backbone for this many epochs."""
         usual = Training("adamw", 1.0, 1.0, self.batch_size, 0.1, 0.07 * (epochs >= 3), flip=True)
-        training = with_imaging_augmentation(usual, self.training, epochs, self.problem)
+        training = with_imaging_augmentation(usual, self.training, epochs)
         first, second = (STAGES, STAGES - 1) if like_photographs else (STAGES - 1, STAGES)
         for cut, frozen, rate in ((first, 1, 1.0), (first, 0, 0.5), (second, 1, 1.0), (first, 2, 2.0)):
             trunk = replace(whole, cut=cut, frozen=frozen, grid=1 if cut == STAGES else 3)
