@@ -1,5 +1,6 @@
 """The stored predictions that ensembles are drawn from."""
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Literal, Protocol
@@ -27,8 +28,8 @@ class Scoring(Protocol):
 class Entry:
     """One network. Its logits are read only when asked for, so a pool can be far larger than memory.
 
-    Networks of one `lineage` have passed weights on to one another, so they are not independent. One with an
-    `out_of_fold_loss` has logits for every labelled image, each from a fit without that image.
+    Networks of one `lineage` have passed weights on to one another, so they are not independent. An `out_of_fold` one
+    has logits for every labelled image, each from a fit without that image. `loss` is on those, or else on validation.
     """
 
     id: str
@@ -38,7 +39,8 @@ class Entry:
     logits: Callable[[Split], np.ndarray] = field(compare=False, repr=False)
     copy_of: str | None = None
     has_weights: bool = True
-    out_of_fold_loss: float | None = None
+    loss: float | None = None
+    out_of_fold: bool = False
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,10 @@ class Pool:
         """List the fittest network of each lineage, best first, without retrained copies."""
         fittest: dict[str, Entry] = {}
         for entry in by_fitness(entry for entry in self.entries if entry.copy_of is None):
-            fittest.setdefault(entry.lineage, entry)
+            known = fittest.setdefault(entry.lineage, entry)
+            # On a few dozen validation images a parent and its heir often tie.
+            if entry.fitness == known.fitness and (entry.loss or math.inf) < (known.loss or math.inf):
+                fittest[entry.lineage] = entry
         return list(fittest.values())
 
     def targets(self, split: Split) -> np.ndarray | None:

@@ -77,11 +77,11 @@ def greedy(pool: Pool, k: int) -> Ensemble:
             "each has its own. Use --method top-k."
         )
     ranking = pool.ranking()
-    crossed = [each for each in ranking if each.out_of_fold_loss is not None and pool.out_of_fold_targets is not None]
+    crossed = [each for each in ranking if each.out_of_fold and pool.out_of_fold_targets is not None]
     if not crossed:
         return _greedy(pool, ranking, "validation", k)
-    crossed.sort(key=lambda each: each.out_of_fold_loss or 0)
-    if not (others := [each for each in ranking if each.out_of_fold_loss is None]):
+    crossed.sort(key=lambda each: each.loss or 0)
+    if not (others := [each for each in ranking if not each.out_of_fold]):
         return _greedy(pool, crossed, "out_of_fold", k)
     first = _greedy(pool, crossed, "out_of_fold", max(1, k // 2))
     return _blend(pool, first, _greedy(pool, others, "validation", max(1, k - len(first.members))), k)

@@ -132,9 +132,11 @@ def test_heads_are_chosen_on_every_image_and_weighed_against_the_rest_on_validat
     def entry(name, skill, lucky=0.0, crossed=True):
         logits = rng.normal(size=(1000, 10)) + skill * np.eye(10)[targets]
         logits[:50] += lucky * np.eye(10)[targets[:50]]
-        loss = TASK.losses(TASK.link(logits), targets).mean() if crossed else None
+        loss = TASK.losses(TASK.link(logits), targets).mean()
         splits = {"validation": logits[:50], "out_of_fold": logits}
-        return Entry(name, TASK.accuracy(logits[:50], targets[:50]), name, name, splits.get, out_of_fold_loss=loss)
+        return Entry(
+            name, TASK.accuracy(logits[:50], targets[:50]), name, name, splits.get, loss=loss, out_of_fold=crossed
+        )
 
     def chosen(*entries, k=2):
         ensemble = greedy(Pool(TASK, entries, targets[:50], None, targets), k)
@@ -144,3 +146,8 @@ def test_heads_are_chosen_on_every_image_and_weighed_against_the_rest_on_validat
     assert chosen(good, lucky, k=1) == {"good": 1}
     assert 0.3 < chosen(good, lucky, entry("as good", 2, crossed=False))["as good"] < 0.7
     assert chosen(good, entry("far better", 6, crossed=False)).get("good", 0) < 0.3
+
+
+def test_of_a_parent_and_an_heir_that_tie_the_one_with_less_loss_ranks():
+    parent, heir = (Entry(name, 1.0, name, "a", None, loss=loss) for name, loss in (("a", 0.2), ("b", 0.1)))
+    assert Pool(TASK, (parent, heir), None, None).ranking() == [heir]

@@ -108,11 +108,13 @@ def test_layer_map_links_layers_of_one_kind(problem, rng):
 
 def test_everything_evolves():
     rng, genome, seen = Random(0), genome_of(conv(16), RELU), []
+    large = Problem((1, 48, 48), 10, SearchSpace())
     for _ in range(1500):
-        genome = vary([genome], 1, PROBLEM, rng).genome
+        genome = vary([genome], 1, large, rng).genome
         seen.append(genome)
     assert {gene.kind for genome in seen for gene in genome.genes} == set(LAYER_TYPES)
     assert len({genome.depth for genome in seen}) >= 5
+    assert {genome.shrink for genome in seen} == {1, 2}
     assert len({genome.readout for genome in seen}) == len({genome.padding for genome in seen}) == 3
     settings = [gene.settings for genome in seen for gene in genome.genes]
     assert all(

@@ -29,7 +29,7 @@ from menndl.support.signals import StopRequest
 
 # Without a time budget the clock plays no part, so that a seed repeats. Every backbone is taken to have this speed.
 _NOMINAL_SECONDS_PER_MAC = 4e-11
-_SAMPLE_IMAGES, _FEWEST_SAMPLE_IMAGES, _TIMED_IMAGES, _SAMPLE_SHARE = 240, 48, 12, 0.03
+_SAMPLE_IMAGES, _FEWEST_SAMPLE_IMAGES, _TIMED_IMAGES, _SAMPLE_SHARE = 240, 48, 16, 0.03
 _SAMPLE_SIDE, _MOST_NETWORKS_SHARE = 128, 2 / 3
 
 
@@ -120,7 +120,7 @@ class Pretraining:
         if planner.named and not timed:
             # Asked for by name, with no clock to keep to, it gets at least a pass at a middling size.
             planner = replace(planner, seconds=max(planner.seconds, 2 * planner.images * image_seconds))
-        too_small = not planner.named and max(self.problem.image_shape[1:]) < SHORTEST_SHRUNK_SIDE
+        too_small = not planner.named and min(self.problem.image_shape[1:]) < SHORTEST_SHRUNK_SIDE
         if too_small or planner.plan(like_photographs=True).is_empty:
             return TransferPlan()
         images = round(_SAMPLE_SHARE * planner.seconds / (2 * image_seconds))
@@ -133,6 +133,7 @@ class Pretraining:
             speeds[whole.source] = measured if timed else guess if whole.source in self._stored else None
 
         note_speed(whole, scores)
+        guess = min(guess, speeds[first.source] or guess)
         # A backbone is fetched and timed only once a plan wants it, and the plan is then made again.
         while True:
             seconds = max(0.0, planner.seconds - timed * (time.time() - began))

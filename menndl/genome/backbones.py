@@ -14,7 +14,7 @@ INPUT_NODE, READOUT_NODE = "backbone_input", "readout"
 PUBLISHED_SIDE = 224
 # Each is a cut and a grid. Middle stages suit images unlike photographs, and a grid keeps where things are.
 _READOUTS = ((3, 3), (4, 1), (3, 1), (4, 3), (2, 1))
-# A head holds the features of its centres, so a grid is for few images.
+# A head holds the features of its centres, so more images get a coarser grid.
 _MOST_GRID_VALUES = 2**23
 
 
@@ -82,12 +82,13 @@ def trunk_graph(trunk: Trunk, image_shape: Shape) -> Graph:
 
 def shared_readouts(trunk: Trunk, image_shape: Shape, images: int) -> list[Trunk]:
     """List the frozen trunks whose features one pass of this backbone, at this size, gives."""
-    readouts = [Trunk(trunk.source, trunk.architecture, trunk.side, cut, cut, grid) for cut, grid in _READOUTS]
-    return [
-        each
-        for each in readouts
-        if each.grid == 1 or images * trunk_builder(each, image_shape).shape[0] <= _MOST_GRID_VALUES
-    ]
+
+    def fitting(cut: int, finest: int) -> Trunk:
+        grids = [Trunk(trunk.source, trunk.architecture, trunk.side, cut, cut, grid) for grid in range(finest, 0, -1)]
+        small = (each for each in grids if images * trunk_builder(each, image_shape).shape[0] <= _MOST_GRID_VALUES)
+        return next(small, grids[-1])
+
+    return list(dict.fromkeys(fitting(*readout) for readout in _READOUTS))
 
 
 def frozen_nodes(trunk: Trunk, image_shape: Shape) -> list[str]:

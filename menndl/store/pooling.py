@@ -97,7 +97,8 @@ def _entries(runs: Sequence[Run]) -> tuple[Entry, ...]:
                 partial(read_logits, path),
                 original and names.get(original, original),
                 has_weights=candidate.id not in history.weightless,
-                out_of_fold_loss=success.loss if success.out_of_fold else None,
+                loss=success.loss,
+                out_of_fold=success.out_of_fold,
             )
             entries.setdefault(entry.id, entry)
         earlier_runs |= {success.digest: names[candidate.id] for candidate, success in trained}

@@ -15,6 +15,8 @@ _RESIDENT_SHARE_OF_FREE_MEMORY = 0.4
 # Activations in one batch: few enough to stay in a processor's cache, or enough to fill a GPU.
 _BATCH_VALUES = {"cpu": 8_000_000, "cuda": 256_000_000}
 _BATCH_OF_UNKNOWN_COST = 128
+# A backbone's weights outweigh one image's activations, and are read once for a batch.
+_SMALLEST_PRETRAINED_BATCH = 16
 # One wild pixel must not overflow a network, even in float16.
 _MOST_DEVIATIONS = 1e4
 
@@ -103,7 +105,8 @@ class Examples:
     def inference_batch_size(self, network: nn.Module) -> int:
         if not isinstance(network, Network):
             return _BATCH_OF_UNKNOWN_COST
-        return min(4096, max(1, _BATCH_VALUES[self.source.device.type] // network.graph.cost().activations))
+        fewest = _SMALLEST_PRETRAINED_BATCH if network.graph.is_pretrained else 1
+        return min(4096, max(fewest, _BATCH_VALUES[self.source.device.type] // network.graph.cost().activations))
 
     @torch.no_grad()
     def logits(self, network: nn.Module, transform: Callable[[Tensor], Tensor] = lambda batch: batch) -> np.ndarray:

@@ -40,6 +40,8 @@ _PROBE_WARM_UP_STEPS, _PROBE_SECONDS = 2, 0.2
 _REFIT_SHARE, _REFIT_RATE = 0.2, 0.3
 # With fewer validation images, counting the answers that a flip spoils lets harmful flips through.
 _FEWEST_TO_COUNT_FLIPPED = 500
+# A frozen pass is worth nothing until it is whole, so it may run over by this share of its time.
+_GRACE_OF_A_PASS = 0.15
 _CHECKED_IMAGES, _FEATURES_DROPPED_BY_COPIES = 16, 0.3
 
 
@@ -191,6 +193,7 @@ class TrialRunner:
     ) -> Trial | None:
         data, trunk, held_out = self.data, candidate.genome.trunk, self.data.validation_indices
         assert trunk
+        deadline = deadline and deadline + _GRACE_OF_A_PASS * (deadline - began)
         if (features := self.frozen.features(trunk, candidate.seed, deadline, pausing)) is None:
             return None
         # A fit has no chance in it, so a copy differs from its original by the features that it does without.
