@@ -197,6 +197,16 @@ def test_a_budget_that_scoring_would_eat_trains_one_network_to_a_worker():
     assert (tight.networks, tight.heirs, roomier.networks, roomier.heirs) == (2, False, 4, True)
 
 
+@pytest.mark.parametrize("augment", ["auto", "none"])
+@pytest.mark.parametrize("slots", [1, 2])
+def test_a_longer_budget_never_gets_fewer_networks_and_heirs_come_in_two_lineages(slots, augment):
+    planner = Planner(Settings(augment=augment), CIFAR, 45_000, slots)
+    plans = [planner.plan(0, None, TimeLimit(seconds, CORE, 15_000)) for seconds in range(100, 6000, 150)]
+    assert {plan.networks for plan in plans if plan.heirs} == {4}
+    assert not plans[-1].heirs
+    assert [plan.networks for plan in plans] == sorted(plan.networks for plan in plans)
+
+
 @pytest.mark.parametrize(("scored", "starts"), [(0, True), (15_000, False)])
 def test_no_training_starts_that_could_not_be_scored_in_time(scored, starts):
     settings = Settings(seed=0)

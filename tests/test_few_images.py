@@ -16,7 +16,7 @@ from menndl.genome.cnn import CnnFamily
 from menndl.genome.space import Problem, SearchSpace
 from menndl.store.run import Run
 from menndl.store.trial import Candidate, Schedule
-from menndl.training.augmentation import warped
+from menndl.training.augmentation import SYMMETRIES, warped, with_symmetries
 from menndl.training.trials import TrialRunner
 
 
@@ -151,3 +151,12 @@ def test_heads_are_chosen_on_every_image_and_weighed_against_the_rest_on_validat
 def test_of_a_parent_and_an_heir_that_tie_the_one_with_less_loss_ranks():
     parent, heir = (Entry(name, 1.0, name, "a", None, loss=loss) for name, loss in (("a", 0.2), ("b", 0.1)))
     assert Pool(TASK, (parent, heir), None, None).ranking() == [heir]
+
+
+def test_flips_and_turns_give_each_image_one_of_its_own_orientations():
+    images, rng = torch.arange(16 * 9.0).reshape(16, 1, 3, 3), np.random.default_rng(0)
+    changed = torch.cat([with_symmetries(images.clone(), SYMMETRIES, rng) for _ in range(4)])
+    offsets = images[:, :, :1, :1].repeat(4, 1, 1, 1)
+    plain, flipped = images[0], images[0].flip(1)
+    expected = (plain, flipped, plain.rot90(1, (1, 2)), flipped.rot90(1, (1, 2)))
+    assert {str(each) for each in changed - offsets} == set(map(str, expected))

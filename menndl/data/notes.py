@@ -89,7 +89,7 @@ def class_notes(description: Description, duplicates: int) -> Iterator[str]:
     if counts.max() >= _STRONG_IMBALANCE * counts.min():
         yield (
             f"Classes have from {counts.min():,} to {counts.max():,} images. "
-            'If the rare ones matter as much, set metric = "balanced_accuracy" in a --config file.'
+            "If the rare ones matter as much, use --metric balanced_accuracy."
         )
     folded = Counter(map(_folded, names))
     if alike := [repr(name) for name in names if folded[_folded(name)] > 1]:

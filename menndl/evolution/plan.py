@@ -209,11 +209,13 @@ class Planner:
         trainings = max(1, round(math.sqrt(ample)))
         fewest = math.ceil(_FEWEST_NETWORKS / self.workers)
         heirs = self.settings.inherit != "never" and networks_left >= fewest * self.workers
-        if ample >= fewest * (_HEIRS_LONGER_IF_AUGMENTED if heirs and self.settings.augment == "auto" else 1):
+        divisible = fewest > 1 and fewest * scoring <= _MOST_TIME_SCORING * affordable_epochs
+        longer = divisible and heirs and self.settings.augment == "auto"
+        if ample >= fewest * (_HEIRS_LONGER_IF_AUGMENTED if longer else 1):
             return max(trainings, fewest), False
-        if fewest == 1 or fewest * scoring > _MOST_TIME_SCORING * affordable_epochs:
+        if not divisible:
             return trainings, False
-        return max(trainings, math.ceil(fewest / (1 + heirs))), heirs
+        return math.ceil(fewest / (1 + heirs)), heirs
 
     def _epochs(self, fewest_epochs: int, fewest_steps: int) -> float:
         steps_in_epoch = max(1, self.images // self.genomes.batch_size(self.genomes.reference()))

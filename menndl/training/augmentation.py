@@ -39,11 +39,12 @@ def augmented(images: Tensor, shift: float, flip: bool, rng: np.random.Generator
 
 
 def with_symmetries(images: Tensor, names: Iterable[str], rng: np.random.Generator) -> Tensor:
-    """Apply each of these `SYMMETRIES` to a random half of the batch."""
+    """Apply each of these `SYMMETRIES`, in place, to each slice of the batch with a chance of one half."""
     for name in names:
-        chosen = torch.from_numpy(rng.random(len(images)) < 0.5).to(images.device)
-        images = torch.where(chosen[:, None, None, None], SYMMETRIES[name](images), images)
-    return images.contiguous(memory_format=torch.channels_last)
+        for group in images.chunk(_SHIFT_GROUPS):
+            if rng.random() < 0.5:
+                group.copy_(SYMMETRIES[name](group))
+    return images
 
 
 def warped(images: Tensor, degrees: float, zoom: float, rng: np.random.Generator) -> Tensor:
@@ -51,9 +52,12 @@ def warped(images: Tensor, degrees: float, zoom: float, rng: np.random.Generator
     angles, scales = rng.uniform(-1, 1, (2, len(images))) * [[math.radians(degrees)], [math.log1p(zoom)]]
     cosines, sines = np.exp(scales) * np.cos(angles), np.exp(scales) * np.sin(angles)
     # The grid's coordinates run from -1 to 1 along both sides, however long they are.
-    aspect, still = images.shape[2] / images.shape[3], np.zeros(len(images))
-    matrices = np.stack([cosines, -sines * aspect, still, sines / aspect, cosines, still], 1).reshape(-1, 2, 3)
-    grid = functional.affine_grid(torch.from_numpy(matrices).to(images), list(images.shape), align_corners=False)
+    height, width = images.shape[2:]
+    rows, columns = ((2 * np.arange(side) + 1) / side - 1 for side in (height, width))
+    by_row = np.stack([-sines * height / width, cosines], 1)[:, None, None] * rows[:, None, None]
+    by_column = np.stack([cosines, sines * width / height], 1)[:, None, None] * columns[:, None]
+    # The sum of the two is `affine_grid`, at a fraction of its cost.
+    grid = torch.from_numpy(by_row).to(images) + torch.from_numpy(by_column).to(images)
     images = functional.grid_sample(images, grid, padding_mode="border", align_corners=False)
     return images.contiguous(memory_format=torch.channels_last)
 
