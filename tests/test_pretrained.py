@@ -22,6 +22,7 @@ from menndl.genome.backbones import BACKBONES
 from menndl.genome.genes import Trunk
 from menndl.genome.space import Problem, SearchSpace
 from menndl.genome.transfer import TransferFamily
+from menndl.nn.backbone_modules import PointwiseLinear
 from menndl.nn.pretrained import feature_network, input_weights
 from menndl.store.hub import load_pretrained
 from menndl.store.model_file import read_model
@@ -316,6 +317,24 @@ def test_a_larger_budget_buys_more_and_larger_backbones_within_its_share(photogr
         assert work[-1] * 2000 * 4e-11 <= 2 * plan.seconds < 2 * seconds
     assert 0 == work[0] < work[1] < work[2] < work[3]
     assert plan.fine_tunings and "facebook/dinov2-base" in plan.pass_seconds
+
+
+def test_photographs_get_the_best_backbone_that_fits_and_the_quickest_pass_comes_first():
+    def passes(seconds):
+        return list(
+            dict.fromkeys((each.trunk.source, each.trunk.side) for each in planned(seconds, photographs=True)[1].heads)
+        )
+
+    assert passes(170)[-1] == ("facebook/dinov2-small", 168)
+    assert passes(1500)[-2:] == [("facebook/dinov2-small", 224), ("facebook/dinov2-base", 224)]
+
+
+@pytest.mark.parametrize("shape", [(6, 7), (6, 3, 5)])
+def test_a_pointwise_layer_is_the_same_product_on_tokens_and_on_images(shape):
+    torch.manual_seed(0)
+    layer, values = PointwiseLinear(shape, 4).eval(), torch.randn(17, *shape)
+    layer.load_state_dict({"weight": torch.randn(4, 6), "bias": torch.zeros(4)})
+    torch.testing.assert_close(layer(values), torch.einsum("oc,nc...->no...", layer.weight, values))
 
 
 def test_every_gene_of_a_pretrained_network_evolves():

@@ -26,7 +26,8 @@ class Choice(NamedTuple):
 FIRST = Choice("timm/efficientnet_b0.ra_in1k", 96, 160)
 _ATTO, _TINY = "timm/convnext_atto.d2_in1k", "timm/convnext_tiny.fb_in22k"
 _SMALL_DINO, _BASE_DINO = Choice("facebook/dinov2-small", 154, 224), Choice("facebook/dinov2-base", 196, 224)
-_FOR_PHOTOGRAPHS = (Choice(_TINY, 96, 160), _SMALL_DINO, FIRST._replace(largest=224), _BASE_DINO)
+# On photographs the best backbone that fits beats several lesser ones. On other images the best is not known.
+_FOR_PHOTOGRAPHS = (_BASE_DINO, _SMALL_DINO._replace(smallest=126), Choice(_TINY, 96, 160), FIRST._replace(largest=224))
 _FOR_OTHER_IMAGES = (FIRST, Choice(_ATTO, 96, 160), Choice(_TINY, 128, 224), _SMALL_DINO, _BASE_DINO)
 _FOR_FINE_TUNING = (Choice(_TINY, 128, 224), Choice(_ATTO, 64, 224))
 DEFAULT_SOURCES = tuple(dict.fromkeys(each.source for each in (*_FOR_OTHER_IMAGES, *_FOR_FINE_TUNING)))
@@ -40,6 +41,8 @@ _CLEAR_GAIN, _CLEAR_ERRORS = 0.08, 1.5
 # The fewest steps and epochs for which fine-tuning pays, those that it should have, and its cost in forward passes.
 _FEWEST, _AMPLE, _TRAINING_COST = (200, 1), (400, 4), 3.3
 _FOUNDING_HEADS, _MOST_SHARING = 4, 15
+# A pass that has been begun stands in for one whose side is within this many pixels.
+_NEAR_SIDE = 32
 
 
 @dataclass(frozen=True)
@@ -106,7 +109,8 @@ class TransferPlanner:
             rounds = max(1, round(math.sqrt(left / self._tuning_seconds(tuned, *_AMPLE))))
             epochs = self.epochs or left / rounds / self._tuning_seconds(tuned, 0, 1)
             tunings = list(self.family.fine_tunings(tuned, like_photographs, epochs))
-        heads = [head for whole in passes for head in self._founding_heads(whole)]
+        # The quickest pass goes first, so that there is a model early.
+        heads = [head for whole in sorted(passes, key=self._pass_seconds) for head in self._founding_heads(whole)]
         sources = {each.trunk.source for each in (*heads, *tunings) if each.trunk}
         speeds = {each: self.images * (self.seconds_per_mac(self._backbone(each)) or 0) for each in sorted(sources)}
         return TransferPlan(
@@ -120,19 +124,17 @@ class TransferPlanner:
         """Yield a backbone at each allowed size, the largest first."""
         backbone = self._backbone(choice.source)
         if self.seconds_per_mac(backbone):
-            sides = (
-                side for side in reversed(self.family.sides(backbone)) if choice.smallest <= side <= choice.largest
-            )
+            sides = reversed(self.family.sides_between(backbone, choice.smallest, choice.largest))
             yield from (whole for side in sides if self.family.heads(whole := backbone.whole(side)))
 
     def _passes(self, seconds: float, like_photographs: bool) -> Iterator[Trunk]:
         choices = _FOR_PHOTOGRAPHS if like_photographs else _FOR_OTHER_IMAGES
         left, most = seconds * self.workers, seconds * min(self.workers, _MOST_SHARING)
-        for choice in [Choice(self.named.source, 0, 224)] if self.named else choices:
+        for choice in [Choice(self.named.source, 28, 224)] if self.named else choices:
             options = list(self._options(choice))
             if found := next((each for each in options if self._pass_seconds(each) <= min(left, most)), None):
                 # Timings differ a little from job to job, which must not waste the features that are there.
-                near = options[max(0, options.index(found) - 1) : options.index(found) + 2]
+                near = [each for each in options if abs(each.side - found.side) <= _NEAR_SIDE]
                 found = next((each for each in near if each in self.begun), found)
                 left -= self._pass_seconds(found)
                 yield found

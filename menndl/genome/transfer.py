@@ -16,6 +16,7 @@ from menndl.genome.space import Problem, neighbour
 # With up to this many images, each is a centre of a head, which takes cubic time. More are stood for by a sample.
 MOST_EXACT_CENTRES, _SAMPLED_CENTRES = 4000, 2048
 _SIDES = (32, 64, 96, 128, 160, 192, 224, 288, 384, 448)
+_CNN_STRIDE = 32
 BANDWIDTHS = (1.0, 0.7, 1.4, 0.5, 2.0)
 _EVOLVING_RECIPE = (
     *("learning_rate", "learning_rate", "weight_decay", "label_smoothing", "average"),
@@ -41,6 +42,12 @@ class TransferFamily:
     def sides(self, backbone: Backbone) -> list[int]:
         step = ARCHITECTURES[backbone.architecture].step
         return [step * round(side / step) for side in _SIDES]
+
+    def sides_between(self, backbone: Backbone, smallest: int, largest: int) -> range:
+        """Give the input sizes in this range of which a backbone's strides leave nothing over."""
+        architecture = ARCHITECTURES[backbone.architecture]
+        step = architecture.step if architecture.has_tokens else _CNN_STRIDE
+        return range(step * math.ceil(smallest / step), largest + 1, step)
 
     def macs(self, trunk: Trunk) -> int:
         return _trunk_graph(trunk, self.problem.image_shape).cost().macs

@@ -100,7 +100,13 @@ class PointwiseLinear(nn.Module):
         self.weight, self.bias = nn.Parameter(torch.zeros(channels, shape[0])), nn.Parameter(torch.zeros(channels))
 
     def forward(self, values: Tensor) -> Tensor:
-        return functional.linear(values.movedim(1, -1), self.weight, self.bias).movedim(-1, 1)
+        rows = values.movedim(1, -1)
+        if self.training or not values.is_cpu or torch.is_autocast_enabled("cpu") or torch.compiler.is_exporting():
+            return functional.linear(rows, self.weight, self.bias).movedim(-1, 1)
+        # In float32 a convolution goes to oneDNN, and a product to MKL, which can take twice as long on AMD processors.
+        column = rows.flatten(1, -2).unsqueeze(2).movedim(-1, 1)
+        mixed = functional.conv2d(column, self.weight[..., None, None], self.bias)
+        return mixed.movedim(1, -1).reshape(*rows.shape[:-1], -1).movedim(-1, 1)
 
 
 class ChannelNorm(nn.LayerNorm):
