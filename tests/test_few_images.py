@@ -1,6 +1,7 @@
 """What helps a few large images, with or without pretrained weights: rare classes, shapes, sizes and augmentation."""
 
 from dataclasses import replace
+from itertools import islice
 
 import numpy as np
 import pytest
@@ -68,6 +69,12 @@ def test_a_rotation_keeps_the_shapes_in_an_oblong_image():
     rows, columns = torch.meshgrid(torch.arange(40) - 19.5, torch.arange(80) - 39.5, indexing="ij")
     discs = (rows**2 + columns**2 < 15**2).float().expand(8, 1, 40, 80)
     assert (warped(discs, 180, 0, np.random.default_rng(0)) - discs).abs().max() < 0.9
+
+
+def test_only_every_second_founder_of_a_long_training_rotates():
+    family = CnnFamily(Problem((1, 64, 64), 4, SearchSpace()), 640)
+    for epochs, expected in ((40, [0, 0, 0, 0]), (60, [0, 10, 0, 10])):
+        assert [each.training.rotate for each in islice(family.designs(2e7, epochs, True), 4)] == expected
 
 
 def test_designs_see_large_images_smaller_only_when_steps_are_short():

@@ -100,8 +100,8 @@ class CnnFamily:
     def designs(self, macs: float, epochs: float, timed: bool) -> Iterator[Genome]:
         """Yield each design at three costs. Its recipe suits the length of the training."""
         augmented = max(self.problem.space.shift) > 0
-        plain = (training_for(self.images, epochs, timed, augmented, shifts) for shifts in _MAY_SHIFT)
-        recipes = cycle(with_imaging_augmentation(each, self.images, epochs) for each in plain)
+        plain = cycle(training_for(self.images, epochs, timed, augmented, shifts) for shifts in _MAY_SHIFT)
+        recipes = (with_imaging_augmentation(each, self.images, epochs, number) for number, each in enumerate(plain))
         widest = (
             _WIDEST_DESIGN * self.problem.cost(self.reference()).macs if self.problem.space.allows(STAGE) else math.inf
         )

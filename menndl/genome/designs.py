@@ -14,7 +14,9 @@ _MANY_IMAGES = 10_000
 _STEPS_AT_USUAL_RATE = 800
 # Shifts slow a network's learning, and pay that back only in a long training. A shorter one needs steps instead.
 _SHIFT, _FEWEST_EPOCHS_WITH_SHIFTS, _MOST_EPOCHS_RESIZED = 0.07, 6, 10
-_FEWEST_EPOCHS_WITH_FOCUS, _FEWEST_EPOCHS_WITH_WARPS = 4, 15
+_FEWEST_EPOCHS_WITH_FOCUS = 4
+# In a few hundred steps, rotation and zoom cost accuracy.
+_FEWEST_EPOCHS_WITH_WARPS, _FEWEST_STEPS_WITH_WARPS = 15, 1000
 
 Layer = tuple[str, dict[str, Setting]]
 
@@ -67,11 +69,15 @@ def training_for(images: int, epochs: float, timed: bool, augmented: bool, shift
     )
 
 
-def with_imaging_augmentation(training: Training, images: int, epochs: float) -> Training:
-    """Have flips and turns tested. Few images that are seen often are also rotated, scaled and brightened a little."""
+def with_imaging_augmentation(training: Training, images: int, epochs: float, founder: int) -> Training:
+    """Have flips and turns tested, in the recipe of the founder with this number.
+
+    In a long training on few images, every second founder also rotates, zooms and brightens, for validation to judge.
+    """
     training = replace(training, flip_vertical=True, quarter_turns=True)
-    often = training.shift and images < _MANY_IMAGES and epochs >= _FEWEST_EPOCHS_WITH_WARPS
-    return replace(training, rotate=10, zoom=0.1, brightness=0.15) if often else training
+    long = epochs >= _FEWEST_EPOCHS_WITH_WARPS and epochs * images / training.batch_size >= _FEWEST_STEPS_WITH_WARPS
+    warps = long and founder % 2 and training.shift and images < _MANY_IMAGES
+    return replace(training, rotate=10, zoom=0.1, brightness=0.15) if warps else training
 
 
 def reference_width(problem: Problem) -> int:

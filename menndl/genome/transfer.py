@@ -70,9 +70,10 @@ class TransferFamily:
     def fine_tunings(self, whole: Trunk, like_photographs: bool, epochs: float) -> Iterator[Genome]:
         """Yield known good ways to fine-tune a backbone for this many epochs."""
         usual = Training("adamw", 1.0, 1.0, self.batch_size, 0.1, 0.07 * (epochs >= 3), flip=True)
-        training = with_imaging_augmentation(usual, self.training, epochs)
         first, second = (STAGES, STAGES - 1) if like_photographs else (STAGES - 1, STAGES)
-        for cut, frozen, rate in ((first, 1, 1.0), (first, 0, 0.5), (second, 1, 1.0), (first, 2, 2.0)):
+        ways = ((first, 1, 1.0), (first, 0, 0.5), (second, 1, 1.0), (first, 2, 2.0))
+        for number, (cut, frozen, rate) in enumerate(ways):
+            training = with_imaging_augmentation(usual, self.training, epochs, number)
             trunk = replace(whole, cut=cut, frozen=frozen, grid=1 if cut == STAGES else 3)
             if self.is_allowed(genome := self._fine_tuning(trunk, replace(training, learning_rate=rate))):
                 yield genome

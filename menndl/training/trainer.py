@@ -18,6 +18,8 @@ from menndl.training.focus import ExampleLosses, Focus
 from menndl.training.step import Loss, ScheduleClock, TrainingStep, WeightAverage, warm_up_and_anneal
 
 Hook = Callable[["Trainer"], None]
+# Rotation and zoom blur an image, so a training ends on images as sharp and as bright as those it will be given.
+_DISTORTED_SHARE = 0.75
 
 
 class DivergedError(Exception):
@@ -141,9 +143,10 @@ class Trainer:
         images = augmented(images, training.shift, bool(self.state.flip), self._rng)
         if symmetries := [name for name, used in self.state.symmetries.items() if used]:
             images = with_symmetries(images, symmetries, self._rng)
-        if training.rotate or training.zoom:
+        distorting = self.state.progress < _DISTORTED_SHARE
+        if distorting and (training.rotate or training.zoom):
             images = warped(images, training.rotate, training.zoom, self._rng)
-        if training.brightness:
+        if distorting and training.brightness:
             images = brightened(images, training.brightness, self._rng)
         if training.erase:
             images = erased(images, training.erase, self._rng)

@@ -184,6 +184,7 @@ class TrialRunner:
             self._labelled.only(np.append(self._labelled.positions, validation.positions)),
         )
         training = replace(own, learning_rate=_REFIT_RATE * own.learning_rate, resize=False, flip=bool(state.flip))
+        training = replace(training, rotate=0, zoom=0, brightness=0)
         trainer = Trainer(network, everything, training, self._loss(training), candidate.seed + 1, trained=True)
         trainer.state.symmetries = state.symmetries
         trainer.train(math.ceil(_REFIT_SHARE * candidate.schedule.steps), seconds)
