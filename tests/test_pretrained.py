@@ -14,6 +14,7 @@ import pytest
 import torch
 from helpers import command, stored
 from huggingface_hub import constants, hf_hub_download
+from scipy.special import softmax
 
 import menndl
 from menndl import MenndlError
@@ -132,9 +133,11 @@ def test_members_on_one_trunk_merge_at_little_more_than_the_cost_of_one(mixed, f
     report = menndl.supermodel(run, tmp_path / "merged.h5", k=4, quiet=True)
     assert report.macs < 1.05 * menndl.networks(run).macs.max()
     [logits] = menndl.load_model(tmp_path / "merged.h5").member_logits(few[2]["x_test"])
-    np.testing.assert_allclose(logits, np.mean([stored(run)[name]["test"] for name in heads], 0), atol=0.01)
+    mean_softmax = np.mean([softmax(stored(run)[name]["test"], 1) for name in heads], 0)
+    np.testing.assert_allclose(logits, np.log(mean_softmax), atol=0.01)
+    assert report.test_accuracy == report.ensemble.test_accuracy
     # Run on the validation images, which they have learnt, the members would get every one right.
-    held_out = np.mean([stored(run)[name]["validation"] for name in heads], 0).argmax(1)
+    held_out = np.mean([softmax(stored(run)[name]["validation"], 1) for name in heads], 0).argmax(1)
     assert report.validation_accuracy == np.mean(
         held_out == few[2]["y_train"][stored(run)[heads[0]]["validation_indices"]]
     )

@@ -48,6 +48,18 @@ def mean_of(parts: Sequence[Part]) -> Part:
     return Part(replace(joined.graph, nodes=tuple(nodes)), joined.weights, members)
 
 
+def mixture_of(parts: Sequence[Part]) -> Part:
+    """Join networks so that the logits are the logarithm of their mean softmax, as an ensemble's are."""
+    if len(parts) == 1:
+        return parts[0]
+
+    def ending_in(part: Part, operation: str) -> Part:
+        last = Node(operation, operation, (part.graph.nodes[-1].name,), {})
+        return replace(part, graph=replace(part.graph, nodes=(*part.graph.nodes, last)))
+
+    return ending_in(mean_of([ending_in(part, "softmax") for part in parts]), "logarithm")
+
+
 def join(networks: Sequence[tuple[Graph, Weights]]) -> Joined:
     """Put networks into one graph, in which nodes with the same operation, inputs and weights are one node."""
     nodes, weights, outputs = list[Node](), dict[str, np.ndarray](), []

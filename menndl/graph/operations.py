@@ -126,6 +126,8 @@ OPERATIONS: dict[str, Callable[..., Footprint]] = {
     "drop_path": _elementwise,
     "mirror_views": lambda shape, axes: Footprint(shape, views=2 ** len(axes)),
     "mean_of_views": lambda shape, count: Footprint(shape, views=1 / count),
+    "softmax": _elementwise,
+    "logarithm": _elementwise,
     "backbone_input": _backbone_input,
     "patch_conv": _patch_conv,
     "overlapping_max_pool": lambda shape: _pool(shape, 2),

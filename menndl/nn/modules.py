@@ -170,5 +170,7 @@ MODULES: dict[str, Callable[..., nn.Module]] = {
     "drop_path": DropPath,
     "mirror_views": lambda shape, axes: Function(lambda images: _with_mirror_images(images, axes)),
     "mean_of_views": lambda shape, count: Function(lambda logits: logits.unflatten(0, (-1, count)).mean(1)),
+    "softmax": lambda shape: nn.Softmax(1),
+    "logarithm": lambda shape: Function(lambda shares: shares.clamp(min=torch.finfo(shares.dtype).tiny).log()),
     **BACKBONE_MODULES,
 }

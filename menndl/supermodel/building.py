@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from scipy.special import log_softmax, logsumexp
 
 from ensemble.pool import Entry, Pool, Split
 from ensemble.supermodel.layers import Layers, macs
@@ -18,7 +19,7 @@ from ensemble.supermodel.tracing import trace
 from menndl.analysis.ensembles import choose
 from menndl.analysis.verification import require_reproducible
 from menndl.errors import MenndlError
-from menndl.graph.joining import Part, mean_of, with_views, without_views
+from menndl.graph.joining import Part, mean_of, mixture_of, with_views, without_views
 from menndl.nn.network import Network, built
 from menndl.report.progress import Reporter
 from menndl.store.backbone_file import Origin
@@ -105,7 +106,10 @@ class _Builder:
         splits, mixture = dict[Split, Examples](), Mixture()
         if self._refitted:
             # Members have learnt from the validation images, so only the logits that they stored before can be used.
-            held_out = np.mean([each.logits("validation") for each in self._chosen], axis=0)
+            stored_logits = [each.logits("validation") for each in self._chosen]
+            held_out = np.mean(stored_logits, axis=0)
+            if all(each.network.graph.is_pretrained for each in members):
+                held_out = logsumexp(log_softmax(stored_logits, axis=2), axis=0) - math.log(len(members))
             if self._pool.validation_targets is not None:
                 mixture = Mixture(temperature=data.task.fit_temperature(data.task.link(held_out), validation.targets))
             if self._pool.validation_targets is not None and exact and not (request.sparsity or merged.selection):
@@ -179,9 +183,10 @@ class _Builder:
         )
 
     def _assemble(self, members: list[Network]) -> tuple[Network, Tolerance, bool]:
-        """Make one network of the members, and say whether it gives exactly the mean of their logits.
+        """Make one network of the members, and say whether it gives exactly their mean.
 
         Those from scratch are merged skill by skill. Pretrained ones join them whole, and share their frozen layers.
+        The mean is of logits, or of probabilities if every member is pretrained.
         """
         shape, budget = members[0].graph.input_shape, self._request.max_macs or math.inf
         parts, by_views = list[Part](), dict[tuple[int, ...], list[Layers]]()
@@ -206,7 +211,7 @@ class _Builder:
             network = to_network(layers, shape)
             parts.append(Part(with_views(network.graph, axes), network.weights(), len(group)))
             tolerances.append(tolerance)
-        whole, tolerance = mean_of(parts), max(tolerances, key=lambda each: each.tau)
+        whole, tolerance = (mean_of if by_views else mixture_of)(parts), max(tolerances, key=lambda each: each.tau)
         exact = whole.members == len(members) and needed <= left and not tolerance.tau
         return built(whole.graph, whole.weights), tolerance, exact
 
