@@ -169,7 +169,14 @@ def test_running_out_of_memory_is_a_message():
 
 def test_ctrl_c_while_the_command_starts_leaves_no_traceback():
     line = [sys.executable, "-X", "importtime", *MENNDL[1:], "inspect", "digits"]
-    with subprocess.Popen(line, stderr=subprocess.PIPE, stdout=subprocess.DEVNULL, text=True) as process:
+    with subprocess.Popen(
+        line,
+        stderr=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        text=True,
+        # A shell's background jobs ignore Ctrl-C, and their children inherit that.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as process:
         next(each for each in process.stderr if "numpy" in each)
         process.send_signal(signal.SIGINT)
         assert "Traceback" not in process.stderr.read()
