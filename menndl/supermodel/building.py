@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from scipy.special import log_softmax, logsumexp
 
+from ensemble.combination import mean_prediction
 from ensemble.pool import Entry, Pool, Split
 from ensemble.supermodel.layers import Layers, macs
 from ensemble.supermodel.merging import Tolerance, merge
@@ -106,10 +106,10 @@ class _Builder:
         splits, mixture = dict[Split, Examples](), Mixture()
         if self._refitted:
             # Members have learnt from the validation images, so only the logits that they stored before can be used.
-            stored_logits = [each.logits("validation") for each in self._chosen]
+            stored_logits = np.stack([each.logits("validation") for each in self._chosen])
             held_out = np.mean(stored_logits, axis=0)
             if all(each.network.graph.is_pretrained for each in members):
-                held_out = logsumexp(log_softmax(stored_logits, axis=2), axis=0) - math.log(len(members))
+                held_out = np.log(mean_prediction(data.task, stored_logits, [1.0] * len(members)))
             if self._pool.validation_targets is not None:
                 mixture = Mixture(temperature=data.task.fit_temperature(data.task.link(held_out), validation.targets))
             if self._pool.validation_targets is not None and exact and not (request.sparsity or merged.selection):
