@@ -5,13 +5,14 @@
 #SBATCH --ntasks-per-node=4
 #SBATCH --cpus-per-task=4
 #SBATCH --gpus-per-node=4
+#SBATCH --mem=65536M
 #SBATCH --time=02:00:00
 #SBATCH --array=1-8
 #SBATCH --signal=USR1@120
 #SBATCH --requeue
 #SBATCH --open-mode=append
 
-. .venv/bin/activate
+. .venv-cluster/bin/activate
 srun --mpi=pmix --cpus-per-task=4 --kill-on-bad-exit=1 python -m menndl search images --out runs/"${SLURM_ARRAY_TASK_ID}" --seed "${SLURM_ARRAY_TASK_ID}" --time 116m
 status=$?
 # 75: stopped at checkpoints. Above 128: a rank was killed.

@@ -5,12 +5,13 @@
 #SBATCH --ntasks-per-node=4
 #SBATCH --cpus-per-task=4
 #SBATCH --gpus-per-node=4
+#SBATCH --mem=65536M
 #SBATCH --time=02:00:00
 #SBATCH --signal=USR1@120
 #SBATCH --requeue
 #SBATCH --open-mode=append
 
-. .venv/bin/activate
+. .venv-cluster/bin/activate
 srun --mpi=pmix --cpus-per-task=4 --kill-on-bad-exit=1 python -m menndl fit images --out runs/first --time 6h
 status=$?
 # 75: stopped at checkpoints. Above 128: a rank was killed.

@@ -10,6 +10,7 @@ from typing import TypeVar
 from ensemble.errors import EnsembleError
 
 Choice = TypeVar("Choice")
+USER_ERROR_STATUS = 2
 PLUGIN_HINT = " If it is your own, import its module first, or name that in MENNDL_PLUGINS."
 _OUT_OF_MEMORY = (
     "There is not enough memory. Close other programs or ask the scheduler for more, or give fewer or smaller images."
@@ -76,6 +77,10 @@ def needing_room(path: os.PathLike[str]) -> Iterator[None]:
             f"There is no room to write {path}: {error.strerror}. Nothing stored is harmed. "
             "Free some space and repeat the command; a search can also be given --disk."
         ) from None
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0].rstrip(".")
 
 
 def listing(items: Sequence[object], most: int = 10) -> str:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import h5py
 import psutil
+import pytest
 import torch
 
 from menndl.genome.genes import Gene, Genome, Training
@@ -19,6 +20,7 @@ from menndl.training.examples import Examples, ImageSource
 
 BIN = Path(sys.executable).parent
 MENNDL = [sys.executable, "-m", "menndl"]
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU"))]
 TASK = Classification(tuple(range(10)))
 TRAINING = Training("adamw", 1.0, 1.0, 64, 0.0, 0.0, False)
 

@@ -7,6 +7,7 @@ from helpers import command, command_json, mpiexec
 def test_a_sound_job_passes_and_leaves_nothing(tmp_path):
     found = command_json("doctor", tmp_path / "runs" / "new", "--workers", 1, launcher=mpiexec(2))
     assert (found["problems"], found["mpi_library"].split()[0]) == ([], "MPICH")
+    assert "libmpi.so" in found["mpi_library_file"]
     assert [(rank["rank"], rank["sees_folder"], rank["writes_folder"]) for rank in found["ranks"]] == [
         (0, True, True),
         (1, True, True),

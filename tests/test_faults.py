@@ -4,10 +4,13 @@ import os
 import resource
 import signal
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
+import torch
 from helpers import (
     MENNDL,
     command,
@@ -22,8 +25,15 @@ from helpers import (
 )
 
 import menndl
+from menndl.evolution.faults import Retries
+from menndl.evolution.workers import Assignment
+from menndl.runtime.executor import Executor
+from menndl.runtime.slots import Slot
 from menndl.store.history import load_history
+from menndl.store.network_file import read_weights
 from menndl.store.run import Run
+from menndl.store.trial import Failure, Schedule, Trial
+from menndl.training.trials import TrialRunner
 
 
 @pytest.fixture
@@ -38,9 +48,9 @@ def no_more_memory(worker):
     worker.rlimit(psutil.RLIMIT_DATA, (1, 1))
 
 
-def test_a_segfault_a_hang_and_lack_of_memory_cost_one_candidate_each(endless, tmp_path):
+def test_a_segfault_a_hang_and_lack_of_memory_cost_no_candidate(endless, tmp_path):
     def failures():
-        return [trial for trial, failure in load_history(Run(tmp_path)).failures() if failure.blame == "worker"]
+        return load_history(Run(tmp_path)).retried
 
     with started(*endless, "--workers", 3, "--hang-after", "5s", "--quiet") as job:
         workers = training_workers(job, 3)
@@ -55,7 +65,7 @@ def test_a_segfault_a_hang_and_lack_of_memory_cost_one_candidate_each(endless, t
         replacements[0].suspend()
         job.kill()
         assert have_ended(replacements)
-    assert (len(failures()), status.state) == (3, "running")
+    assert (len(failures()), status.state, status.failed) == (3, "running", 0)
     crashed, hung = (next(each for each in status.failures if sign in each.cause) for sign in ("signal 11", "hung"))
     assert "child.py" in crashed.traceback and "child.py" in hung.traceback
     assert all(each.host and "conv" in each.description and "conv" in each.genome for each in status.failures)
@@ -72,7 +82,7 @@ def test_a_slot_that_keeps_failing_is_retired(digits_file, quick_config, tmp_pat
     status = menndl.status(tmp_path / "run")
     assert (done.returncode, status.trained) == (0, 3)
     assert [each.cause for each in status.retired] == ["the worker exited with status 3"]
-    assert sum("status 3" in each.cause for each in status.failures) == 5
+    assert sum("status 3" in each.cause for each in status.failures) == 5 > status.failed
 
     done = command(
         "search", digits_file, *flags, "--networks", 4, env=os.environ | {"PYTHONPATH": str(tmp_path), "PMI_RANK": "1"}
@@ -94,6 +104,72 @@ def test_a_dead_rank_ends_the_job(endless, tmp_path):
         assert job.wait(30) != 0
         assert have_ended(everyone)
     assert menndl.status(tmp_path).state == "stopped"
+
+
+def test_a_frozen_ranks_candidate_goes_to_another_and_the_job_still_ends(endless, tmp_path):
+    with started(*endless, "--workers", 1, "--hang-after", "4s", launcher=mpiexec(2)) as job:
+        rank, everyone = second_rank(training_workers(job, 2)), job.children(recursive=True)
+        rank.suspend()
+        [trial] = wait_until(lambda: load_history(Run(tmp_path)).retried)
+        wait_until(lambda: trial.id in load_history(Run(tmp_path)).trials)
+        job.send_signal(signal.SIGUSR1)
+        log = job.communicate(timeout=60)[1]
+        assert have_ended(everyone)
+    assert (job.returncode, "Rank 1 did not answer" in log) == (75, True), log
+    status = menndl.status(tmp_path)
+    assert (status.failed, [each.cause for each in status.retired]) == (0, ["rank 1 was silent for 4.0s"])
+    assert all(
+        load_history(Run(tmp_path)).trials[name].seconds == each["seconds"] for name, each in stored(tmp_path).items()
+    )
+
+
+def test_ranks_end_a_stopped_job_whose_master_is_frozen(tmp_path):
+    (tmp_path / "script.py").write_text("""
+import os, signal
+from menndl.runtime import launch, ranks, slots, world
+ranks.SECONDS_TO_AWAIT_MASTER = 1
+other = world.join_world().gather(os.getpid())[1]
+launch.launch(lambda _: (os.kill(other, signal.SIGUSR1), signal.raise_signal(signal.SIGSTOP)), slots.Hardware(1, "cpu"))
+""")
+    done = subprocess.run([*mpiexec(2), MENNDL[0], tmp_path / "script.py"], capture_output=True, text=True, timeout=60)
+    assert (done.returncode, "Rank 0 did not answer" in done.stderr) == (75, True), done.stderr
+
+
+def test_a_worker_that_was_overtaken_leaves_the_stored_network_alone(run):
+    history = load_history(Run(run))
+    candidate = next(iter(history.candidates.values()))
+    before, executor = Run(run).network(candidate.id).read_bytes(), Executor(Slot("cpu", 1))
+    for again in (False, True):
+        assert executor.execute(Assignment(run, candidate, None, again), 0) == history.trials[candidate.id]
+    assert Run(run).network(candidate.id).read_bytes() == before
+
+
+def test_a_candidate_is_tried_once_more_and_again_whenever_it_has_got_further(run):
+    candidate, retries = next(iter(load_history(Run(run)).candidates.values())), Retries(Run(run))
+
+    def is_retried(blame="worker"):
+        return retries.takes(candidate, Trial(candidate.id, "", "", 1, Failure("killed", blame=blame)))
+
+    assert [is_retried("candidate"), is_retried(), is_retried("device"), is_retried()] == [False, True, True, False]
+    (checkpoint := Run(run).checkpoint(candidate.id)).parent.mkdir(exist_ok=True)
+    checkpoint.touch()
+    assert [is_retried(), is_retried()] == [True, False]
+
+
+def test_a_training_paused_at_any_point_of_its_refit_ends_with_the_same_weights(run, monkeypatch):
+    monkeypatch.setattr("menndl.training.hooks.CHECKPOINT_SECONDS", 0)
+    original = next(iter(load_history(Run(run)).candidates.values()))
+    candidate, path = replace(original, refit=True, schedule=Schedule(20)), Run(run).network(original.id)
+    runner = TrialRunner(Run(run), torch.device("cpu"))
+    runner.train_and_store(candidate, 0, None)
+    whole = read_weights(path)
+    for each in (path, *Run(run).checkpoints(candidate.id)):
+        each.unlink()
+    pauses = 0
+    while not runner.train_and_store(candidate, 0, None, pausing=lambda: True):
+        pauses += 1
+    assert pauses == 19 + 3
+    np.testing.assert_equal(read_weights(path), whole)
 
 
 def test_under_ulfm_the_search_outlives_a_dead_rank(endless, tmp_path):

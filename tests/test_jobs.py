@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -48,6 +49,7 @@ def bash(tmp_path):
         ("lsf", "jsrun", "jsrun -n 12 -r 6 -a 1 -c 4 -g 1 -b packed:4"),
         ("lsf", "openmpi", "mpiexec -n 12 --map-by ppr:6:node --bind-to none"),
         ("pbs", "mpich", "mpiexec -n 12 -ppn 6"),
+        ("pbs", "pals", "mpiexec -n 12 -ppn 6 --depth 4 --cpu-bind depth"),
     ],
 )
 def test_one_rank_to_a_gpu_and_text_stays_text(bash, tmp_path, scheduler, launcher, line):
@@ -58,6 +60,30 @@ def test_one_rank_to_a_gpu_and_text_stays_text(bash, tmp_path, scheduler, launch
     given = [sys.executable, "-m", "menndl", "fit", AWKWARD, "--out", f"{AWKWARD}/2", "--config", "", "--time", "56m"]
     assert json.loads((tmp_path / f"{program}.json").read_text()) == [*flags, *given]
     assert not {"pwned", "qsub.json", "scontrol.json"} & {path.name for path in tmp_path.iterdir()}
+
+
+@pytest.mark.parametrize(
+    ("scheduler", "memory"), [("slurm", "--mem={}M"), ("lsf", "rusage[mem={}MB/host]"), ("pbs", ":ngpus=2:mem={}mb")]
+)
+def test_a_gpu_job_asks_for_memory_and_takes_the_sites_directives(scheduler, memory):
+    write = partial(menndl.job, scheduler, gpus_per_node=2, launcher="site")
+    assert memory.format(32768) in write() and memory.format(3072) in write(memory="3GiB")
+    assert "mem=" not in write(memory="site") + write(gpus_per_node=0)
+    prefix = write().splitlines()[1].split()[0]
+    header = write(directive=["-l filesystems=home:eagle", f"{prefix} -x"]).split("\n\n")[0]
+    assert header.splitlines()[-2:] == [f"{prefix} -l filesystems=home:eagle", f"{prefix} -x"]
+
+
+def test_job_shows_its_mpi_library_with_the_remedies_for_a_site(monkeypatch):
+    def said(**variables):
+        return CliRunner().invoke(app, "job slurm --nodes 2", env=variables, catch_exceptions=False).stderr
+
+    assert "libmpi.so" in said() and "hides the cluster's own" in said() and "Cray" not in said()
+    on_a_cray = said(PE_ENV="GNU", MPICH_GPU_SUPPORT_ENABLED="1")
+    assert "cray-mpich-abi" in on_a_cray and "MPICH_GPU_SUPPORT_ENABLED=0" in on_a_cray
+    monkeypatch.setattr("menndl.runtime.library.library_name", lambda: "Intel MPI 2021.11")
+    monkeypatch.setattr("shutil.which", lambda name: f"/usr/bin/{name}")
+    assert "I_MPI_PMI_LIBRARY" in said() and "I_MPI_PMI_LIBRARY" not in said(I_MPI_PMI_LIBRARY="libpmi2.so")
 
 
 def test_lsf_passes_its_warning_on_and_exits_to_be_requeued(bash, tmp_path):
@@ -88,6 +114,11 @@ def test_pbs_warns_itself_and_submits_again_but_not_for_ever(bash, tmp_path):
         ("slurm --array 3 -- fit digits --out run", "a folder each"),
         ("slurm --nodes 2 -- ensemble run", "one process"),
         ("slurm --time 2m -- fit digits --out run", "5 minutes"),
+        ("slurm --memory lots", "--memory is 'lots'"),
+        ("slurm --memory 64", "too little"),
+        ("slurm --directive '-q a\nrm b'", "one line"),
+        ("pbs --directive filesystems=home", "starts with a dash"),
+        ("slurm --launcher pals", "goes with PBS"),
         ("slurm --nodes 0", "--nodes is 0"),
         ("pbs --launcher jsrun", "belongs to LSF"),
         ("lsf --account 'a\nb'", "one line"),

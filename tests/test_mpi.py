@@ -2,6 +2,7 @@
 
 import json
 import os
+import pty
 import subprocess
 import sys
 
@@ -107,3 +108,42 @@ def test_the_wrong_launcher_is_refused(tmp_path):
         assert done.returncode == 2
         assert f"Wrong launcher: {variable}" in done.stderr
         assert not (tmp_path / "run").exists()
+
+
+def test_a_command_typed_into_sruns_shell_runs_alone_but_can_still_launch_ranks(tmp_path):
+    (tmp_path / "size.py").write_text(
+        "import sys\nfrom menndl.runtime.world import join_world\nworld = join_world()\n"
+        "print(world.size if world else 1, file=open(sys.argv[1], 'a'))"
+    )
+    size, (ours, theirs) = f"{sys.executable} size.py", pty.openpty()
+    os.write(ours, f"{size} alone; {' '.join(mpiexec(2))} {size} launched; exit\n".encode())
+    shell = "SLURM_TASK_PID=$$ SLURM_STEP_NUM_TASKS=2 PMI_SIZE=2 exec bash --norc -i"
+    terminal = dict.fromkeys(("stdin", "stdout", "stderr"), theirs)
+    subprocess.run(["setsid", "--ctty", "--wait", "sh", "-c", shell], cwd=tmp_path, timeout=90, **terminal)
+    for descriptor in (ours, theirs):
+        os.close(descriptor)
+    assert [(tmp_path / name).read_text().split() for name in ("alone", "launched")] == [["1"], ["2", "2"]]
+
+
+def test_further_trainers_start_on_every_rank_and_answer_under_their_own_numbers(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import os, sys\nif 'menndl.runtime.child' in sys.orig_argv: os._exit(10 + int(os.environ['PMI_RANK']))"
+    )
+    script = """
+from pathlib import Path
+from menndl.evolution.workers import Probe
+from menndl.runtime.launch import launch
+from menndl.runtime.slots import Hardware
+
+def job(workers):
+    replies = {}
+    for slot in range(3 * workers.slots):
+        workers.send(slot, Probe(Path(), None, None))
+    while len(replies) < 3 * workers.slots:
+        replies.update(workers.receive(1))
+    print("".join(replies[slot].cause[-1] for slot in range(12)))
+
+launch(job, Hardware(2, "cpu"))
+"""
+    done = on_ranks(2, script, tmp_path)
+    assert done.stdout == "0011" * 3 + "\n", done.stderr

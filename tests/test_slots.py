@@ -8,8 +8,8 @@ from menndl import MenndlError
 from menndl.runtime.slots import Allocation, Hardware, find_allocation, share_out
 
 
-def rank(cores, gpus=0, visible=None, usable=None, per_task=None, most_threads=None):
-    return Allocation(frozenset(cores), usable or len(cores), per_task, gpus, visible, most_threads)
+def rank(cores, gpus="", usable=None, per_task=None, most_threads=None):
+    return Allocation(frozenset(cores), usable or len(cores), per_task, tuple(gpus), most_threads)
 
 
 def shares(node, field, **asked):
@@ -41,16 +41,34 @@ def test_threads_come_from_the_allocation(node, asked, threads):
 @pytest.mark.parametrize(
     ("node", "asked", "gpus"),
     [
-        ([rank([0], 3)] * 3, {}, ["0", "1", "2"]),
-        ([rank([0], 4)] * 2, {}, ["02", "13"]),
-        ([rank([0], 2)] * 3, {}, ["0", "1", "0"]),
-        ([rank([0], 2, "0,1"), rank([0], 2, "2,3")] * 2, {}, ["0", "0", "1", "1"]),
-        ([rank([0], 2)] * 2, {"workers": 2}, ["00", "11"]),
-        ([rank([0], 2)] * 2, {"device": "cuda:1"}, ["1", "1"]),
+        ([rank([0], "abc")] * 3, {}, ["0", "1", "2"]),
+        ([rank([0], "abcd")] * 2, {}, ["02", "13"]),
+        ([rank([0], "ab")] * 3, {}, ["0", "1", "0"]),
+        ([rank([0], "ab"), rank([0], "cd")] * 2, {}, ["0", "0", "1", "1"]),
+        # As under `jsrun -r 2 -g 3`, where each rank calls its own cards 0, 1 and 2.
+        ([rank([0], "abc"), rank([0], "def")], {}, ["012", "012"]),
+        ([rank([0], "ab"), rank([0], "ba")], {}, ["0", "0"]),
+        ([rank([0], "abc"), rank([0], "a")], {}, ["12", "0"]),
+        ([rank([0], "ab")] * 2, {"workers": 2}, ["00", "11"]),
+        ([rank([0], "ab")] * 2, {"device": "cuda:1"}, ["1", "1"]),
     ],
 )
 def test_ranks_share_a_gpu_only_when_asked_to_or_short_of_them(node, asked, gpus):
     assert shares(node, "device", **asked) == [[f"cuda:{gpu}" for gpu in own] for own in gpus]
+
+
+@pytest.mark.parametrize(
+    ("node", "asked", "trainers"),
+    [
+        ([rank(range(8), "a")], {}, [[3]]),
+        ([rank(range(4), "ab")], {}, [[2, 2]]),
+        ([rank(range(8), "a")], {"workers": 1}, [[1]]),
+        ([rank(range(8), "a")] * 2, {}, [[1], [1]]),
+        ([rank(range(2))], {}, [[1, 1]]),
+    ],
+)
+def test_a_gpu_may_get_further_trainers_if_there_are_cores_for_them(node, asked, trainers):
+    assert shares(node, "most_trainers", **asked) == trainers
 
 
 @pytest.mark.parametrize(

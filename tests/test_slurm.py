@@ -1,6 +1,8 @@
 """A real Slurm of one node, on loopback."""
 
 import os
+import pty
+import shlex
 import shutil
 import socket
 import subprocess
@@ -9,7 +11,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import pytest
-from helpers import command, network_files, wait_until
+from helpers import MENNDL, command, network_files, wait_until
 
 import menndl
 from menndl.store.history import load_history
@@ -96,3 +98,23 @@ def test_a_warned_job_checkpoints_requeues_and_finishes(slurm, digits_file, quic
     assert [session.began.slots for session in load_history(Run(run)).jobs] == [2, 2]
     assert menndl.status(run).trained == len(network_files(run)) == 40
     assert menndl.load_model(run).members
+
+
+def test_a_plain_command_runs_in_the_shell_of_srun_pty(slurm, digits_file, quick_config, tmp_path):
+    ours, theirs = pty.openpty()
+    line = shlex.join(
+        map(str, [*MENNDL, "fit", digits_file, "--out", "run", "--config", quick_config, "--networks", 1])
+    )
+    os.write(ours, f"{line} 2> log; exit\n".encode())
+    slurm(
+        "script",
+        "-qc",
+        "srun --mpi=pmi2 --ntasks=2 --pty bash --norc",
+        os.devnull,
+        stdin=theirs,
+        cwd=tmp_path,
+        timeout=90,
+    )
+    for descriptor in (ours, theirs):
+        os.close(descriptor)
+    assert (tmp_path / "run" / "model.h5").exists(), (tmp_path / "log").read_text()

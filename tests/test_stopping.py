@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
 
 import h5py
@@ -16,6 +17,7 @@ from helpers import have_ended, mpiexec, started, stored, training_workers
 
 import menndl
 from menndl.store import claim
+from menndl.store.journal import HEARTBEAT_SECONDS, Began, Budget, Heartbeat, Journal
 from menndl.store.run import Run
 
 SLOW = "epochs = 10_000\n[space]\nmax_macs = 300_000\n"
@@ -74,9 +76,11 @@ def test_a_seeded_search_that_is_stopped_and_resumed_ends_as_if_it_never_was(fit
 
 def test_random_kills_lose_nothing(tmp_path):
     script = Path(__file__).parents[1] / "benchmarks" / "kills.py"
-    done = subprocess.run([sys.executable, script, tmp_path, "--kills", "2"], capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, script, tmp_path, "--kills", "3", "--worker-kills", "1"], capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stderr
-    assert done.stdout.startswith("2 kills")
+    assert done.stdout.startswith("3 kills, 1 of workers")
 
 
 def test_masters_that_start_together_never_hold_a_run_together(tmp_path):
@@ -111,3 +115,30 @@ def test_a_master_on_another_host_is_judged_by_its_heartbeat(tmp_path, monkeypat
     note.write_bytes(left_behind)
     with claim.claiming(Run(tmp_path)):
         assert not note.exists()
+
+
+@pytest.mark.parametrize("skew", [-120, -30, 30, 120])
+def test_a_clock_that_is_off_does_not_evict_a_live_master(tmp_path, monkeypatch, skew):
+    """Lustre stamps a file by the clock of the host that touches it."""
+    monkeypatch.setattr(claim, "HEARTBEAT_SECONDS", 0.1)
+    monkeypatch.setattr(claim, "HEARTBEAT_TIMEOUT", 5)
+    monkeypatch.setattr(claim, "_LONGEST_BACK_OFF", 0)
+    with monkeypatch.context() as elsewhere:
+        elsewhere.setattr(claim.socket, "gethostname", lambda: "other-node")
+        (remote := claim.Claim(Run(tmp_path))).take()
+    [note], changed_at = tmp_path.iterdir(), claim._changed_at
+    monkeypatch.setattr(claim, "_changed_at", lambda path: changed_at(path) + skew * (path == note))
+    with pytest.raises(menndl.MenndlError, match="on other-node"), claim.claiming(Run(tmp_path)):
+        pass
+    remote.require_held()
+    remote.release()
+
+
+def test_the_journals_heartbeat_reaches_the_file_server_and_is_read_with_room_for_clocks(run, monkeypatch):
+    synced = []
+    monkeypatch.setattr(os, "fsync", lambda descriptor: synced.append(os.fstat(descriptor).st_size))
+    with closing(Journal(Run(run).journal)) as journal:
+        journal.append(Began(time.time() - 300, "search", Budget(), 1, "other-node", 1))
+        assert menndl.status(run).state == "stopped"
+        journal.append(Heartbeat(time.time() - 30 - HEARTBEAT_SECONDS))
+        assert (menndl.status(run).state, synced[-1]) == ("running", Run(run).journal.stat().st_size)

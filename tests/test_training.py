@@ -4,7 +4,7 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from helpers import NORM, POOL, RELU, TASK, TRAINING, conv, examples_of, genome_of
+from helpers import DEVICES, NORM, POOL, RELU, TASK, TRAINING, conv, examples_of, genome_of
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ensemble.supermodel.network import build
@@ -20,7 +20,6 @@ from menndl.training.hooks import Checkpointing, decide_on_flips, stop_at_rungs
 from menndl.training.step import EXAMPLE_LOSSES, ScheduleClock, supervised_loss, warm_up_and_anneal
 from menndl.training.trainer import DivergedError, Trainer
 
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU"))]
 SMALL = (conv(16), NORM, RELU, ("dropout", {"dropout": 0.1}), conv(32), POOL, NORM, RELU)
 RECIPES = [
     {"anneal": "cosine"},
@@ -220,10 +219,13 @@ def test_shifts_move_an_image_by_at_most_the_limit():
 def test_the_schedule_anneals_by_the_clock_when_the_steps_would_take_too_long():
     now = [0.0]
     clock = ScheduleClock(steps=1000, done=0.5, seconds=10, clock=lambda: now[0])
-    now[0] = 5
-    assert (clock.progress(501), clock.progress(900)) == (0.75, 0.9)
-    now[0] = 10
-    assert warm_up_and_anneal(clock.progress(502)) == pytest.approx(0.001)
+    limited = ScheduleClock(steps=1000, done=0.5, seconds=10, most_seconds=25, clock=lambda: now[0])
+    now[0] = 20
+    assert clock.progress(501) == limited.progress(501) == 0.501
+    now[0] = 25
+    assert (clock.progress(502), clock.progress(900), limited.progress(502)) == (0.75, 0.9, 1)
+    now[0] = 30
+    assert warm_up_and_anneal(clock.progress(503)) == pytest.approx(0.001)
 
 
 def test_whitening_decorrelates_patches():

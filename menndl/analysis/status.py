@@ -47,6 +47,8 @@ class FrontPoint:
 
 @dataclass(frozen=True)
 class FailedNetwork:
+    """A training that failed. If it was `retried`, its worker was at fault, and its candidate was not given up."""
+
     id: str
     cause: str
     host: str
@@ -54,6 +56,7 @@ class FailedNetwork:
     traceback: str
     device: str = ""
     genome: str = ""
+    retried: bool = False
 
 
 @dataclass(frozen=True)
@@ -109,7 +112,10 @@ def read_status(run: Run) -> RunStatus:
         seconds=sum(each.seconds for each in searches),
         utilisation=min(1.0, sum(each.busy_seconds for each in searches) / available) if available > 0 else 0.0,
         best=_best_network(run, *best) if best else None,
-        failures=[_failed_network(history, *each) for each in failures[-_LATEST_FAILURES:]],
+        failures=[
+            *(_failed_network(history, trial, retried=True) for trial in history.retried[-_LATEST_FAILURES:]),
+            *(_failed_network(history, trial, retried=False) for trial, _ in failures[-_LATEST_FAILURES:]),
+        ][-_LATEST_FAILURES:],
         retired=[
             RetiredWorker(each.host, each.device, each.cause) for last in history.jobs[-1:] for each in last.retired
         ],
@@ -126,10 +132,18 @@ def read_status(run: Run) -> RunStatus:
     )
 
 
-def _failed_network(history: History, trial: Trial, failure: Failure) -> FailedNetwork:
-    genome = history.candidates[trial.id].genome
+def _failed_network(history: History, trial: Trial, retried: bool) -> FailedNetwork:
+    genome, failure = history.candidates[trial.id].genome, trial.outcome
+    assert isinstance(failure, Failure)
     return FailedNetwork(
-        trial.id, failure.cause, trial.host, describe(genome), failure.traceback, trial.device, genome.to_json()
+        trial.id,
+        failure.cause,
+        trial.host,
+        describe(genome),
+        failure.traceback,
+        trial.device,
+        genome.to_json(),
+        retried,
     )
 
 

@@ -26,12 +26,12 @@ from menndl.evolution.workers import Workers
 from menndl.report.progress import Reporter
 from menndl.runtime.doctor import Diagnosis, diagnose
 from menndl.runtime.launch import launch
-from menndl.runtime.library import installed_launcher
+from menndl.runtime.library import installed_launcher, is_cray_library
 from menndl.runtime.slots import HANG_SECONDS, Hardware, one_device
 from menndl.settings import Protocol
 from menndl.store.run import Run
 from menndl.supermodel.request import RecipeName, SkillSelection, SupermodelReport, supermodel_request
-from menndl.support.units import Duration, to_seconds
+from menndl.support.units import Duration, Size, to_seconds
 
 Method = Literal["top-k", "top1x", "greedy"]
 Combine = Literal["softmax", "vote", "logits"]
@@ -156,8 +156,12 @@ def job(
     launcher: Launcher = "auto",
     setup: Sequence[str] = (),
     python: PathName = sys.executable,
+    memory: Size | None = None,
+    directive: str | Sequence[str] = (),
 ) -> str:
     """Write a batch script that runs a command, such as `["fit", "images", "--out", "run"]`, until it is done."""
+    if launcher == "auto":
+        launcher = "pals" if scheduler == "pbs" and is_cray_library() else installed_launcher()
     request = JobRequest(
         tuple(os.fspath(word) for word in command),
         to_seconds(time),
@@ -169,9 +173,11 @@ def job(
         queue,
         name,
         array,
-        installed_launcher() if launcher == "auto" else launcher,
+        launcher,
         tuple(setup),
         os.fspath(python),
+        memory,
+        (directive,) if isinstance(directive, str) else tuple(directive),
     )
     return write_script(scheduler, request)
 

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import count
 from pathlib import Path
 
@@ -21,6 +22,7 @@ from menndl.data.dataset import Description
 from menndl.data.loading import load_dataset
 from menndl.errors import DamagedFileError, DiskFullError, printable, warn
 from menndl.evolution.budget import BudgetAccount
+from menndl.evolution.calibration import Calibration
 from menndl.evolution.master import Master
 from menndl.evolution.plan import Planner, TimeLimit
 from menndl.evolution.search import Retraining, Search
@@ -40,7 +42,7 @@ from menndl.store.journal import Began, Budget, Ended, Event, Journal, Reported,
 from menndl.store.network_file import read_logits
 from menndl.store.pooling import load_pool
 from menndl.store.run import Run, run_holding
-from menndl.store.trial import Role
+from menndl.store.trial import Role, Speed
 from menndl.support.signals import Stopped, StopRequest
 from menndl.support.units import readable, readable_size
 
@@ -66,7 +68,8 @@ class RunWriter:
                 journal.append(event)
                 self.reporter.observe(event)
                 if isinstance(event, Reported):
-                    self.run.checkpoint(event.trial.id).unlink(missing_ok=True)
+                    for checkpoint in self.run.checkpoints(event.trial.id):
+                        checkpoint.unlink(missing_ok=True)
                 for dropped in self.disk.observe(event) if self.disk else ():
                     journal.append(dropped)
 
@@ -143,11 +146,13 @@ def _search(
             pretraining = Pretraining(run, settings, description, problem, master, writer.workers.stop, reporter)
             transfer = pretraining.search(history, numbers, planner, speed, used, deadline)
         if deadline is not None and speed:
-            time_limit = TimeLimit(max(deadline - time.time(), 0.001), speed, scored, used.seconds)
-            shortage = planner.shortage(time_limit) / (1 - transfer.share if transfer else 1)
+            limit_at = partial(_time_limit, deadline, scored, used.seconds)
+            shortage = planner.shortage(limit_at(speed)) / (1 - transfer.share if transfer else 1)
             if (shrunk := genomes.shrunk_for(shortage)) != genomes and settings.epochs is None:
                 genomes, speed = shrunk, master.measure(Probe.of(run.folder.resolve(), shrunk))
                 planner = replace(planner, genomes=genomes)
+            if writer.workers.on_gpus and settings.protocol == "fast":
+                planner, speed = Calibration(master, run.folder.resolve(), limit_at).of(planner, speed)
 
         def from_scratch(time_left: float | None) -> Search:
             spent = max(0.0, used.seconds - sum(trial.seconds for trial in pretrained) / slots)
@@ -156,10 +161,20 @@ def _search(
             plan = planner.plan(done, budget.networks and max(1, budget.networks - others), limit)
             plan = replace(plan, refits=settings.refits(len(description.train_targets), description.task.output_size))
             needed = planner.expected_bytes(plan, done, scored)
-            reporter.say(plan_line(plan, settings, slots, needed, genomes.problem.shrink))
+            reporter.say(plan_line(plan, settings, planner.workers, needed, genomes.problem.shrink))
             _check_room(request, needed)
             contributions = _contributions(run, description) if settings.breeds_for_ensemble else None
-            return Search(settings, genomes, plan, history, budget.networks, slots, contributions, imported, numbers)
+            return Search(
+                settings,
+                planner.genomes,
+                plan,
+                history,
+                budget.networks,
+                planner.workers,
+                contributions,
+                imported,
+                numbers,
+            )
 
         if transfer and deadline is not None:
             deadline -= min(_SECONDS_FOR_A_PRETRAINED_MODEL, 0.05 * (budget.seconds or 0))
@@ -168,6 +183,10 @@ def _search(
             master.run(search, deadline)
         if search.exhausted:
             reporter.say("The search ended early: it found no untried genome in the space.")
+
+
+def _time_limit(deadline: float, scored: int, spent: float, speed: Speed) -> TimeLimit:
+    return TimeLimit(max(deadline - time.time(), 0.001), speed, scored, spent)
 
 
 def _check_room(request: SearchRequest, needed: int) -> None:

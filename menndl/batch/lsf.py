@@ -23,6 +23,8 @@ def directives(job: JobRequest) -> Iterator[str]:
         yield f'-R "span[ptile={job.ranks_per_node}] affinity[core({job.cores_per_rank})]"'
         if job.gpus_per_node:
             yield f'-gpu "num={job.gpus_per_node}"'
+        if job.mebibytes:
+            yield f'-R "rusage[mem={job.mebibytes}MB/host]"'
     yield f"-W {job.clock_time}"
     yield f"-o menndl-%J{'-%I' if job.array else ''}.out"
     if job.resumes:

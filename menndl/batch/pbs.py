@@ -17,7 +17,8 @@ def directives(job: JobRequest) -> Iterator[str]:
     if job.queue:
         yield f"-q {directive_text(job.queue, '--queue')}"
     gpus = f":ngpus={job.gpus_per_node}" if job.gpus_per_node else ""
-    yield f"-l select={job.nodes}:ncpus={job.ranks_per_node * job.cores_per_rank}:mpiprocs={job.ranks_per_node}{gpus}"
+    cores, memory = job.ranks_per_node * job.cores_per_rank, f":mem={job.mebibytes}mb" if job.mebibytes else ""
+    yield f"-l select={job.nodes}:ncpus={cores}:mpiprocs={job.ranks_per_node}{gpus}{memory}"
     yield from ("-l place=scatter", f"-l walltime={job.clock_time}:00", "-S /bin/bash", "-j oe", "-r y")
     if job.array == 1:
         raise MenndlError("A PBS array needs at least two jobs. Leave out --array.")

@@ -6,13 +6,16 @@ from dataclasses import dataclass
 from typing import Literal, get_args
 
 from menndl.errors import MenndlError, look_up, require_positive
+from menndl.support.units import Size, to_bytes
 
-Launcher = Literal["auto", "mpich", "openmpi", "site", "jsrun"]
+Launcher = Literal["auto", "mpich", "openmpi", "site", "jsrun", "pals"]
 INDEX = "{index}"
 _SEARCHES, _ON_RANKS = ("fit", "search"), ("fit", "search", "retrain", "doctor")
 # Twice what the master waits for checkpoints. Slurm may send the warning up to a minute earlier still.
 _WARNING_MINUTES = 2
 _FEWEST_MINUTES = 5
+# Room for three trainers, each with its own copy of torch and the GPU's libraries. A site's default may be 1 GB a core.
+_BYTES_PER_GPU = 16 * 2**30
 
 
 @dataclass(frozen=True)
@@ -30,13 +33,16 @@ class JobRequest:
     launcher: Launcher
     setup: tuple[str, ...]
     python: str
+    memory: Size | None = None
+    directives: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         for count in ("nodes", "ranks_per_node", "cores_per_rank", "array"):
             require_positive(getattr(self, count), f"--{count.replace('_', '-')}")
         require_positive(self.gpus_per_node or None, "--gpus-per-node")
         look_up(dict.fromkeys(get_args(Launcher)), self.launcher, "launcher")
-        for flag, text in (("--name", self.name), ("--account", self.account), ("--queue", self.queue)):
+        texts = [("--name", self.name), ("--account", self.account), ("--queue", self.queue)]
+        for flag, text in texts + [("--directive", each) for each in self.directives]:
             if text is not None and not (text and text.isprintable()):
                 raise MenndlError(f"{flag} is {text!r}. Give one line of text.")
         if not self.command:
@@ -51,6 +57,16 @@ class JobRequest:
     @property
     def ranks(self) -> int:
         return self.nodes * self.ranks_per_node
+
+    @property
+    def mebibytes(self) -> int:
+        """The memory to ask for on each node, or 0 to leave that to the site."""
+        if self.memory == "site":
+            return 0
+        wanted = self.gpus_per_node * _BYTES_PER_GPU if self.memory is None else to_bytes(self.memory, "--memory")
+        if 0 < wanted < 2**27:
+            raise MenndlError(f"--memory is {self.memory!r}, which is too little to start. Give a size such as 64GB.")
+        return math.ceil(wanted / 2**20)
 
     @property
     def uses_ranks(self) -> bool:

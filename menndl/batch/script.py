@@ -25,5 +25,10 @@ def write_script(scheduler: str, job: JobRequest) -> str:
     dialect = look_up(DIALECTS, scheduler, "scheduler")
     if job.launcher == "jsrun" and dialect is not lsf:
         raise MenndlError("jsrun belongs to LSF. Choose another --launcher.")
-    directives = [f"{dialect.PREFIX} {each}" for each in dialect.directives(job)]
+    if job.launcher == "pals" and dialect is not pbs:
+        raise MenndlError("Cray's PALS goes with PBS. Under Slurm a Cray takes --launcher site.")
+    given = [each.strip().removeprefix(dialect.PREFIX).strip() for each in job.directives]
+    if wrong := [each for each in given if not each.startswith("-")]:
+        raise MenndlError(f"--directive is {wrong[0]!r}. Give an option of {scheduler}'s, which starts with a dash.")
+    directives = [f"{dialect.PREFIX} {each}" for each in (*dialect.directives(job), *given)]
     return "\n".join(["#!/bin/bash", *directives, "", *dialect.commands(job), ""])

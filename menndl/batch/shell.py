@@ -15,6 +15,7 @@ def mpiexec(job: JobRequest) -> str:
     placement = {
         "mpich": f" -ppn {job.ranks_per_node}",
         "openmpi": f" --map-by ppr:{job.ranks_per_node}:node --bind-to none",
+        "pals": f" -ppn {job.ranks_per_node} --depth {job.cores_per_rank} --cpu-bind depth",
     }
     return f"mpiexec -n {job.ranks}{placement.get(job.launcher, '')}"
 

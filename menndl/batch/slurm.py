@@ -20,6 +20,8 @@ def directives(job: JobRequest) -> Iterator[str]:
     yield f"--cpus-per-task={job.cores_per_rank}"
     if job.gpus_per_node:
         yield f"--gpus-per-node={job.gpus_per_node}"
+    if job.mebibytes:
+        yield f"--mem={job.mebibytes}M"
     yield f"--time={job.clock_time}:00"
     if job.array:
         yield f"--array=1-{job.array}"

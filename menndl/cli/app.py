@@ -2,6 +2,7 @@
 
 import gc
 import io
+import os
 import signal
 import sys
 from contextlib import ExitStack, redirect_stderr, redirect_stdout
@@ -27,8 +28,9 @@ from menndl.cli.summaries import (
     supermodel_summary,
 )
 from menndl.cli.watch import watch
-from menndl.errors import MenndlError
+from menndl.errors import USER_ERROR_STATUS, MenndlError
 from menndl.runtime.launch import is_master
+from menndl.runtime.local import SPIN_BRIEFLY
 from menndl.runtime.plugins import import_named
 from menndl.settings import Protocol
 from menndl.supermodel.request import RecipeName, SkillSelection, SupermodelReport
@@ -134,12 +136,13 @@ def doctor(
     diagnosis = commands.doctor(run, workers=workers, device=device)
     show(as_json, asdict(diagnosis), diagnosis_summary(diagnosis))
     if diagnosis.problems:
-        raise typer.Exit(options.USER_ERROR_STATUS)
+        raise typer.Exit(USER_ERROR_STATUS)
 
 
 def main() -> None:
     # What is imported lasts, and need not be searched for cycles, now or on exit.
     gc.freeze()
+    os.environ.update(SPIN_BRIEFLY | dict(os.environ))
     with ExitStack() as muted:
         try:
             # Joining first means that no rank can exit, and so end the job, before the master has said why.
@@ -154,4 +157,4 @@ def main() -> None:
             sys.exit(128 + signal.SIGINT)
         except MenndlError as error:
             print(f"Error: {error}", file=sys.stderr, flush=True)
-            sys.exit(options.USER_ERROR_STATUS)
+            sys.exit(USER_ERROR_STATUS)

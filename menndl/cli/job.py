@@ -10,7 +10,8 @@ from menndl.api.arguments import SearchArguments
 from menndl.batch.request import INDEX, Launcher
 from menndl.batch.script import SchedulerName
 from menndl.data.readers.raw import parse_size
-from menndl.errors import look_up, require_positive, warn
+from menndl.errors import MenndlError, look_up, require_positive, warn
+from menndl.runtime.library import library_file, library_name, site_advice
 from menndl.settings import resolve_settings
 from menndl.support.units import to_seconds
 
@@ -34,6 +35,12 @@ def job(
     launcher: Annotated[Launcher, typer.Option(help="By default that of the MPI library found here.")] = "auto",
     setup: Annotated[list[str] | None, typer.Option(help="A line of shell to run first. May be repeated.")] = None,
     python: Annotated[str, typer.Option(help="By default this one.", show_default=False)] = sys.executable,
+    memory: Annotated[
+        str | None, typer.Option(help="For each node, or `site` to ask for none. By default 16GiB to a GPU.")
+    ] = None,
+    directive: Annotated[
+        list[str] | None, typer.Option(help="One more option for the scheduler, as it is. May be repeated.")
+    ] = None,
 ) -> None:
     """Print a batch script that runs a command, checkpoints before the limit, and requeues."""
     words = (command[1:] if command[0] == "menndl" else command) if command else ["doctor"]
@@ -52,12 +59,25 @@ def job(
         launcher=launcher,
         setup=setup or (),
         python=python,
+        memory=memory,
+        directive=directive or (),
     )
     group: Any = context.find_root().command
     first, *arguments = (word.replace(INDEX, "1") if array else word for word in words)
     wrapped = look_up(group.commands, first, "command").make_context(first, arguments, parent=context.parent)
     _check(wrapped.params)
     print(script, end="")
+    if python == sys.executable:
+        _say_which_mpi(nodes)
+
+
+def _say_which_mpi(nodes: int) -> None:
+    try:
+        found = ", from ".join(filter(None, (library_name(), library_file())))
+        lines = [f"The MPI library here is {found}.", *site_advice(for_a_scheduler=nodes > 1)]
+    except MenndlError as error:
+        lines = [str(error)]
+    print(*lines, sep="\n", file=sys.stderr)
 
 
 def _check(given: dict[str, Any]) -> None:

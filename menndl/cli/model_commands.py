@@ -10,6 +10,7 @@ from ensemble.draws import REPEATS
 from menndl.api import offline
 from menndl.cli import options
 from menndl.cli.summaries import data_summary, show, study_summary, verification_summary
+from menndl.errors import USER_ERROR_STATUS
 
 ModelFile = Annotated[Path, typer.Argument(metavar="MODEL", help="A model, one network's file, or a run's folder.")]
 
@@ -93,7 +94,7 @@ def verify(
     found = offline.verify(path)
     show(as_json, asdict(found), verification_summary(found))
     if found.damaged:
-        raise typer.Exit(options.USER_ERROR_STATUS)
+        raise typer.Exit(USER_ERROR_STATUS)
 
 
 def download(

@@ -7,8 +7,6 @@ from typer import Argument, Option
 
 from menndl import settings
 
-USER_ERROR_STATUS = 2
-
 Data = Annotated[
     Path,
     Argument(

@@ -87,14 +87,18 @@ def status_summary(status: RunStatus) -> str:
             f"{point.validation_accuracy:.2%} on validation, {point.macs:,} multiply-adds{latency}"
         )
     for failure in status.failures[-5:]:
-        rows[failure.id] = f"failed on {failure.host}: {failure.cause}; {failure.description}"
+        rows[failure.id] = (
+            f"{'was interrupted' if failure.retried else 'failed'} on {failure.host}: "
+            f"{failure.cause}; {failure.description}"
+        )
     for number, worker in enumerate(status.retired[:5], start=1):
         rows[f"Retired {number} of {len(status.retired)}"] = f"{worker.host} ({worker.device}): {worker.cause}"
     return _table(rows | ({"Damaged": ", ".join(status.damaged)} if status.damaged else {}))
 
 
 def diagnosis_summary(diagnosis: Diagnosis) -> str:
-    rows = {"MPI": diagnosis.mpi_library or "none", "Launcher": diagnosis.launcher or "none"}
+    library = ", from ".join(filter(None, (diagnosis.mpi_library, diagnosis.mpi_library_file)))
+    rows = {"MPI": library or "none", "Launcher": diagnosis.launcher or "none"}
     for rank in diagnosis.ranks[:_MOST_RANKS_SHOWN]:
         speed = f", {rank.images_per_second:,.0f} images a second" if rank.images_per_second else ""
         access = "writes" if rank.writes_folder else "cannot write"

@@ -16,19 +16,22 @@ class Assignment:
     run: Path
     candidate: Candidate
     time_left: float | None
+    # Whether another worker had it before, and may yet come back to life.
+    again: bool = False
 
 
 @dataclass(frozen=True)
 class Probe:
-    """A request to time two networks, answered with a `Speed` or a `Failure`."""
+    """A request to time two networks for some `seconds` each, answered with a `Speed` or a `Failure`."""
 
     run: Path
     small: Genome
     large: Genome
+    seconds: float = 0.2
 
     @classmethod
-    def of(cls, run: Path, genomes: GenomeFamily) -> "Probe":
-        return cls(run, genomes.reference(width=0.5), genomes.reference())
+    def of(cls, run: Path, genomes: GenomeFamily, width: float = 1) -> "Probe":
+        return cls(run, genomes.reference(width / 2), genomes.reference(width))
 
 
 @dataclass(frozen=True)
@@ -52,10 +55,20 @@ Reply = Trial | Paused | Speed | BackboneScores | Failure
 
 
 class Workers(Protocol):
-    """Numbered slots, each of which takes one request at a time."""
+    """Numbered slots, each of which takes one request at a time.
+
+    The numbers from `slots` on are further trainers on the same devices, in the same order. They start when first used.
+    """
 
     @property
     def slots(self) -> int: ...
+
+    @property
+    def most_trainers(self) -> int:
+        """How many trainers each device may be given."""
+
+    @property
+    def on_gpus(self) -> bool: ...
 
     @property
     def stop(self) -> StopRequest: ...
@@ -64,6 +77,9 @@ class Workers(Protocol):
 
     def receive(self, timeout: float) -> list[tuple[int, Reply]]:
         """Wait for replies, for at most `timeout` seconds."""
+
+    def release(self, first_slot: int) -> None:
+        """End the further trainers on the first device, from this slot on."""
 
     def pause(self) -> None:
         """Have every training write a checkpoint and reply. No request may follow."""

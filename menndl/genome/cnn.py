@@ -32,14 +32,17 @@ _MAY_SHIFT = (True, True, True, True, False)
 _WIDEST_DESIGN = 4
 # Smaller images save little more time, since the designs then halve them less.
 _USEFUL_SIDE = 56
+# An epoch leaves out the images that fill no whole batch.
+_FEWEST_BATCHES = 10
 
 
 @dataclass(frozen=True)
 class CnnFamily:
-    """A `GenomeFamily`. `images` is the size of the training split."""
+    """A `GenomeFamily`. `images` is the size of the training split, and `batch` a batch size for the designs."""
 
     problem: Problem
     images: int
+    batch: int | None = None
 
     def sample(self, rng: Random) -> Genome:
         return random_genome(self.problem, rng)
@@ -95,12 +98,12 @@ class CnnFamily:
 
     def reference(self, width: float = 1) -> Genome:
         channels = round(width * reference_width(self.problem))
-        return at_width(DESIGNS[0], channels, usual_training(self.images), self.problem)
+        return at_width(DESIGNS[0], channels, usual_training(self.images, self.batch), self.problem)
 
     def designs(self, macs: float, epochs: float, timed: bool) -> Iterator[Genome]:
         """Yield each design at three costs. Its recipe suits the length of the training."""
         augmented = max(self.problem.space.shift) > 0
-        plain = cycle(training_for(self.images, epochs, timed, augmented, shifts) for shifts in _MAY_SHIFT)
+        plain = cycle(training_for(self.images, epochs, timed, augmented, shifts, self.batch) for shifts in _MAY_SHIFT)
         recipes = (with_imaging_augmentation(each, self.images, epochs, number) for number, each in enumerate(plain))
         widest = (
             _WIDEST_DESIGN * self.problem.cost(self.reference()).macs if self.problem.space.allows(STAGE) else math.inf
@@ -116,6 +119,11 @@ class CnnFamily:
         problem = self.problem
         useful = [each for each in problem.shrinks() if each**2 <= 2 * shortage and problem.side(each) >= _USEFUL_SIDE]
         return replace(self, problem=replace(problem, shrink=max(useful, default=problem.shrink)))
+
+    def with_larger_batches(self) -> "CnnFamily | None":
+        present = self.batch_size(self.reference())
+        larger = [each for each in self.problem.space.batch_size if present < each <= self.images // _FEWEST_BATCHES]
+        return replace(self, batch=min(larger)) if larger else None
 
     def limited_to(self, macs: float) -> "CnnFamily":
         return replace(self, problem=replace(self.problem, affordable_macs=macs))

@@ -50,14 +50,16 @@ DESIGNS = (
 )
 
 
-def usual_training(images: int) -> Training:
-    batch_size = 128 if images >= _MANY_IMAGES else 64 if images >= 1000 else 32
+def usual_training(images: int, batch_size: int | None = None) -> Training:
+    batch_size = batch_size or (128 if images >= _MANY_IMAGES else 64 if images >= 1000 else 32)
     return Training("muon", 1.0, 1.0, batch_size, label_smoothing=0.1, shift=0.0, flip=True, resize=False)
 
 
-def training_for(images: int, epochs: float, timed: bool, augmented: bool, shifts: bool) -> Training:
+def training_for(
+    images: int, epochs: float, timed: bool, augmented: bool, shifts: bool, batch_size: int | None = None
+) -> Training:
     """Adapt the usual recipe to a training's length. Without augmentation, a high rate guards against overfitting."""
-    usual = usual_training(images)
+    usual = usual_training(images, batch_size)
     steps, shifted = epochs * images / usual.batch_size, augmented and shifts and epochs >= _FEWEST_EPOCHS_WITH_SHIFTS
     return replace(
         usual,

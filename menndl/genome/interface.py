@@ -57,5 +57,8 @@ class GenomeFamily(Protocol):
     def designs(self, macs: float, epochs: float, timed: bool) -> Iterator[Genome]:
         """Yield known good genomes for a training of this length, first those nearest to this cost."""
 
+    def with_larger_batches(self) -> "GenomeFamily | None":
+        """Give the same family with the next batch size for its designs, if there is one."""
+
     def limited_to(self, macs: float) -> "GenomeFamily":
         """Give the same family, with new genomes shrunk to this cost where they can be."""

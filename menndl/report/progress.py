@@ -10,7 +10,7 @@ from menndl.evolution.transfer_plan import TransferPlan
 from menndl.genome.expression import describe
 from menndl.genome.genes import Genome
 from menndl.settings import Settings
-from menndl.store.journal import Budget, Dispatched, Event, Reported, Retired
+from menndl.store.journal import Budget, Dispatched, Event, Interrupted, Reported, Retired
 from menndl.store.trial import Failure, Success
 from menndl.support.units import readable, readable_size
 
@@ -66,6 +66,11 @@ class Reporter:
             self._trained += isinstance(trial.outcome, Success)
             where = f"{readable(trial.seconds)} on {trial.host}"
             self.say(f"{readable(elapsed):>7} {trial.id} {_verdict(trial.outcome)} ({where})")
+        elif isinstance(event, Interrupted):
+            trial = event.trial
+            self.say(
+                f"{readable(elapsed):>7} {trial.id} {_verdict(trial.outcome)} (on {trial.host}). It is tried again."
+            )
         elif isinstance(event, Retired):
             self.say(f"{readable(elapsed):>7} A worker on {event.host} ({event.device}) is retired: {event.cause}")
         limits = ((elapsed, self._budget.seconds), (self._trained, self._budget.networks))

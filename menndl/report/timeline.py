@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from menndl.store.history import History
-from menndl.store.journal import Began, Reported, read_journal
+from menndl.store.journal import Began, Interrupted, Reported, read_journal
 from menndl.store.run import Run
 
 _UTILISATION_BINS = 100
@@ -33,9 +33,9 @@ class Timeline:
                 job = next(jobs, None)
                 origin = event.at - end if job and event.role == "search" else None
                 if job and origin is not None:
-                    self.available.append((end, end := end + job.seconds, event.slots))
+                    self.available.append((end, end := end + job.seconds, job.began.slots))
                     self.busy += [(since - origin, end, 1) for since in job.running_since.values()]
-            elif isinstance(event, Reported) and origin is not None:
+            elif isinstance(event, Reported | Interrupted) and origin is not None:
                 self._finished_at[event.trial.id] = at = event.at - origin
                 self.busy.append((at - event.trial.seconds, at, 1))
 

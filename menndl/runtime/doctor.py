@@ -18,7 +18,7 @@ from menndl.evolution.workers import Probe, Reply
 from menndl.genome.cnn import CnnFamily
 from menndl.genome.space import Problem
 from menndl.runtime.launch import is_master, own_slots
-from menndl.runtime.library import installed_launcher, launcher_on_path, library_name
+from menndl.runtime.library import installed_launcher, launcher_on_path, library_file, library_name, site_advice
 from menndl.runtime.local import LocalWorkers
 from menndl.runtime.slots import Hardware, Slot
 from menndl.runtime.world import World, join_world
@@ -26,6 +26,7 @@ from menndl.settings import Settings
 from menndl.store.data_file import store_dataset
 from menndl.store.files import replacing
 from menndl.store.run import Run
+from menndl.store.staging import remove_staged_images
 from menndl.store.trial import Failure, Speed
 from menndl.support.signals import StopRequest
 from menndl.support.units import readable_size
@@ -58,12 +59,14 @@ class Diagnosis:
     free_bytes: int
     problems: list[str]
     notes: list[str]
+    mpi_library_file: str | None = None
 
 
 def diagnose(folder: Path, hardware: Hardware) -> Diagnosis:
     world = join_world()
     existing = next(each for each in (folder.resolve(), *folder.resolve().parents) if each.exists())
     with ExitStack() as cleanup:
+        cleanup.callback(remove_staged_images)
         scratch = _scratch_run(existing, cleanup) if is_master() else None
         own = _check_rank(world, hardware, world.gather(scratch)[0] if world else scratch)
         ranks = world.gather(own) if world else [own]
@@ -75,7 +78,8 @@ def diagnose(folder: Path, hardware: Hardware) -> Diagnosis:
         notes.append("Workers train on the CPU. If you expect GPUs, ask the scheduler for them and use a CUDA torch.")
     if world and any(rank.cores == 1 for rank in ranks):
         notes.append("A rank has a single core. If the node has more to spare, pass Open MPI `--bind-to none`.")
-    return Diagnosis(library, launcher, ranks, free, problems, notes)
+    notes += site_advice() if library else ()
+    return Diagnosis(library, launcher, ranks, free, problems, notes, library_file())
 
 
 def _check_mpi(world: World | None) -> tuple[str | None, str | None, list[str], list[str]]:
@@ -145,10 +149,8 @@ def _training_speeds(run: Run, slots: list[Slot], hardware: Hardware) -> Iterato
             replies.update(workers.receive(1))
     for slot, reply in replies.items():
         if isinstance(reply, Failure):
-            raise MenndlError(
-                f"A training step on {slots[slot].device} failed: {reply.cause}. "
-                "Check that torch suits this node's driver and that memory is free, or leave the node out."
-            )
+            remedy = "" if reply.blame == "device" else " Check that memory is free, or leave the node out."
+            raise MenndlError(f"A training step on {slots[slot].device} failed: {reply.cause}.{remedy}")
         assert isinstance(reply, Speed)
         yield 1 / reply.seconds(problem.cost(probe.large).macs)
 

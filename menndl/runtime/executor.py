@@ -1,19 +1,26 @@
 """Carry out the master's requests on one device, and turn whatever goes wrong into a reply."""
 
+import gc
+import os
 import time
 import traceback
 from collections.abc import Callable
 
 import torch
 
-from menndl.errors import DiskFullError
+from menndl.errors import DiskFullError, first_line
 from menndl.evolution.workers import BackboneProbe, Paused, Probe, Reply, Request
-from menndl.runtime.local import failed
+from menndl.runtime.devices import why_unusable
+from menndl.runtime.local import PLAIN_STEPS, failed
 from menndl.runtime.slots import Slot
+from menndl.store.files import remove_temporaries
+from menndl.store.network_file import stored_trial
 from menndl.store.run import Run
 from menndl.store.trial import Failure
 from menndl.support.signals import StopRequest
+from menndl.training.acceleration import checked_acceleration
 from menndl.training.frozen import OutOfTimeError
+from menndl.training.step import Acceleration
 from menndl.training.trainer import DivergedError
 from menndl.training.trials import TrialRunner
 
@@ -22,47 +29,70 @@ class Executor:
     def __init__(
         self, slot: Slot, pausing: Callable[[], bool] = lambda: False, beat: Callable[[], None] = lambda: None
     ) -> None:
-        """Prepare the device. `beat` is called for every batch of images."""
+        """Prepare the device, while the master reads the data. `beat` is called for every batch."""
         self._pausing, self._beat = pausing, beat
         self._slot, self._device = slot, torch.device(slot.device)
         self._runner: TrialRunner | None = None
         torch.set_num_threads(slot.threads)
-        # The first optimiser imports for seconds. Here that overlaps with the master's reading of the data.
+        # The first optimiser imports for seconds.
         torch.optim.SGD([torch.zeros(1)])
-        if self._device.type == "cuda":
+        self._unusable = why_unusable(slot.device) if slot.is_gpu else None
+        self._acceleration = Acceleration.PLAIN
+        if slot.is_gpu and not self._unusable:
             torch.cuda.set_device(self._device)
+            # The check also loads the libraries that the first training would otherwise wait for.
+            if not os.environ.get(PLAIN_STEPS):
+                self._acceleration = checked_acceleration(self._device)
             torch.backends.cudnn.benchmark = True
 
     def execute(self, request: Request, sent_at: float, catch: type[Exception] = Exception) -> Reply:
         """Answer a request. `sent_at` is on this host's clock: it may have waited while this process started."""
-        began = time.time()
+        if self._unusable:
+            return failed(request, self._slot, 0.0, Failure(self._unusable, blame="device"))
+        began, is_loaded = time.time(), False
         try:
             if self._runner is None or self._runner.run.folder != request.run:
-                self._runner = TrialRunner(Run(request.run), self._device, self._beat)
-            if isinstance(request, Probe):
-                return self._runner.measure_speed(request.small, request.large)
-            if isinstance(request, BackboneProbe):
-                return self._runner.frozen.try_on_sample(request.trunk, request.images)
-            deadline = None if request.time_left is None else sent_at + request.time_left
-            return self._runner.train_and_store(request.candidate, began, deadline, self._pausing) or Paused()
+                self._runner = TrialRunner(Run(request.run), self._device, self._beat, self._acceleration, staging=True)
+            # Loading the images is no part of the first training.
+            began, is_loaded = time.time(), True
+            return self._answer(self._runner, request, began, sent_at)
         except DiskFullError as error:
             return Paused(str(error))
         except DivergedError as error:
             failure = Failure(f"diverged: {error}", blame="candidate")
         except OutOfTimeError as error:
             failure = Failure(str(error), blame="candidate")
+        except torch.OutOfMemoryError as error:
+            cause = f"the GPU ran out of memory: {first_line(error)}"
+            failure = Failure(cause, traceback.format_exc(), "candidate" if is_loaded else "worker")
         except catch as error:
             failure = Failure(f"{type(error).__name__}: {error}", traceback.format_exc())
+        finally:
+            if self._slot.is_gpu:
+                # A training's tensors are held by reference cycles, and the next may need their room.
+                gc.collect()
         return failed(request, self._slot, time.time() - began, failure)
+
+    def _answer(self, runner: TrialRunner, request: Request, began: float, sent_at: float) -> Reply:
+        if isinstance(request, Probe):
+            return runner.measure_speed(request.small, request.large, request.seconds)
+        if isinstance(request, BackboneProbe):
+            return runner.frozen.try_on_sample(request.trunk, request.images)
+        if request.again:
+            remove_temporaries(path := runner.run.network(request.candidate.id))
+            if finished := stored_trial(path, request.candidate):
+                return finished
+        deadline = None if request.time_left is None else sent_at + request.time_left
+        return runner.train_and_store(request.candidate, began, deadline, self._pausing) or Paused()
 
 
 class InlineWorkers:
     """One worker in the master's process. It raises any exception but divergence, for a debugger to catch."""
 
-    slots = 1
+    slots = most_trainers = 1
 
     def __init__(self, slot: Slot, stop: StopRequest) -> None:
-        self.stop = stop
+        self.stop, self.on_gpus = stop, slot.is_gpu
         self._executor = Executor(slot, lambda: stop.cause is not None)
         self._waiting: list[tuple[Request, float]] = []
 
@@ -71,6 +101,9 @@ class InlineWorkers:
 
     def receive(self, timeout: float) -> list[tuple[int, Reply]]:
         return [(0, self._executor.execute(*self._waiting.pop(), catch=DivergedError))]
+
+    def release(self, first_slot: int) -> None:
+        """Do nothing, since there are no further trainers."""
 
     def pause(self) -> None:
         """Do nothing, since the trainer watches `stop` itself."""

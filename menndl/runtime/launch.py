@@ -1,5 +1,6 @@
 """Run a job on the back end that fits how this process was started."""
 
+import atexit
 import signal
 import sys
 import traceback
@@ -7,12 +8,13 @@ from collections.abc import Callable
 from contextlib import closing
 from typing import TypeVar, cast
 
-from menndl.errors import MenndlError
+from menndl.errors import USER_ERROR_STATUS, MenndlError, listing
 from menndl.evolution.workers import Workers
 from menndl.runtime.local import LocalWorkers
-from menndl.runtime.ranks import MASTER, RankWorkers, serve
+from menndl.runtime.ranks import MASTER, MasterSilent, RankWorkers, serve
 from menndl.runtime.slots import Hardware, Slot, find_allocation, share_out
 from menndl.runtime.world import World, join_world
+from menndl.store.staging import remove_staged_images
 from menndl.support.signals import Stopped, StopRequest
 
 Result = TypeVar("Result")
@@ -29,6 +31,8 @@ def launch(job: Callable[[Workers], Result], hardware: Hardware) -> Result:
             stop.raise_if_asked()
     except Stopped as stopped:
         raise stopped.as_exit() from None
+    finally:
+        remove_staged_images()
     return result
 
 
@@ -78,11 +82,21 @@ def _outcome_on_ranks(job: Callable[[Workers], object], hardware: Hardware, worl
     slots_by_rank = cast("list[list[Slot]]", shares)
     with closing(LocalWorkers(slots_by_rank[world.rank], hardware.hang_seconds, stop)) as local:
         if world.rank != MASTER:
-            return serve(world, local)
+            if isinstance(outcome := serve(world, local), MasterSilent):
+                _abandon(world, {MASTER}, outcome)
+            return outcome
         workers = RankWorkers(world, local, slots_by_rank)
         outcome = _result_or_error(lambda: job(workers))
-        workers.end(outcome)
+        if silent := workers.end(outcome):
+            _abandon(world, silent, outcome)
         return outcome
+
+
+def _abandon(world: World, silent: set[int], outcome: object) -> None:
+    """Have the job end when this process does, with the outcome's status. MPI would wait for silent ranks for ever."""
+    print(f"Rank {listing(sorted(silent))} did not answer, so the job ends by force.", file=sys.__stderr__, flush=True)
+    status = outcome.status if isinstance(outcome, Stopped) else USER_ERROR_STATUS * isinstance(outcome, MenndlError)
+    atexit.register(world.abort, status)
 
 
 def _result_or_error(action: Callable[[], Result]) -> Result | MenndlError | Stopped:

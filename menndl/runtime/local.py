@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from multiprocessing.connection import Pipe, wait
 
+from menndl.errors import warn
 from menndl.evolution.workers import Assignment, Paused, Reply, Request
 from menndl.runtime.plugins import for_workers
 from menndl.runtime.slots import Slot
@@ -18,6 +19,11 @@ from menndl.support.units import readable
 
 # By default glibc hands every large tensor back to the kernel, and each step pays the page faults again.
 KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**30), "MALLOC_TRIM_THRESHOLD_": str(2**32)}
+# On a busy machine a spinning thread takes the core from the one that it waits for. This is a tenth of OpenMP's
+# usual spinning. With none at all, waking the threads halves the speed of an idle machine.
+SPIN_BRIEFLY = {} if "OMP_WAIT_POLICY" in os.environ else {"GOMP_SPINCOUNT": "30000", "KMP_BLOCKTIME": "1"}
+PLAIN_STEPS = "MENNDL_PLAIN_STEPS"
+_FAILURES_BEFORE_PLAIN_STEPS = 2
 _STDERR = 2
 # A process that is stuck in a driver or a file system does not end even when killed.
 _SECONDS_TO_DIE = 2
@@ -28,7 +34,7 @@ _SECONDS_TO_START = 1800
 class WorkerProcess:
     """A child process. It is not forked, so it needs no `__main__` guard and inherits neither MPI nor CUDA."""
 
-    def __init__(self, slot: Slot) -> None:
+    def __init__(self, slot: Slot, plain_steps: bool = False) -> None:
         self.connection, theirs = Pipe()
         crash_report, their_crash_report = os.pipe()
         os.set_blocking(crash_report, False)
@@ -37,7 +43,7 @@ class WorkerProcess:
         own = {
             "OMP_NUM_THREADS": str(slot.threads),
             "PYTHONPATH": os.pathsep.join(each or os.curdir for each in sys.path),
-        }
+        } | ({PLAIN_STEPS: "1"} if plain_steps else {})
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         try:
             self._process = subprocess.Popen(
@@ -52,7 +58,7 @@ class WorkerProcess:
                 stdin=subprocess.PIPE,
                 stdout=_STDERR,
                 pass_fds=descriptors,
-                env=KEEP_FREED_MEMORY | dict(os.environ) | own | for_workers(),
+                env=KEEP_FREED_MEMORY | SPIN_BRIEFLY | dict(os.environ) | own | for_workers(),
             )
         finally:
             theirs.close()
@@ -107,7 +113,7 @@ class _Worker:
         self._slot, self._hang_seconds = slot, hang_seconds
         self.process, self._started = WorkerProcess(slot), False
         self.request: Request | None = None
-        self._sent_at, self.silence = 0.0, 0.0
+        self._sent_at, self.silence, self._failures = 0.0, 0.0, 0
 
     def send(self, request: Request) -> None:
         self.request, self._sent_at, self.silence = request, time.time(), 0.0
@@ -118,12 +124,19 @@ class _Worker:
     def poll(self, pausing: bool) -> Reply | None:
         reply = self._reply(pausing)
         if reply:
-            self.request = None
+            self.request, self._failures = None, self._failures + 1 if worker_failed(reply) else 0
             # After an error, such as one of CUDA's, a process may never work again.
             if worker_failed(reply):
                 self.process.close()
-                self.process, self._started = WorkerProcess(self._slot), False
+                self.process, self._started = self._replacement(), False
         return reply
+
+    def _replacement(self) -> WorkerProcess:
+        """Start another process. A fault in a CUDA graph could end every one before it has checked itself."""
+        slot = self._slot
+        if slot.is_gpu and self._failures == _FAILURES_BEFORE_PLAIN_STEPS:
+            warn(f"Workers on {slot.device} of {slot.host} keep failing, so the next takes plain, slower steps.")
+        return WorkerProcess(slot, slot.is_gpu and self._failures >= _FAILURES_BEFORE_PLAIN_STEPS)
 
     def _reply(self, pausing: bool) -> Reply | None:
         try:
@@ -147,14 +160,23 @@ class _Worker:
 
 class LocalWorkers:
     def __init__(self, slots: Sequence[Slot], hang_seconds: float, stop: StopRequest) -> None:
-        self._workers = [_Worker(slot, hang_seconds) for slot in slots]
+        self._places, self.hang_seconds = slots, hang_seconds
+        self._workers = {number: _Worker(slot, hang_seconds) for number, slot in enumerate(slots)}
         self.slots, self.stop, self._pausing = len(slots), stop, False
+        self.most_trainers = min(slot.most_trainers for slot in slots)
+        self.on_gpus = all(slot.is_gpu for slot in slots)
+
+    @property
+    def is_busy(self) -> bool:
+        return any(worker.request for worker in self._workers.values())
 
     def send(self, slot: int, request: Request) -> None:
+        if slot not in self._workers:
+            self._workers[slot] = _Worker(self._places[slot % self.slots], self.hang_seconds)
         self._workers[slot].send(request)
 
     def receive(self, timeout: float) -> list[tuple[int, Reply]]:
-        busy = {slot: worker for slot, worker in enumerate(self._workers) if worker.request}
+        busy = {slot: worker for slot, worker in self._workers.items() if worker.request}
         began = time.monotonic()
         wait([worker.process.connection for worker in busy.values()], timeout)
         # Time in which this process was suspended too is no sign of a hang.
@@ -163,17 +185,20 @@ class LocalWorkers:
             worker.silence += waited
         return [(slot, reply) for slot, worker in busy.items() if (reply := worker.poll(self._pausing))]
 
+    def release(self, first_slot: int) -> None:
+        for slot in [each for each in self._workers if each >= first_slot]:
+            self._workers.pop(slot).process.close()
+
     def pause(self) -> None:
         if not self._pausing:
             self._pausing = True
-            for worker in self._workers:
+            for worker in self._workers.values():
                 worker.process.ask_to_pause()
 
     def close(self) -> None:
-        for worker in self._workers:
+        for worker in self._workers.values():
             worker.process.kill()
-        for worker in self._workers:
-            worker.process.close()
+        self.release(0)
 
 
 def failed(request: Request, slot: Slot, seconds: float, failure: Failure) -> Reply:

@@ -1,12 +1,16 @@
 """The only module that imports MPI, and only under a launcher: a worker that imported it would hang the job."""
 
 import os
+import sys
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any, TypeVar
 
-from menndl.errors import MenndlError
+import psutil
+
+from menndl.errors import MenndlError, first_line
 
 Value = TypeVar("Value")
 
@@ -14,7 +18,12 @@ Value = TypeVar("Value")
 _SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
 # Set by launchers that give no size, such as jsrun and Cray's PALS.
 _RANK_VARIABLES = ("PMIX_RANK", "PALS_RANKID")
-_INSTALL = "Load the cluster's MPI module, or on a laptop run `pip install 'menndl[mpich]'`."
+# Any launcher that a shell starts changes one of these.
+_LAUNCH_VARIABLES = (*_SIZE_VARIABLES, *_RANK_VARIABLES, "PMI_FD", "PMIX_NAMESPACE", "MPI_LOCALNRANKS", "SLURM_STEP_ID")
+_INSTALL = (
+    "Load the cluster's MPI module, which on a Cray is cray-mpich-abi, or on a laptop install menndl's `mpich` extra."
+)
+_SECONDS_TO_FORWARD_OUTPUT = 0.3
 
 
 class World:
@@ -79,6 +88,10 @@ class World:
                 raise
 
     def abort(self, status: int) -> None:
+        # The launcher drops whatever output it has not yet passed on.
+        with suppress(OSError, ValueError):
+            sys.stdout.flush()
+        time.sleep(_SECONDS_TO_FORWARD_OUTPUT)
         self._mpi.COMM_WORLD.Abort(status)
 
 
@@ -87,7 +100,7 @@ def join_world() -> World | None:
     """Start MPI, or return None if this is the job's only rank."""
     sizes = {name: int(os.environ[name]) for name in _SIZE_VARIABLES if os.environ.get(name, "").isdigit()}
     larger = [name for name, size in sizes.items() if size > 1]
-    if not larger and (sizes or not os.environ.keys() & _RANK_VARIABLES):
+    if (not larger and (sizes or not os.environ.keys() & _RANK_VARIABLES)) or _typed_into_srun_shell():
         return None
     mpi = load_mpi()
     library = mpi.get_vendor()[0]
@@ -101,9 +114,20 @@ def join_world() -> World | None:
         raise MenndlError(
             f"Wrong launcher: {larger[0]} says that {sizes[larger[0]]} ranks were started, but {library}, which "
             "mpi4py uses, cannot join them. Use that library's own mpiexec, or `srun --mpi=pmi2` for MPICH and "
-            "`srun --mpi=pmix` for Open MPI."
+            "`srun --mpi=pmix` for Open MPI. Under srun, Intel MPI needs I_MPI_PMI_LIBRARY to name Slurm's libpmi2.so."
         )
     return None
+
+
+def _typed_into_srun_shell() -> bool:
+    """Tell whether the launcher's variables were meant for the shell of `srun --pty bash`, and not for this process."""
+    with suppress(psutil.Error, OSError, KeyError, ValueError):
+        shell = psutil.Process(int(os.environ["SLURM_TASK_PID"]))
+        # Only an interactive shell gives its commands process groups of their own.
+        if shell.terminal() and os.getpgid(shell.pid) != os.getpgrp():
+            theirs = shell.environ()
+            return all(theirs.get(name) == os.environ.get(name) for name in _LAUNCH_VARIABLES)
+    return False
 
 
 def load_mpi() -> Any:
@@ -114,6 +138,5 @@ def load_mpi() -> Any:
         mpi4py.rc(initialize=False, finalize=True)
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
-        cause = str(error).partition("\n")[0]
-        raise MenndlError(f"mpi4py is not usable: {cause}. {_INSTALL}") from None
+        raise MenndlError(f"mpi4py is not usable: {first_line(error)}. {_INSTALL}") from None
     return MPI

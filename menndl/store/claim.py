@@ -19,6 +19,8 @@ from menndl.store.journal import HEARTBEAT_SECONDS
 from menndl.store.run import Run
 
 HEARTBEAT_TIMEOUT = 3 * HEARTBEAT_SECONDS
+# A note that seems this old is stale, whatever is wrong with the clocks.
+_SURELY_STALE_SECONDS = 600
 # Two that start together see each other. Both step back for a random moment.
 _ATTEMPTS, _LONGEST_BACK_OFF = 4, 0.3
 
@@ -112,9 +114,11 @@ class Claim:
         return None
 
     def _is_refreshed(self, note: Path) -> bool:
-        """Wait to see whether a note is touched. Both times are the file server's, as hosts' clocks may differ."""
+        """Wait to see whether a note is touched. Its age proves little: Lustre stamps it by its writer's clock."""
         first, give_up = _changed_at(note), time.monotonic() + HEARTBEAT_TIMEOUT
-        while _changed_at(self._note) < first + HEARTBEAT_TIMEOUT and time.monotonic() < give_up:
+        if _changed_at(self._note) > first + _SURELY_STALE_SECONDS:
+            return False
+        while time.monotonic() < give_up:
             time.sleep(HEARTBEAT_SECONDS / 20)
             if _changed_at(note) != first:
                 return True

@@ -36,9 +36,8 @@ def replacing(path: Path, sweep: bool = False) -> Iterator[Path]:
 
     `sweep` removes what killed writers of the same path have left, for files that no run will clear up after.
     """
-    for stale in path.parent.glob(f".{glob.escape(path.name)}.????????.tmp") if sweep else ():
-        with suppress(OSError):
-            stale.unlink()
+    if sweep:
+        remove_temporaries(path)
     temporary = path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
     with needing_room(path):
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -49,6 +48,13 @@ def replacing(path: Path, sweep: bool = False) -> Iterator[Path]:
             temporary.replace(path)
         finally:
             temporary.unlink(missing_ok=True)
+
+
+def remove_temporaries(path: Path) -> None:
+    """Remove what other writers of this path have begun, so that none of them can finish."""
+    for stale in path.parent.glob(f".{glob.escape(path.name)}.????????.tmp"):
+        with suppress(OSError):
+            stale.unlink()
 
 
 @contextmanager

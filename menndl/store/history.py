@@ -15,8 +15,10 @@ from menndl.store.journal import (
     DispatchedOutline,
     Ended,
     Event,
+    Interrupted,
     Reported,
     Retired,
+    SlotsChanged,
     WeightsDropped,
     read_journal,
 )
@@ -24,6 +26,9 @@ from menndl.store.network_file import has_weights, read_record
 from menndl.store.run import Run, network_number
 from menndl.store.trial import Candidate, Failure, Outline, Role, Start, Success, Trial
 from menndl.support.collector import collector_paused
+
+# By how much the clock of the master's host may lag behind this one's.
+_CLOCK_ALLOWANCE = 60
 
 
 @dataclass
@@ -49,7 +54,9 @@ class Job:
         if self.ended:
             return False
         owner = Owner(self.began.host, self.began.pid, self.began.at)
-        return owner.lives_here() if owner.is_here else time.time() - self.last_seen < HEARTBEAT_TIMEOUT
+        if owner.is_here:
+            return owner.lives_here()
+        return time.time() - self.last_seen < HEARTBEAT_TIMEOUT + _CLOCK_ALLOWANCE
 
 
 class Candidates(Mapping[str, Candidate]):
@@ -83,6 +90,7 @@ class History:
     sizes: dict[str, int] = field(default_factory=dict)
     weightless: set[str] = field(default_factory=set)
     damaged: list[str] = field(default_factory=list)
+    retried: list[Trial] = field(default_factory=list)
 
     def apply(self, event: Event | DispatchedOutline) -> None:
         if isinstance(event, Began):
@@ -106,6 +114,12 @@ class History:
                 self.trials[trial.id], self.sizes[trial.id] = trial, trial.file_bytes
                 job.running_since.pop(trial.id, None)
                 job.reported_seconds += trial.seconds
+            case Interrupted(_, trial) if trial.id in self.candidates.known:
+                self.retried.append(trial)
+                job.running_since.pop(trial.id, None)
+                job.reported_seconds += trial.seconds
+            case SlotsChanged():
+                job.began = replace(job.began, slots=event.slots)
             case Retired():
                 job.retired.append(event)
             case Ended():

@@ -68,6 +68,24 @@ class Reported:
 
 
 @dataclass(frozen=True)
+class Interrupted:
+    """A worker failed, and its candidate will be tried again."""
+
+    at: float
+    trial: Trial
+    event: Literal["interrupted"] = "interrupted"
+
+
+@dataclass(frozen=True)
+class SlotsChanged:
+    """The job has this many slots, now that it knows how many trainers suit a GPU."""
+
+    at: float
+    slots: int
+    event: Literal["slots"] = "slots"
+
+
+@dataclass(frozen=True)
 class Retired:
     """A slot gets no more work in this job."""
 
@@ -102,7 +120,7 @@ class Ended:
     event: Literal["ended"] = "ended"
 
 
-_Brief = Began | Reported | Retired | WeightsDropped | Heartbeat | Ended
+_Brief = Began | Reported | Interrupted | SlotsChanged | Retired | WeightsDropped | Heartbeat | Ended
 Event = _Brief | Dispatched
 _CODEC: TypeAdapter[Event] = TypeAdapter(Annotated[Event, Field(discriminator="event")])
 _SKIMMING: TypeAdapter[_Brief | DispatchedOutline] = TypeAdapter(
@@ -140,6 +158,9 @@ class Journal:
         with needing_room(self._path):
             self._file.write(checksummed_line(_CODEC.dump_json(event)))
             self._file.flush()
+            # NFS shows other hosts nothing that has not been synced.
+            if isinstance(event, Began | Heartbeat | Ended):
+                os.fsync(self._file.fileno())
 
     def close(self) -> None:
         # Only a line that `append` has already failed on can be left to write.

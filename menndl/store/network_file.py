@@ -2,7 +2,8 @@
 
 import json
 from collections.abc import Iterable
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import h5py
@@ -85,6 +86,14 @@ def write_network(path: Path, candidate: Candidate, trial: Trial, trained: Train
 def read_record(path: Path) -> tuple[Candidate, Trial]:
     with reading_hdf5(path, "network file") as file:
         return from_json(Candidate, file.attrs["candidate"]), from_json(Trial, file.attrs["trial"])
+
+
+def stored_trial(path: Path, candidate: Candidate) -> Trial | None:
+    """Give the trial in a network's file, if that is there, sound, and this very candidate's."""
+    with suppress(DamagedFileError):
+        if path.is_file() and (record := read_record(path))[0] == candidate:
+            return replace(record[1], file_bytes=path.stat().st_size)
+    return None
 
 
 def read_logits(path: Path, split: str) -> np.ndarray:

@@ -63,6 +63,10 @@ class Run:
     def checkpoint(self, network_id: str) -> Path:
         return self.folder / "checkpoints" / f"{network_id}.h5"
 
+    def checkpoints(self, network_id: str) -> tuple[Path, Path]:
+        """Locate the checkpoints of a training, and of the refit that may follow it."""
+        return self.checkpoint(network_id), self.checkpoint(f"{network_id}.refit")
+
     def network(self, network_id: str) -> Path:
         """Locate a network's file. There are a thousand to a folder."""
         return self.folder / f"networks/{_shard(network_id)}/{network_id}.h5"
@@ -79,7 +83,7 @@ class Run:
 
     def remove_leftovers(self, finished: Container[str]) -> None:
         """Remove half-written files, and the checkpoints of trainings that are over."""
-        stale = [path for path in self.folder.glob("checkpoints/*.h5") if path.stem in finished]
+        stale = [path for path in self.folder.glob("checkpoints/*.h5") if path.name.partition(".")[0] in finished]
         for folder in ("networks/*/", "checkpoints/", "cache/", "cache/features/*/", "backbones/", ""):
             stale += self.folder.glob(f"{folder}.[!.]*.????????.tmp")
         stale += self.features.glob("*/*.begun")

@@ -109,11 +109,11 @@ class Success:
 
 @dataclass(frozen=True)
 class Failure:
-    """Why a training failed. `blame` is on the candidate alone, or also its worker, or the worker's dead rank."""
+    """Why a training failed. `blame` is on the candidate alone, its worker, an unusable GPU, or a lost rank."""
 
     cause: str
     traceback: str = ""
-    blame: Literal["candidate", "worker", "rank"] = "worker"
+    blame: Literal["candidate", "worker", "device", "rank"] = "worker"
 
 
 @dataclass(frozen=True)
@@ -143,6 +143,16 @@ class Speed:
 
     overhead_seconds: float
     seconds_per_mac: float
+
+    @classmethod
+    def through(cls, small: tuple[float, float], large: tuple[float, float]) -> "Speed":
+        """Fit a straight line through two networks' multiply-adds and seconds."""
+        (small_macs, small_seconds), (large_macs, large_seconds) = small, large
+        proportional = large_seconds / large_macs
+        slope = (large_seconds - small_seconds) / (large_macs - small_macs) if large_macs > small_macs else proportional
+        # Noise, or a GPU that waits on kernel launches, can flatten the line to nothing.
+        slope = min(max(slope, proportional / 10), proportional)
+        return cls(large_seconds - slope * large_macs, slope)
 
     def seconds(self, macs: float) -> float:
         return self.overhead_seconds + self.seconds_per_mac * macs

@@ -38,11 +38,13 @@ class Stopped(Exception):
         super().__init__(cause)
         self.cause = cause
 
+    @property
+    def status(self) -> int:
+        return REQUEUE_STATUS if self.cause == signal.SIGUSR1 else 128 + self.cause
+
     def as_exit(self) -> BaseException:
         """Make the exception that ends the calling program as the signal would have."""
-        if self.cause == signal.SIGINT:
-            return KeyboardInterrupt()
-        return SystemExit(REQUEUE_STATUS if self.cause == signal.SIGUSR1 else 128 + self.cause)
+        return KeyboardInterrupt() if self.cause == signal.SIGINT else SystemExit(self.status)
 
 
 class StopRequest:

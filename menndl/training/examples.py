@@ -1,8 +1,11 @@
 """Serve stored images as normalised batches, and run a network over them."""
 
 import math
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from itertools import islice
 
 import numpy as np
 import torch
@@ -12,6 +15,7 @@ from menndl.nn.network import Network
 from menndl.task.inputs import Preprocessing
 
 _RESIDENT_SHARE_OF_FREE_MEMORY = 0.4
+_UPLOADED_VALUES, _PREFETCHED_BATCHES = 2**24, 3
 # Activations in one batch: few enough to stay in a processor's cache, or enough to fill a GPU.
 _BATCH_VALUES = {"cpu": 8_000_000, "cuda": 256_000_000}
 _BATCH_OF_UNKNOWN_COST = 128
@@ -35,7 +39,7 @@ class ImageSource:
         self._images, self._clip = images, preprocessing.clip
         # A large mean comes off before the values become float32.
         self._offset = np.array(preprocessing.mean) if preprocessing.has_large_offset else None
-        self._resident = self._tensor(np.array(images)).to(device) if _fits(images, device) else None
+        self._resident = self._uploaded() if _fits(images, device) else None
         mean = preprocessing.mean if self._offset is None else (0.0,) * len(self._offset)
         # Repeated along a row: broadcasting over a last axis of three would not vectorise.
         width = preprocessing.image_shape[2]
@@ -53,10 +57,39 @@ class ImageSource:
 
     def batch(self, indices: Tensor) -> Tensor:
         self._on_batch()
-        if self._resident is None:
-            pixels = self._tensor(self._images[indices.numpy()]).to(self.device, non_blocking=True)
-        else:
-            pixels = self._resident[indices]
+        return self._normalised(self._gathered(indices) if self._resident is None else self._resident[indices])
+
+    def batches(self, rows: Iterable[Tensor]) -> Iterator[Tensor]:
+        """Serve a batch for each tensor of indices. If they must travel to a GPU, threads read a few ahead."""
+        if self._resident is not None or not _is_gpu(self.device):
+            yield from map(self.batch, rows)
+            return
+        with ThreadPoolExecutor(_PREFETCHED_BATCHES) as readers:
+            ahead, remaining = deque[Future[Tensor]](), iter(rows)
+            while True:
+                for indices in islice(remaining, 1 + _PREFETCHED_BATCHES - len(ahead)):
+                    ahead.append(readers.submit(lambda each: _pinned(self._gathered(each), self.device), indices))
+                if not ahead:
+                    return
+                self._on_batch()
+                yield self._normalised(ahead.popleft().result())
+
+    def _uploaded(self) -> Tensor:
+        """Copy the images to the device a chunk at a time, so that the host never holds a second copy."""
+        images = self._images
+        dtype = self._tensor(np.array(images[:0])).dtype
+        resident = torch.empty(images.shape, dtype=dtype, device=self.device)
+        count = max(1, _UPLOADED_VALUES // math.prod(images.shape[1:]))
+        for first in range(0, len(images), count):
+            resident[first : first + count] = self._tensor(np.array(images[first : first + count]))
+            self._on_batch()
+        return resident
+
+    def _gathered(self, indices: Tensor) -> Tensor:
+        return self._tensor(self._images[indices.numpy()])
+
+    def _normalised(self, pixels: Tensor) -> Tensor:
+        pixels = pixels.to(self.device, non_blocking=True)
         normalised = pixels.float().sub_(self._mean).div_(self._std)
         if pixels.dtype != torch.uint8:
             normalised.clamp_(-_MOST_DEVIATIONS, _MOST_DEVIATIONS)
@@ -116,13 +149,24 @@ class Examples:
         batches = self.source.indices(self.positions).split(self.inference_batch_size(network))
         # cuDNN would otherwise round float32 convolutions to ten bits.
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-            logits = torch.cat([network(transform(self.source.batch(indices))) for indices in batches])
+            logits = torch.cat([network(transform(batch)) for batch in self.source.batches(batches)])
         network.train(was_training)
         return logits.float().cpu().numpy()
 
 
+def _is_gpu(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def _pinned(pixels: Tensor, device: torch.device) -> Tensor:
+    """Put pixels where a GPU can fetch them while it computes."""
+    # A new thread would otherwise open the first GPU as well.
+    with torch.cuda.device(device):
+        return pixels.pin_memory()
+
+
 def _fits(images: np.ndarray, device: torch.device) -> bool:
-    if device.type != "cuda":
+    if not _is_gpu(device):
         return False
     needed = images.size * (1 if images.dtype == np.uint8 else 4)
     return needed < _RESIDENT_SHARE_OF_FREE_MEMORY * torch.cuda.mem_get_info(device)[0]

@@ -15,7 +15,8 @@ from menndl.training.augmentation import SYMMETRIES, mirrored
 from menndl.training.examples import Examples
 from menndl.training.trainer import DivergedError, Hook, Trainer
 
-CHECKPOINT_SECONDS = 60.0
+# This leaves a slow file system some seconds in which to write one, before a minute of work is at stake.
+CHECKPOINT_SECONDS = 55.0
 _RUNG_IMAGES, _FLIP_CHECK_IMAGES = 1000, 1500
 _LATEST_FLIP_CHECK = 0.7
 _SIGNIFICANT_DEVIATIONS = 3
@@ -44,6 +45,12 @@ class Checkpointing:
             self._saved_at = time.monotonic()
         if self.paused:
             trainer.stop()
+
+    def save_finished(self, trainer: Trainer, to_come: float) -> bool:
+        """Save a finished training, unless little would be lost in the seconds `to_come`. Tell whether it was saved."""
+        if worthwhile := time.monotonic() - self._saved_at + to_come > CHECKPOINT_SECONDS / 2:
+            self._save(trainer.checkpoint())
+        return worthwhile
 
 
 def stop_at_rungs(rungs: Sequence[Rung], validation: Examples, fitness: Metric) -> Hook:

@@ -12,7 +12,7 @@ from menndl.data.dataset import Description
 from menndl.settings import Settings
 from menndl.store.backbone_file import backbone_path, read_backbone
 from menndl.store.checkpoint_file import TrainingState
-from menndl.store.network_file import TrainedNetwork, write_network
+from menndl.store.network_file import TrainedNetwork, stored_trial, write_network
 from menndl.store.run import Run
 from menndl.store.trial import Candidate, Success, Trial
 
@@ -72,5 +72,8 @@ class Recorder:
         if trunk:
             trained = replace(trained, origin=read_backbone(backbone_path(self.run.folder, trunk.source)).origin)
         trial = Trial(candidate.id, socket.gethostname(), str(self.device), time.time() - began, success)
-        write_network(path := self.run.network(candidate.id), candidate, trial, trained, self.data)
+        # A worker that was given up for lost may have been overtaken. The first file stands.
+        if earlier := stored_trial(path := self.run.network(candidate.id), candidate):
+            return earlier
+        write_network(path, candidate, trial, trained, self.data)
         return replace(trial, file_bytes=path.stat().st_size)

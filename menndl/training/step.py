@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable
+from enum import IntEnum
 from functools import partial
 from typing import Protocol
 
@@ -11,11 +12,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from menndl.errors import first_line, warn
 from menndl.genome.genes import Training
 from menndl.nn.network import to_arrays
 from menndl.store.files import Arrays
 from menndl.task import Task
-from menndl.training.optimisers import OPTIMISERS, Muon
+from menndl.training.cuda_graphs import GraphRecorder, RecordedStep
+from menndl.training.optimisers import OPTIMISERS, BatchedMuon, Muon
 
 LOSSES: dict[str, Callable[[Tensor, Tensor, Training], Tensor]] = {
     "cross_entropy": lambda logits, targets, training: functional.cross_entropy(
@@ -24,12 +27,22 @@ LOSSES: dict[str, Callable[[Tensor, Tensor, Training], Tensor]] = {
 }
 EXAMPLE_LOSSES = {"cross_entropy": partial(functional.cross_entropy, reduction="none")}
 _WARM_UP, _AVERAGED_SHARE = 0.1, 0.05
+# In its first steps at each size of image, torch allocates memory and tunes its kernels.
+_REHEARSALS = 2
 # From the share of the annealing that is left to the share of the peak learning rate.
 _ANNEALING: dict[str, Callable[[float], float]] = {
     "linear": lambda left: left,
     "cosine": lambda left: math.sin(math.pi / 2 * min(1, left)) ** 2,
     "late": lambda left: min(1, 3 * left),
 }
+
+
+class Acceleration(IntEnum):
+    """How much is done to spare a GPU the wait for Python. Each level includes those below it."""
+
+    PLAIN = 0
+    BATCHED = 1
+    GRAPHS = 2
 
 
 class Loss(Protocol):
@@ -79,49 +92,112 @@ class WeightAverage:
 
 
 class ScheduleClock:
-    """Track progress by the steps, or by the clock if that runs ahead, so the rate anneals in time."""
+    """Track progress by the steps, or by the clock if that runs ahead, so the rate anneals in time.
+
+    The `seconds` count from the end of the first step, which may be slow. `most_seconds` count from now.
+    """
 
     def __init__(
-        self, steps: int, done: float, seconds: float | None, clock: Callable[[], float] = time.monotonic
+        self,
+        steps: int,
+        done: float,
+        seconds: float = math.inf,
+        most_seconds: float = math.inf,
+        clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self._steps, self._done, self._seconds, self._clock = steps, done, seconds, clock
-        self._began = clock()
+        self._deadline = clock() + most_seconds
+        self._began: float | None = None
 
     def progress(self, step: int) -> float:
-        by_steps = step / self._steps
-        if self._seconds is None:
-            return by_steps
-        spent = (self._clock() - self._began) / max(self._seconds, 1e-9)
-        return min(1.0, max(by_steps, self._done + (1 - self._done) * spent))
+        now = self._clock()
+        if self._began is None:
+            self._began, self._seconds = now, min(self._seconds, self._deadline - now)
+        spent = (now - self._began) / self._seconds if self._seconds > 0 else 1
+        return min(1.0, max(step / self._steps, self._done + (1 - self._done) * spent))
 
 
 class TrainingStep:
     """Update a network from one batch. `trained` says that its weights have been trained before."""
 
-    def __init__(self, network: nn.Module, training: Training, device: torch.device, trained: bool = False) -> None:
+    def __init__(
+        self,
+        network: nn.Module,
+        training: Training,
+        device: torch.device,
+        trained: bool = False,
+        acceleration: Acceleration = Acceleration.PLAIN,
+    ) -> None:
         self._network = network.to(device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
-        self._device, self._dtype = device, training_dtype(device)
+        self._device, self._dtype, self.acceleration = device, training_dtype(device), acceleration
         parameters: list[Tensor] = [each for each in network.parameters() if each.requires_grad]
-        self._optimisers = OPTIMISERS[training.optimiser](parameters, training, self._dtype)
+        muon = partial(BatchedMuon if acceleration >= Acceleration.BATCHED else Muon, dtype=self._dtype)
+        self._optimisers = OPTIMISERS[training.optimiser](parameters, training, muon)
         for optimiser in self._optimisers:
             if trained and isinstance(optimiser, Muon):
                 optimiser.keep_present_lengths()
         self._peaks = [(group, group["lr"]) for optimiser in self._optimisers for group in optimiser.param_groups]
         self._scaler = torch.amp.GradScaler(device.type, enabled=self._dtype == torch.float16)
+        self._rate, self._shape = torch.zeros((), device=device), torch.Size()
+        self._recorded: RecordedStep | None = None
+
+    @property
+    def slow_steps(self) -> int:
+        """How many steps pass before they run at full speed."""
+        return _REHEARSALS + (self.acceleration == Acceleration.GRAPHS)
 
     def __call__(self, images: Tensor, loss_of: Callable[[Tensor], Tensor], rate: float) -> Tensor:
         """Take a step at this share of the peak learning rate, and return the loss of the batch's logits."""
-        for group, peak in self._peaks:
-            group["lr"] = peak * rate
+        directly = partial(self._take_directly, images, loss_of, rate)
+        if self.acceleration < Acceleration.GRAPHS:
+            return directly()
+        if images.shape != self._shape:
+            self._shape, self._recorded, self._rehearsals, self._recorder = images.shape, None, 0, GraphRecorder()
+        if self._rehearsals < _REHEARSALS:
+            self._rehearsals += 1
+            return self._recorder.rehearse(directly)
+        self._recorded = self._recorded or self._record(images)
+        if not self._recorded:
+            return directly()
+        self._rate.fill_(rate)
+        return self._recorded(images, loss_of, self._scaler.scale)
+
+    def _take_directly(self, images: Tensor, loss_of: Callable[[Tensor], Tensor], rate: float) -> Tensor:
+        loss = loss_of(self._forward(images))
+        self._scaler.scale(loss).backward()
+        self._update(rate)
+        return loss.detach()
+
+    def _forward(self, images: Tensor) -> Tensor:
         with autocast(self._device, self._dtype):
             logits = self._network(images)
-        loss = loss_of(logits.float())
-        self._scaler.scale(loss).backward()
+        return logits.float()
+
+    def _update(self, rate: float | Tensor) -> None:
+        for group, peak in self._peaks:
+            # AdamW refuses to be recorded without `capturable`, and warns if it has that at other times.
+            group.update(lr=peak * rate, capturable=isinstance(rate, Tensor))
         for optimiser in self._optimisers:
             self._scaler.step(optimiser)
             optimiser.zero_grad()
         self._scaler.update()
-        return loss.detach()
+
+    def _record(self, images: Tensor) -> RecordedStep | None:
+        def update(logits: Tensor, gradient: Tensor) -> None:
+            logits.backward(gradient)
+            self._update(self._rate)
+
+        try:
+            return RecordedStep(self._recorder, images, self._forward, update)
+        except RuntimeError as error:
+            warn(f"A step could not be recorded as a CUDA graph: {first_line(error)}. Its network trains without one.")
+        # Nothing recorded was run, but the gradients and the scaler were left in the middle of a step.
+        self._network.zero_grad()
+        self._scaler = torch.amp.GradScaler(
+            self._device.type, self._scaler.get_scale(), enabled=self._scaler.is_enabled()
+        )
+        self.acceleration = Acceleration.BATCHED
+        return None
 
     def state(self) -> Arrays:
         return to_arrays(

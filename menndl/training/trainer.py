@@ -15,7 +15,7 @@ from menndl.store.checkpoint_file import Checkpoint, PartEpoch, TrainingState
 from menndl.training.augmentation import SYMMETRIES, augmented, brightened, erased, resized, warped, with_symmetries
 from menndl.training.examples import Examples
 from menndl.training.focus import ExampleLosses, Focus
-from menndl.training.step import Loss, ScheduleClock, TrainingStep, WeightAverage, warm_up_and_anneal
+from menndl.training.step import Acceleration, Loss, ScheduleClock, TrainingStep, WeightAverage, warm_up_and_anneal
 
 Hook = Callable[["Trainer"], None]
 # Rotation and zoom blur an image, so a training ends on images as sharp and as bright as those it will be given.
@@ -42,10 +42,11 @@ class Trainer:
         seed: int,
         trained: bool = False,
         example_losses: ExampleLosses | None = None,
+        acceleration: Acceleration = Acceleration.PLAIN,
     ) -> None:
         self.network, self._examples, self._training, self._loss, self._seed = network, examples, training, loss, seed
         self._device = examples.source.device
-        self._step = TrainingStep(network, training, self._device, trained)
+        self._step = TrainingStep(network, training, self._device, trained, acceleration)
         self.state = TrainingState(0, 0.0, training.flip, [], [])
         self.state.symmetries = {name: True for name in SYMMETRIES if getattr(training, name)}
         self._average = WeightAverage(network) if training.average else None
@@ -57,14 +58,18 @@ class Trainer:
     def train(
         self,
         steps: int,
-        seconds: float | None = None,
+        seconds: float = math.inf,
         *,
+        most_seconds: float = math.inf,
         after_step: Sequence[Hook] = (),
         after_epoch: Sequence[Hook] = (),
         rate: Callable[[float], float] | None = None,
     ) -> None:
-        """Train until the steps or the seconds run out, or a hook stops it. At least one step is taken."""
-        clock = ScheduleClock(steps, self.state.progress, seconds)
+        """Train until the steps or the seconds run out, or a hook stops it. At least one step is taken.
+
+        `seconds` leave out the first step, in which a GPU tunes its kernels, and `most_seconds` include it.
+        """
+        clock = ScheduleClock(steps, self.state.progress, seconds, most_seconds)
         rate = rate or partial(warm_up_and_anneal, anneal=self._training.anneal)
         while not self.is_over:
             for images, loss_of in self._rest_of_epoch():
@@ -132,8 +137,9 @@ class Trainer:
         rng.bit_generator.state, order = done.generator, order[done.steps :]
         self._epoch_start, self._epoch_loss = self.state.step - done.steps, torch.tensor(done.loss, device=self._device)
         all_targets = torch.from_numpy(examples.all_targets[order]).to(self._device)
-        for positions, indices, targets in zip(order, source.indices(order), all_targets, strict=True):
-            images, loss_of = self._augment(source.batch(indices), targets, positions)
+        rows = source.indices(order).unbind()
+        for positions, indices, targets, batch in zip(order, rows, all_targets, source.batches(rows), strict=True):
+            images, loss_of = self._augment(batch, targets, positions)
             yield images, self._focus.recording(loss_of, targets, indices) if self._focus else loss_of
 
     def _augment(

@@ -1,12 +1,12 @@
 """Run a worker's trials: train a candidate and store it, or measure the speed of training."""
 
 import math
-import statistics
 import time
 import timeit
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -16,6 +16,7 @@ from menndl.errors import MenndlError, warn
 from menndl.genome.backbones import frozen_nodes
 from menndl.genome.expression import to_graph
 from menndl.genome.genes import Genome, Training, Trunk
+from menndl.genome.layers import CUSTOM_LAYERS
 from menndl.graph.joining import with_views
 from menndl.nn.inheritance import inherit
 from menndl.nn.network import Network, built, load_weights
@@ -26,16 +27,17 @@ from menndl.store.data_file import read_description
 from menndl.store.image_cache import map_images
 from menndl.store.network_file import TrainedNetwork, read_weights, was_flipped
 from menndl.store.run import Run
+from menndl.store.staging import map_staged_images
 from menndl.store.trial import Candidate, Speed, Trial
 from menndl.training.examples import Examples, ImageSource
 from menndl.training.frozen import FrozenTrunks
 from menndl.training.hooks import Checkpointing, decide_on_flips, decide_on_symmetries, require_finite, stop_at_rungs
 from menndl.training.recording import Recorder
-from menndl.training.step import EXAMPLE_LOSSES, Loss, TrainingStep, supervised_loss, weighted_loss
+from menndl.training.speed import training_seconds
+from menndl.training.step import EXAMPLE_LOSSES, Acceleration, Loss, TrainingStep, supervised_loss, weighted_loss
 from menndl.training.trainer import Trainer
 
 _WHITENING_SAMPLE_VALUES, _WHITENING_SAMPLE_IMAGES = 1_500_000, 1000
-_PROBE_WARM_UP_STEPS, _PROBE_SECONDS = 2, 0.2
 # The share of a training's time, and of its learning rate, for learning from the validation images too.
 _REFIT_SHARE, _REFIT_RATE = 0.2, 0.3
 # With fewer validation images, counting the answers that a flip spoils lets harmful flips through.
@@ -48,12 +50,20 @@ _CHECKED_IMAGES, _FEATURES_DROPPED_BY_COPIES = 16, 0.3
 class TrialRunner:
     """Hold one run's images on a device, and train networks on them. It never looks at the test labels."""
 
-    def __init__(self, run: Run, device: torch.device, on_batch: Callable[[], None] = lambda: None) -> None:
-        self.run, self.device, self._settings = run, device, run.read_settings()
+    def __init__(
+        self,
+        run: Run,
+        device: torch.device,
+        on_batch: Callable[[], None] = lambda: None,
+        acceleration: Acceleration = Acceleration.PLAIN,
+        staging: bool = False,
+    ) -> None:
+        self.run, self.device, self._settings, self._acceleration = run, device, run.read_settings(), acceleration
         self.data = data = read_description(run)
 
         def source(split: str) -> ImageSource:
-            return ImageSource(map_images(run, split), data.preprocessing, device, on_batch)
+            images = map_staged_images(run, split, on_batch) if staging else map_images(run, split)
+            return ImageSource(images, data.preprocessing, device, on_batch)
 
         self._labelled = Examples.all_of(source("train"), data.train_targets)
         self.test = None if data.test_targets is None else Examples.all_of(source("test"))
@@ -93,32 +103,49 @@ class TrialRunner:
         network = self.fresh_network(candidate.genome, candidate.seed, examples)
         inherited_steps, parent_flipped = self._inherit(network, candidate)
         loss, example_losses = self._loss(training), EXAMPLE_LOSSES[task.loss]
-        trainer = Trainer(network, examples, training, loss, candidate.seed, inherited_steps > 0, example_losses)
+        trained_before, acceleration = inherited_steps > 0, self._acceleration_for(network)
+        trainer = Trainer(
+            network, examples, training, loss, candidate.seed, trained_before, example_losses, acceleration
+        )
         if training.flip and not parent_flipped:
             trainer.state.flip = None
         trainer.state.symmetries = dict.fromkeys(trainer.state.symmetries)
-        checkpoint_path = self.run.checkpoint(candidate.id)
+        checkpoint_path, refit_path = self.run.checkpoints(candidate.id)
         if checkpoint := read_checkpoint(checkpoint_path, candidate):
             trainer.restore(checkpoint)
 
-        seconds, share = None, 1 - _REFIT_SHARE * candidate.refit
+        share, seconds, scoring_seconds = 1 - _REFIT_SHARE * candidate.refit, math.inf, 0.0
         if deadline is not None:
-            if schedule.seconds is not None:
-                deadline = min(deadline, began + schedule.seconds * (1 - trainer.state.progress))
             scored = (len(validation) + len(self.test or ())) * schedule.most_views
-            seconds = deadline - 1.1 * _seconds_per_image(network, validation) * scored - time.time()
+            scoring_seconds = 1.1 * _seconds_per_image(network, validation) * scored
+            seconds = (math.inf if schedule.seconds is None else schedule.seconds) - scoring_seconds
+        end = (math.inf if deadline is None else deadline) - scoring_seconds
         checkpointing = Checkpointing(partial(write_checkpoint, checkpoint_path, candidate), pausing)
         after_step = stop_at_rungs(schedule.rungs, validation, task.metric(self._settings.metric)), checkpointing
         few = len(validation) < _FEWEST_TO_COUNT_FLIPPED and self._settings.space.has("flip_vertical")
         after_epoch = [decide_on_symmetries(task, validation, few)] + [decide_on_flips(task, validation)] * (not few)
-        trainer.train(schedule.steps, seconds and share * seconds, after_step=after_step, after_epoch=after_epoch)
+        was_finished, started = trainer.is_over, time.time()
+        if not was_finished:
+            trainer.train(
+                schedule.steps,
+                share * seconds * (1 - trainer.state.progress),
+                most_seconds=share * (end - started),
+                after_step=after_step,
+                after_epoch=after_epoch,
+            )
         if checkpointing.paused:
             return None
-        state = trainer.state
+        state, to_come = trainer.state, scoring_seconds + (time.time() - started) * (1 - share) / share
+        saved = was_finished or (state.progress >= 1 and checkpointing.save_finished(trainer, to_come))
+        # Its graphs hold memory on the device.
+        del trainer
+        scoring_began = time.time()
         scoring, logits = self._with_useful_views(network, state, validation, schedule.most_views)
         outputs = {"validation": require_finite(logits)}
         if candidate.refit and state.progress >= 1:
-            self._refit(network, candidate, state, validation, seconds and (1 - share) * seconds)
+            limits = (1 - share) * seconds, end - scoring_began
+            if not self._refit(network, candidate, state, validation, limits, refit_path if saved else None, pausing):
+                return None
             load_weights(scoring, network.weights())
             outputs["check"] = require_finite(validation.only(slice(_CHECKED_IMAGES)).logits(scoring))
         if self.test:
@@ -132,14 +159,15 @@ class TrialRunner:
             candidate, trained, replace(state, step=inherited_steps + state.step), latency, began
         )
 
-    def measure_speed(self, small: Genome, large: Genome) -> Speed:
-        """Fit a straight line through the time that one image takes in two networks."""
-        (small_macs, small_seconds), (large_macs, large_seconds) = map(self._time_steps, (small, large))
-        proportional = large_seconds / large_macs
-        slope = (large_seconds - small_seconds) / (large_macs - small_macs) if large_macs > small_macs else proportional
-        # Noise, or a GPU that waits on kernel launches, can flatten the line to nothing.
-        slope = min(max(slope, proportional / 10), proportional)
-        return Speed(large_seconds - slope * large_macs, slope)
+    def measure_speed(self, small: Genome, large: Genome, seconds: float) -> Speed:
+        """Train each of two networks for this long, and fit a straight line through the time that one image takes."""
+        first = self._time_steps(small, seconds)
+        return Speed.through(first, first if large == small else self._time_steps(large, seconds))
+
+    def _acceleration_for(self, network: Network) -> Acceleration:
+        # A graph would silently freeze whatever a plugin's layer decides in Python.
+        has_plugins = any(node.operation in CUSTOM_LAYERS for node in network.graph.nodes)
+        return min(self._acceleration, Acceleration.BATCHED) if has_plugins else self._acceleration
 
     def _inherit(self, network: Network, candidate: Candidate) -> tuple[int, bool]:
         """Copy the parent's weights, if there is a parent. Return its steps, and whether it trained with flips."""
@@ -176,18 +204,35 @@ class TrialRunner:
         )
 
     def _refit(
-        self, network: Network, candidate: Candidate, state: TrainingState, validation: Examples, seconds: float | None
-    ) -> None:
-        """Go on training briefly on every labelled image, with those that the network has not seen twice as often."""
+        self,
+        network: Network,
+        candidate: Candidate,
+        state: TrainingState,
+        validation: Examples,
+        limits: tuple[float, float],
+        checkpoint_path: Path | None,
+        pausing: Callable[[], bool],
+    ) -> bool:
+        """Go on training briefly on every labelled image, with those that the network has not seen twice as often.
+
+        `limits` are its share of the seconds, and those left. Return False if it paused, which takes a path.
+        """
         own, everything = (
             candidate.training,
             self._labelled.only(np.append(self._labelled.positions, validation.positions)),
         )
         training = replace(own, learning_rate=_REFIT_RATE * own.learning_rate, resize=False, flip=bool(state.flip))
         training = replace(training, rotate=0, zoom=0, brightness=0)
-        trainer = Trainer(network, everything, training, self._loss(training), candidate.seed + 1, trained=True)
-        trainer.state.symmetries = state.symmetries
-        trainer.train(math.ceil(_REFIT_SHARE * candidate.schedule.steps), seconds)
+        loss, acceleration = self._loss(training), self._acceleration_for(network)
+        trainer = Trainer(network, everything, training, loss, candidate.seed + 1, True, acceleration=acceleration)
+        trainer.state.symmetries, hooks = state.symmetries, []
+        if checkpoint_path:
+            hooks.append(Checkpointing(partial(write_checkpoint, checkpoint_path, candidate), pausing))
+            if checkpoint := read_checkpoint(checkpoint_path, candidate):
+                trainer.restore(checkpoint)
+        steps, seconds = math.ceil(_REFIT_SHARE * candidate.schedule.steps), limits[0] * (1 - trainer.state.progress)
+        trainer.train(steps, seconds, most_seconds=limits[1], after_step=hooks)
+        return trainer.state.progress >= 1
 
     def _fit_head(
         self, candidate: Candidate, began: float, deadline: float | None, pausing: Callable[[], bool]
@@ -217,16 +262,13 @@ class TrialRunner:
     def _pretrained(self, trunk: Trunk) -> Pretrained:
         return read_backbone(backbone_path(self.run.folder, trunk.source))
 
-    def _time_steps(self, genome: Genome) -> tuple[int, float]:
+    def _time_steps(self, genome: Genome, seconds: float) -> tuple[int, float]:
         """Return a network's multiply-adds, and the seconds that training takes for each image."""
         examples, training = self.split(seed=0)[0], genome.training
         network, batch = self.fresh_network(genome, 0, examples), examples.only(slice(training.batch_size))
-        step, targets = TrainingStep(network, training, self.device), torch.from_numpy(batch.targets).to(self.device)
-        loss_of = partial(supervised_loss(self.data.task, training), targets=targets, positions=batch.positions)
-        timings: list[float] = []
-        while sum(timings[_PROBE_WARM_UP_STEPS:]) < _PROBE_SECONDS:
-            timings.append(timeit.timeit(lambda: step(batch.read(), loss_of, 0.01).item(), number=1))
-        return network.graph.cost().macs, statistics.median(timings[_PROBE_WARM_UP_STEPS:]) / len(batch)
+        step = TrainingStep(network, training, self.device, acceleration=self._acceleration)
+        loss = supervised_loss(self.data.task, training)
+        return network.graph.cost().macs, training_seconds(step, batch, loss, seconds)
 
 
 def _seconds_per_image(network: Network, examples: Examples) -> float:

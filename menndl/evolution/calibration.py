@@ -1,0 +1,102 @@
+"""Fit a search to its GPUs by measurement: the batch size, the speed at the planned size, and the trainers to a card.
+
+A GPU takes almost as long over a small network or batch as over a large one, so the first probe says little about it.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from menndl.evolution.master import Master
+from menndl.evolution.plan import Planner, TimeLimit
+from menndl.evolution.workers import Probe
+from menndl.store.trial import Speed
+
+# A larger batch or another trainer must raise a card's throughput by this factor.
+_WORTHWHILE = 1.2
+# A larger batch must leave a training this many steps, or most of those that it had.
+_FEWEST_STEPS, _STEPS_KEPT = 1000, 0.7
+# A measured line is trusted up to this many times the cost of the network that was timed.
+_TRUSTED, _MOST_DOUBLINGS = 1.5, 5
+# More trainers take many seconds to start, and must be timed for long enough to overlap.
+_SHORTEST_SEARCH_TO_SHARE, _SECONDS_TOGETHER = 600, 2.0
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """Probes for one search. `limit_at` gives the time that is left, for workers of a speed."""
+
+    master: Master
+    run: Path
+    limit_at: Callable[[Speed], TimeLimit]
+
+    def of(self, planner: Planner, speed: Speed) -> tuple[Planner, Speed]:
+        """Give the planner and the speed to plan with. A probe that fails leaves things as they were."""
+        # The planned network may not fit the card in batches that suit the reference network.
+        for option in reversed(list(self._growing_batches(planner, speed))):
+            planner, (speed, width, fits) = option[0], self._at_planned_size(*option)
+            if fits:
+                break
+        if self.master.most_trainers > 1 and self.limit_at(speed).seconds >= _SHORTEST_SEARCH_TO_SHARE:
+            network = planner.genomes.reference(width)
+            macs = _macs(planner, width)
+            trainers, slowing = _trainers_to_a_card(self.master, Probe(self.run, network, network), macs, speed)
+            self.master.use_trainers(trainers)
+            planner = replace(planner, workers=self.master.slots)
+            speed = Speed(slowing * speed.overhead_seconds, slowing * speed.seconds_per_mac)
+        return planner, speed
+
+    def _growing_batches(self, planner: Planner, speed: Speed) -> Iterator[tuple[Planner, Speed]]:
+        yield planner, speed
+        macs = _macs(planner)
+        while genomes := planner.genomes.with_larger_batches():
+            measured, larger = self.master.ask_one(Probe.of(self.run, genomes)), replace(planner, genomes=genomes)
+            if not isinstance(measured, Speed) or speed.seconds(macs) < _WORTHWHILE * measured.seconds(macs):
+                return
+            if self._steps(larger, measured) < min(_FEWEST_STEPS, _STEPS_KEPT * self._steps(planner, speed)):
+                return
+            planner, speed = larger, measured
+            yield planner, speed
+
+    def _steps(self, planner: Planner, speed: Speed) -> float:
+        plan = planner.plan(0, None, self.limit_at(speed))
+        return (plan.finals or plan).epochs * plan.images / planner.genomes.batch_size(planner.genomes.reference())
+
+    def _at_planned_size(self, planner: Planner, speed: Speed) -> tuple[Speed, float, bool]:
+        """Time ever wider networks, until one is as large as the plan's largest.
+
+        Give the speed, the last width as a multiple of the reference's, and whether every probe succeeded.
+        """
+        reference, width = (_macs(planner), speed.seconds(_macs(planner))), 1.0
+        for _ in range(_MOST_DOUBLINGS):
+            plan = planner.plan(0, None, self.limit_at(speed))
+            if (plan.finals or plan).macs <= _TRUSTED * _macs(planner, width):
+                break
+            wider, macs = planner.genomes.reference(2 * width), _macs(planner, 2 * width)
+            if not isinstance(measured := self.master.ask_one(Probe(self.run, wider, wider)), Speed):
+                return speed, width, False
+            # The plan counts in the reference's time, so the line keeps to that too.
+            speed, width = Speed.through(reference, (macs, measured.seconds(macs))), 2 * width
+        return speed, width, True
+
+
+def _macs(planner: Planner, width: float = 1) -> float:
+    return planner.genomes.express(planner.genomes.reference(width)).cost().macs
+
+
+def _trainers_to_a_card(master: Master, probe: Probe, macs: float, alone: Speed) -> tuple[int, float]:
+    """Find how many trainers a card gains from, and how many times slower each of them is than one alone."""
+    best, throughput = 1, 1.0
+    for trainers in range(2, master.most_trainers + 1):
+        # The first round only waits until all have started.
+        master.ask_together(probe, trainers)
+        speeds = [
+            each
+            for each in master.ask_together(replace(probe, seconds=_SECONDS_TOGETHER), trainers)
+            if isinstance(each, Speed)
+        ]
+        together = sum(alone.seconds(macs) / each.seconds(macs) for each in speeds)
+        if len(speeds) < trainers or together < _WORTHWHILE * throughput:
+            break
+        best, throughput = trainers, together
+    return best, best / throughput

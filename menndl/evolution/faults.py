@@ -1,0 +1,78 @@
+"""What the master does about failures: which trainings it tries again, and which workers it retires."""
+
+from collections import Counter, defaultdict, deque
+from contextlib import suppress
+from dataclasses import replace
+
+from menndl.errors import MenndlError
+from menndl.store.run import Run
+from menndl.store.trial import Candidate, Failure, Trial
+
+_FAILURES_TO_RETIRE = 5
+_FEWEST_TO_GIVE_UP = 10
+
+
+class Retries:
+    """The candidates whose workers failed them. Each is tried once more, and again whenever it has got further."""
+
+    def __init__(self, run: Run) -> None:
+        self._run, self.waiting = run, deque[Candidate]()
+        self._checkpointed_at: dict[str, int] = {}
+        self._seconds: dict[str, float] = defaultdict(float)
+
+    def takes(self, candidate: Candidate, trial: Trial) -> bool:
+        """Queue the candidate if this trial was not its last, and tell whether that is so."""
+        if not isinstance(failure := trial.outcome, Failure) or failure.blame == "candidate":
+            return False
+        if failure.blame != "device":
+            checkpointed_at = 0
+            for path in self._run.checkpoints(candidate.id):
+                with suppress(OSError):
+                    checkpointed_at = max(checkpointed_at, path.stat().st_mtime_ns)
+            if self._checkpointed_at.get(candidate.id) == checkpointed_at:
+                return False
+            self._checkpointed_at[candidate.id] = checkpointed_at
+        self._seconds[candidate.id] += trial.seconds
+        self.waiting.append(candidate)
+        return True
+
+    def whole(self, last: Trial) -> Trial:
+        """Give a candidate's last trial the seconds of all of them, and forget the candidate."""
+        self._checkpointed_at.pop(last.id, None)
+        return replace(last, seconds=last.seconds + self._seconds.pop(last.id)) if last.id in self._seconds else last
+
+
+class FailureWatch:
+    def __init__(self, slots: int) -> None:
+        self._working = slots
+        self._by_slot: dict[int, list[str]] = defaultdict(list)
+        # Kept apart from the slots' own, so that one broken GPU, which fails quickly, cannot end a healthy job.
+        self._by_candidates: list[str] = []
+
+    def retires(self, slot: int, trial: Trial) -> bool:
+        """Note a trial, and tell whether its slot should be retired. Raise if the job should end."""
+        if not isinstance(failure := trial.outcome, Failure):
+            self._by_slot.pop(slot, None)
+            self._by_candidates.clear()
+            return False
+        lasting = failure.blame in ("rank", "device")
+        if lasting and self._working == 1:
+            raise MenndlError(f"No worker is left to train. The last, on {trial.host}: {failure.cause}.")
+        causes = self._by_candidates if failure.blame == "candidate" else self._by_slot[slot]
+        causes.append(failure.cause)
+        if failure.blame == "candidate" or self._working == 1:
+            # Failures report sooner than successes, so allow for a few from every worker.
+            if len(causes) >= max(_FEWEST_TO_GIVE_UP, 3 * self._working):
+                raise _giving_up(causes)
+            return False
+        retired = lasting or len(causes) >= _FAILURES_TO_RETIRE
+        self._working -= retired
+        return retired
+
+
+def _giving_up(causes: list[str]) -> MenndlError:
+    cause, _ = Counter(causes).most_common(1)[0]
+    return MenndlError(
+        f"Stopped after {len(causes)} failed trainings in a row. The commonest cause: {cause}. "
+        "`menndl status --json` has the tracebacks."
+    )
