@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 ROOT = Path(__file__).resolve().parents[1]
+CUDA_TESTS = [f"tests/test_{name}.py" for name in ("gpu_steps", "training", "supermodel")]
 
 
 def write_made_up_images(path: Path) -> None:
@@ -36,7 +37,7 @@ def main() -> None:
     # The limits add up to less than ten minutes.
     stages = {
         "doctor": (50, "-m", "menndl", "doctor", out, *device),
-        "tests": (200, "-m", "pytest", "-q", "--tb=short", "-k", "cuda", "tests"),
+        "tests": (200, "-m", "pytest", "-q", "--tb=short", "-k", "cuda", *CUDA_TESTS),
         "step": (130, "benchmarks/step_time.py", *device, "--rounds", "3", "--seconds", "0.5", "--profile"),
         "fit": (190, "-m", "menndl", *fit, *device),
     }

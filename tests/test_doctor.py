@@ -19,8 +19,8 @@ def test_a_sound_job_passes_and_leaves_nothing(tmp_path):
 def test_another_librarys_launcher_and_a_folder_that_cannot_be_written_get_remedies(tmp_path):
     (tmp_path / "mpiexec").write_text("#!/bin/sh\necho 'mpiexec (Open MPI) 5.0.0'")
     (tmp_path / "mpiexec").chmod(0o755)
-    done = command("doctor", tmp_path / "mpiexec" / "run", env=os.environ | {"PATH": str(tmp_path)})
-    assert done.returncode == 2
+    done = command("doctor", tmp_path / "mpiexec" / "run", env=os.environ | {"PATH": str(tmp_path), "PE_ENV": "GNU"})
+    assert (done.returncode, "cray-mpich-abi" in done.stdout) == (2, True)
     assert "is not the launcher of MPICH" in done.stdout
     assert "Put the run in a folder that you can write to" in done.stdout
 

@@ -3,16 +3,20 @@
 import os
 import subprocess
 import sys
+from contextlib import closing
 
+import psutil
 import pytest
-from helpers import command, command_json
+from helpers import command, command_json, wait_until, workers_of
 
 import menndl
 from menndl.evolution.workers import Assignment
 from menndl.runtime.executor import Executor
+from menndl.runtime.local import LocalWorkers
 from menndl.runtime.slots import Slot
 from menndl.store.history import load_history
 from menndl.store.run import Run
+from menndl.support.signals import StopRequest
 
 
 def test_fit_works_with_no_mpi_installed(quick_config, tmp_path):
@@ -80,3 +84,10 @@ def test_a_mistake_gets_one_message_and_status_2(run, line, cause):
     assert cause in done.stderr
     assert "Traceback" not in done.stderr
     assert not (run.parent / "new").exists()
+
+
+def test_a_workers_waiting_threads_spin_only_briefly():
+    before = set(workers_of(psutil.Process()))
+    with closing(LocalWorkers([Slot("cpu", 2)], 600, StopRequest())):
+        [worker] = wait_until(lambda: set(workers_of(psutil.Process())) - before)
+        assert worker.environ()["GOMP_SPINCOUNT"] == "30000"

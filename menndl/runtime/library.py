@@ -54,7 +54,7 @@ def site_advice(for_a_scheduler: bool = False) -> Iterator[str]:
         )
     if on_a_cray and not is_cray_library():
         yield "This is a Cray, whose launcher needs Cray's library. Run `module load cray-mpich-abi`."
-    if os.environ.get("MPICH_GPU_SUPPORT_ENABLED") == "1":
+    if os.environ.get("MPICH_GPU_SUPPORT_ENABLED", "1" * on_a_cray) == "1":
         yield "Set MPICH_GPU_SUPPORT_ENABLED=0. No message holds GPU memory, and Cray's MPI may abort with it on."
     if name.startswith("Intel MPI") and shutil.which("srun") and not os.environ.get("I_MPI_PMI_LIBRARY"):
         yield "Under srun, Intel MPI needs I_MPI_PMI_LIBRARY to name Slurm's libpmi2.so, as in /usr/lib64/libpmi2.so."
