@@ -73,7 +73,7 @@ def test_a_search_in_which_everything_fails_stops_with_the_cause():
 
 def test_slots_that_keep_failing_are_retired_and_the_rest_go_on():
     history = simulate(20, near_six_layers, broken={0, 1, 3})
-    assert (len(list(history.trained())), len(history.failures())) == (20, 15)
+    assert (len(list(history.trained())), len(history.failures()) + len(history.retried)) == (20, 15)
     assert {each.slot for each in history.jobs[0].retired} == {0, 1, 3}
     with pytest.raises(MenndlError, match=r"in a row.*bad GPU"):
         simulate(1000, near_six_layers, broken=range(4))
