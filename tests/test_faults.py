@@ -150,7 +150,8 @@ def test_a_candidate_is_tried_once_more_and_again_whenever_it_has_got_further(ru
     def is_retried(blame="worker"):
         return retries.takes(candidate, Trial(candidate.id, "", "", 1, Failure("killed", blame=blame)))
 
-    assert [is_retried("candidate"), is_retried(), is_retried("device"), is_retried()] == [False, True, True, False]
+    blames = "candidate", "worker", "device", "rank", "worker"
+    assert list(map(is_retried, blames)) == [False, True, True, True, False]
     (checkpoint := Run(run).checkpoint(candidate.id)).parent.mkdir(exist_ok=True)
     checkpoint.touch()
     assert [is_retried(), is_retried()] == [True, False]

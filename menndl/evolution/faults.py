@@ -8,6 +8,7 @@ from menndl.errors import MenndlError
 from menndl.store.run import Run
 from menndl.store.trial import Candidate, Failure, Trial
 
+_LASTING = ("rank", "device")
 _FAILURES_TO_RETIRE = 5
 _FEWEST_TO_GIVE_UP = 10
 
@@ -24,7 +25,8 @@ class Retries:
         """Queue the candidate if this trial was not its last, and tell whether that is so."""
         if not isinstance(failure := trial.outcome, Failure) or failure.blame == "candidate":
             return False
-        if failure.blame != "device":
+        # These retire their slot, and the next may well be on the same lost node, so they use up no try.
+        if failure.blame not in _LASTING:
             checkpointed_at = 0
             for path in self._run.checkpoints(candidate.id):
                 with suppress(OSError):
@@ -55,7 +57,7 @@ class FailureWatch:
             self._by_slot.pop(slot, None)
             self._by_candidates.clear()
             return False
-        lasting = failure.blame in ("rank", "device")
+        lasting = failure.blame in _LASTING
         if lasting and self._working == 1:
             raise MenndlError(f"No worker is left to train. The last, on {trial.host}: {failure.cause}.")
         causes = self._by_candidates if failure.blame == "candidate" else self._by_slot[slot]
