@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from ensemble.errors import EnsembleError
 from ensemble.pool import Scoring
 
 Combiner = Callable[[Scoring, np.ndarray, Sequence[float]], np.ndarray]
@@ -20,8 +21,17 @@ def mean_logits(task: Scoring, logits: np.ndarray, weights: Sequence[float]) -> 
 
 def majority_vote(task: Scoring, logits: np.ndarray, weights: Sequence[float]) -> np.ndarray:
     """Give each class its share of the votes. A trace of the mean prediction breaks ties."""
+    if task.kind != "classification":
+        raise EnsembleError("A vote needs one class for each image. Leave out --combine, to take the members' mean.")
     shares = np.average(task.decide(logits)[..., None] == np.arange(logits.shape[-1]), axis=0, weights=weights)
     return (1 - VOTE_TIE_BREAK) * shares + VOTE_TIE_BREAK * mean_prediction(task, logits, weights)
+
+
+def spread_of(logits: np.ndarray, weights: Sequence[float]) -> np.ndarray:
+    """Compute the members' weighted standard deviation."""
+    shares = np.asarray(weights, logits.dtype) / sum(weights)
+    mean = np.tensordot(shares, logits, 1)
+    return np.sqrt(sum(share * np.square(each - mean) for share, each in zip(shares, logits, strict=True)))
 
 
 COMBINERS: dict[str, Combiner] = {"softmax": mean_prediction, "vote": majority_vote, "logits": mean_logits}

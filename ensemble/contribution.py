@@ -10,7 +10,7 @@ from ensemble.pool import Scoring
 
 _MEMBERS = 8
 _NEWCOMER_WEIGHT = 0.25
-_REMEMBERED = 512
+_REMEMBERED, _LARGEST_LOSS = 512, 100
 
 
 class Contributions:
@@ -37,4 +37,4 @@ class Contributions:
         # Calibrated, or a network would gain merely by smoothing its labels less.
         task, predictions = self._task, self._task.link(self._logits(network_id))
         calibrated = task.calibrate(predictions, task.fit_temperature(predictions, self._targets))
-        return np.exp(-task.losses(calibrated, self._targets))
+        return np.exp(-task.losses(calibrated, self._targets).clip(max=_LARGEST_LOSS))

@@ -21,7 +21,7 @@ _LOGITS_KEPT = 384
 
 @dataclass(frozen=True)
 class Draw:
-    """One ensemble from one pool. `pool` has the positions of its runs, from 1."""
+    """One ensemble from one pool. `pool` has the positions of its runs, from 1. `accuracy` is the task's score."""
 
     runs: int
     ensemble: str
@@ -64,7 +64,7 @@ def measure_draws(runs: Sequence[Pool], split: Split, labels: np.ndarray, repeat
                     name,
                     tuple(position + 1 for position in positions),
                     _ids(chosen.members),
-                    task.accuracy(np.average(scores, axis=0, weights=chosen.weights), labels),
+                    task.score(np.average(scores, axis=0, weights=chosen.weights), labels),
                     diversity(disagreement_matrix(task.decide(scores))),
                 )
 

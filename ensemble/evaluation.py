@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ensemble.combination import COMBINERS
+from ensemble.combination import COMBINERS, spread_of
 from ensemble.diversity import disagreement_matrix, diversity, pairwise_diversity
-from ensemble.pool import Ensemble, Pool, Split
+from ensemble.pool import Cutoffs, Ensemble, Entry, Pool, Split, if_accuracy
 
 
 @dataclass(frozen=True)
@@ -15,12 +15,14 @@ class NetworkReport:
     file: str
     fitness: float
     test_accuracy: float | None
+    test_score: float | None = None
 
 
 @dataclass(frozen=True)
 class EnsembleReport:
-    """An ensemble and its scores. Accuracies are 0..1, and None where the data cannot give them.
+    """An ensemble and its scores. Accuracies are 0..1, and None where the data or the task cannot give them.
 
+    A score is what `score_name` says: the accuracy, R² or mean AUC.
     The measures from `union_accuracy` to `disagreement` are taken on `measured_on`.
     """
 
@@ -40,6 +42,12 @@ class EnsembleReport:
     member_details: list[NetworkReport]
     best_single: NetworkReport
     test_metrics: dict[str, float] = field(default_factory=dict)
+    task: str = "classification"
+    score_name: str = "accuracy"
+    validation_score: float | None = None
+    test_score: float | None = None
+    test_metrics_by_output: dict[str, dict[str, float]] = field(default_factory=dict)
+    cutoffs: Cutoffs = field(default_factory=dict)
 
 
 def evaluate(pool: Pool, chosen: Ensemble, combine: str) -> EnsembleReport:
@@ -47,36 +55,55 @@ def evaluate(pool: Pool, chosen: Ensemble, combine: str) -> EnsembleReport:
     labels = {split: values for split in splits if (values := pool.targets(split)) is not None}
     logits = {split: chosen.logits(split) for split in labels}
     combined = {split: COMBINERS[combine](task, logits[split], chosen.weights) for split in labels}
-    accuracies = {split: task.accuracy(combined[split], labels[split]) for split in labels}
+    scores = {split: task.score(combined[split], labels[split]) for split in labels}
     temperature = task.fit_temperature(combined["validation"], labels["validation"]) if "validation" in labels else 1.0
-    measured_on = next(iter(labels), None)
+    cutoffs, measured_on = _cutoffs(pool, chosen, combine, temperature), next(iter(labels), None)
     calibrated = (task.calibrate(combined[measured_on], temperature), labels[measured_on]) if measured_on else None
-    decisions = task.decide(logits[measured_on]) if measured_on else None
+    decisions = np.stack([task.decide(task.link(each)) for each in logits[measured_on]]) if measured_on else None
     matrix = None if decisions is None else disagreement_matrix(decisions)
-    best_single, *details = (
-        NetworkReport(
-            entry.id,
-            entry.source,
-            entry.fitness,
-            task.accuracy(entry.logits("test"), labels["test"]) if "test" in labels else None,
-        )
-        for entry in (pool.ranking()[0], *chosen.members)
+    tested = (
+        (*calibrated, cutoffs, spread_of(logits["test"], chosen.weights)) if calibrated and "test" in labels else None
     )
+    classifies = task.kind == "classification"
+
+    def details(entry: Entry) -> NetworkReport:
+        score = task.score(task.link(entry.logits("test")), labels["test"]) if "test" in labels else None
+        return NetworkReport(entry.id, entry.source, entry.fitness, if_accuracy(task.score_name, score), score)
+
     return EnsembleReport(
         members=[member.id for member in chosen.members],
         weights=list(chosen.weights),
         combine=combine,
         temperature=temperature,
-        validation_accuracy=accuracies.get("validation"),
-        test_accuracy=accuracies.get("test"),
+        validation_accuracy=if_accuracy(task.score_name, scores.get("validation")),
+        test_accuracy=if_accuracy(task.score_name, scores.get("test")),
         measured_on=measured_on,
-        union_accuracy=float(np.any(decisions == labels[measured_on], axis=0).mean()) if measured_on else None,
-        log_loss=float(task.losses(*calibrated).mean()) if calibrated else None,
+        union_accuracy=float(np.any(decisions == labels[measured_on], axis=0).mean())
+        if measured_on and classifies
+        else None,
+        log_loss=float(task.losses(*calibrated).mean()) if calibrated and task.kind != "regression" else None,
         calibration_error=task.calibration_error(*calibrated) if calibrated else None,
         diversity=None if matrix is None else diversity(matrix),
         pairwise_diversity=None if matrix is None else pairwise_diversity(matrix),
         disagreement=None if matrix is None else matrix.tolist(),
-        member_details=details,
-        best_single=best_single,
-        test_metrics=task.metrics(*calibrated) if calibrated and measured_on == "test" else {},
+        member_details=list(map(details, chosen.members)),
+        best_single=details(pool.ranking()[0]),
+        test_metrics=task.metrics(*tested) if tested else {},
+        task=task.kind,
+        score_name=task.score_name,
+        validation_score=scores.get("validation"),
+        test_score=scores.get("test"),
+        test_metrics_by_output=task.metrics_by_output(*tested) if tested else {},
+        cutoffs=cutoffs,
     )
+
+
+def _cutoffs(pool: Pool, chosen: Ensemble, combine: str, temperature: float) -> Cutoffs:
+    """Fit thresholds or intervals on every labelled image if all members have held each out, or else on validation."""
+    crossed = pool.out_of_fold_targets is not None and all(member.out_of_fold for member in chosen.members)
+    split: Split = "out_of_fold" if crossed else "validation"
+    if (targets := pool.targets(split)) is None:
+        return {}
+    logits = chosen.logits(split)
+    predictions = pool.task.calibrate(COMBINERS[combine](pool.task, logits, chosen.weights), temperature)
+    return pool.task.fit_cutoffs(predictions, targets, spread_of(logits, chosen.weights))

@@ -92,8 +92,8 @@ def _blend(pool: Pool, first: Ensemble, second: Ensemble, k: int) -> Ensemble:
     both = (mean_prediction(pool.task, each.logits("validation"), each.weights) for each in (first, second))
     mixture, steps = _MixtureLoss(pool, both, "validation"), np.arange(_BLEND_STEPS + 1)
     options = [[0] * step + [1] * (_BLEND_STEPS - step) for step in steps]
-    losses = np.array([mixture.losses(picks, mixture.temperature(picks)).sum() for picks in options])
-    share = float(np.average(steps / _BLEND_STEPS, weights=np.exp(losses.min() - losses)))
+    fits = np.array([pool.task.log_likelihood(mixture.losses(picks, mixture.temperature(picks))) for picks in options])
+    share = float(np.average(steps / _BLEND_STEPS, weights=np.exp(fits - fits.max())))
     if k == 1 or not _LEAST_SHARE < share < 1 - _LEAST_SHARE:
         return first if share > 0.5 else second
     weights = (*(share * each for each in first.weights), *((1 - share) * each for each in second.weights))

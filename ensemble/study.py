@@ -14,13 +14,17 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Study:
-    """A study's tables. `draws` has a row for each ensemble of each pool, and the other two sum them up."""
+    """A study's tables. `draws` has a row for each ensemble of each pool, and the other two sum them up.
+
+    What is called accuracy is the score that `score_name` names.
+    """
 
     measured_on: Split
     accuracy: "pd.DataFrame"
     diversity: "pd.DataFrame"
     draws: "pd.DataFrame"
     notes: list[str]
+    score_name: str = "accuracy"
 
 
 def run_study(runs: Sequence[Pool], repeats: int, seed: int) -> Study:
@@ -36,7 +40,14 @@ def run_study(runs: Sequence[Pool], repeats: int, seed: int) -> Study:
         )
     draws = pd.DataFrame(map(asdict, measure_draws(runs, split, labels, repeats, seed)))
     accuracy, diversity = (_summary(draws, measure) for measure in ("accuracy", "diversity"))
-    return Study(split, accuracy, diversity, draws, [*_cautions(accuracy, split, repeats), *_needs(runs)])
+    return Study(
+        split,
+        accuracy,
+        diversity,
+        draws,
+        [*_cautions(accuracy, split, repeats), *_needs(runs)],
+        runs[0].task.score_name,
+    )
 
 
 def _summary(draws: "pd.DataFrame", measure: str) -> "pd.DataFrame":

@@ -25,7 +25,7 @@ with collector_paused():
     from menndl.supermodel.request import SupermodelReport
 
 if TYPE_CHECKING:
-    from menndl.api.classifier import Classifier
+    from menndl.api.estimators import Classifier, Regressor
 
 __all__ = [
     "Classifier",
@@ -34,6 +34,7 @@ __all__ = [
     "EnsembleReport",
     "MenndlError",
     "Model",
+    "Regressor",
     "RunStatus",
     "Study",
     "SupermodelReport",
@@ -62,8 +63,8 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     # scikit-learn takes a second to import, which every command and every worker would pay.
-    if name == "Classifier":
-        from menndl.api.classifier import Classifier
+    if name in ("Classifier", "Regressor"):
+        from menndl.api import estimators
 
-        return Classifier
+        return getattr(estimators, name)
     raise AttributeError(f"module 'menndl' has no attribute {name!r}")

@@ -2,12 +2,13 @@
 
 import os
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ensemble.combination import COMBINERS
+from ensemble.combination import COMBINERS, spread_of
 from ensemble.diversity import disagreement_by_image
 from menndl.data.decoding.formats import Format, scale_to_training
 from menndl.data.decoding.stacks import Source, Stack, kept, left_out
@@ -19,6 +20,9 @@ from menndl.errors import DamagedFileError, MenndlError, look_up, printable, use
 from menndl.runtime.slots import one_device
 from menndl.store.checksums import file_matches
 from menndl.store.model_file import StoredModel, read_model
+from menndl.task.inputs import readable_shape
+from menndl.task.multilabel import MultiLabel
+from menndl.task.regression import Regression
 
 
 class Model:
@@ -37,19 +41,30 @@ class Model:
         self._networks = [network.tuned_for(self._device) for network in networks]
         self._selection = Selection(**stored.selection) if stored.selection else None
         self.members: list[str] = [member.id for member in stored.members]
-        self.classes: np.ndarray = np.array(stored.task.class_names)
+        self.classes: np.ndarray = np.array(stored.task.names)
+        self.task: str = stored.task.kind
 
     def __reduce__(self) -> tuple[type["Model"], tuple[StoredModel, str]]:
         """Support pickling, with which scikit-learn copies fitted estimators between processes."""
         return Model, (self._stored, str(self._device))
 
     def predict(self, images: ArrayLike) -> np.ndarray:
-        """Predict each image's class, by the training data's own labels."""
-        return self._task.decode(self._task.decide(self.predict_proba(images)))
+        """Predict each image's class by its own name, its numbers in their own units, or a 0/1 row of labels."""
+        decisions = self._decisions(self._predictions(self.member_logits(images)))
+        return _squeezed(decisions) if self.task == "regression" else decisions
+
+    def predict_interval(self, images: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
+        """Predict the low and the high end of each number's 95% interval. They are NaN if none was calibrated."""
+        if self.task != "regression":
+            raise MenndlError("Only a model of numbers has intervals. Use predict_proba.")
+        _, low, high, _ = self._numbers(self.member_logits(images))
+        return _squeezed(low), _squeezed(high)
 
     def predict_proba(self, images: ArrayLike) -> np.ndarray:
         """Predict calibrated probabilities, shaped (images, classes), in the order of `classes`."""
-        return self._probabilities(self.member_logits(images))
+        if self.task == "regression":
+            raise MenndlError("A model of numbers has no probabilities. Use predict or predict_interval.")
+        return self._predictions(self.member_logits(images))
 
     @user_errors()
     def member_logits(self, images: ArrayLike) -> np.ndarray:
@@ -61,13 +76,44 @@ class Model:
                 "The images differ in size. Give a stack of images of the training data's size."
             ) from None
         source = open_input(array, self._stored.preprocessing)
-        nothing = np.empty((len(self.members), 0, len(self.classes)), np.float32)
-        logits = np.concatenate([nothing, *self._logits_in_batches(source)], axis=1)
+        logits = np.concatenate([self._no_logits(), *self._logits_in_batches(source)], axis=1)
         if bad := left_out(source):
             raise MenndlError(f"{bad[0].name} {bad[0].why}, as do {len(bad) - 1} more. Fill or remove them.")
         return logits
 
-    def _probabilities(self, logits: np.ndarray) -> np.ndarray:
+    def _no_logits(self) -> np.ndarray:
+        return np.empty((len(self.members), 0, len(self.classes)), np.float32)
+
+    def _decisions(self, predictions: np.ndarray) -> np.ndarray:
+        if isinstance(task := self._task, MultiLabel):
+            return task.decide(predictions, self._stored.mixture.cutoffs)
+        return task.decode(task.decide(predictions))
+
+    def _numbers(self, logits: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+        """Give the values, the ends of their intervals and the members' spread, in the user's units."""
+        task, mixture = self._task, self._stored.mixture
+        assert isinstance(task, Regression)
+        values, spread = self._predictions(logits), spread_of(logits, mixture.weights)
+        margins = task.margins(spread, mixture.cutoffs)
+        return task.decode(values), task.decode(values - margins), task.decode(values + margins), spread * task.scale
+
+    def _columns(self, logits: np.ndarray, with_probabilities: bool) -> dict[str, np.ndarray]:
+        task, names = self._task, self._task.names
+        if isinstance(task, Regression):
+            arrays = dict(zip(("value", "low", "high", "spread"), self._numbers(logits), strict=True))
+            endings = [f"_{name}" for name in names] if names[1:] else [""]
+            return {key + end: each[:, place] for place, end in enumerate(endings) for key, each in arrays.items()}
+        probabilities = self._predictions(logits)
+        labels, confidence = self._decisions(probabilities), probabilities.max(axis=1)
+        if several := isinstance(task, MultiLabel):
+            confidence = np.where(labels, probabilities, 1 - probabilities).min(axis=1)
+            labels = np.array([";".join(self.classes[row == 1]) for row in labels], str)
+        disagreement = disagreement_by_image(task.decide(task.link(logits)))
+        columns = {"label": labels, "confidence": confidence, "disagreement": disagreement}
+        shown = names if with_probabilities or several else ()
+        return columns | {f"p_{name}": probabilities[:, place] for place, name in enumerate(shown)}
+
+    def _predictions(self, logits: np.ndarray) -> np.ndarray:
         mixture = self._stored.mixture
         return self._task.calibrate(self._combine(self._task, logits, mixture.weights), mixture.temperature)
 
@@ -96,12 +142,14 @@ class Model:
 
 
 def _say_what_is_doubtful(source: Source, target: Format, tally: ValueTally) -> None:
-    positions, size = kept(source), (target.height, target.width)
+    positions, size = kept(source), target.size
     lines = [*decoding_notes([source]), *value_doubts(tally, "input", lambda each: source.name(positions[each]))]
     if not tally.training.resized and (
-        resized := sum(n for header, n in source.headers().items() if header[:2] != size)
+        resized := sum(n for header, n in source.headers().items() if header.size != size)
     ):
-        lines.append(f"{resized:,} image(s) are resized to {size[0]}×{size[1]}, the size of all the training images.")
+        lines.append(
+            f"{resized:,} image(s) are resized to {readable_shape(size)}, the size of all the training images."
+        )
     lines += [
         f"The input's values {each}, so the predictions are likely wrong. Rescale them." for each in tally.other_scale()
     ]
@@ -109,15 +157,20 @@ def _say_what_is_doubtful(source: Source, target: Format, tally: ValueTally) -> 
         warn(printable(line))
 
 
-def prediction_columns(model: Model, images: Path | np.ndarray, files: FileFilter) -> tuple[Source, list[np.ndarray]]:
-    """Open the input, and predict each usable image's label, confidence and disagreement."""
-    source, task = open_input(images, model._stored.preprocessing, files), model._task
-    batches = [(model.classes[:0], np.empty(0), np.empty(0))]
-    for logits in model._logits_in_batches(source):
-        probabilities = model._probabilities(logits)
-        labels = task.decode(task.decide(probabilities))
-        batches.append((labels, probabilities.max(axis=1), disagreement_by_image(task.decide(logits))))
-    return source, [np.concatenate(column) for column in zip(*batches, strict=True)]
+def _squeezed(values: np.ndarray) -> np.ndarray:
+    return values[:, 0] if values.shape[1] == 1 else values
+
+
+def prediction_columns(
+    model: Model, images: Path | np.ndarray, files: FileFilter, with_probabilities: bool
+) -> tuple[Source, dict[str, np.ndarray]]:
+    """Open the input, and give the columns of its usable images' predictions, by their headings."""
+    source = open_input(images, model._stored.preprocessing, files)
+    batches = [
+        model._columns(each, with_probabilities)
+        for each in chain([model._no_logits()], model._logits_in_batches(source))
+    ]
+    return source, {name: np.concatenate([each[name] for each in batches]) for name in batches[0]}
 
 
 def model_path(path: str | os.PathLike[str]) -> Path:

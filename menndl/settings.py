@@ -12,12 +12,15 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 from menndl.errors import PLUGIN_HINT, MenndlError, look_up
 from menndl.genome.layers import LAYER_TYPES
 from menndl.genome.space import BASIC_SPACE, IMAGING_OPTIONS, SearchSpace
-from menndl.task import Task
+from menndl.task import TASKS, TaskKind, require_metric
 
 Protocol = Literal["fast", "paper"]
 Augment = Literal["auto", "none"]
 _PAPER_BATCH_SIZE = 64
 _MOST_REFITTED_PER_CLASS = 20
+_MAY_CHANGE_A_NUMBER = {"resize": False} | dict.fromkeys(
+    ("rotate", "zoom", "brightness", "erase", "mix", "label_smoothing"), 0.0
+)
 
 
 def as_begun(stored: dict[str, Any]) -> dict[str, Any]:
@@ -34,6 +37,7 @@ class Settings(BaseModel):
     protocol: Protocol = "fast"
     augment: Augment = "auto"
     seed: Annotated[int, Field(ge=0, lt=2**63, default_factory=lambda: secrets.randbelow(2**31))]
+    task: TaskKind = "classification"
     metric: str = "accuracy"
     epochs: Annotated[float, Field(gt=0, le=100_000)] | None = None
     population: Annotated[int, Field(ge=2)] | None = None
@@ -60,10 +64,16 @@ class Settings(BaseModel):
         space = space.model_dump(exclude_unset=True) if isinstance(space, SearchSpace) else space
         return given | {"space": BASIC_SPACE | space} if isinstance(space, dict) else given
 
+    @model_validator(mode="before")
+    @classmethod
+    def _each_task_has_its_metric(cls, given: Any) -> Any:
+        task = TASKS.get(str(given.get("task"))) if isinstance(given, dict) else None
+        return {"metric": task.fitness_metrics[0]} | given if task else given
+
     @model_validator(mode="after")
     def _paper_ranks_by_accuracy(self) -> Self:
-        if self.protocol == "paper" and self.metric != "accuracy":
-            raise ValueError("the paper protocol ranks by accuracy; remove `metric`, or use the fast protocol")
+        if self.protocol == "paper" and self.metric != (usual := TASKS[self.task].fitness_metrics[0]):
+            raise ValueError(f"the paper protocol ranks by {usual}; remove `metric`, or use the fast protocol")
         if self.protocol == "paper" and self.pretrained not in ("auto", "none"):
             raise ValueError("the paper protocol trains from scratch; remove `pretrained`, or use the fast protocol")
         if self.trade_off != "none" and not self.uses_predictor:
@@ -82,7 +92,12 @@ class Settings(BaseModel):
 
     @property
     def balances_classes(self) -> bool:
-        return self.balance and self.metric in ("balanced_accuracy", "auc")
+        return self.balance and self.task == "classification" and self.metric in ("balanced_accuracy", "auc")
+
+    @property
+    def breeds_by_loss(self) -> bool:
+        """Whether the metric is a default that moves in steps, so that the loss says the same with less noise."""
+        return (self.task, self.metric) in (("classification", "accuracy"), ("multilabel", "auc"))
 
     @property
     def may_average_views(self) -> bool:
@@ -121,6 +136,9 @@ class Settings(BaseModel):
         if self.protocol == "paper" or self.augment == "none":
             fixed |= {"shift": (0.0,), "flip": (False,), "mix": (0.0,), "erase": (0.0,)}
             fixed |= {name: (off,) for name, off in IMAGING_OPTIONS.items()}
+        if self.task == "regression":
+            # No check can show that these keep a size, a count or an intensity. A user who knows may list values.
+            fixed |= {name: (off,) for name, off in _MAY_CHANGE_A_NUMBER.items() if self.space.is_default(name)}
         if self.protocol == "paper":
             fixed |= {"batch_size": (_PAPER_BATCH_SIZE,), "resize": (False,)}
         return self.space.model_copy(update=fixed)
@@ -129,6 +147,8 @@ class Settings(BaseModel):
 def resolve_settings(config: Path | None, flags: Mapping[str, object], stored: Settings | None) -> Settings:
     """Combine the flags, the file and the stored run's settings, which the first two must not contradict."""
     given = (_read_toml(config) if config else {}) | {name: value for name, value in flags.items() if value is not None}
+    if given.get("task") == "auto":
+        del given["task"]
     base = stored.model_dump() if stored else {}
     if stored and isinstance(given.get("space"), dict):
         given["space"] = base["space"] | given["space"]
@@ -137,8 +157,10 @@ def resolve_settings(config: Path | None, flags: Mapping[str, object], stored: S
     except ValidationError as error:
         problems = dict.fromkeys(_explain(problem) for problem in error.errors())
         raise MenndlError(f"Bad settings{f' (with {config})' if config else ''}: {'; '.join(problems)}.") from None
+    if stored and stored.task != settings.task:
+        raise MenndlError(f"This run was started with task = {stored.task}. Keep that, or use another --out.")
     # Not checked by the model: a stored run must open without the plugins that it was made with.
-    Task.metric(settings.metric)
+    require_metric(settings.metric, settings.task if "task" in settings.model_fields_set else None)
     for kind in settings.space.layers:
         look_up(LAYER_TYPES, kind, "layer in space.layers", PLUGIN_HINT)
     if stored and (conflicts := _differences(stored, settings)):
@@ -162,7 +184,7 @@ def _explain(problem: Mapping[str, Any]) -> str:
     name = ".".join(location)
     if problem["type"] == "extra_forbidden":
         known = [*Settings.model_fields, *(f"space.{field}" for field in SearchSpace.model_fields)]
-        if name in ("time", "networks", "workers", "device"):
+        if name in ("time", "networks", "workers", "device", "dims", "size"):
             return f"{name} belongs on the command line, as --{name}"
         guesses = get_close_matches(name.lower(), known, n=1)
         return f"{name} is not a setting " + (f"(did you mean {guesses[0]}?)" if guesses else "(see docs/commands.md)")

@@ -185,7 +185,7 @@ def pixel_columns(folder):
 
 
 def multi_label_rows(folder):
-    """A refusal that says that images have several labels each, or none."""
+    """Three labels, of which an image has two or none."""
     images, labels = _arrays()
     np.savez(folder / "chest.npz", train_images=images, train_labels=np.stack([labels, labels, labels * 0], 1))
     return folder / "chest.npz"
@@ -209,14 +209,14 @@ def matlab_file(folder):
 
 
 def dicom_class_folders(folder):
-    """A message that names .dcm as a kind that is not read (these files have only DICOM's preamble and raw pixels)."""
+    """A message that names them as damaged (these files have only DICOM's preamble and raw pixels)."""
     for number, name, pixels in _samples():
         _made(folder / name / f"{number}.dcm").write_bytes(bytes(128) + b"DICM" + pixels.tobytes())
     return folder
 
 
 def fits_listed_in_a_table(folder):
-    """A message that names .fits as a kind that is not read, and does not call the files empty or missing."""
+    """24 labelled images."""
     cards = ["SIMPLE  =                    T", "BITPIX  =                    8", "NAXIS   =                    2"]
     cards += ["NAXIS1  =                   16", "NAXIS2  =                   16", "END"]
     header = "".join(card.ljust(80) for card in cards).ljust(2880).encode()

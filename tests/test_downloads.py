@@ -216,17 +216,26 @@ def several_ones_in_a_row(folder):
 @pytest.mark.parametrize(
     ("case", "cause"),
     [
-        (inputs.multi_label_rows, "12 images have several labels each, and 12 have none"),
-        (inputs.dicom_class_folders, r"is a \.dcm file, a kind that is not read"),
-        (inputs.fits_listed_in_a_table, r"^24 image.*\n.*is a \.fits file, a kind that is not read.* 24 in all[^\n]*$"),
+        (inputs.dicom_class_folders, r"^24 image.*\n.*\.dcm cannot be decoded.* 24 in all[^\n]*$"),
         (flat_train_and_test, "no labels"),
         (two_tables_that_disagree, r"Several tables.*Give one as DATA, or --exclude"),
-        (several_ones_in_a_row, "12 images have several labels"),
     ],
 )
 def test_what_cannot_be_read_is_refused_with_its_cause(tmp_path, case, cause):
     with pytest.raises(menndl.MenndlError, match=cause):
         load_dataset(case(tmp_path))
+
+
+@pytest.mark.parametrize("case", [inputs.multi_label_rows, several_ones_in_a_row])
+def test_rows_with_several_ones_are_several_labels_and_no_classes(tmp_path, case):
+    path = case(tmp_path)
+    assert load_dataset(path).description.task.kind == "multilabel"
+    with pytest.raises(menndl.MenndlError, match="several labels or none"):
+        load_dataset(path, DataOptions(task="classification"))
+
+
+def test_fits_files_are_found_from_a_table(tmp_path):
+    assert_rightly_labelled(load_dataset(inputs.fits_listed_in_a_table(tmp_path)), PETS, (24, 0))
 
 
 @pytest.mark.parametrize("names", [("valid", "invalid"), ("bus", "train"), ("mask", "no_mask"), ("control", "test")])

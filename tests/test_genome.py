@@ -23,6 +23,7 @@ from menndl.genome.layers import LAYER_TYPES
 from menndl.genome.repair import repair
 from menndl.genome.space import Problem, SearchSpace
 from menndl.genome.variation import random_genome
+from menndl.graph.operations import tensor_shape
 from menndl.nn.network import Network
 from menndl.settings import Settings
 from menndl.store.files import version_for
@@ -35,7 +36,11 @@ SPACES = (
 )
 problems = st.builds(
     Problem,
-    st.tuples(st.integers(1, 5), st.integers(1, 33), st.integers(1, 33)),
+    st.one_of(
+        st.tuples(st.integers(1, 5), st.integers(1, 33), st.integers(1, 33)),
+        st.tuples(st.integers(1, 5), st.integers(1, 60)),
+        st.tuples(st.integers(1, 2), st.integers(1, 6), st.integers(1, 9), st.integers(1, 16)),
+    ),
     st.integers(2, 40),
     st.sampled_from(SPACES),
 )
@@ -60,7 +65,7 @@ def descendant(problem, rng):
 def test_every_descendant_trains_traces_and_costs_what_was_computed(problem, rng):
     genome = descendant(problem, rng)
     network, cost = Network(problem.graph(genome)).tuned_for("cpu"), problem.cost(genome)
-    images = torch.randn(2, *problem.image_shape).contiguous(memory_format=torch.channels_last)
+    images = torch.randn(2, *tensor_shape(problem.image_shape)).movedim(1, -1).contiguous().movedim(-1, 1)
     network.initialise(images)
     with FlopCounterMode(display=False) as counter:
         logits = network(images)
@@ -157,14 +162,16 @@ def test_limits_that_nothing_meets_are_named():
         random_genome(replace(PROBLEM, space=SearchSpace(max_parameters=10)), Random(0))
 
 
-@pytest.mark.parametrize("shape", [(1, 8, 8), (3, 32, 32), (1, 28, 100), (3, 224, 224), (20, 1, 64)])
+@pytest.mark.parametrize(
+    "shape", [(1, 8, 8), (3, 32, 32), (1, 28, 100), (3, 224, 224), (20, 1, 64), (2, 1000), (1, 5, 28, 20)]
+)
 @pytest.mark.parametrize("design", DESIGNS)
 def test_designs_scale_to_a_cost(design, shape):
     problem = Problem(shape, 7, SearchSpace())
     cheap, dear = (at_cost(design, macs, usual_training(5000), problem) for macs in (1e6, 2e8))
     assert problem.cost(cheap).macs < problem.cost(dear).macs < 4e8
     assert repair(dear, problem) == dear
-    assert Network(problem.graph(cheap))(torch.randn(2, *shape)).shape == (2, 7)
+    assert Network(problem.graph(cheap))(torch.randn(2, *tensor_shape(shape))).shape == (2, 7)
 
 
 @pytest.mark.parametrize("shape", [(3, 1024, 1024), (1, 512, 512), (100, 64, 64)])

@@ -17,7 +17,8 @@ from menndl.genome.expression import to_graph
 from menndl.nn.network import Network
 from menndl.training import examples, optimisers, step
 from menndl.training.acceleration import checked_acceleration
-from menndl.training.step import EXAMPLE_LOSSES, Acceleration, TrainingStep, supervised_loss
+from menndl.training.losses import EXAMPLE_LOSSES, supervised_loss
+from menndl.training.step import Acceleration, TrainingStep
 from menndl.training.trainer import Trainer
 
 CPU = torch.device("cpu")

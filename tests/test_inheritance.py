@@ -18,6 +18,7 @@ from menndl.genome.genes import Gene
 from menndl.genome.repair import repair
 from menndl.genome.space import Problem, SearchSpace
 from menndl.genome.variation import add_block
+from menndl.graph.operations import tensor_shape
 from menndl.nn.inheritance import inherit
 from menndl.nn.network import Network
 from menndl.store.history import load_history
@@ -38,7 +39,7 @@ GENOMES = [
 def network_of(genome, problem, seed):
     """Each seed gives other weights, and another sample to fit the whitening on."""
     torch.manual_seed(seed)
-    network, images = Network(problem.graph(genome)), torch.randn(8, *problem.image_shape).cumsum(2)
+    network, images = Network(problem.graph(genome)), torch.randn(8, *tensor_shape(problem.image_shape)).cumsum(2)
     network.initialise(images, as_identity=seed > 0)
     return network, images
 

@@ -21,6 +21,7 @@ from ensemble.supermodel.network import SkillNetwork, build
 from ensemble.supermodel.tracing import trace
 from menndl.genome.expression import to_graph
 from menndl.genome.genes import STAGE
+from menndl.graph.operations import tensor_shape
 from menndl.nn.network import Network
 from menndl.supermodel.conversion import to_network
 
@@ -39,7 +40,7 @@ def seeded():
 def settled(network, images=IMAGES):
     """With norms that differ from channel to channel, as after training."""
     for layer in network.modules():
-        if isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d | nn.GroupNorm | nn.LayerNorm):
+        if isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d | nn.GroupNorm | nn.LayerNorm):
             layer.weight.uniform_(0.5, 1.5)
             layer.bias.normal_(0, 0.2)
             layer.momentum = 1.0
@@ -83,11 +84,11 @@ def test_the_merge_gives_the_mean_logits_at_the_sum_of_the_costs(designs):
 def test_any_genomes_merge_compress_and_become_a_stored_graph(problem, rng):
     members = [Network(problem.graph(descendant(problem, rng))) for _ in range(2)]
     shape = members[0].graph.input_shape
-    images = torch.randn(16, *shape)
+    images = torch.randn(16, *tensor_shape(shape))
     for member in members:
         member.initialise(images, as_identity=False)
         settled(member, images)
-    layers = merge([trace(member, shape) for member in members])
+    layers = merge([trace(member, images.shape[1:]) for member in members])
     close(to_network(layers, shape)(images), (members[0](images) + members[1](images)) / 2, atol=1e-3)
 
     budget = int(0.8 * macs(layers))
@@ -202,8 +203,10 @@ def test_a_layer_that_cannot_be_merged_is_named(layer):
         trace(network, SHAPE)
 
 
+@pytest.mark.parametrize("shape", [SHAPE, (3, 24), (3, 2, 9, 8)])
 @pytest.mark.parametrize("block", ["plain", "residual", "bottleneck", "inverted"])
-def test_every_kind_of_stage_merges_compresses_trains_and_is_stored(block):
+def test_every_kind_of_stage_merges_compresses_trains_and_is_stored(block, shape):
+    images = torch.randn(len(IMAGES), *tensor_shape(shape))
     stage = {
         "block": block,
         "blocks": 2,
@@ -215,14 +218,14 @@ def test_every_kind_of_stage_merges_compresses_trains_and_is_stored(block):
     }
     layers = conv(8), RELU, ("squeeze_excite", {}), (STAGE, stage | {"dilation": 2})
     genome = replace(genome_of(*layers, training=replace(TRAINING, drop_path=0.2)), padding="circular")
-    members = [settled(Network(to_graph(genome, SHAPE, 5))) for _ in range(2)]
-    both = merged(members)
-    assert macs(both) == 2 * members[0].graph.cost().macs == 2 * macs(merged([members[0]] * 2))
-    close(to_network(both, SHAPE)(IMAGES), (members[0](IMAGES) + members[1](IMAGES)) / 2)
+    members = [settled(Network(to_graph(genome, shape, 5)), images) for _ in range(2)]
+    both = merge([trace(each, images.shape[1:]) for each in members])
+    assert macs(both) == 2 * members[0].graph.cost().macs == 2 * macs(merge([trace(members[0], images.shape[1:])] * 2))
+    close(to_network(both, shape)(images), (members[0](images) + members[1](images)) / 2)
 
-    smaller = compress(both, macs(both) // 2, IMAGES)
-    network = to_network(smaller, SHAPE)
-    assert counted_macs(network, IMAGES) == network.graph.cost().macs <= macs(both) // 2
-    close(network(IMAGES), logits(smaller))
-    (student := build(smaller, IMAGES).train())(IMAGES).sum().backward()
+    smaller = compress(both, macs(both) // 2, images)
+    network = to_network(smaller, shape)
+    assert counted_macs(network, images) == network.graph.cost().macs <= macs(both) // 2
+    close(network(images), logits(smaller, images))
+    (student := build(smaller, images).train())(images).sum().backward()
     assert all(weight.grad is not None for weight in student.parameters())

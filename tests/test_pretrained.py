@@ -27,6 +27,7 @@ from menndl.nn.backbone_modules import PointwiseLinear
 from menndl.nn.pretrained import feature_network, input_weights
 from menndl.store.hub import load_pretrained
 from menndl.store.model_file import read_model
+from menndl.task.classification import Classification
 from menndl.task.inputs import Preprocessing
 from menndl.training import kernel_head
 from menndl.training.frozen import FrozenTrunks
@@ -284,7 +285,7 @@ def test_out_of_fold_logits_know_nothing_of_their_own_labels(groups, monkeypatch
     features = (rng.normal(size=(60, 20)) + np.eye(20)[targets] * 3).astype(np.float32)
 
     def held_out(labels):
-        problem = HeadProblem(labels, 3, np.ones(60), np.arange(6), groups, torch.device("cpu"))
+        problem = HeadProblem(labels, Classification((0, 1, 2)), np.ones(60), np.arange(6), groups, torch.device("cpu"))
         logits = problem.fit(features, 60, 1.0, 0).held_out
         return logits / np.linalg.norm(logits, axis=1, keepdims=True)
 
@@ -300,7 +301,9 @@ def test_a_head_on_many_images_learns_from_a_sample_of_centres_and_never_from_va
     features = rng.normal(size=(900, 2)).astype(np.float32)
     targets = (np.linalg.norm(features, axis=1) > 1.2).astype(np.int64)
     wrong = np.where(np.arange(900) < 100, 1 - targets, targets)
-    head = HeadProblem(wrong, 2, np.ones(900), np.arange(100), None, torch.device("cpu")).fit(features, 50, 1.0, 0)
+    head = HeadProblem(wrong, Classification((0, 1)), np.ones(900), np.arange(100), None, torch.device("cpu")).fit(
+        features, 50, 1.0, 0
+    )
     np.testing.assert_allclose(head.logits(features[:100]), head.held_out, atol=0.01)
     assert np.mean(head.held_out.argmax(1) == targets[:100]) > 0.9
 

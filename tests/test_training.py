@@ -7,6 +7,7 @@ import torch
 from helpers import DEVICES, NORM, POOL, RELU, TASK, TRAINING, conv, examples_of, genome_of
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from ensemble.convolution import convolve
 from ensemble.supermodel.network import build
 from ensemble.supermodel.tracing import trace
 from menndl.genome.expression import to_graph
@@ -16,8 +17,10 @@ from menndl.store.trial import Candidate, Rung, Schedule
 from menndl.task.inputs import Preprocessing
 from menndl.training.augmentation import augmented, erased, resized
 from menndl.training.examples import ImageSource
-from menndl.training.hooks import Checkpointing, decide_on_flips, stop_at_rungs
-from menndl.training.step import EXAMPLE_LOSSES, ScheduleClock, supervised_loss, warm_up_and_anneal
+from menndl.training.hooks import Checkpointing, stop_at_rungs
+from menndl.training.invariance import decide_on_flips
+from menndl.training.losses import EXAMPLE_LOSSES, supervised_loss
+from menndl.training.step import ScheduleClock, warm_up_and_anneal
 from menndl.training.trainer import DivergedError, Trainer
 
 SMALL = (conv(16), NORM, RELU, ("dropout", {"dropout": 0.1}), conv(32), POOL, NORM, RELU)
@@ -267,3 +270,19 @@ def test_a_layer_norm_before_any_trained_layer_trains(data, before):
         trainer = Trainer(each, data[0], TRAINING, supervised_loss(TASK, TRAINING), seed=0)
         trainer.train(36)
         assert trainer.state.learning_curve[1][1] < trainer.state.learning_curve[0][1]
+
+
+@pytest.mark.parametrize(("size", "stride"), [((4, 1), 2), ((2, 5, 7), 1), ((3, 7, 1), 2), ((7, 1, 7), 2)])
+def test_thin_inputs_get_right_gradients_in_bfloat16(size, stride):
+    torch.manual_seed(0)
+    images, weight, ones = (
+        torch.randn(32, *size, 16).movedim(-1, 1),
+        torch.randn(11, 16, *[3] * len(size)),
+        (1,) * len(size),
+    )
+    gradients = []
+    for dtype in (torch.float32, torch.bfloat16):
+        own = weight.to(dtype, copy=True).requires_grad_()
+        convolve(images.to(dtype), own, None, (stride,) * len(size), ones, ones).square().sum().backward()
+        gradients.append(own.grad.float())
+    assert (gradients[0] - gradients[1]).norm() < 0.05 * gradients[0].norm()

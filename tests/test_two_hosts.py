@@ -68,6 +68,10 @@ def hosts(tmp_path):
         for host, address in ADDRESSES.items():
             for line in (f"address add {address}/24 dev eth0", "link set eth0 up", "link set lo up"):
                 assert ip(f"-n {prefix}-{host} {line}")
+        # The kernel marks a link as running up to a second later, and UCX passes over one that is not.
+        for host in ADDRESSES:
+            state = [*made.on(host), "cat", "/sys/class/net/eth0/operstate"]
+            wait_until(lambda state=state: subprocess.check_output(state).strip() == b"up")
         yield made
 
 

@@ -26,11 +26,12 @@ def sample_size(layers: Layers) -> int:
     return min(most, max(fewest, _SAMPLE_ACTIVATIONS // sum(each.width * math.prod(each.size) for each in layers)))
 
 
-def compress(layers: Layers, max_macs: int, sample: Tensor) -> Layers:
+def compress(layers: Layers, max_macs: int, sample: Tensor, softmax: bool = True) -> Layers:
+    """Remove channels and refit. Without `softmax`, each output counts by itself, as numbers and labels do."""
     if macs(layers) > max_macs:
         layers = without_twins(layers, sample)
     while (cost := macs(layers)) > max_macs:
-        gone = least_useful(layers, max(max_macs, int(_KEPT_EACH_ROUND * cost)), sample)
+        gone = least_useful(layers, max(max_macs, int(_KEPT_EACH_ROUND * cost)), sample, softmax)
         if not gone:
             raise EnsembleError(
                 f"With no channel left to remove, the network has {cost:,} multiply-adds. Allow more than {max_macs:,}."

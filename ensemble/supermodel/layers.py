@@ -16,7 +16,7 @@ Units = tuple[Unit, ...]
 
 @dataclass(frozen=True, eq=False)
 class Layer:
-    """One operation on units. `size` is each unit's extent: (height, width), or (values,) in a vector.
+    """One operation on units. `size` is each unit's extent: two or three sides, or (values,) in a vector.
 
     A layer that mixes has a `weight` shaped (units, sources, ...). In any other, unit i reads source i of each operand.
     Every tensor's first axis runs over the units.

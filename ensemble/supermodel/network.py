@@ -9,18 +9,19 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ensemble.convolution import convolve
 from ensemble.supermodel.layers import INPUT, Layer, Layers, Units, gathering
 
 _STATISTICS = ("mean", "variance")
+_LAYOUTS = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 def _conv(images: Tensor, weight: Tensor, bias: Tensor | None = None, **window: Any) -> Tensor:
-    stride, padding = window["stride"], window["padding"]
-    if weight.shape[2:] != (1, 1) or stride == (1, 1):
-        return functional.conv2d(images, weight, bias, **window)
-    # With torch 2.13, the backward pass of a strided 1×1 kernel can corrupt the heap, so subsample first.
-    padded = functional.pad(images, (padding[1],) * 2 + (padding[0],) * 2) if any(padding) else images
-    return functional.conv2d(padded[..., :: stride[0], :: stride[1]], weight, bias, groups=window.get("groups", 1))
+    return convolve(images, weight, bias, **window)
+
+
+def _by_axes(flat: Callable[..., Tensor], solid: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return lambda images, **arguments: (solid if images.ndim == 5 else flat)(images, **arguments)
 
 
 def _linear(values: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -45,21 +46,21 @@ def _layer_norm(values: Tensor, eps: float, weight: Tensor, bias: Tensor) -> Ten
 # A vector is shaped (images, units, values of each unit).
 _OPERATIONS: dict[str, Callable[..., Tensor]] = {
     "conv": _conv,
-    "fixed_conv": functional.conv2d,
+    "fixed_conv": _by_axes(functional.conv2d, functional.conv3d),
     "linear": _linear,
     "batch_norm": _batch_norm,
     "layer_norm": _layer_norm,
-    "max_pool": functional.max_pool2d,
-    "mean_pool": functional.avg_pool2d,
-    "global_max": lambda images: images.amax((2, 3))[..., None],
-    "global_mean": lambda images: images.mean((2, 3))[..., None],
+    "max_pool": _by_axes(functional.max_pool2d, functional.max_pool3d),
+    "mean_pool": _by_axes(functional.avg_pool2d, functional.avg_pool3d),
+    "global_max": lambda images: images.amax(tuple(range(2, images.ndim)))[..., None],
+    "global_mean": lambda images: images.mean(tuple(range(2, images.ndim)))[..., None],
     "flatten": lambda images: images.flatten(2),
     "edge_pad": lambda images, sides, circular=False: functional.pad(
         images, sides, "circular" if circular else "replicate"
     ),
     "depthwise_conv": lambda images, kernel, **arguments: _conv(images, groups=images.shape[1], **arguments),
     "channel_sigmoid": torch.sigmoid,
-    "channel_gate": lambda images, gates: images * gates[..., None],
+    "channel_gate": lambda images, gates: images * gates[..., *[None] * (images.ndim - 3)],
     "relu": functional.relu,
     "gelu": functional.gelu,
     "silu": functional.silu,
@@ -91,7 +92,7 @@ class Stage(nn.Module):
         self.layer = layer
         self.operands = nn.ModuleList(_Gather(units, widths) for units in layer.sources)
         for key, tensor in layer.tensors.items():
-            copy = tensor.clone(memory_format=torch.channels_last if tensor.ndim == 4 else torch.contiguous_format)
+            copy = tensor.clone(memory_format=_LAYOUTS.get(tensor.ndim, torch.contiguous_format))
             if key in _STATISTICS or layer.operation == "fixed_conv":
                 self.register_buffer(key, copy)
             else:

@@ -27,8 +27,9 @@ def _require(condition: object, otherwise: str) -> None:
         raise UnsupportedError(otherwise)
 
 
-def _pair(value: int | Sequence[int]) -> tuple[int, int]:
-    return (value, value) if isinstance(value, int) else (value[0], value[-1])
+def _for_each_axis(x: Tensor, value: int | Sequence[int]) -> tuple[int, ...]:
+    values = (value,) if isinstance(value, int) else tuple(value)
+    return values * (x.ndim - 2) if len(values) == 1 else values
 
 
 def _weighted(weight: Tensor, bias: Tensor | None) -> dict[str, Tensor]:
@@ -50,15 +51,19 @@ def _conv(
         _require(padding == "valid" or all(side % 2 for side in weight.shape[2:]), "its padding is uneven")
         padding = [
             step * (side // 2) * (padding == "same")
-            for side, step in zip(weight.shape[2:], _pair(dilation), strict=True)
+            for side, step in zip(weight.shape[2:], _for_each_axis(x, dilation), strict=True)
         ]
-    settings = {"stride": _pair(stride), "padding": _pair(padding), "dilation": _pair(dilation)}
+    settings = {
+        "stride": _for_each_axis(x, stride),
+        "padding": _for_each_axis(x, padding),
+        "dilation": _for_each_axis(x, dilation),
+    }
     if depthwise:
         return Operation("depthwise_conv", settings | {"kernel": tuple(weight.shape[2:])}, _weighted(weight, bias))
     return Operation("conv" if weight.requires_grad else "fixed_conv", settings, _weighted(weight, bias))
 
 
-def _conv_module(conv: nn.Conv2d, x: Tensor) -> Operation:
+def _conv_module(conv: nn.Conv2d | nn.Conv3d, x: Tensor) -> Operation:
     _require(conv.padding_mode == "zeros", "it does not pad with zeros")
     return _conv(x, conv.weight, conv.bias, conv.stride, conv.padding, conv.dilation, conv.groups)
 
@@ -87,9 +92,9 @@ def _layer_norm(norm: Any, x: Tensor) -> Operation:
     return Operation("layer_norm", {"eps": norm.eps}, _affine(norm, x.shape[1]))
 
 
-def _window(kernel_size: Any, stride: Any, padding: Any, ceil_mode: bool) -> dict[str, Any]:
+def _window(x: Tensor, kernel_size: Any, stride: Any, padding: Any, ceil_mode: bool) -> dict[str, Any]:
     sizes = {"kernel_size": kernel_size, "stride": stride or kernel_size, "padding": padding}
-    return {key: _pair(value) for key, value in sizes.items()} | {"ceil_mode": ceil_mode}
+    return {key: _for_each_axis(x, value) for key, value in sizes.items()} | {"ceil_mode": ceil_mode}
 
 
 def _max_pool(
@@ -101,8 +106,8 @@ def _max_pool(
     ceil_mode: bool = False,
     return_indices: bool = False,
 ) -> Operation:
-    _require(_pair(dilation) == (1, 1), "it is dilated")
-    return Operation("max_pool", _window(kernel_size, stride, padding, ceil_mode))
+    _require(set(_for_each_axis(x, dilation)) == {1}, "it is dilated")
+    return Operation("max_pool", _window(x, kernel_size, stride, padding, ceil_mode))
 
 
 def _mean_pool(
@@ -113,19 +118,24 @@ def _mean_pool(
     ceil_mode: bool = False,
     count_include_pad: bool = True,
 ) -> Operation:
-    window = _window(kernel_size, stride, padding, ceil_mode)
+    window = _window(x, kernel_size, stride, padding, ceil_mode)
     return Operation("mean_pool", window | {"count_include_pad": count_include_pad})
 
 
 def _adaptive(pool: Callable[..., Operation], x: Tensor, output_size: Any, **_: bool) -> Operation:
-    sides = [divmod(side, wanted or side) for side, wanted in zip(x.shape[2:], _pair(output_size), strict=True)]
+    sides = [
+        divmod(side, wanted or side) for side, wanted in zip(x.shape[2:], _for_each_axis(x, output_size), strict=True)
+    ]
     _require(not any(remainder for _, remainder in sides), "its windows differ in size")
     return pool(x, [window for window, _ in sides])
 
 
 def _reduction(operation: str, x: Tensor, dim: Any = (), keepdim: bool = False) -> Operation:
-    axes = sorted(axis % 4 for axis in ([dim] if isinstance(dim, int) else dim))
-    _require(x.ndim == 4 and axes == [2, 3] and not keepdim, "it does not reduce each image to one value a channel")
+    axes = sorted(axis % x.ndim for axis in ([dim] if isinstance(dim, int) else dim))
+    _require(
+        x.ndim >= 4 and axes == list(range(2, x.ndim)) and not keepdim,
+        "it does not reduce each image to one value a channel",
+    )
     return Operation(operation)
 
 
@@ -135,7 +145,9 @@ def _pad(x: Tensor, pad: Sequence[int], mode: str = "constant", value: float | N
 
 
 def _permute(x: Tensor, *dims: Any) -> Operation:
-    _require(tuple(dims if dims[1:] else dims[0]) == (0, 2, 3, 1), "it does more than put the channels last")
+    _require(
+        tuple(dims if dims[1:] else dims[0]) == (0, *range(2, x.ndim), 1), "it does more than put the channels last"
+    )
     return Operation("channels_last")
 
 
@@ -148,12 +160,15 @@ def _multiply(first: Any, second: Any) -> Operation:
     factor = second if isinstance(first, Tensor) else first
     if isinstance(factor, int | float):
         return Operation("scale", {"factor": float(factor)})
-    _require(first.ndim == 4 and second.shape == (*first.shape[:2], 1, 1), "it does not gate images channel by channel")
+    _require(
+        first.ndim >= 4 and second.shape == (*first.shape[:2], *[1] * (first.ndim - 2)),
+        "it does not gate images channel by channel",
+    )
     return Operation("channel_gate")
 
 
 def _unsqueeze(x: Tensor, dim: int) -> Operation:
-    _require(dim in (-1, x.ndim) and x.shape[2:] in ((), (1,)), "it does more than shape a vector for broadcasting")
+    _require(dim in (-1, x.ndim) and set(x.shape[2:]) <= {1}, "it does more than shape a vector for broadcasting")
     return Operation("identity")
 
 
@@ -166,14 +181,19 @@ def _gelu(x: Tensor, approximate: str = "none") -> Operation:
 
 
 _MODULES: dict[type, Callable[[Any, Tensor], Operation]] = {
-    nn.Conv2d: _conv_module,
+    **dict.fromkeys((nn.Conv2d, nn.Conv3d), _conv_module),
     nn.Linear: _linear,
-    nn.BatchNorm1d: _batch_norm,
-    nn.BatchNorm2d: _batch_norm,
+    **dict.fromkeys((nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d), _batch_norm),
     nn.GroupNorm: _layer_norm,
     nn.LayerNorm: _layer_norm,
-    nn.MaxPool2d: lambda m, x: _max_pool(x, m.kernel_size, m.stride, m.padding, m.dilation, m.ceil_mode),
-    nn.AvgPool2d: lambda m, x: _mean_pool(x, m.kernel_size, m.stride, m.padding, m.ceil_mode, m.count_include_pad),
+    **dict.fromkeys(
+        (nn.MaxPool2d, nn.MaxPool3d),
+        lambda m, x: _max_pool(x, m.kernel_size, m.stride, m.padding, m.dilation, m.ceil_mode),
+    ),
+    **dict.fromkeys(
+        (nn.AvgPool2d, nn.AvgPool3d),
+        lambda m, x: _mean_pool(x, m.kernel_size, m.stride, m.padding, m.ceil_mode, m.count_include_pad),
+    ),
     nn.AdaptiveMaxPool2d: lambda m, x: _adaptive(_max_pool, x, m.output_size),
     nn.AdaptiveAvgPool2d: lambda m, x: _adaptive(_mean_pool, x, m.output_size),
     nn.ReLU: lambda m, x: Operation("relu"),
@@ -183,7 +203,7 @@ _MODULES: dict[type, Callable[[Any, Tensor], Operation]] = {
     nn.Identity: lambda m, x: Operation("identity"),
 }
 _CALLS: dict[Any, Callable[..., Operation]] = {
-    functional.conv2d: _conv,
+    **dict.fromkeys((functional.conv2d, functional.conv3d), _conv),
     functional.max_pool2d: _max_pool,
     functional.avg_pool2d: _mean_pool,
     functional.adaptive_max_pool2d: partial(_adaptive, _max_pool),

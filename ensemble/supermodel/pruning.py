@@ -72,9 +72,9 @@ class _Channel:
             reader.remove_column(column)
 
 
-def least_useful(layers: Layers, most_macs: int, sample: Tensor) -> set[Unit]:
+def least_useful(layers: Layers, most_macs: int, sample: Tensor, softmax: bool = True) -> set[Unit]:
     """Find the units whose removal brings the cost down to `most_macs`, or as near as it can come."""
-    channels, cost, gone = _channels(layers, _measure(layers, sample)), macs(layers), set[Unit]()
+    channels, cost, gone = _channels(layers, _measure(layers, sample, softmax)), macs(layers), set[Unit]()
     queue = sorted((channel.price(), number) for number, channel in enumerate(channels))
     while queue and cost > most_macs:
         _, number = heapq.heappop(queue)
@@ -116,7 +116,7 @@ def _channels(layers: Layers, filters: dict[str, _Filters]) -> list[_Channel]:
     return [channel for number, channel in channels.items() if number not in fixed]
 
 
-def _measure(layers: Layers, sample: Tensor) -> dict[str, _Filters]:
+def _measure(layers: Layers, sample: Tensor, softmax: bool) -> dict[str, _Filters]:
     """Measure the covariance of each mixing layer's inputs, and the Fisher information of its outputs."""
     network, generator = build(layers, sample).requires_grad_(False), torch.Generator().manual_seed(0)
     covariances: dict[str, Tensor] = {}
@@ -130,10 +130,12 @@ def _measure(layers: Layers, sample: Tensor) -> dict[str, _Filters]:
                 values = values - values.mean(0)
                 covariances[layer.name] = covariances.get(layer.name, 0) + (values.T @ values).double() / len(values)
                 outputs[layer.name] = output
-        probabilities = (output.detach() / _TEMPERATURE).softmax(1)
-        # A random direction whose covariance is the Fisher matrix of the softmax.
-        noise = probabilities.sqrt() * torch.randn(output.shape, generator=generator).to(output.device)
-        direction = noise - probabilities * noise.sum(1, keepdim=True)
+        direction = torch.randn(output.shape, generator=generator).to(output.device)
+        if softmax:
+            # So that its covariance is the Fisher matrix of the softmax.
+            probabilities = (output.detach() / _TEMPERATURE).softmax(1)
+            noise = probabilities.sqrt() * direction
+            direction = noise - probabilities * noise.sum(1, keepdim=True)
         for name, gradient in zip(outputs, torch.autograd.grad(output, list(outputs.values()), direction), strict=True):
             sensitivities[name] = sensitivities.get(name, 0) + by_place(gradient).square().sum(0)
     return {

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ensemble.convolution import zero_padded
 from ensemble.supermodel.layers import Layer, Layers, Unit, kept_rows, trimmed, without
 from ensemble.supermodel.network import Stage, build
 
@@ -52,14 +53,12 @@ def _with_bias(layer: Layer) -> Layer:
 def _patches(layer: Layer, operand: Tensor, places: Tensor) -> Tensor:
     if layer.operation == "linear":
         return operand.flatten(1)[places]
-    (rows, columns), stride = layer.settings["padding"], layer.settings["stride"]
-    down, across = layer.settings["dilation"]
-    height, width = (
-        step * (side - 1) + 1 for side, step in zip(layer.tensors["weight"].shape[2:], (down, across), strict=True)
-    )
-    windows = functional.pad(operand, (columns, columns, rows, rows)).unfold(2, height, stride[0])
-    image, row, column = torch.unravel_index(places, (len(operand), *layer.size))
-    return windows.unfold(3, width, stride[1])[image, :, row, column, ::down, ::across].flatten(1)
+    settings, windows = layer.settings, zero_padded(operand, layer.settings["padding"])
+    for axis, (kernel, dilation, stride) in enumerate(
+        zip(layer.tensors["weight"].shape[2:], settings["dilation"], settings["stride"], strict=True), start=2
+    ):
+        windows = windows.unfold(axis, dilation * (kernel - 1) + 1, stride)[..., ::dilation]
+    return windows.movedim(1, 1 + len(layer.size))[torch.unravel_index(places, (len(operand), *layer.size))].flatten(1)
 
 
 def _fit(stage: Stage, inputs: Tensor, outputs: Tensor) -> None:

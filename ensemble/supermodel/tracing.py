@@ -62,7 +62,7 @@ class _Reader(fx.Interpreter):
         first, operation = operands[0], parsed.operation
         if operation == "identity" or (operation == "flatten" and len(first.size) == 1):
             return first
-        if first.channels_last and len(first.size) == 2 and operation != "flatten":
+        if first.channels_last and len(first.size) > 1 and operation != "flatten":
             raise UnsupportedError("only flattening may follow a permutation")
         if operation == "channels_last":
             return replace(first, channels_last=True)
@@ -109,7 +109,7 @@ def _by_unit(tensor: Tensor, vector: _Value) -> Tensor:
 
 @torch.no_grad()
 def trace(module: nn.Module, image_shape: tuple[int, ...]) -> Layers:
-    """Read a module, in evaluation mode, into layers. `image_shape` is (channels, height, width)."""
+    """Read a module, in evaluation mode, into layers. `image_shape` is the channels and two or three sides."""
     module = copy.deepcopy(module).cpu().eval()
     try:
         reader = _Reader(fx.symbolic_trace(module))

@@ -65,7 +65,7 @@ def _build(
     if out:
         files = [Path(member.source) for member in chosen.members]
         require_reproducible(files, runs)
-        write_model(out, files, Mixture(chosen.weights, combine, report.temperature))
+        write_model(out, files, Mixture(chosen.weights, combine, report.temperature, report.cutoffs))
     return report
 
 

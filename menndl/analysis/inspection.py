@@ -1,6 +1,6 @@
 """What a search would make of some data."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -11,6 +11,7 @@ from menndl.data.loading import load_dataset
 from menndl.data.readers.raw import DataOptions
 from menndl.errors import printable
 from menndl.task.classification import ClassName
+from menndl.task.regression import Regression
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,16 @@ class ClassCount:
 
 
 @dataclass(frozen=True)
+class TargetRange:
+    name: str
+    mean: float
+    std: float
+    low: float
+    high: float
+    missing: int
+
+
+@dataclass(frozen=True)
 class Duplicate:
     train: str
     test: str
@@ -29,7 +40,7 @@ class Duplicate:
 
 @dataclass(frozen=True)
 class DataReport:
-    """How data is understood. `train` leaves out validation, and `shape` is (channels, height, width)."""
+    """How data is understood. `train` leaves out validation, and `shape` has the channels first."""
 
     classes: list[ClassCount]
     train: int
@@ -44,24 +55,29 @@ class DataReport:
     notes: list[str]
     layout: str = ""
     near_copies: list[Duplicate] = field(default_factory=list)
+    task: str = "classification"
+    dims: int = 2
+    targets: list[TargetRange] = field(default_factory=list)
 
 
 def inspect_data(path: Path, options: DataOptions) -> DataReport:
     dataset = load_dataset(path, replace(options, skip_bad=True))
     description, images = dataset.description, dataset.train_images
-    names = description.task.class_names
-    test_targets = np.empty(0, int) if description.test_targets is None else description.test_targets
-    both, validation, test = (
-        np.bincount(labels, minlength=len(names))
-        for labels in (description.train_targets, description.validation_targets, test_targets)
+    task, held_out = description.task, description.validation_indices
+    splits = (
+        np.delete(description.train_targets, held_out, axis=0),
+        description.validation_targets,
+        description.train_targets[:0] if description.test_targets is None else description.test_targets,
     )
-    counts = np.stack([both - validation, validation, test])
-    train_total, validation_total, test_total = counts.sum(axis=1).tolist()
+    counts = [
+        np.bincount(each, minlength=task.output_size) if each.ndim == 1 else (each == 1).sum(axis=0) for each in splits
+    ]
+    classes = [ClassCount(name, *each) for name, each in zip(task.names, np.transpose(counts).tolist(), strict=True)]
     return DataReport(
-        [ClassCount(name, *each) for name, each in zip(names, counts.T.tolist(), strict=True)],
-        train_total,
-        validation_total,
-        test_total,
+        [] if isinstance(task, Regression) else classes,
+        len(splits[0]),
+        len(held_out),
+        description.test_images,
         list(description.preprocessing.image_shape),
         images.dtype.name,
         [images.min().item(), images.max().item()],
@@ -71,7 +87,16 @@ def inspect_data(path: Path, options: DataOptions) -> DataReport:
         [printable(note) for note in dataset.notes],
         printable(dataset.layout),
         _named(dataset, dataset.near_copies),
+        task.kind,
+        description.preprocessing.dims,
+        list(_target_ranges(task, description.train_targets)) if isinstance(task, Regression) else [],
     )
+
+
+def _target_ranges(task: Regression, targets: np.ndarray) -> Iterator[TargetRange]:
+    for name, values, mean, scale in zip(task.names, task.decode(targets).T, task.mean, task.scale, strict=True):
+        low, high = (float(f"{extreme(values):.12g}") for extreme in (np.nanmin, np.nanmax))
+        yield TargetRange(name, mean, scale, low, high, int(np.isnan(values).sum()))
 
 
 def _named(dataset: Dataset, pairs: Sequence[tuple[int, int]]) -> list[Duplicate]:

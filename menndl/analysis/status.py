@@ -10,6 +10,7 @@ from menndl.store.history import History, load_history
 from menndl.store.run import Run
 from menndl.store.trial import Candidate, Failure, Success, Trial
 from menndl.support.collector import collector_paused
+from menndl.task import TASKS
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -18,7 +19,7 @@ State = Literal["running", "finished", "stopped"]
 _LATEST_FAILURES = 20
 _COLUMNS = (
     "run id role generation parents fitness validation_accuracy parameters macs depth cumulative_steps "
-    "stopped_early seconds host description has_weights file finalist on_front seconds_per_image"
+    "stopped_early seconds host description has_weights file finalist on_front seconds_per_image validation_score"
 )
 
 
@@ -26,11 +27,12 @@ _COLUMNS = (
 class BestNetwork:
     id: str
     fitness: float
-    validation_accuracy: float
+    validation_accuracy: float | None
     description: str
     parameters: int
     macs: int
     file: str
+    validation_score: float
 
 
 @dataclass(frozen=True)
@@ -39,10 +41,11 @@ class FrontPoint:
 
     id: str
     fitness: float
-    validation_accuracy: float
+    validation_accuracy: float | None
     macs: int
     seconds_per_image: float | None
     file: str
+    validation_score: float
 
 
 @dataclass(frozen=True)
@@ -91,6 +94,8 @@ class RunStatus:
     weights_dropped: int = 0
     network_bytes: int = 0
     front: list[FrontPoint] = field(default_factory=list)
+    task: str = "classification"
+    score_name: str = "accuracy"
 
 
 @collector_paused()
@@ -125,10 +130,12 @@ def read_status(run: Run) -> RunStatus:
         network_bytes=sum(history.sizes.values()),
         front=[
             FrontPoint(
-                name, each.fitness, each.validation_accuracy, each.cost.macs, each.latency, str(run.network(name))
+                name, each.fitness, each.accuracy, each.cost.macs, each.latency, str(run.network(name)), each.score
             )
             for name, each in history.front()
         ],
+        task=settings.task,
+        score_name=TASKS[settings.task].score_name,
     )
 
 
@@ -158,11 +165,12 @@ def _best_network(run: Run, candidate: Candidate, success: Success) -> BestNetwo
     return BestNetwork(
         candidate.id,
         success.fitness,
-        success.validation_accuracy,
+        success.accuracy,
         describe(candidate.genome),
         success.cost.parameters,
         success.cost.macs,
         str(run.network(candidate.id)),
+        success.score,
     )
 
 
@@ -180,8 +188,8 @@ def _rows(run: Run) -> Iterator[tuple[object, ...]]:
         trial = history.trials[candidate.id]
         yield (
             *(str(run.folder), candidate.id, candidate.role, candidate.generation, candidate.parents),
-            *(success.fitness, success.validation_accuracy, success.cost.parameters, success.cost.macs),
+            *(success.fitness, success.accuracy, success.cost.parameters, success.cost.macs),
             *(candidate.genome.depth, success.cumulative_steps, success.stopped_early, trial.seconds, trial.host),
             *(describe(candidate.genome), candidate.id not in history.weightless, str(run.network(candidate.id))),
-            *(candidate.finalist, candidate.id in front, success.latency),
+            *(candidate.finalist, candidate.id in front, success.latency, success.score),
         )

@@ -12,39 +12,56 @@ from menndl.store.data_file import read_description
 from menndl.store.network_file import read_logits, read_record, read_validation_indices
 from menndl.store.run import Run
 from menndl.store.trial import Success
+from menndl.task.classification import Classification
+from menndl.task.scoring import readable_score
 
 _FEWEST_STEPS, _GOOD_DESPITE_FEW_STEPS = 100, 0.95
 # A class with fewer validation images is missed by chance too often.
 _FEWEST_TO_MISS = 2
+_ADVICE = "Check the labels with `menndl inspect`, and give more --time, a larger --size or more images."
 
 
 def weaknesses(run: Run, report: EnsembleReport) -> Iterator[str]:
     """Judge a run's model on validation images. Where its members share none, judge the first on its own."""
-    data, shared = read_description(run), report.validation_accuracy is not None
+    data, shared = read_description(run), report.validation_score is not None
     task, files = data.task, [Path(each.file) for each in report.member_details[: None if shared else 1]]
     logits = np.stack([read_logits(file, "validation") for file in files])
-    decisions = task.decide(COMBINERS[report.combine](task, logits, tuple(report.weights) if shared else (1.0,)))
+    predictions = COMBINERS[report.combine](task, logits, tuple(report.weights) if shared else (1.0,))
     targets = data.train_targets[read_validation_indices(files[0])]
+    score = task.score(predictions, targets)
+    if isinstance(task, Classification):
+        yield from _class_weaknesses(task, task.decide(predictions), targets)
+    else:
+        saved = task.losses(task.baseline(targets), targets) - task.losses(predictions, targets)
+        if saved.mean() <= saved.std() / np.sqrt(len(saved)):
+            yield (
+                f"The model is no better than always answering the mean: {readable_score(task.score_name, score)} on "
+                f"validation. {_ADVICE}"
+            )
+    if task.kind == "regression" and not all(report.cutoffs.get("interval_floor", [0])):
+        yield "Some predictions will have no interval, which takes validation examples that all members share."
+    records = [read_record(file) for file in files]
+    outcomes, pretrained = [trial.outcome for _, trial in records], any(each.genome.trunk for each, _ in records)
+    steps = max(each.cumulative_steps for each in outcomes if isinstance(each, Success))
+    if steps < _FEWEST_STEPS and not pretrained and score < _GOOD_DESPITE_FEW_STEPS:
+        yield (
+            f"The model's networks trained for {steps} steps at most, which is too few to learn much. "
+            "Give more --time or a smaller --size, or more `epochs` if you set those."
+        )
+
+
+def _class_weaknesses(task: Classification, decisions: np.ndarray, targets: np.ndarray) -> Iterator[str]:
     counts, accuracy = np.bincount(targets, minlength=task.output_size), float((decisions == targets).mean())
     commonest = counts.max() / len(targets)
     # The best of several networks beats guessing by about a standard error, with luck alone.
     if accuracy < 1 and accuracy <= commonest + np.sqrt(commonest * (1 - commonest) / len(targets)):
         yield (
             f"The model is no better than always answering the commonest class, {task.class_names[counts.argmax()]!r}: "
-            f"{accuracy:.1%} against {commonest:.1%} on validation. Check the labels with `menndl inspect`, and give "
-            "more --time, a larger --size or more images."
+            f"{accuracy:.1%} against {commonest:.1%} on validation. {_ADVICE}"
         )
     if never := sorted(set(np.flatnonzero(counts >= _FEWEST_TO_MISS).tolist()) - set(decisions.tolist())):
         names = listing([repr(task.class_names[each]) for each in never])
         yield (
             f"On the validation images the model never predicts {names}. "
             "Add images of those, give more --time, or start a run with --metric balanced_accuracy."
-        )
-    records = [read_record(file) for file in files]
-    outcomes, pretrained = [trial.outcome for _, trial in records], any(each.genome.trunk for each, _ in records)
-    steps = max(each.cumulative_steps for each in outcomes if isinstance(each, Success))
-    if steps < _FEWEST_STEPS and not pretrained and accuracy < _GOOD_DESPITE_FEW_STEPS:
-        yield (
-            f"The model's networks trained for {steps} steps at most, which is too few to learn much. "
-            "Give more --time or a smaller --size, or more `epochs` if you set those."
         )

@@ -10,12 +10,13 @@ from time import time as now
 from typing import ParamSpec, TypeVar
 
 from menndl.data.readers.raw import DataOptions, FileFilter, ImageSize, Patterns, parse_size
-from menndl.errors import require_positive
+from menndl.errors import MenndlError, require_positive
 from menndl.runtime.slots import HANG_SECONDS, Hardware
 from menndl.settings import Augment, Protocol
 from menndl.store.journal import Budget
 from menndl.store.run import Run
 from menndl.support.units import Duration, Size, to_bytes, to_seconds
+from menndl.task import parse_task
 
 PathName = str | os.PathLike[str]
 Parameters = ParamSpec("Parameters")
@@ -40,7 +41,7 @@ class SearchArguments:
     config: PathName | None = None
     size: ImageSize | None = None
     skip_bad: bool = False
-    label_column: str | None = None
+    label_column: str | Sequence[str] | None = None
     group_column: str | None = None
     disk: Size | None = None
     hang_after: Duration = HANG_SECONDS
@@ -51,6 +52,8 @@ class SearchArguments:
     exclude: Patterns | None = None
     pretrained: PathName | None = None
     metric: str | None = None
+    task: str = "auto"
+    dims: int | None = None
 
     def parsed(self) -> "SearchRequest":
         require_positive(self.networks, "--networks")
@@ -60,7 +63,10 @@ class SearchArguments:
             Budget(None if self.time is None else to_seconds(self.time), self.networks),
             None if self.config is None else as_path(self.config),
             {name: getattr(self, name) for name in ("seed", "protocol", "augment", "metric")}
-            | {"pretrained": None if self.pretrained is None else os.fspath(self.pretrained)},
+            | {
+                "pretrained": None if self.pretrained is None else os.fspath(self.pretrained),
+                "task": parse_task(self.task),
+            },
             now(),
             None if self.disk is None else to_bytes(self.disk),
             data_options(
@@ -69,6 +75,8 @@ class SearchArguments:
                 self.label_column,
                 self.group_column,
                 FileFilter.of(self.include, self.exclude),
+                self.task,
+                self.dims,
             ),
             hardware(self.workers, self.device, self.debug, self.networks, self.hang_after),
             None if self.from_run is None else Run(as_path(self.from_run)),
@@ -120,6 +128,16 @@ def as_runs(names: PathName | Sequence[PathName]) -> list[Run]:
 
 
 def data_options(
-    size: ImageSize | None, skip_bad: bool, label_column: str | None, group_column: str | None, files: FileFilter
+    size: ImageSize | None,
+    skip_bad: bool,
+    label_column: str | Sequence[str] | None,
+    group_column: str | None,
+    files: FileFilter,
+    task: str = "auto",
+    dims: int | None = None,
 ) -> DataOptions:
-    return DataOptions(None if size is None else parse_size(size), skip_bad, label_column, group_column, files=files)
+    if dims not in (None, 1, 2, 3):
+        raise MenndlError(f"--dims is {dims!r}. Give 1 for signals, 2 for images or 3 for volumes.")
+    sides = None if size is None else parse_size(size)
+    columns = label_column if isinstance(label_column, str) else tuple(label_column or ())
+    return DataOptions(sides, skip_bad, columns, group_column, files=files, task=parse_task(task), dims=dims)

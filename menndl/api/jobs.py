@@ -17,8 +17,8 @@ from threadpoolctl import threadpool_limits
 
 from ensemble.contribution import Contributions
 from menndl.api.arguments import SearchRequest
-from menndl.api.pretraining import Pretraining, check_named_backbone, restore_backbones
-from menndl.data.dataset import Description
+from menndl.api.pretraining import Pretraining, check_named_backbone, require_images_for_backbone, restore_backbones
+from menndl.data.dataset import Dataset, Description
 from menndl.data.loading import load_dataset
 from menndl.errors import DamagedFileError, DiskFullError, printable, warn
 from menndl.evolution.budget import BudgetAccount
@@ -43,7 +43,7 @@ from menndl.store.network_file import read_logits
 from menndl.store.pooling import load_pool
 from menndl.store.run import Run, run_holding
 from menndl.store.trial import Role, Speed
-from menndl.support.signals import Stopped, StopRequest
+from menndl.support.signals import Stopped
 from menndl.support.units import readable, readable_size
 
 # Reading, checking and copying a backbone's weights.
@@ -101,7 +101,8 @@ def run_search(request: SearchRequest, workers: Workers, reporter: Reporter) -> 
         history = take_over(run)
         stored = run.read_settings() if run.exists() else None
         # A run in which nothing was ever tried may still take corrected settings.
-        settings = resolve_settings(request.config, request.flags, stored if history.candidates else None)
+        fixed = stored if history.candidates else None
+        settings = resolve_settings(request.config, request.flags, fixed)
         check_named_backbone(run, settings)
         disk = (
             DiskBudget(run, request.disk_bytes, history, settings.trade_off != "none") if request.disk_bytes else None
@@ -109,7 +110,15 @@ def run_search(request: SearchRequest, workers: Workers, reporter: Reporter) -> 
         writer = RunWriter(run, claim, workers, reporter, disk)
         # Decoding the images needs room too.
         writer.make_room()
-        description = _open_run(request, settings if settings != stored else None, workers.stop, reporter)
+        reading = replace(request.reading, task=settings.task if "task" in settings.model_fields_set else None)
+        with workers.stop.at_once():
+            dataset = load_dataset(request.data, options_for(run, reading))
+        found = {"task": dataset.description.task.kind, "seed": settings.seed}
+        settings = resolve_settings(request.config, {**request.flags, **found}, fixed)
+        require_images_for_backbone(settings, dataset.description)
+        description = _open_run(run, dataset, settings if settings != stored else None, reporter)
+        # The workers map the run's own copy.
+        del dataset
         restore_backbones(run, settings, history)
         if description.split and not settings.shares_validation:
             warn("The paper protocol splits at random, so near copies will cross its splits and inflate each fitness.")
@@ -142,7 +151,7 @@ def _search(
     with writer.master("search", budget, request.began) as master:
         speed = None if deadline is None else master.measure(Probe.of(run.folder.resolve(), genomes))
         planner = Planner(settings, genomes, genomes.images, slots)
-        if settings.may_use_pretrained:
+        if settings.may_use_pretrained and problem.dims == 2:
             pretraining = Pretraining(run, settings, description, problem, master, writer.workers.stop, reporter)
             transfer = pretraining.search(history, numbers, planner, speed, used, deadline)
         if deadline is not None and speed:
@@ -159,7 +168,7 @@ def _search(
             limit = TimeLimit(max(time_left, 0.001), speed, scored, spent) if speed and time_left is not None else None
             done, others = used.trained - len(pretrained), transfer.started if transfer else 0
             plan = planner.plan(done, budget.networks and max(1, budget.networks - others), limit)
-            plan = replace(plan, refits=settings.refits(len(description.train_targets), description.task.output_size))
+            plan = replace(plan, refits=settings.refits(len(description.train_targets), description.strata_count))
             needed = planner.expected_bytes(plan, done, scored)
             reporter.say(plan_line(plan, settings, planner.workers, needed, genomes.problem.shrink))
             _check_room(request, needed)
@@ -210,13 +219,8 @@ def _contributions(run: Run, description: Description) -> Contributions:
     return Contributions(description.task, logits, labels)
 
 
-def _open_run(
-    request: SearchRequest, new_settings: Settings | None, stop: StopRequest, reporter: Reporter
-) -> Description:
+def _open_run(run: Run, dataset: Dataset, new_settings: Settings | None, reporter: Reporter) -> Description:
     """Create or reopen the run. Nothing is written until the data has passed its checks."""
-    run = request.run
-    with stop.at_once():
-        dataset = load_dataset(request.data, options_for(run, request.reading))
     if new_settings:
         run.create(new_settings)
     store_dataset(run, dataset)

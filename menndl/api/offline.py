@@ -27,14 +27,16 @@ def inspect(
     data: PathName,
     *,
     size: ImageSize | None = None,
-    label_column: str | None = None,
+    label_column: str | Sequence[str] | None = None,
     group_column: str | None = None,
     include: Patterns | None = None,
     exclude: Patterns | None = None,
+    task: str = "auto",
+    dims: int | None = None,
 ) -> DataReport:
     """Report how `fit` would understand the data. Bad images are listed, and raise no error."""
     return inspect_data(
-        as_path(data), data_options(size, True, label_column, group_column, FileFilter.of(include, exclude))
+        as_path(data), data_options(size, True, label_column, group_column, FileFilter.of(include, exclude), task, dims)
     )
 
 
@@ -48,13 +50,16 @@ def predict(
     device: str = "auto",
     include: Patterns | None = None,
     exclude: Patterns | None = None,
+    probabilities: bool = False,
 ) -> "pd.DataFrame":
-    """Label the images of a file, folder, table or array: `input`, `label`, `confidence` and `disagreement`."""
+    """Predict for the images of a file, folder, table or array. docs/models.md lists each task's columns."""
     from menndl.report.tables import predictions
 
     loaded = model if isinstance(model, Model) else load_model(model, device=device)
     given = as_path(images) if isinstance(images, str | os.PathLike) else np.asarray(images)
-    return predictions(loaded, given, None if out is None else as_path(out), skip_bad, FileFilter.of(include, exclude))
+    return predictions(
+        loaded, given, None if out is None else as_path(out), skip_bad, FileFilter.of(include, exclude), probabilities
+    )
 
 
 @user_errors()

@@ -26,6 +26,7 @@ from menndl.store.hub import UnreachableError, find_backbone, load_pretrained
 from menndl.store.run import Run
 from menndl.store.trial import BackboneScores, Speed
 from menndl.support.signals import StopRequest
+from menndl.task.inputs import INPUT_NOUNS
 
 # Without a time budget the clock plays no part, so that a seed repeats. Every backbone is taken to have this speed.
 _NOMINAL_SECONDS_PER_MAC = 4e-11
@@ -37,6 +38,13 @@ def check_named_backbone(run: Run, settings: Settings) -> None:
     """Refuse a name or a folder that is no backbone, unless the run has its weights already."""
     if settings.pretrained not in ("auto", "none") and not run.backbones():
         find_backbone(settings.pretrained)
+
+
+def require_images_for_backbone(settings: Settings, data: Description) -> None:
+    if settings.pretrained not in ("auto", "none") and (dims := data.preprocessing.dims) != 2:
+        raise MenndlError(
+            f"Pretrained networks take images, and these are {INPUT_NOUNS[dims]}s. Leave out --pretrained."
+        )
 
 
 def restore_backbones(run: Run, settings: Settings, history: History) -> None:
@@ -105,7 +113,7 @@ class Pretraining:
         reserved = max(0.0, deadline - time.time() - (plan.seconds - spent)) if deadline else 0.0
         share = min(plan.share, _MOST_NETWORKS_SHARE)
         most = math.inf if networks is None else max(round(share * networks), bool(named))
-        refits = self.settings.refits(labelled, data.task.output_size)
+        refits = self.settings.refits(labelled, data.strata_count)
         return TransferSearch(self.settings, family, plan, history, numbers, workers, most, reserved, refits)
 
     def _named(self) -> Backbone | None:

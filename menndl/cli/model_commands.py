@@ -2,7 +2,7 @@
 
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -15,6 +15,10 @@ from menndl.errors import USER_ERROR_STATUS
 ModelFile = Annotated[Path, typer.Argument(metavar="MODEL", help="A model, one network's file, or a run's folder.")]
 
 
+def _records(frame: Any) -> list[dict[str, Any]]:
+    return frame.astype(object).where(frame.notna(), None).to_dict("records")
+
+
 def inspect(
     data: options.Data,
     size: options.Size = None,
@@ -22,11 +26,20 @@ def inspect(
     group_column: options.GroupColumn = None,
     include: options.Include = None,
     exclude: options.Exclude = None,
+    task: options.Task = "auto",
+    dims: options.Dims = None,
     as_json: options.Json = False,
 ) -> None:
     """Show how some data is understood, and what is left out."""
     found = offline.inspect(
-        data, size=size, label_column=label_column, group_column=group_column, include=include, exclude=exclude
+        data,
+        size=size,
+        label_column=label_column,
+        group_column=group_column,
+        include=include,
+        exclude=exclude,
+        task=task,
+        dims=dims,
     )
     show(as_json, asdict(found), data_summary(found))
 
@@ -41,14 +54,26 @@ def predict(
     device: options.Device = "auto",
     include: options.Include = None,
     exclude: options.Exclude = None,
+    probabilities: Annotated[
+        bool, typer.Option("--probabilities", help="Add a column p_CLASS for each class.")
+    ] = False,
     as_json: options.Json = False,
 ) -> None:
-    """Label images, with a confidence and the members' disagreement."""
+    """Predict labels with a confidence, or numbers with an interval."""
     from menndl.report.tables import as_csv
 
-    frame = offline.predict(model, images, out=out, skip_bad=skip_bad, device=device, include=include, exclude=exclude)
+    frame = offline.predict(
+        model,
+        images,
+        out=out,
+        skip_bad=skip_bad,
+        device=device,
+        include=include,
+        exclude=exclude,
+        probabilities=probabilities,
+    )
     summary = f"{len(frame):,} prediction(s) are in {out}" if out else as_csv(frame).rstrip()
-    show(as_json, {"predictions": frame.to_dict("records") if as_json else None}, summary)
+    show(as_json, {"predictions": _records(frame) if as_json else None}, summary)
 
 
 def export(
@@ -81,8 +106,8 @@ def study(
     """Measure how ensembles improve with more members and more runs."""
     found = offline.study(runs, out=out, repeats=repeats, seed=seed)
     frames = {name: getattr(found, name) for name in ("accuracy", "diversity", "draws")}
-    rows = {name: frame.astype(object).where(frame.notna(), None).to_dict("records") for name, frame in frames.items()}
-    fields = {"measured_on": found.measured_on, **rows, "notes": found.notes}
+    rows = {name: _records(frame) for name, frame in frames.items()}
+    fields = {"measured_on": found.measured_on, **rows, "notes": found.notes, "score_name": found.score_name}
     show(as_json, fields, f"{study_summary(found)}\nThe tables and plots are in {out}")
 
 

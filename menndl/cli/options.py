@@ -27,12 +27,29 @@ Augment = Annotated[settings.Augment | None, Option(help="`auto` by default: shi
 Pretrained = Annotated[
     str | None, Option(metavar="auto|none|NAME|FOLDER", help="Pretrained networks to start from. `auto` by default.")
 ]
-Metric = Annotated[str | None, Option(help="accuracy (the default), balanced_accuracy, auc or log_loss.")]
+Metric = Annotated[
+    str | None,
+    Option(
+        help="What to rank networks by. Classes: accuracy (the default), balanced_accuracy, auc or log_loss. "
+        "Numbers: rmse, mae or r2. Several labels: auc, average_precision or log_loss."
+    ),
+]
+Task = Annotated[
+    str,
+    Option(metavar="auto|classification|regression|multilabel", help="Predict a class, numbers, or several labels."),
+]
+Dims = Annotated[
+    int | None, Option(metavar="1|2|3", help="Signals, images or volumes, where the shape leaves it open.")
+]
 Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]
 Config = Annotated[Path | None, Option(metavar="FILE.toml", help="Settings, and the limits of the search space.")]
-Size = Annotated[str | None, Option(help="Resize images to 64, or to 48x64 (height by width). By default chosen.")]
+Size = Annotated[
+    str | None, Option(help="Resize images to 64, to 48x64 (height by width) or to 32x48x64. By default chosen.")
+]
 SkipBad = Annotated[bool, Option("--skip-bad", help="Leave out images that are missing, damaged or hold NaN.")]
-LabelColumn = Annotated[str | None, Option(help="A table's column of classes, by its heading or its number.")]
+LabelColumn = Annotated[
+    list[str] | None, Option(help="A table's column of targets, by its heading or its number. May be repeated.")
+]
 GroupColumn = Annotated[str | None, Option(help="A table's column whose groups must not be split up, or `none`.")]
 Disk = Annotated[str | None, Option(help="Past this size, such as 50GB, the least fit networks lose their weights.")]
 HangAfter = Annotated[str, Option(help="A trainer that makes no progress for this long is ended.")]

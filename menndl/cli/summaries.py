@@ -15,8 +15,19 @@ from menndl.errors import printable
 from menndl.runtime.doctor import Diagnosis
 from menndl.supermodel.request import Measures, SupermodelReport
 from menndl.support.units import readable, readable_size
+from menndl.task.inputs import INPUT_NOUNS, readable_shape
+from menndl.task.scoring import readable_score, score_title
 
-_MOST_RANKS_SHOWN, _MOST_LINES = 32, 100
+_MOST_RANKS_SHOWN, _MOST_LINES, _MOST_OUTPUTS_SHOWN = 32, 100, 20
+_METRICS = {
+    "rmse": "RMSE {:.4g}",
+    "mae": "MAE {:.4g}",
+    "r2": "R² {:.4f}",
+    "interval_coverage": "{:.1%} within their 95% intervals",
+    "auc": "AUC {:.4f}",
+    "average_precision": "average precision {:.4f}",
+    "f1": "F1 {:.4f}",
+}
 
 
 def show(as_json: bool, fields: dict[str, Any], summary: str) -> None:
@@ -27,15 +38,21 @@ def show(as_json: bool, fields: dict[str, Any], summary: str) -> None:
 
 
 def data_summary(data: DataReport) -> str:
-    channels, height, width = data.shape
+    channels, *size = data.shape
     rows = {
         "Layout": data.layout,
         "Images": f"{data.train:,} for training, {data.validation:,} for validation, {data.test:,} for testing",
-        "Shape": f"{height}×{width}, {channels} channel(s)",
+        "Task": data.task,
+        "Shape": f"{INPUT_NOUNS[data.dims]}s of {readable_shape(tuple(size))}, {channels} channel(s)",
         "Pixels": f"{data.pixel_type}, from {data.range[0]:g} to {data.range[1]:g}",
     }
     sections = {
-        f"{len(data.classes):,} classes (training, validation, test)": [
+        f"{len(data.targets):,} target(s)": [
+            f"{each.name}: {each.mean:.6g} ± {each.std:.3g}, from {each.low:.6g} to {each.high:.6g}, "
+            f"{each.missing:,} missing"
+            for each in data.targets
+        ],
+        f"{len(data.classes):,} {'labels' if data.task == 'multilabel' else 'classes'} (training, validation, test)": [
             f"{each.train:>8,}{each.validation:>8,}{each.test:>8,}  {each.name}" for each in data.classes
         ],
         "Left out": list(by_cause(data.left_out)),
@@ -77,14 +94,15 @@ def status_summary(status: RunStatus) -> str:
     }
     if best := status.best:
         rows["Best"] = (
-            f"{best.id}, {best.validation_accuracy:.2%} on validation, "
+            f"{best.id}, {readable_score(status.score_name, best.validation_score)} on validation, "
             f"{best.parameters:,} parameters, {best.macs:,} multiply-adds"
         )
         rows["Genome"] = best.description
     for point in status.front if status.front[1:] else ():
         latency = f", {1000 * point.seconds_per_image:.3g} ms an image" if point.seconds_per_image else ""
         rows[f"Front {point.id}"] = (
-            f"{point.validation_accuracy:.2%} on validation, {point.macs:,} multiply-adds{latency}"
+            f"{readable_score(status.score_name, point.validation_score)} on validation, "
+            f"{point.macs:,} multiply-adds{latency}"
         )
     for failure in status.failures[-5:]:
         rows[failure.id] = (
@@ -116,27 +134,38 @@ def diagnosis_summary(diagnosis: Diagnosis) -> str:
 def ensemble_summary(report: EnsembleReport) -> str:
     best = report.best_single
     rows = {
-        f"Member {member.id}": f"weight {weight:.2f}, fitness {member.fitness:.4f}{_on_test(member.test_accuracy)}"
+        f"Member {member.id}": f"weight {weight:.2f}, fitness {member.fitness:.4f}"
+        f"{_on_test(report.score_name, member.test_score)}"
         for member, weight in zip(report.member_details, report.weights, strict=True)
     }
-    rows["Best single network"] = f"{best.id}, fitness {best.fitness:.4f}{_on_test(best.test_accuracy)}"
-    for name, value in (("Validation accuracy", report.validation_accuracy), ("Test accuracy", report.test_accuracy)):
+    rows["Best single network"] = f"{best.id}, fitness {best.fitness:.4f}{_on_test(report.score_name, best.test_score)}"
+    classifies = report.task == "classification"
+    for name, value in (("Validation", report.validation_score), ("Test", report.test_score)):
         if value is not None:
-            rows[name] = f"{value:.2%}"
-    if metrics := report.test_metrics:
+            rows[f"{name} {score_title(report.score_name)}"] = f"{value:.2%}" if classifies else f"{value:.4f}"
+    if classifies and (metrics := report.test_metrics):
         rows["Balanced accuracy (test)"] = f"{metrics['balanced_accuracy']:.2%}; AUC {metrics['auc']:.4f}"
+    for name, metrics in list(report.test_metrics_by_output.items())[:_MOST_OUTPUTS_SHOWN]:
+        rows[f"  {name} (test)"] = ", ".join(
+            form.format(metrics[key]) for key, form in _METRICS.items() if key in metrics
+        )
     if split := report.measured_on:
-        rows[f"Union accuracy ({split})"] = f"{report.union_accuracy:.2%}"
+        rows |= {f"Union accuracy ({split})": f"{report.union_accuracy:.2%}"} if classifies else {}
         rows[f"Diversity ({split})"] = f"{report.diversity:.4f}; over distinct pairs {report.pairwise_diversity:.4f}"
-        rows[f"Log loss ({split})"] = f"{report.log_loss:.4f}; calibration error {report.calibration_error:.4f}"
+        if report.log_loss is not None:
+            rows[f"Log loss ({split})"] = f"{report.log_loss:.4f}; calibration error {report.calibration_error:.4f}"
     return _table(rows)
 
 
 def supermodel_summary(report: SupermodelReport) -> str:
     def line(measures: Measures) -> str:
-        scores = (("validation", measures.validation_accuracy), ("test", measures.test_accuracy))
+        scores = (("validation", measures.validation_score), ("test", measures.test_score))
         return (
-            "".join(f"{value:.2%} on {split}, " for split, value in scores if value is not None)
+            "".join(
+                f"{readable_score(report.score_name, value)} on {split}, "
+                for split, value in scores
+                if value is not None
+            )
             + f"{measures.macs:,} multiply-adds, {measures.parameters:,} parameters, "
             + f"{1000 * measures.seconds_per_image:.3g} ms an image"
         )
@@ -163,8 +192,8 @@ def study_summary(study: Study) -> str:
     return "\n".join([*lines, LEGEND, *study.notes])
 
 
-def _on_test(accuracy: float | None) -> str:
-    return "" if accuracy is None else f", {accuracy:.2%} on test"
+def _on_test(score_name: str, score: float | None) -> str:
+    return "" if score is None else f", {readable_score(score_name, score)} on test"
 
 
 def _table(rows: dict[str, str]) -> str:

@@ -18,7 +18,7 @@ def with_findings(dataset: Dataset, copies: Copies, hashes: np.ndarray, name: no
     across = copies.across_test + np.array([0, len(data.train_targets)])
     parted = crossing(copies.in_training, data.validation_indices)
     identical = hashes[across[:, 0]] == hashes[across[:, 1]]
-    said = [*dataset.notes, *notes.class_notes(data, int(identical.sum()))]
+    said = [*dataset.notes, *notes.target_notes(data, int(identical.sum()))]
     if len(copies.in_training) and not len(parted):
         said.append(
             f"{len(np.unique(copies.in_training)):,} training images look like copies or near copies of others, "
@@ -27,8 +27,10 @@ def with_findings(dataset: Dataset, copies: Copies, hashes: np.ndarray, name: no
 
     pairs = np.concatenate([copies.in_training, across])
     labels = np.concatenate([data.train_targets, *([] if data.test_targets is None else [data.test_targets])])
-    conflicting = (hashes[pairs[:, 0]] == hashes[pairs[:, 1]]) & (labels[pairs[:, 0]] != labels[pairs[:, 1]])
-    doubts = [*_value_doubts(dataset, name), *notes.conflict_doubts(pairs[conflicting], name)]
+    labels = labels.reshape(len(labels), -1)
+    differing = (np.abs(labels[pairs[:, 0]] - labels[pairs[:, 1]]) > 0).any(axis=1)
+    conflicting = (hashes[pairs[:, 0]] == hashes[pairs[:, 1]]) & differing
+    doubts = [*dataset.doubts, *_value_doubts(dataset, name), *notes.conflict_doubts(pairs[conflicting], name)]
     for split, leaks, count in (
         ("validation", parted, len(data.validation_indices)),
         ("test", across, data.test_images),

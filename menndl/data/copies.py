@@ -14,7 +14,7 @@ import numpy as np
 from menndl.data.decoding.spool import spool
 
 _THUMBNAIL_SIDE, _SMOOTHING = 32, 1.5
-# Smaller images agree by chance, so among them only identical ones count.
+# Smaller images agree by chance, so among them, as among signals and volumes, only identical ones count.
 _SMALLEST_SIDE = 12
 _CODE_BITS, _NEIGHBOURS = 256, 4
 _LEAST_CORRELATION, _MOST_DIFFERING_BITS = 0.8, 62
@@ -37,7 +37,7 @@ class Copies:
 def find_copies(train: np.ndarray, test: np.ndarray | None, hashes: np.ndarray, scratch: Path | None) -> Copies:
     """Find identical and nearly identical images. `hashes` cover both sets, but `test` affects no split."""
     stacks = [train] if test is None else [train, test]
-    details = _Details(stacks, hashes, scratch) if min(train.shape[1:3]) >= _SMALLEST_SIDE else None
+    details = _Details(stacks, hashes, scratch) if train.ndim == 4 and min(train.shape[1:3]) >= _SMALLEST_SIDE else None
 
     def pairs_among(count: int, wanted_from: int) -> np.ndarray:
         _, distinct, copy_of = np.unique(hashes[:count], return_index=True, return_inverse=True)

@@ -46,6 +46,11 @@ class Description:
         return 0 if self.test_targets is None else len(self.test_targets)
 
     @property
+    def strata_count(self) -> int:
+        """Count the classes, or what stands for them in a split."""
+        return int(self.task.strata(self.train_targets).max()) + 1
+
+    @property
     def validation_targets(self) -> np.ndarray:
         return self.train_targets[self.validation_indices]
 
@@ -58,7 +63,7 @@ class LeftOut:
 
 @dataclass(frozen=True)
 class Dataset:
-    """Decoded images of (count, height, width, channels), mapped from disk. `train` includes validation.
+    """Decoded images of (count, *sides, channels), mapped from disk. `train` includes validation.
 
     `duplicates` and `near_copies` are pairs of positions, in the training and the test images. `doubts` are the notes
     which say that a result may be wrong.

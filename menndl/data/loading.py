@@ -7,16 +7,17 @@ from pathlib import Path
 
 from menndl.data.dataset import Dataset, LeftOut
 from menndl.data.decoding.files import unread_kind
+from menndl.data.decoding.scientific import is_scientific
 from menndl.data.preparation import prepare
 from menndl.data.readers.archives import is_archive, unpacked
 from menndl.data.readers.arrays import ARRAY_SUFFIXES, read_named_arrays, read_npy_folder
 from menndl.data.readers.layout import read_given_table, read_layout
 from menndl.data.readers.names import split_named_by
-from menndl.data.readers.pixel_tables import read_pixel_table
 from menndl.data.readers.raw import DataOptions, RawDataset
 from menndl.data.readers.standard import read_cifar, read_digits, read_idx
 from menndl.data.readers.survey import Survey, is_image, survey_of
 from menndl.data.readers.tables import is_table
+from menndl.data.readers.value_tables import read_value_table
 from menndl.errors import MenndlError, listing
 from menndl.support.collector import collector_paused
 
@@ -30,7 +31,7 @@ _DATA_FORMS = (
 def _read_folder(folder: Path, options: DataOptions) -> RawDataset | None:
     if not folder.is_dir():
         return None
-    survey = survey_of(folder, options.files)
+    survey = survey_of(folder, options.files, dims=options.dims)
     try:
         return read_layout(survey, options) if survey.images else _read_without_images(survey, options)
     except MenndlError:
@@ -73,7 +74,7 @@ def _read_without_images(survey: Survey, options: DataOptions) -> RawDataset | N
 # A reader returns None for a path that is not of its kind. The user's own folder named `digits` comes first.
 READERS: tuple[Callable[[Path, DataOptions], RawDataset | None], ...] = (
     read_named_arrays,
-    read_pixel_table,
+    read_value_table,
     read_given_table,
     read_idx,
     read_cifar,
@@ -94,7 +95,11 @@ def load_dataset(path: Path, options: DataOptions | None = None) -> Dataset:
     if path.is_dir() and (files := _only_archives_and_tables(path)):
         return _load_archives(files, options)
     if not (found := _read(path, options)):
-        unread = f"{path} {unread_kind(path.suffix)}" if path.suffix and path.is_file() and not is_image(path) else ""
+        unread = (
+            f"{path} {unread_kind(path.suffix)}"
+            if path.suffix and path.is_file() and not (is_image(path) or is_scientific(path))
+            else ""
+        )
         cause = unread or (f"Found no labelled images in {path}" if path.exists() else f"{path} does not exist")
         raise MenndlError(f"{cause}. {_DATA_FORMS}")
     if options.group_column not in (None, "none") and found.parts["train"].groups is None:

@@ -8,16 +8,19 @@ from contextlib import suppress
 import numpy as np
 
 from menndl.data.dataset import Description
-from menndl.data.decoding.files import Header
 from menndl.data.decoding.formats import Format
+from menndl.data.decoding.samples import Header
 from menndl.data.decoding.stacks import Source
+from menndl.data.numbers import MISSING_MARKS
 from menndl.data.values import ValueTally
 from menndl.errors import listing
+from menndl.graph.operations import Shape
 from menndl.task.classification import ClassName
+from menndl.task.inputs import readable_shape
 
 Namer = Callable[[int], str]
 _STRONG_IMBALANCE = 10
-_MISSING_MARKS = {"na", "n/a", "nan", "null", "?", "-"}
+_MOST_COLOURS, _MOST_SIGNAL_CHANNELS = 4, 16
 
 
 def examples(positions: Sequence[int] | np.ndarray, name: Namer) -> str:
@@ -26,8 +29,8 @@ def examples(positions: Sequence[int] | np.ndarray, name: Namer) -> str:
 
 
 def format_notes(headers: Counter[Header], target: Format) -> Iterator[str]:
-    if resized := sum(count for header, count in headers.items() if header[:2] != (target.height, target.width)):
-        yield f"{resized:,} training image(s) are resized to {target.height}×{target.width}; see --size."
+    if resized := sum(count for header, count in headers.items() if header.size != target.size):
+        yield f"{resized:,} training image(s) are resized to {readable_shape(target.size)}; see --size."
     if target.padded:
         yield "Their shapes differ widely, so they are padded. With --size they would be stretched."
     if len(types := sorted({header.dtype.name for header in headers})) > 1 and target.white:
@@ -82,8 +85,35 @@ def leak_notes(pairs: np.ndarray, split: str, count: int, name: Namer) -> Iterat
         )
 
 
-def class_notes(description: Description, duplicates: int) -> Iterator[str]:
-    names, counts = description.task.class_names, np.bincount(description.train_targets)
+def layout_notes(given: object, shape: Shape) -> Iterator[str]:
+    """Say how the axes were taken, where --dims could take them otherwise. `shape` has the channels last."""
+    *size, channels = shape
+    if len(size) == 1 and isinstance(given, np.ndarray):
+        yield f"Each row is taken for a signal of {size[0]:,} values. If it is a flat image, give it two sides."
+    elif len(size) == 2 and channels > _MOST_COLOURS:
+        yield f"Each image has {channels} channels. If those are the slices of a volume, give --dims 3."
+    elif len(size) == 2 and channels == 1 and min(size) <= min(_MOST_SIGNAL_CHANNELS, max(size) / 4):
+        sides = readable_shape(shape[:2])
+        yield f"The images are {sides}. If they are signals with {min(size)} channel(s), give --dims 1."
+
+
+def target_notes(description: Description, duplicates: int) -> Iterator[str]:
+    if description.task.kind == "classification":
+        yield from _class_notes(description)
+    else:
+        known = [np.ma.masked_invalid(each) for each in (description.train_targets, description.validation_targets)]
+        varies = [np.ma.ptp(each, axis=0).filled(0) > 0 for each in known]
+        for mask, where in ((~varies[0], "the training data"), (varies[0] & ~varies[1], "validation")):
+            if constant := [name for name, flat in zip(description.task.names, mask, strict=True) if flat]:
+                yield f"These targets do not vary in {where}: {listing(constant)}."
+    if description.groups is not None:
+        yield f"Each of the {description.groups.max() + 1:,} groups stays on one side of the validation split."
+    if duplicates:
+        yield f"{duplicates:,} test image(s) are also training images, which flatters the test accuracy."
+
+
+def _class_notes(description: Description) -> Iterator[str]:
+    names, counts = description.task.names, np.bincount(description.train_targets)
     if unscored := sorted(set(range(len(names))) - set(description.validation_targets.tolist())):
         yield f"These classes have no validation image: {listing([names[each] for each in unscored])}."
     if counts.max() >= _STRONG_IMBALANCE * counts.min():
@@ -94,12 +124,8 @@ def class_notes(description: Description, duplicates: int) -> Iterator[str]:
     folded = Counter(map(_folded, names))
     if alike := [repr(name) for name in names if folded[_folded(name)] > 1]:
         yield f"These are separate classes, though their names are nearly the same: {listing(alike)}."
-    if blank := [repr(name) for name in names if _folded(name) in _MISSING_MARKS]:
+    if blank := [repr(name) for name in names if _folded(name) in MISSING_MARKS]:
         yield f"These count as classes; if they mean that a label is missing, empty those cells: {listing(blank)}."
-    if description.groups is not None:
-        yield f"Each of the {description.groups.max() + 1:,} groups stays on one side of the validation split."
-    if duplicates:
-        yield f"{duplicates:,} test image(s) are also training images, which flatters the test accuracy."
 
 
 def _pairs(pairs: np.ndarray, name: Namer, joint: str) -> str:

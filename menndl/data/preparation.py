@@ -11,7 +11,6 @@ from menndl.data import notes
 from menndl.data.checks import with_findings
 from menndl.data.copies import crossing, find_copies, groups_of, is_slight
 from menndl.data.dataset import (
-    MOST_CLASSES,
     MOST_IMAGES,
     Dataset,
     Description,
@@ -23,13 +22,12 @@ from menndl.data.dataset import (
 from menndl.data.decoding.stacks import Files, Source, Stack, kept, left_out, stack, stack_for_training
 from menndl.data.readers.raw import DataOptions, RawDataset, RawSplit
 from menndl.data.splits import digest, fingerprints, hashes_of, shared_split, split_around_copies
+from menndl.data.targets import Labels, array_name, as_classes, guess_task, task_doubts
 from menndl.data.values import measure_values
 from menndl.errors import MenndlError, listing
-from menndl.task import Task
 from menndl.task.classification import Classification
 
 _MOST_LINES = 20
-_SUFFIXES = {"train": "train", "validation": "val", "test": "test"}
 
 
 def prepare(found: RawDataset, options: DataOptions) -> Dataset:
@@ -37,16 +35,30 @@ def prepare(found: RawDataset, options: DataOptions) -> Dataset:
     if not options.given_validation:
         parts.pop("validation", None)
     require_within(sum(len(part.images) for part in parts.values()), MOST_IMAGES, "images", "Use a sample of them.")
-    labels = {
-        split: _as_labels(part.labels, f"y_{_SUFFIXES[split]}", len(part.images)) for split, part in parts.items()
-    }
+    given = {split: part.labels for split, part in parts.items()}
+    kind = (
+        options.task
+        or found.task
+        or guess_task(given["train"], [each for split, each in given.items() if split != "train"])
+    )
+    labels = Labels.parse(given, {split: len(part.images) for split, part in parts.items()}, kind, found.target_names)
+    unlabelled = [
+        split for split, each in labels.values.items() if split != "train" and each.ndim > 1 and np.isnan(each).all()
+    ]
+    parts = {split: part for split, part in parts.items() if split not in unlabelled}
+    labels = replace(labels, values={split: labels.values[split] for split in parts})
     # Checked again below, without the bad images. Here it spares the wait.
-    _task_and_targets(labels)
+    labels.encoded()
     groups, sources = _groups(parts), _sources(parts, options)
     training: list[SplitName] = ["train", "validation"] if "validation" in parts else ["train"]
 
     stacked = stack_for_training(
-        [sources[split] for split in training], options.size, options.scratch, options.as_version_1, options.padded
+        [sources[split] for split in training],
+        options.size,
+        options.scratch,
+        options.as_version_1,
+        options.padded,
+        options.dims,
     )
     test_images = stack([sources["test"]], stacked[1], options.scratch) if stacked and "test" in sources else None
     bad = [*found.bad, *(each for source in sources.values() for each in left_out(source))]
@@ -54,7 +66,7 @@ def prepare(found: RawDataset, options: DataOptions) -> Dataset:
     assert stacked
     images, image_format, headers = stacked
     positions = {split: kept(source) for split, source in sources.items()}
-    task, targets = _task_and_targets({split: labels[split][positions[split]] for split in parts})
+    task, targets = labels.encoded(positions)
     train_targets = np.concatenate([targets[split] for split in training])
     test_targets = targets.get("test") if test_images is not None and len(test_images) else None
     group_numbers = None
@@ -68,19 +80,21 @@ def prepare(found: RawDataset, options: DataOptions) -> Dataset:
     test_images = None if test_hashes is None else test_images
     all_hashes = hashes if test_hashes is None else np.concatenate([hashes, test_hashes])
     copies, strata = find_copies(images, test_images, all_hashes, options.scratch), task.strata(train_targets)
-    given = np.arange(len(positions["train"]), len(images))
+    own = np.arange(len(positions["train"]), len(images))
     validation = plain = (
-        given[np.argsort(hashes[given], kind="stable")] if len(given) else shared_split(strata, hashes, group_numbers)
+        own[np.argsort(hashes[own], kind="stable")] if len(own) else shared_split(strata, hashes, group_numbers)
     )
-    own_split = validation if len(given) or groups else None
+    own_split = validation if len(own) or groups else None
     # Moving the split for a slight leak would only keep the run from being pooled with those of earlier releases.
     if own_split is None and len(parted := crossing(copies.in_training, plain)) and not is_slight(parted, len(plain)):
         validation = split_around_copies(plain, strata, hashes, groups_of(copies.in_training, len(images)))
+    if np.isnan(train_targets[validation]).all():
+        raise MenndlError("None of the validation examples has a target. Leave out the examples that have none.")
     preprocessing = replace(
         measure_values(images, np.argsort(hashes, kind="stable")),
         white=image_format.white,
         padded=image_format.padded,
-        resized=any(header[:2] != (image_format.height, image_format.width) for header in headers),
+        resized=any(header.size != image_format.size for header in headers),
     )
     digests = fingerprints(preprocessing, task, (hashes, train_targets), (test_hashes, test_targets), own_split)
     moved = "" if validation is plain else digest(hashes[validation])
@@ -89,6 +103,10 @@ def prepare(found: RawDataset, options: DataOptions) -> Dataset:
     )
     said = (
         *found.notes,
+        *labels.notes,
+        *(f"The {split} set has no targets, so it is not used." for split in unlabelled),
+        *([f"The labels are taken for --task {kind}."] if kind != "classification" and not options.task else []),
+        *(notes.layout_notes(parts["train"].images, images.shape[1:]) if options.dims is None else ()),
         *notes.format_notes(headers, image_format),
         *notes.decoding_notes(sources.values()),
         *([f"Left out {len(bad):,} image(s): {listing([each.name for each in bad], 3)}."] if bad else []),
@@ -102,8 +120,16 @@ def prepare(found: RawDataset, options: DataOptions) -> Dataset:
         ]
         for cached, splits in {"train": training, "test": list[SplitName](["test"])}.items()
     }
+    doubts = tuple(task_doubts(task, train_targets) if isinstance(task, Classification) and not options.task else ())
     dataset = Dataset(
-        description, images, test_images, said, (*bad, *found.passed_over), file_names, layout=found.layout
+        description,
+        images,
+        test_images,
+        said,
+        (*bad, *found.passed_over),
+        file_names,
+        doubts=doubts,
+        layout=found.layout,
     )
     name = partial(_name_at, [(sources[split], positions[split]) for split in (*training, "test") if split in sources])
     return with_findings(dataset, copies, all_hashes, name)
@@ -133,22 +159,18 @@ def _sources(parts: Mapping[SplitName, RawSplit], options: DataOptions) -> dict[
     shape = None
     for split in sorted(parts, key=lambda split: split != "train"):
         if isinstance(images := parts[split].images, np.ndarray):
-            sources[split] = source = Stack.of(images, f"x_{_SUFFIXES[split]}", shape, options.size is not None)
-            shape = shape or (source.images.shape[3], *source.images.shape[1:3])
+            sources[split] = source = Stack.of(
+                images, array_name("x", split), shape, options.size is not None, options.dims
+            )
+            shape = shape or (source.images.shape[-1], *source.images.shape[1:-1])
         else:
-            sources[split] = Files(images)
+            sources[split] = Files(images, dims=options.dims)
     return sources
-
-
-def _task_and_targets(labels: Mapping[SplitName, np.ndarray]) -> tuple[Task, dict[SplitName, np.ndarray]]:
-    task = Classification.from_labels(labels["train"])
-    require_within(task.output_size, MOST_CLASSES, "classes", "Check that the labels are classes, and not ids.")
-    return task, {split: task.encode(values, split) for split, values in labels.items()}
 
 
 def _groups(parts: Mapping[SplitName, RawSplit]) -> dict[SplitName, np.ndarray]:
     groups = {
-        split: _as_labels(part.groups, f"groups_{_SUFFIXES[split]}", len(part.images)).astype(str)
+        split: as_classes(part.groups, array_name("groups", split), len(part.images)).astype(str)
         for split, part in parts.items()
         if part.groups is not None
     }
@@ -161,24 +183,3 @@ def _groups(parts: Mapping[SplitName, RawSplit]) -> dict[SplitName, np.ndarray]:
             "Move each to one side, or give `--group-column none`."
         )
     return groups
-
-
-def _as_labels(array: np.ndarray, name: str, images: int) -> np.ndarray:
-    """Convert to one whole number or string for each image."""
-    if array.ndim == 2 and 1 in array.shape and array.size == images:
-        array = array.ravel()
-    elif array.ndim == 2 and np.isin(array, (0, 1)).all() and (array.sum(axis=1) == 1).all():
-        array = array.argmax(axis=1)
-    if array.ndim == 2 and len(array) == images and np.isin(array, (0, 1)).all():
-        counts = array.sum(axis=1)
-        raise MenndlError(
-            f"In {name}, {(counts > 1).sum():,} images have several labels each, and {(counts == 0).sum():,} have "
-            "none. menndl needs one label for each image: keep one column, or make a class of each combination."
-        )
-    if array.shape != (images,):
-        raise MenndlError(f"{name} has shape {array.shape}, but there are {images} images. Give one label for each.")
-    if array.dtype.kind in "SU":
-        return np.char.decode(array, "utf-8", "replace") if array.dtype.kind == "S" else array
-    if array.dtype.kind not in "buif" or not (np.isfinite(array).all() and (array == np.round(array)).all()):
-        raise MenndlError(f"{name} must hold class labels: whole numbers or text, with none missing.")
-    return array.astype(np.int64)

@@ -26,7 +26,10 @@ def shared_split(strata: np.ndarray, hashes: np.ndarray, groups: np.ndarray | No
         [members[: min(max(1, round(share * len(members))), len(members) - 1)] for members in classes]
     )
     if len(chosen) == 0:
-        raise MenndlError("Every class has a single training image, which leaves none for validation. Add images.")
+        raise MenndlError(
+            "Every class has a single training image, which leaves none for validation. "
+            "Add images, or if the labels are amounts, give --task regression."
+        )
     return chosen
 
 
@@ -111,13 +114,19 @@ def fingerprints(
     A split is its images' hashes and targets. `own_validation` is for one that does not follow from the images alone.
     """
     # Classes are numbered here by plain sorting, whatever order they are shown in.
-    names, renumbered = np.unique(task.class_names, return_inverse=True)
-    hashes, labels = train[0], renumbered[train[1]]
+    names, renumbered = np.unique(task.names, return_inverse=True)
+
+    def numbers(targets: np.ndarray | None) -> np.ndarray:
+        assert targets is not None
+        return renumbered[targets] if targets.ndim == 1 else hashes_of(np.nan_to_num(targets.copy(), nan=np.inf))
+
+    hashes, labels = train[0], numbers(train[1])
     canonical = np.lexsort((labels, hashes))
-    header = np.frombuffer(json.dumps([preprocessing.image_shape, [str(name) for name in names]]).encode(), np.uint8)
+    outputs = [str(name) for name in names] if task.kind == "classification" else vars(task)
+    header = np.frombuffer(json.dumps([preprocessing.image_shape, outputs]).encode(), np.uint8)
     parts = [header, hashes[canonical], labels[canonical]]
     if test[0] is not None:
-        parts += [test[0], renumbered[test[1]]]
+        parts += [test[0], numbers(test[1])]
     if own_validation is not None:
         parts.append(hashes[own_validation])
     return digest(*parts), digest(hashes, labels)

@@ -28,7 +28,7 @@ def measure_values(images: np.ndarray, canonical: np.ndarray) -> Preprocessing:
         channels.clip(*clip, out=channels)
     std = channels.std(axis=1)
     return Preprocessing(
-        (images.shape[3], *images.shape[1:3]),
+        (images.shape[-1], *images.shape[1:-1]),
         tuple(channels.mean(axis=1).tolist()),
         tuple(np.where(std > 0, std, 1).tolist()),
         images.dtype.name,
@@ -76,7 +76,7 @@ class ValueTally:
         rows = images.reshape(len(images), -1)
         lows, highs = rows.min(axis=1).astype(float), rows.max(axis=1).astype(float)
         floor, ceiling = self.training.clip or ((mean - _FAR_OUT * std).min(), (mean + _FAR_OUT * std).max())
-        extreme, channels = (lows < floor) | (highs > ceiling), images.shape[3]
+        extreme, channels = (lows < floor) | (highs > ceiling), images.shape[-1]
         blank = (rows[:, channels:] == rows[:, :-channels]).all(axis=1)
         self.extreme += (self.count + np.flatnonzero(extreme)).tolist()
         self.blank += (self.count + np.flatnonzero(blank)).tolist()

@@ -94,8 +94,7 @@ class Breeder:
         if not (success and self._settings.uses_predictor):
             self._population.report(candidate.id, success.fitness if success else None)
             return
-        # Accuracy moves in steps of one image. The loss says the same with less noise.
-        score = -success.loss if success.loss is not None and self._settings.metric == "accuracy" else success.fitness
+        score = -success.loss if success.loss is not None and self._settings.breeds_by_loss else success.fitness
         self._population.report(candidate.id, score)
         effort = math.log2(candidate.planned_seconds or 1)
         # Without a time budget the clock plays no part, so that a seed repeats.

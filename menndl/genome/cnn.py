@@ -31,7 +31,7 @@ _MAY_SHIFT = (True, True, True, True, False)
 # Above this multiple of the reference network's cost, a design grows deeper as well as wider.
 _WIDEST_DESIGN = 4
 # Smaller images save little more time, since the designs then halve them less.
-_USEFUL_SIDE = 56
+_USEFUL_SIDES = {1: 512, 2: 56, 3: 28}
 # An epoch leaves out the images that fill no whole batch.
 _FEWEST_BATCHES = 10
 
@@ -117,7 +117,8 @@ class CnnFamily:
     def shrunk_for(self, shortage: float) -> "CnnFamily":
         """Give the same family, with designs that see smaller images if a training is this many times too short."""
         problem = self.problem
-        useful = [each for each in problem.shrinks() if each**2 <= 2 * shortage and problem.side(each) >= _USEFUL_SIDE]
+        large_enough = [each for each in problem.shrinks() if problem.side(each) >= _USEFUL_SIDES[problem.dims]]
+        useful = [each for each in large_enough if each**problem.dims <= 2 * shortage]
         return replace(self, problem=replace(problem, shrink=max(useful, default=problem.shrink)))
 
     def with_larger_batches(self) -> "CnnFamily | None":

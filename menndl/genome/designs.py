@@ -8,7 +8,10 @@ from menndl.genome.repair import repair, within_limits
 from menndl.genome.space import Problem
 
 _WIDTHS = (8, 13, 16, 25, 32, 40, 48, 56, 64, 80, 96, 112, 128)
-_FINAL_SIDE = 4
+# By the number of spatial axes.
+_FINAL_SIDES, _KERNELS = {1: 8, 2: 4, 3: 4}, {1: 7, 2: 3, 3: 3}
+# Whitening more channels than this amplifies their noise, and makes the next layer very costly.
+_MOST_WHITENED_CHANNELS = 8
 _MANY_IMAGES = 10_000
 # Muon moves a filter equally far in every step, so its best rate falls with the square root of their number.
 _STEPS_AT_USUAL_RATE = 800
@@ -83,8 +86,8 @@ def with_imaging_augmentation(training: Training, images: int, epochs: float, fo
 
 
 def reference_width(problem: Problem) -> int:
-    """Give the usual width, or half of it for tiny images, which are seldom halved and so cost more."""
-    return 32 if max(problem.image_shape[1:]) > 22 else 16
+    """Give the usual width, or half of it for volumes, and for tiny images, which are seldom halved and cost more."""
+    return 32 if max(problem.image_shape[1:]) > 22 and problem.dims < 3 else 16
 
 
 def at_cost(design: Design, macs: float, training: Training, problem: Problem) -> Genome:
@@ -96,27 +99,33 @@ def at_cost(design: Design, macs: float, training: Training, problem: Problem) -
 
 def at_width(design: Design, width: int, training: Training, problem: Problem) -> Genome:
     """Build a design within the space's choices, but not yet within its limits on cost."""
-    layers = _features(design, width, problem.side(problem.shrink))
+    layers = _features(design, width, problem)
     features = tuple(Gene(position, kind, settings) for position, (kind, settings) in enumerate(layers))
     head = (Gene(len(features), "dropout", {"dropout": 0.2}),) if design.readout == "flatten" else ()
     unlimited = problem.space.model_copy(update={"max_macs": None, "max_parameters": math.inf})
+    # Few signals mean the same when they run backwards.
+    training = replace(training, flip=training.flip and problem.dims > 1)
     genome = Genome(features, design.readout, head, training, shrink=problem.shrink)
     return repair(genome, replace(problem, space=unlimited))
 
 
-def _features(design: Design, width: int, side: int) -> list[Layer]:
-    halvings = max(0, round(math.log2(side / _FINAL_SIDE)))
+def _features(design: Design, width: int, problem: Problem) -> list[Layer]:
+    halvings = max(0, round(math.log2(problem.side(problem.shrink) / _FINAL_SIDES[problem.dims])))
+    usual_kernel = _KERNELS[problem.dims]
     activation: Layer = ("activation", {"activation": design.activation})
 
-    def block(channels: int, stride: int = 1, pool: bool = False) -> list[Layer]:
+    def block(channels: int, stride: int = 1, pool: bool = False, kernel: int = usual_kernel) -> list[Layer]:
         # Pooling first leaves a quarter as much to normalise.
         pooling: list[Layer] = [("pool", {"pooling": "max"})] if pool else []
-        convolution: Layer = ("conv", {"channels": channels, "kernel": 3, "stride": stride})
+        convolution: Layer = ("conv", {"channels": channels, "kernel": kernel, "stride": stride})
         return [convolution, *pooling, ("norm", {"norm": "batch"}), activation]
 
-    strided_stem = halvings > 3 or (design.coarse and halvings == 3)
+    # A volume's first layers would take nearly all of its cost at full size.
+    strided_stem = halvings > 3 or (design.coarse and halvings == 3) or (problem.dims == 3 and halvings > 1)
     halvings -= strided_stem
     layers: list[Layer] = [("whiten", {"patch": 2, "stride": 1 + strided_stem}), activation]
+    if problem.image_shape[0] > _MOST_WHITENED_CHANNELS:
+        layers = block(width, pool=strided_stem, kernel=1)
     for _ in range(halvings - 3):
         layers += block(width, stride=2)
     for stage, (first, *rest) in enumerate(design.stages):
@@ -124,7 +133,7 @@ def _features(design: Design, width: int, side: int) -> list[Layer]:
             shape = {
                 "blocks": 1 + len(rest),
                 "channels": round(first * width),
-                "kernel": 3,
+                "kernel": usual_kernel,
                 "stride": 1 + (halvings >= 3 - stage),
             }
             layers.append(

@@ -45,12 +45,11 @@ class GraphBuilder:
         """Add a convolution, with the genome's padding along the axes that are long enough for it."""
         reach = dilation * (kernel // 2)
         # Early in training the images may be half their size.
-        rows, columns = (reach * (self._padding != "zeros" and side // 2 >= reach) for side in self.shape[1:])
-        if rows or columns:
-            self.add(
-                f"{name}_pad", "edge_pad", sides=(columns, columns, rows, rows), circular=self._padding == "circular"
-            )
-            arguments["padding"] = (reach - rows, reach - columns)
+        edges = [reach * (self._padding != "zeros" and side // 2 >= reach) for side in self.shape[1:]]
+        if any(edges):
+            sides = tuple(edge for edge in reversed(edges) for _ in range(2))
+            self.add(f"{name}_pad", "edge_pad", sides=sides, circular=self._padding == "circular")
+            arguments["padding"] = tuple(reach - edge for edge in edges)
         if dilation > 1:
             arguments["dilation"] = dilation
         self.add(name, operation, (), kernel=kernel, **arguments)

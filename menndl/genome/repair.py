@@ -46,8 +46,8 @@ def within_limits(cost: Cost, problem: Problem) -> bool:
 
 def fits(cost: Cost, problem: Problem) -> bool:
     """Tell whether a cost is within the user's limits, the plan's limit and a worker's memory."""
-    channels, height, width = problem.image_shape
-    activations = max(_AFFORDABLE_ACTIVATIONS, _AFFORDABLE_ACTIVATIONS_PER_VALUE * max(3, channels) * height * width)
+    channels, *size = problem.image_shape
+    activations = max(_AFFORDABLE_ACTIVATIONS, _AFFORDABLE_ACTIVATIONS_PER_VALUE * max(3, channels) * math.prod(size))
     if problem.affordable_macs < math.inf:
         activations = max(activations, round(problem.affordable_macs / _MACS_PER_ACTIVATION))
     return within_limits(cost, problem) and cost.macs <= problem.affordable_macs and cost.activations <= activations
@@ -112,7 +112,9 @@ def _tidy(genome: Genome, problem: Problem) -> Genome:
         gene.kind == "residual" or gene.settings.get("block", "plain") != "plain" for gene in features
     ):
         training = replace(training, drop_path=problem.space.drop_path[0])
-    if problem.image_shape[1] != problem.image_shape[2]:
+    if problem.dims == 1:
+        training = replace(training, flip_vertical=False, rotate=0.0, zoom=0.0)
+    if problem.dims == 1 or problem.image_shape[-1] != problem.image_shape[-2]:
         training = replace(training, quarter_turns=False)
     return replace(genome, features=tuple(features), head=tuple(head), training=training, shrink=shrink)
 

@@ -148,6 +148,9 @@ class SearchSpace(BaseModel):
         """Tell whether a setting takes part. An optional one that is held off must not use up random draws."""
         return setting not in OPTIONAL or self.choices(setting) != (OPTIONAL[setting],)
 
+    def is_default(self, setting: str) -> bool:
+        return self.choices(setting) == _DEFAULTS.choices(setting)
+
     def choices(self, setting: str) -> tuple[Any, ...]:
         return getattr(self, setting)
 
@@ -161,6 +164,11 @@ class SearchSpace(BaseModel):
 
 
 _DEFAULTS = SearchSpace()
+# A signal can afford long kernels, and resizing would change its frequencies. A 5×5×5 kernel is seldom worth its cost.
+_DEFAULTS_BY_DIMS: dict[int, dict[str, tuple[Any, ...]]] = {
+    1: {"kernel": (1, 3, 5, 7, 9, 11), "resize": (False,)},
+    3: {"kernel": (1, 3)},
+}
 
 
 def neighbour(setting: str, value: Setting, space: SearchSpace, rng: Random) -> Any:
@@ -186,11 +194,16 @@ class Problem:
     shrink: int = 1
 
     def __post_init__(self) -> None:
-        """Turn off the default choices that mean nothing on tiny images, so that no mutation is spent on them."""
-        useless = [*IMAGING_OPTIONS] * (min(self.image_shape[1:]) < SHORTEST_SHRUNK_SIDE)
+        """Adapt the default choices to the input, so that no mutation is spent on those that mean nothing for it."""
+        useless = [*IMAGING_OPTIONS] * (self.dims == 1 or min(self.image_shape[-2:]) < SHORTEST_SHRUNK_SIDE)
         useless += ["shrink"] * (self.side(2) < SHORTEST_SHRUNK_SIDE)
-        if off := {name: (OPTIONAL[name],) for name in useless if self.space.choices(name) == _DEFAULTS.choices(name)}:
-            object.__setattr__(self, "space", self.space.model_copy(update=off))
+        adapted = {name: (OPTIONAL[name],) for name in useless} | _DEFAULTS_BY_DIMS.get(self.dims, {})
+        if changed := {name: choices for name, choices in adapted.items() if self.space.is_default(name)}:
+            object.__setattr__(self, "space", self.space.model_copy(update=changed))
+
+    @property
+    def dims(self) -> int:
+        return len(self.image_shape) - 1
 
     def side(self, shrink: int) -> int:
         """Give the longer side of the images once they are shrunk."""

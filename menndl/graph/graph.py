@@ -47,7 +47,7 @@ class Cost:
 
 @dataclass(frozen=True)
 class Graph:
-    """Nodes in the order they run; the last gives the logits. `input_shape` is (channels, height, width)."""
+    """Nodes in the order they run; the last gives the logits. `input_shape` has the channels first."""
 
     input_shape: Shape
     nodes: tuple[Node, ...]

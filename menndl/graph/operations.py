@@ -1,4 +1,7 @@
-"""The allow-listed operations, with the shape and cost of each. Shapes leave out the batch axis."""
+"""The allow-listed operations, with the shape and cost of each. Shapes leave out the batch axis.
+
+Kernels and windows extend along every spatial axis of their input: one for a signal, and three for a volume.
+"""
 
 import math
 from collections.abc import Callable
@@ -16,6 +19,11 @@ class Footprint(NamedTuple):
     views: float = 1
 
 
+def tensor_shape(shape: Shape) -> Shape:
+    """Give the shape in which torch holds an input. A signal is one row, since 2-D kernels can be channels-last."""
+    return (shape[0], 1, shape[1]) if len(shape) == 2 else shape
+
+
 def _reduced(size: Shape, stride: int) -> Shape:
     # Rounding up keeps every pixel and never reaches zero, whatever the image size.
     return tuple(math.ceil(side / stride) for side in size)
@@ -24,10 +32,12 @@ def _reduced(size: Shape, stride: int) -> Shape:
 def _conv(
     shape: Shape, channels: int, kernel: int, stride: int, bias: bool, dilation: int = 1, padding: Shape = ()
 ) -> Footprint:
-    """Count a convolution. Without `padding`, in rows and columns, only the stride changes the size."""
+    """Count a convolution. Without `padding` for each axis, only the stride changes the size."""
     reach = dilation * (kernel // 2)
-    size = tuple(side + 2 * (pad - reach) for side, pad in zip(shape[1:], padding or (reach, reach), strict=True))
-    size, weights = _reduced(size, stride), channels * shape[0] * kernel * kernel
+    size = shape[1:]
+    if padding:
+        size = tuple(side + 2 * (pad - reach) for side, pad in zip(size, padding, strict=True))
+    size, weights = _reduced(size, stride), channels * shape[0] * kernel ** len(size)
     return Footprint((channels, *size), weights + bias * channels, weights * math.prod(size))
 
 
@@ -39,19 +49,20 @@ def _depthwise_conv(
 
 def _whiten(shape: Shape, kernel: int, stride: int) -> Footprint:
     """Count one fitted, untrained filter for each direction of the patches' variance, and its negative."""
-    convolution = _conv(shape, 2 * shape[0] * kernel * kernel, kernel, stride, bias=False)
+    convolution = _conv(shape, 2 * shape[0] * kernel ** len(shape[1:]), kernel, stride, bias=False)
     return convolution._replace(parameters=0)
 
 
 def _fixed_conv(shape: Shape, channels: int, kernel: int, stride: int) -> Footprint:
     """Count a convolution that is neither padded nor trained."""
     size = tuple((side - kernel) // stride + 1 for side in shape[1:])
-    return Footprint((channels, *size), 0, channels * shape[0] * kernel * kernel * math.prod(size))
+    return Footprint((channels, *size), 0, channels * shape[0] * kernel ** len(size) * math.prod(size))
 
 
 def _edge_pad(shape: Shape, sides: tuple[int, ...], circular: bool = False) -> Footprint:
-    left, right, top, bottom = sides
-    return Footprint((shape[0], shape[1] + top + bottom, shape[2] + left + right))
+    """Count padding. `sides` has a pair for each axis, from the last to the first."""
+    added = [before + after for before, after in zip(sides[::2], sides[1::2], strict=True)]
+    return Footprint((shape[0], *(side + more for side, more in zip(shape[1:], reversed(added), strict=True))))
 
 
 def _linear(shape: Shape, units: int) -> Footprint:

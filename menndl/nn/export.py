@@ -1,7 +1,8 @@
-"""A model as one graph from raw pixels to probabilities, in formats that run without this package."""
+"""A model as one graph from raw pixels to predictions, in formats that run without this package."""
 
 import json
 import logging
+import math
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -15,6 +16,7 @@ from menndl.errors import MenndlError, look_up, warn
 from menndl.nn.network import sharing_trunks
 from menndl.store.files import replacing
 from menndl.store.model_file import StoredModel
+from menndl.task.regression import Regression
 
 # Keeps the logarithm of a probability that has underflowed finite.
 _TINIEST = 1e-37
@@ -39,7 +41,9 @@ _COMBINERS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 }
 
 
-class _PixelsToProbabilities(nn.Module):
+class _Members(nn.Module):
+    """From raw pixels to every member's logits."""
+
     mean: Tensor
     std: Tensor
     weights: Tensor
@@ -47,19 +51,58 @@ class _PixelsToProbabilities(nn.Module):
     def __init__(self, stored: StoredModel) -> None:
         super().__init__()
         networks, self._places = sharing_trunks(stored)
-        self.members = nn.ModuleList(networks)
-        self._combine = look_up(_COMBINERS, stored.mixture.combine, "way to combine")
-        self._temperature, shares = stored.mixture.temperature, torch.tensor(stored.mixture.weights)
-        self._clip, dtype = stored.preprocessing.clip, torch.float64 if stored.preprocessing.has_large_offset else None
-        self.register_buffer("mean", torch.tensor(stored.preprocessing.mean, dtype=dtype).view(-1, 1, 1))
-        self.register_buffer("std", torch.tensor(stored.preprocessing.std).view(-1, 1, 1))
+        self.members, self._mixture, preprocessing = nn.ModuleList(networks), stored.mixture, stored.preprocessing
+        self._clip, dtype = preprocessing.clip, torch.float64 if preprocessing.has_large_offset else None
+        by_channel, shares = (-1, *[1] * preprocessing.dims), torch.tensor(stored.mixture.weights)
+        self.register_buffer("mean", torch.tensor(preprocessing.mean, dtype=dtype).view(by_channel))
+        self.register_buffer("std", torch.tensor(preprocessing.std).view(by_channel))
         self.register_buffer("weights", (shares / shares.sum()).view(-1, 1, 1))
 
-    def forward(self, images: Tensor) -> Tensor:
+    def logits(self, images: Tensor) -> Tensor:
         normalised = ((images.clamp(*self._clip) if self._clip else images) - self.mean).float() / self.std
+        normalised = normalised.unsqueeze(2) if images.ndim == 3 else normalised
         outputs = torch.cat([member(normalised) for member in self.members], 1).chunk(len(self._places), 1)
-        logits = torch.stack([outputs[place] for place in self._places])
-        return (self._combine(logits, self.weights) / self._temperature).softmax(-1)
+        return torch.stack([outputs[place] for place in self._places])
+
+
+class _ClassProbabilities(_Members):
+    def forward(self, images: Tensor) -> Tensor:
+        combine = look_up(_COMBINERS, self._mixture.combine, "way to combine")
+        return (combine(self.logits(images), self.weights) / self._mixture.temperature).softmax(-1)
+
+
+class _LabelProbabilities(_Members):
+    def forward(self, images: Tensor) -> Tensor:
+        # A label is a choice between two classes, of which the second has a logit of zero.
+        logits, combine = self.logits(images), look_up(_COMBINERS, self._mixture.combine, "way to combine")
+        both = combine(torch.stack([logits, torch.zeros_like(logits)], -1), self.weights.unsqueeze(-1))
+        return (both / self._mixture.temperature).softmax(-1)[..., 0]
+
+
+class _Numbers(_Members):
+    """Give values and the ends of their intervals, in float64 so that no offset costs them digits."""
+
+    units: Tensor
+
+    def __init__(self, stored: StoredModel) -> None:
+        super().__init__(stored)
+        task = stored.task
+        assert isinstance(task, Regression)
+        floors, factors = (
+            stored.mixture.cutoffs.get(f"interval_{name}", [0.0] * task.output_size) for name in ("floor", "factor")
+        )
+        factors = [factor if floor else math.nan for floor, factor in zip(floors, factors, strict=True)]
+        self.register_buffer("units", torch.tensor([task.mean, task.scale, floors, factors], dtype=torch.float64))
+
+    def forward(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        logits, (offset, scale, floor, factor) = self.logits(images), self.units
+        mean = (self.weights * logits).sum(0)
+        variance = (self.weights * (logits - mean).square()).sum(0).double()
+        values, margins = mean.double() * scale + offset, scale * factor * (floor.square() + variance).sqrt()
+        return values, values - margins, values + margins
+
+
+_MODELS = {"classification": _ClassProbabilities, "multilabel": _LabelProbabilities, "regression": _Numbers}
 
 
 def _write_pt2(program: ExportedProgram, metadata: dict[str, str], path: Path) -> None:
@@ -75,7 +118,7 @@ def _write_onnx(program: ExportedProgram, metadata: dict[str, str], path: Path) 
         program,
         (),
         input_names=["images"],
-        output_names=["probabilities"],
+        output_names=["values", "low", "high"] if json.loads(metadata["task"]) == "regression" else ["probabilities"],
         dynamic_shapes=({0: "batch"},),
         verbose=False,
     )
@@ -99,10 +142,12 @@ def export_model(stored: StoredModel, out: Path) -> None:
         )
     preprocessing = stored.preprocessing
     facts = {name: getattr(preprocessing, name) for name in ("image_shape", "pixel_type", "white")}
-    facts["class_names"] = stored.task.class_names
+    facts |= {"class_names": stored.task.names, "task": stored.task.kind}
+    if stored.task.kind == "multilabel":
+        facts["thresholds"] = stored.mixture.cutoffs.get("thresholds", [0.5] * stored.task.output_size)
     if stored.pretrained:
         facts["pretrained"] = [vars(origin) for origin in stored.pretrained]
-    module = _PixelsToProbabilities(stored).eval()
+    module = _MODELS[stored.task.kind](stored).eval()
     example = torch.zeros(2, *preprocessing.image_shape, dtype=module.mean.dtype)
     if preprocessing.has_large_offset:
         warn("The exported model takes float64, because float32 cannot hold this data's variation beside its mean.")

@@ -1,71 +1,59 @@
 """The torch module for each allow-listed operation."""
 
 from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ensemble.convolution import convolve
 from menndl.graph.operations import Shape
 from menndl.nn.backbone_modules import BACKBONE_MODULES
 
 # Keeps the filters for directions in which the patches hardly vary from amplifying noise.
 _VARIANCE_FLOOR = 5e-4
 _MOST_PATCHES = 200_000
-# The floats in the widest vector register.
-_FEWEST_SAFE_CHANNELS = 16
+
+
+def _along_axes(shape: Shape, values: int | Shape, across_a_signal: int) -> Any:
+    """Give a setting for each axis of the tensor that holds this shape."""
+    values = (values,) * len(shape[1:]) if isinstance(values, int) else values
+    return (across_a_signal, *values) if len(shape) == 2 else values
+
+
+def _sides(shape: Shape, sides: Shape) -> Shape:
+    return (*sides, 0, 0) if len(shape) == 2 else sides
+
+
+def _forward(layer: Any, input: Tensor) -> Tensor:
+    return convolve(input, layer.weight, layer.bias, layer.stride, layer.padding, layer.dilation, layer.groups)
 
 
 class Convolution(nn.Conv2d):
-    """A convolution with a square kernel, by default padded so that only the stride changes the size."""
-
-    def __init__(
-        self,
-        shape: Shape,
-        channels: int,
-        kernel: int,
-        stride: int,
-        bias: bool,
-        dilation: int = 1,
-        padding: Shape = (),
-        groups: int = 1,
-    ) -> None:
-        rows, columns = padding or (dilation * (kernel // 2),) * 2
-        super().__init__(shape[0], channels, kernel, stride, (rows, columns), dilation, groups, bias)
-
-    def forward(self, input: Tensor) -> Tensor:
-        # With torch 2.13, the backward pass of a strided 1×1 kernel on few channels-last inputs corrupts the heap.
-        if torch.is_grad_enabled() and self.kernel_size == (1, 1) and self.in_channels < _FEWEST_SAFE_CHANNELS:
-            return functional.conv2d(
-                input[..., :: self.stride[0], :: self.stride[1]], self.weight, self.bias, groups=self.groups
-            )
-        return super().forward(input)
+    forward = _forward
 
 
-class Whiten(nn.Module):
-    """A fixed convolution that decorrelates the image's patches, so that later layers learn in fewer steps."""
+class VolumeConvolution(nn.Conv3d):
+    forward = _forward
 
-    weight: Tensor
 
-    def __init__(self, shape: Shape, kernel: int, stride: int) -> None:
-        super().__init__()
-        self.kernel, self.stride = kernel, stride
-        rows, columns = (max(0, kernel - stride + -side % stride) for side in shape[1:])
-        self.padding = (columns // 2, columns - columns // 2, rows // 2, rows - rows // 2)
-        self.register_buffer("weight", torch.zeros(2 * shape[0] * kernel**2, shape[0], kernel, kernel))
-
-    def fit(self, images: Tensor) -> None:
-        patches = functional.unfold(self._padded(images), self.kernel, stride=self.stride).transpose(1, 2).flatten(0, 1)
-        patches = patches[:: 1 + len(patches) // _MOST_PATCHES].double()
-        variances, directions = torch.linalg.eigh(patches.T @ patches / len(patches))
-        filters = (directions / (variances.clamp(min=0) + _VARIANCE_FLOOR).sqrt()).T
-        self.weight.copy_(torch.cat([filters, -filters]).reshape(self.weight.shape))
-
-    def forward(self, images: Tensor) -> Tensor:
-        return functional.conv2d(self._padded(images), self.weight, stride=self.stride)
-
-    def _padded(self, images: Tensor) -> Tensor:
-        return functional.pad(images, self.padding, mode="replicate") if any(self.padding) else images
+def _convolution(
+    shape: Shape,
+    channels: int,
+    kernel: int,
+    stride: int,
+    bias: bool,
+    dilation: int = 1,
+    padding: Shape = (),
+    groups: int = 1,
+) -> nn.Module:
+    """Make a convolution, by default padded so that only the stride changes the size."""
+    kernels, strides, dilations = (_along_axes(shape, each, 1) for each in (kernel, stride, dilation))
+    paddings = _along_axes(shape, padding or dilation * (kernel // 2), 0)
+    kind = VolumeConvolution if len(shape) == 4 else Convolution
+    return kind(shape[0], channels, kernels, strides, paddings, dilations, groups, bias)
 
 
 class FixedConv(nn.Module):
@@ -73,11 +61,38 @@ class FixedConv(nn.Module):
 
     def __init__(self, shape: Shape, channels: int, kernel: int, stride: int) -> None:
         super().__init__()
-        self.stride = stride
-        self.register_buffer("weight", torch.zeros(channels, shape[0], kernel, kernel))
+        self.kernel, self.stride = _along_axes(shape, kernel, 1), _along_axes(shape, stride, 1)
+        self.register_buffer("weight", torch.zeros(channels, shape[0], *self.kernel))
 
     def forward(self, images: Tensor) -> Tensor:
-        return functional.conv2d(images, self.weight, stride=self.stride)
+        return (functional.conv3d if len(self.kernel) == 3 else functional.conv2d)(
+            images, self.weight, stride=self.stride
+        )
+
+
+class Whiten(FixedConv):
+    """A fixed convolution that decorrelates the image's patches, so that later layers learn in fewer steps."""
+
+    def __init__(self, shape: Shape, kernel: int, stride: int) -> None:
+        super().__init__(shape, 2 * shape[0] * kernel ** len(shape[1:]), kernel, stride)
+        missing = (max(0, kernel - stride + -side % stride) for side in reversed(shape[1:]))
+        self.padding = _sides(shape, tuple(part for each in missing for part in (each // 2, each - each // 2)))
+
+    def fit(self, images: Tensor) -> None:
+        windows, axes = self._padded(images), len(self.kernel)
+        for axis, window in enumerate(zip(self.kernel, self.stride, strict=True), start=2):
+            windows = windows.unfold(axis, *window)
+        patches = windows.movedim(1, 1 + axes).flatten(0, axes).flatten(1)
+        patches = patches[:: 1 + len(patches) // _MOST_PATCHES].double()
+        variances, directions = torch.linalg.eigh(patches.T @ patches / len(patches))
+        filters = (directions / (variances.clamp(min=0) + _VARIANCE_FLOOR).sqrt()).T
+        self.weight.copy_(torch.cat([filters, -filters]).reshape(self.weight.shape))
+
+    def forward(self, images: Tensor) -> Tensor:
+        return super().forward(self._padded(images))
+
+    def _padded(self, images: Tensor) -> Tensor:
+        return functional.pad(images, self.padding, mode="replicate") if any(self.padding) else images
 
 
 class Gather(nn.Module):
@@ -103,9 +118,9 @@ class DropPath(nn.Module):
         self.rate = rate
 
     def forward(self, branch: Tensor) -> Tensor:
-        return (
-            branch * functional.dropout(branch.new_ones(len(branch), 1, 1, 1), self.rate) if self.training else branch
-        )
+        if not self.training:
+            return branch
+        return branch * functional.dropout(branch.new_ones(len(branch), *[1] * (branch.ndim - 1)), self.rate)
 
 
 class Function(nn.Module):
@@ -128,9 +143,29 @@ def _layer_norm(channels: int) -> nn.Module:
     return norm
 
 
-def _flat(images: Tensor) -> Tensor:
+def _flat(shape: Shape) -> nn.Module:
     # Channels last, as they lie in memory.
-    return images.permute(0, 2, 3, 1).flatten(1)
+    return Function(lambda images: images.permute(0, *_spatial_axes(shape), 1).flatten(1))
+
+
+def _spatial_axes(shape: Shape) -> tuple[int, ...]:
+    return (2, 3, 4) if len(shape) == 4 else (2, 3)
+
+
+def _pool(flat: type[nn.Module], solid: type[nn.Module], shape: Shape, size: int) -> nn.Module:
+    if len(shape) == 4:
+        # A thin volume may run out of depth, and torch refuses a window that is larger than its input.
+        return solid(tuple(min(size, side) for side in shape[1:]), ceil_mode=True)
+    return flat(_along_axes(shape, size, 1), ceil_mode=True)
+
+
+def _gate(shape: Shape) -> nn.Module:
+    def gated(images: Tensor, gates: Tensor) -> Tensor:
+        for _ in _spatial_axes(shape):
+            gates = gates.unsqueeze(-1)
+        return images * gates
+
+    return Function(gated)
 
 
 def _with_mirror_images(images: Tensor, axes: tuple[int, ...]) -> Tensor:
@@ -141,16 +176,16 @@ def _with_mirror_images(images: Tensor, axes: tuple[int, ...]) -> Tensor:
 
 
 MODULES: dict[str, Callable[..., nn.Module]] = {
-    "conv": Convolution,
+    "conv": _convolution,
     "whiten": Whiten,
     "linear": lambda shape, units: nn.Linear(shape[0], units),
-    "batch_norm": lambda shape: (nn.BatchNorm2d if len(shape) == 3 else nn.BatchNorm1d)(shape[0]),
-    "layer_norm": lambda shape: _layer_norm(shape[0]) if len(shape) == 3 else nn.LayerNorm(shape[0]),
-    "max_pool": lambda shape, size: nn.MaxPool2d(size, ceil_mode=True),
-    "mean_pool": lambda shape, size: nn.AvgPool2d(size, ceil_mode=True),
-    "global_max": lambda shape: Function(lambda images: images.amax((2, 3))),
-    "global_mean": lambda shape: Function(lambda images: images.mean((2, 3))),
-    "flatten": lambda shape: Function(_flat),
+    "batch_norm": lambda shape: {1: nn.BatchNorm1d, 4: nn.BatchNorm3d}.get(len(shape), nn.BatchNorm2d)(shape[0]),
+    "layer_norm": lambda shape: _layer_norm(shape[0]) if shape[1:] else nn.LayerNorm(shape[0]),
+    "max_pool": partial(_pool, nn.MaxPool2d, nn.MaxPool3d),
+    "mean_pool": partial(_pool, nn.AvgPool2d, nn.AvgPool3d),
+    "global_max": lambda shape: Function(lambda images: images.amax(_spatial_axes(shape))),
+    "global_mean": lambda shape: Function(lambda images: images.mean(_spatial_axes(shape))),
+    "flatten": _flat,
     "relu": lambda shape: nn.ReLU(),
     "gelu": lambda shape: nn.GELU(),
     "silu": lambda shape: nn.SiLU(),
@@ -159,14 +194,14 @@ MODULES: dict[str, Callable[..., nn.Module]] = {
     "add": lambda shape: Function(torch.add),
     "fixed_conv": FixedConv,
     "edge_pad": lambda shape, sides, circular=False: Function(
-        lambda images: functional.pad(images, sides, mode="circular" if circular else "replicate")
+        lambda images: functional.pad(images, _sides(shape, sides), mode="circular" if circular else "replicate")
     ),
     "gather": Gather,
-    "depthwise_conv": lambda shape, bias=False, **window: Convolution(
+    "depthwise_conv": lambda shape, bias=False, **window: _convolution(
         shape, shape[0], bias=bias, groups=shape[0], **window
     ),
     "channel_sigmoid": lambda shape: Function(torch.sigmoid),
-    "channel_gate": lambda shape: Function(lambda images, gates: images * gates.unsqueeze(-1).unsqueeze(-1)),
+    "channel_gate": _gate,
     "drop_path": DropPath,
     "mirror_views": lambda shape, axes: Function(lambda images: _with_mirror_images(images, axes)),
     "mean_of_views": lambda shape, count: Function(lambda logits: logits.unflatten(0, (-1, count)).mean(1)),

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 from itertools import compress
-from typing import Self
+from typing import Self, TypeVar
 
 import numpy as np
 import torch
@@ -13,6 +13,8 @@ from menndl.graph.joining import join
 from menndl.nn.modules import MODULES, Whiten
 from menndl.store.files import Arrays
 from menndl.store.model_file import StoredModel
+
+Module = TypeVar("Module", bound=nn.Module)
 
 
 class Network(nn.Module):
@@ -50,7 +52,7 @@ class Network(nn.Module):
         return values[self.graph.nodes[-1].name]
 
     def tuned_for(self, device: torch.device) -> "Network":
-        return self.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        return channels_last(self, device)
 
     def initialise(self, sample: Tensor, as_identity: bool = True) -> None:
         """Fit the whitening, and start convolutions as the identity where they can be: deep stacks learn sooner."""
@@ -61,7 +63,7 @@ class Network(nn.Module):
                 module.fit(sample)
             elif (
                 as_identity
-                and isinstance(module, nn.Conv2d)
+                and isinstance(module, nn.Conv2d | nn.Conv3d)
                 and module.groups == 1
                 and node.inputs not in ((INPUT,), ("shrink",))
                 and module.out_channels >= module.in_channels
@@ -70,6 +72,12 @@ class Network(nn.Module):
 
     def weights(self) -> dict[str, np.ndarray]:
         return to_arrays(self.state_dict())
+
+
+def channels_last(network: Module, device: torch.device) -> Module:
+    solid = any(each.ndim == 5 for each in network.state_dict().values())
+    layout = torch.channels_last_3d if solid else torch.channels_last
+    return network.to(device, memory_format=layout)  # type: ignore[call-overload]
 
 
 def stored_networks(model: StoredModel) -> list[Network]:

@@ -8,9 +8,10 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator, NullFormatter
-from PIL import Image
+from PIL import Image, ImageDraw
 
 from menndl.report.timeline import Point
+from menndl.task.scoring import score_title
 
 _BLUE, _ORANGE, _GREY = "#2b6cb0", "#dd6b20", "#a0aec0"
 _LARGEST_THUMBNAIL, _MOST_CELLS = 160, 400
@@ -18,6 +19,16 @@ _LARGEST_THUMBNAIL, _MOST_CELLS = 160, 400
 
 def percent(share: float, position: float) -> str:
     return f"{100 * share:.5g}%"
+
+
+def axis_title(score_name: str) -> str:
+    title = score_title(score_name)
+    return title[0].upper() + title[1:]
+
+
+def format_scores(axes: Axes, score_name: str) -> None:
+    if score_name == "accuracy":
+        axes.yaxis.set_major_formatter(percent)
 
 
 def data_uri(png: bytes) -> str:
@@ -60,28 +71,28 @@ def fitness_over_time(points: Sequence[Point]) -> str:
     return data_uri(rendered(figure))
 
 
-def accuracy_against_cost(points: Sequence[Point], model: tuple[int, float] | None) -> str:
-    figure, axes = new_chart("Multiply-adds for one image", "Validation accuracy")
+def score_against_cost(points: Sequence[Point], model: tuple[int, float] | None, score_name: str) -> str:
+    figure, axes = new_chart("Multiply-adds for one image", f"Validation {score_title(score_name)}")
     if model:
         axes.plot(*model, "*", color=_BLUE, ms=13, label="the model")
     by_cost = sorted(points, key=lambda each: each.macs)
-    best = np.maximum.accumulate([each.accuracy for each in by_cost])
+    best = np.maximum.accumulate([each.score for each in by_cost])
     axes.step([each.macs for each in by_cost], best, where="post", color=_BLUE, lw=1, label="best at each cost")
-    _networks(axes, points, [each.macs for each in points], [each.accuracy for each in points])
+    _networks(axes, points, [each.macs for each in points], [each.score for each in points])
     axes.set_xscale("log")
     low, high = axes.get_xlim()
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes.xaxis.set_minor_formatter(EngFormatter(sep="") if high < 5 * low else NullFormatter())
-    axes.yaxis.set_major_formatter(percent)
+    format_scores(axes, score_name)
     return data_uri(rendered(figure))
 
 
-def accuracy_by_size(accuracies: Sequence[float], model: tuple[int, float]) -> str:
-    figure, axes = new_chart("Networks", "Accuracy")
-    axes.plot(range(1, len(accuracies) + 1), accuracies, "o-", color=_GREY, label="the fittest, equally weighted")
+def score_by_size(scores: Sequence[float], model: tuple[int, float], score_name: str) -> str:
+    figure, axes = new_chart("Networks", axis_title(score_name))
+    axes.plot(range(1, len(scores) + 1), scores, "o-", color=_GREY, label="the fittest, equally weighted")
     axes.plot(*model, "*", color=_BLUE, ms=13, label="the model")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-    axes.yaxis.set_major_formatter(percent)
+    format_scores(axes, score_name)
     axes.legend()
     return data_uri(rendered(figure))
 
@@ -103,6 +114,39 @@ def confusion(pairs: np.ndarray, counts: np.ndarray, classes: int) -> str:
     return data_uri(rendered(figure))
 
 
+def predicted_against_true(true: np.ndarray, predicted: np.ndarray) -> str:
+    figure, axes = new_chart("True", "Predicted")
+    axes.axline((true.mean(), true.mean()), slope=1, ls="--", color=_GREY)
+    _dots(axes, true, predicted)
+    return data_uri(rendered(figure))
+
+
+def residuals(true: np.ndarray, predicted: np.ndarray, margins: np.ndarray) -> str:
+    figure, axes = new_chart("Predicted", "True less predicted")
+    axes.axhline(0, ls="--", color=_GREY)
+    outside = np.abs(true - predicted) > margins
+    _dots(axes, predicted[~outside], (true - predicted)[~outside])
+    _dots(axes, predicted[outside], (true - predicted)[outside], _ORANGE)
+    return data_uri(rendered(figure))
+
+
+def _dots(axes: Axes, x: np.ndarray, y: np.ndarray, colour: str = _BLUE) -> None:
+    axes.plot(x, y, "o", color=colour, ms=2 if len(x) > 500 else 4, alpha=0.5, mew=0)
+
+
+def roc_curve(present: np.ndarray, scores: np.ndarray, threshold: float) -> str:
+    # Imported here because it takes a second, which other reports need not pay.
+    from sklearn import metrics
+
+    figure, axes = new_chart("False positive rate", "True positive rate")
+    axes.plot((0, 1), (0, 1), "--", color=_GREY)
+    axes.plot(*metrics.roc_curve(present, scores)[:2], color=_BLUE)
+    called = scores >= threshold
+    axes.plot(called[~present].mean(), called[present].mean(), "o", color=_ORANGE, label="the threshold")
+    axes.legend(loc="lower right")
+    return data_uri(rendered(figure))
+
+
 def utilisation(edges: np.ndarray, busy: np.ndarray) -> str:
     unit, name = _time_unit(edges[-1])
     figure, axes = new_chart(f"{name} of search", "Workers busy")
@@ -113,12 +157,29 @@ def utilisation(edges: np.ndarray, busy: np.ndarray) -> str:
 
 
 def thumbnail(pixels: np.ndarray) -> str:
-    """Draw an image. Anything but 8-bit is stretched, and other than three channels show as their mean."""
+    """Draw an image. Anything but 8-bit is stretched, and other than three channels show as their mean.
+
+    A volume shows its middle slice, and a signal the curve of its channels' mean.
+    """
+    if pixels.ndim == 2:
+        return _trace(pixels.mean(axis=1))
+    pixels = pixels[len(pixels) // 2] if pixels.ndim == 4 else pixels
     shown = pixels if pixels.shape[2] == 3 else pixels.mean(axis=2)
     if pixels.dtype != np.uint8 or pixels.max() < 32:
         shown = shown.astype(float) - shown.min()
         shown *= 255 / (shown.max() or 1)
     image = Image.fromarray(shown.astype(np.uint8))
     image.thumbnail((_LARGEST_THUMBNAIL, _LARGEST_THUMBNAIL))
+    return _picture(image)
+
+
+def _trace(values: np.ndarray) -> str:
+    image, side = Image.new("RGB", (_LARGEST_THUMBNAIL,) * 2, "white"), _LARGEST_THUMBNAIL - 1
+    heights = side * (values.max() - values) / (np.ptp(values) or 1)
+    ImageDraw.Draw(image).line(list(zip(np.linspace(0, side, len(values)), heights, strict=True)), _BLUE, 2)
+    return _picture(image)
+
+
+def _picture(image: Image.Image) -> str:
     image.save(png := io.BytesIO(), "png")
     return data_uri(png.getvalue())

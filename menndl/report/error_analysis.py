@@ -16,7 +16,9 @@ _CALIBRATION_BINS = 10
 
 
 @dataclass(frozen=True)
-class ErrorAnalysis:
+class Analysis:
+    """A model's predictions for one split, whatever the task."""
+
     pool: Pool
     chosen: Ensemble
     summary: EnsembleReport
@@ -24,13 +26,25 @@ class ErrorAnalysis:
     labels: np.ndarray
 
     @cached_property
-    def probabilities(self) -> np.ndarray:
+    def predictions(self) -> np.ndarray:
         combined = COMBINERS[self.summary.combine](self.pool.task, self.chosen.logits(self.split), self.chosen.weights)
         return self.pool.task.calibrate(combined, self.summary.temperature)
 
+    def by_size(self) -> list[float]:
+        """Score the top 1, 2, ... networks."""
+        total, scores = np.zeros_like(self.predictions), []
+        for size, entry in enumerate(self.pool.ranking()[:_LARGEST_TOP], start=1):
+            total += self.pool.task.link(entry.logits(self.split))
+            scores.append(self.pool.task.score(total / size, self.labels))
+        return scores
+
+
+class ErrorAnalysis(Analysis):
+    """The mistakes of a classifier."""
+
     @cached_property
     def predicted(self) -> np.ndarray:
-        return self.pool.task.decide(self.probabilities)
+        return self.pool.task.decide(self.predictions)
 
     @cached_property
     def right(self) -> np.ndarray:
@@ -49,30 +63,22 @@ class ErrorAnalysis:
         differences = self.right.astype(float) - self.single_right
         return float(differences.mean()), float(_Z * differences.std() / np.sqrt(len(differences)))
 
-    def by_size(self) -> list[float]:
-        """Compute the accuracy of the top 1, 2, ... networks."""
-        total, accuracies = np.zeros_like(self.probabilities), []
-        for entry in self.pool.ranking()[:_LARGEST_TOP]:
-            total += self.pool.task.link(entry.logits(self.split))
-            accuracies.append(self.pool.task.accuracy(total, self.labels))
-        return accuracies
-
     def confusions(self) -> tuple[np.ndarray, np.ndarray]:
         """Count the (true, predicted) pairs that occur."""
         return np.unique(np.stack([self.labels, self.predicted], axis=1), axis=0, return_counts=True)
 
     def by_class(self) -> tuple[np.ndarray, np.ndarray]:
         """Count each class's images, and those of them that are right."""
-        classes = self.probabilities.shape[1]
+        classes = self.predictions.shape[1]
         return np.bincount(self.labels, minlength=classes), np.bincount(self.labels[self.right], minlength=classes)
 
     def reliability(self) -> np.ndarray:
         """Bin by confidence, into rows of mean confidence, accuracy and count."""
-        confidence = self.probabilities.max(axis=1)
+        confidence = self.predictions.max(axis=1)
         bins = np.minimum((confidence * _CALIBRATION_BINS).astype(int), _CALIBRATION_BINS - 1)
         masks = [bins == each for each in np.unique(bins)]
         return np.array([(confidence[mask].mean(), self.right[mask].mean(), mask.sum()) for mask in masks])
 
     def most_confident_mistakes(self, count: int) -> np.ndarray:
         wrong = np.flatnonzero(~self.right)
-        return wrong[np.argsort(-self.probabilities[wrong].max(axis=1), kind="stable")[:count]]
+        return wrong[np.argsort(-self.predictions[wrong].max(axis=1), kind="stable")[:count]]

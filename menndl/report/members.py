@@ -91,7 +91,7 @@ def _blocks(genome: Genome, data: Description) -> list[Block]:
     ends = (
         block("input", "input", "input"),
         block("pool", genome.readout, "readout"),
-        block("dense", "classes", "classifier"),
+        block("dense", "outputs", "classifier"),
     )
     if genome.trunk:
         return [ends[0], block("conv", trunk_label(genome.trunk), "backbone_input"), *ends[1:]]

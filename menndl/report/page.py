@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +19,9 @@ from menndl.analysis.status import read_status
 from menndl.data.dataset import Description
 from menndl.errors import DamagedFileError, MenndlError, printable, warn
 from menndl.report import charts
-from menndl.report.error_analysis import ErrorAnalysis
+from menndl.report.error_analysis import Analysis, ErrorAnalysis
 from menndl.report.members import MemberView, member_view
+from menndl.report.outputs import describe_error, outputs_context
 from menndl.report.study import LEGEND, plots, text_tables
 from menndl.report.timeline import Timeline, utilisation_over_time
 from menndl.store.data_file import read_description, read_names
@@ -30,6 +32,9 @@ from menndl.store.model_file import member_ids, read_mixture
 from menndl.store.pooling import load_pool, skipping_damaged
 from menndl.store.run import Run
 from menndl.support.units import readable
+from menndl.task.classification import Classification
+from menndl.task.inputs import INPUT_NOUNS
+from menndl.task.scoring import readable_score
 
 _MARK = b'<meta name="generator" content="menndl">'
 _MOST_CLASSES_IN_A_TABLE, _MOST_LISTED, _MISTAKES = 20, 15, 24
@@ -96,26 +101,29 @@ def write_page(
     timelines = [Timeline(*pair) for pair in zip(runs, histories, strict=True)]
     points = [point for each in timelines for point in each.points({member.source for member in chosen.members})]
     macs, busy = sum(each.success.cost.macs for each in members), utilisation_over_time(timelines)
-    model = None if summary.validation_accuracy is None else (macs, summary.validation_accuracy)
+    model = None if summary.validation_score is None else (macs, summary.validation_score)
     context = {
         "runs": [(printable(run.folder.resolve().name), status) for run, status in zip(runs, statuses, strict=True)],
         "data": description,
         "summary": summary,
+        "noun": INPUT_NOUNS[description.preprocessing.dims],
         "members": members,
         "macs": macs,
         "single": view_of(summary.best_single.file).success,
         "fitness_chart": charts.fitness_over_time(points),
-        "cost_chart": charts.accuracy_against_cost(points, model),
+        "cost_chart": charts.score_against_cost(points, model, summary.score_name),
         "utilisation_chart": busy and charts.utilisation(*busy),
         "analysis": None,
         "study": study and _studied(study),
     }
     if summary.measured_on and (labels := pool.targets(summary.measured_on)) is not None:
-        context |= _measured(ErrorAnalysis(pool, chosen, summary, summary.measured_on, labels), runs[0], description)
+        kind = ErrorAnalysis if summary.task == "classification" else Analysis
+        context |= _measured(kind(pool, chosen, summary, summary.measured_on, labels), runs[0], description)
     environment = Environment(
         loader=PackageLoader("menndl.report", ""), autoescape=True, undefined=StrictUndefined, trim_blocks=True
     )
     environment.filters |= {"percent": "{:.2%}".format, "thousands": "{:,}".format, "duration": readable}
+    environment.filters["score"] = partial(readable_score, summary.score_name)
     with replacing(out, sweep=True) as path:
         path.write_text(environment.get_template("page.html").render(context), encoding="utf-8")
 
@@ -125,18 +133,38 @@ def _studied(study: Study) -> dict[str, Any]:
     return {"tables": text_tables(study), "notes": [LEGEND, *study.notes], **pictures}
 
 
-def _measured(analysis: ErrorAnalysis, run: Run, description: Description) -> dict[str, Any]:
-    names, (pairs, counts) = description.task.class_names, analysis.confusions()
+def _measured(analysis: Analysis, run: Run, description: Description) -> dict[str, Any]:
+    task, labels = description.task, analysis.labels
+    score, single = task.score(analysis.predictions, labels), analysis.pool.ranking()[0].logits(analysis.split)
+    if isinstance(task, Classification):
+        assert isinstance(analysis, ErrorAnalysis)
+        wrong, own = analysis.most_confident_mistakes(_MISTAKES), _by_class(analysis, task)
+        errors = [
+            f"{task.names[labels[row]]}, taken for {task.names[analysis.predicted[row]]} "
+            f"at {analysis.predictions[row].max():.0%}"
+            for row in wrong
+        ]
+    else:
+        losses, own = task.losses(analysis.predictions, labels), outputs_context(analysis, task)
+        wrong = np.argsort(-losses, kind="stable")[: min(_MISTAKES, np.count_nonzero(losses))]
+        errors = [describe_error(analysis, task, row) for row in wrong]
+    return own | {
+        "analysis": analysis,
+        "score": score,
+        "single_score": task.score(task.link(single), labels),
+        "size_chart": charts.score_by_size(analysis.by_size(), (len(analysis.chosen.members), score), task.score_name),
+        "mistakes": list(_mistakes(analysis, run, description, wrong, errors)),
+    }
+
+
+def _by_class(analysis: ErrorAnalysis, task: Classification) -> dict[str, Any]:
+    names, (pairs, counts) = task.class_names, analysis.confusions()
     totals, right = analysis.by_class()
     few = len(names) <= _MOST_CLASSES_IN_A_TABLE
     cells = dict(zip(map(tuple, pairs.tolist()), counts.tolist(), strict=True))
     weakest = sorted(np.flatnonzero(totals).tolist(), key=lambda each: right[each] / totals[each])[:_MOST_LISTED]
     return {
-        "analysis": analysis,
-        "balanced_accuracy": description.task.balanced_accuracy(analysis.probabilities, analysis.labels),
-        "size_chart": charts.accuracy_by_size(
-            analysis.by_size(), (len(analysis.chosen.members), analysis.right.mean())
-        ),
+        "balanced_accuracy": task.balanced_accuracy(analysis.predictions, analysis.labels),
         "calibration_chart": charts.calibration(analysis.reliability()),
         "confusion_chart": None if few else charts.confusion(pairs, counts, len(names)),
         "cells": cells,
@@ -145,23 +173,18 @@ def _measured(analysis: ErrorAnalysis, run: Run, description: Description) -> di
             :_MOST_LISTED
         ],
         "weakest": [(each, int(right[each])) for each in weakest],
-        "mistakes": list(_mistakes(analysis, run, description)),
     }
 
 
-def _mistakes(analysis: ErrorAnalysis, run: Run, description: Description) -> Iterator[dict[str, Any]]:
-    """List the most confident mistakes, with pictures unless the run's cache is gone or does not open."""
-    split, wrong = "test" if analysis.split == "test" else "train", analysis.most_confident_mistakes(_MISTAKES)
+def _mistakes(
+    analysis: Analysis, run: Run, description: Description, wrong: np.ndarray, errors: list[str]
+) -> Iterator[dict[str, Any]]:
+    """List these mistakes, with pictures unless the run's cache is gone or does not open."""
+    split = "test" if analysis.split == "test" else "train"
     positions = (wrong if split == "test" else description.validation_indices[wrong]).tolist()
     try:
         images = map_images(run, split)
     except MenndlError:
         images = None
-    for index, position, name in zip(wrong, positions, read_names(run, split, positions), strict=True):
-        yield {
-            "picture": None if images is None else charts.thumbnail(images[position]),
-            "name": name,
-            "actual": analysis.labels[index],
-            "predicted": analysis.predicted[index],
-            "confidence": analysis.probabilities[index].max(),
-        }
+    for error, position, name in zip(errors, positions, read_names(run, split, positions), strict=True):
+        yield {"picture": None if images is None else charts.thumbnail(images[position]), "name": name, "error": error}

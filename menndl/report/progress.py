@@ -13,6 +13,8 @@ from menndl.settings import Settings
 from menndl.store.journal import Budget, Dispatched, Event, Interrupted, Reported, Retired
 from menndl.store.trial import Failure, Success
 from menndl.support.units import readable, readable_size
+from menndl.task.inputs import INPUT_NOUNS, readable_shape
+from menndl.task.scoring import readable_score
 
 
 class Reporter:
@@ -83,18 +85,20 @@ def _verdict(outcome: Success | Failure) -> str:
         return f"failed: {outcome.cause}"
     verb = "stopped early at" if outcome.stopped_early else "reached"
     steps = f" in {outcome.cumulative_steps:,} steps" if outcome.cumulative_steps else ""
-    return f"{verb} {outcome.validation_accuracy:.2%} on validation{steps}"
+    return f"{verb} {readable_score(outcome.score_name, outcome.score)} on validation{steps}"
 
 
 def data_lines(dataset: Dataset) -> tuple[str, ...]:
     description = dataset.description
-    channels, height, width = description.preprocessing.image_shape
+    (channels, *size), task = description.preprocessing.image_shape, description.task
+    outputs = {"classification": "classes", "regression": "targets", "multilabel": "labels"}[task.kind]
     tests = f"{count:,}" if (count := description.test_images) else "no"
     return (
-        f"Data: {len(description.train_targets):,} training and {tests} test images of {height}×{width}×{channels}, "
-        f"in {description.task.output_size} classes.",
+        f"Data: {len(description.train_targets):,} training and {tests} test {INPUT_NOUNS[len(size)]}s "
+        f"of {readable_shape((*size, channels))}, "
+        f"{'in' if outputs == 'classes' else 'with'} {task.output_size} {outputs}.",
         f"Layout: {dataset.layout}.",
-        f"Classes: {listing(description.task.class_names, 30)}.",
+        f"{outputs.capitalize()}: {listing(task.names, 30)}.",
     )
 
 

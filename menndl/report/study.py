@@ -13,7 +13,7 @@ from ensemble.draws import SIZES, Draw
 from ensemble.study import Study
 from menndl.analysis.ensembles import study_pool
 from menndl.errors import MenndlError
-from menndl.report.charts import new_chart, percent, rendered
+from menndl.report.charts import axis_title, format_scores, new_chart, rendered
 from menndl.report.tables import require_replaceable_csv, write_csv
 from menndl.store.files import replacing
 from menndl.store.pooling import load_pool, skipping_damaged
@@ -61,8 +61,11 @@ def _write(study: Study, out: Path) -> None:
 def text_tables(study: Study) -> dict[str, list[list[str]]]:
     """Format the tables, by title. The first row of each is its heading."""
     differing = study.diversity[study.diversity["ensemble"] != "top-1"]
+    unit, scale, digits = (", %", 100, 2) if study.score_name == "accuracy" else ("", 1, 4)
     return {
-        f"Accuracy on the {study.measured_on} images, %": _cells(study.accuracy, 100, 2),
+        f"{axis_title(study.score_name)} on the {study.measured_on} images{unit}": _cells(
+            study.accuracy, scale, digits
+        ),
         f"Diversity on the {study.measured_on} images": _cells(differing, 1, 4),
     }
 
@@ -82,11 +85,11 @@ def _cells(table: pd.DataFrame, scale: int, digits: int) -> list[list[str]]:
 
 def plots(study: Study) -> dict[str, bytes]:
     """Draw PNG files, by the name of their measure."""
-    figure, axes = _chart("Top networks in the ensemble", "Accuracy")
+    figure, axes = _chart("Top networks in the ensemble", axis_title(study.score_name))
     tops = study.accuracy[study.accuracy["ensemble"].str.fullmatch(r"top-\d")]
     for runs, rows in tops.groupby("runs"):
         _line(axes, rows["ensemble"].str.removeprefix("top-").astype(int), rows, f"{runs} run(s)")
-    axes.yaxis.set_major_formatter(percent)
+    format_scores(axes, study.score_name)
     accuracy = rendered(figure)
 
     figure, axes = _chart("Runs in the pool", "Diversity")

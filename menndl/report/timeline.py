@@ -16,7 +16,7 @@ _UTILISATION_BINS = 100
 class Point:
     seconds: float
     fitness: float
-    accuracy: float
+    score: float
     macs: int
     is_member: bool
 
@@ -46,7 +46,7 @@ class Timeline:
             Point(
                 self._finished_at.get(candidate.id, end),
                 success.fitness,
-                success.validation_accuracy,
+                success.score,
                 success.cost.macs,
                 str(self._run.network(candidate.id)) in member_files,
             )

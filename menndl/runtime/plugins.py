@@ -13,6 +13,7 @@ from menndl.errors import MenndlError
 from menndl.genome.layers import CUSTOM_LAYERS, LAYER_TYPES, LayerType
 from menndl.graph.operations import OPERATIONS, Footprint, Shape
 from menndl.task.classification import FITNESS_METRICS
+from menndl.task.scoring import CUSTOM_METRICS
 
 if TYPE_CHECKING:
     from torch import nn
@@ -25,7 +26,7 @@ _modules: dict[str, None] = {}
 
 
 def register_metric(name: str, score: Callable[[np.ndarray, np.ndarray], float]) -> None:
-    """Allow `metric = name`. `score` takes validation logits and class numbers, and more is better."""
+    """Allow `metric = name`. `score` takes validation logits and stored targets, and more is better."""
     _admit(name, r"[a-z][a-z0-9_]*", _BUILT_IN_METRICS)
 
     def checked(logits: np.ndarray, labels: np.ndarray) -> float:
@@ -33,7 +34,7 @@ def register_metric(name: str, score: Callable[[np.ndarray, np.ndarray], float])
             raise ValueError(f"the metric {name} gave {value}")
         return value
 
-    FITNESS_METRICS[name] = checked
+    CUSTOM_METRICS[name] = checked
 
 
 def register_layer(name: str, make: Callable[[int], "nn.Module"]) -> None:

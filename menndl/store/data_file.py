@@ -24,9 +24,11 @@ def options_for(run: Run, options: DataOptions) -> DataOptions:
     with reading_hdf5(run.data, "data file") as file:
         preprocessing, task = read_task(file)
         given_validation = bool(file.attrs.get("given_validation", False))
-    _, height, width = preprocessing.image_shape
-    classes = frozenset(() if preprocessing.value_range else map(str, task.class_names))
-    options = replace(options, size=options.size or (height, width), padded=preprocessing.padded)
+    if options.dims not in (None, preprocessing.dims):
+        raise MenndlError(f"{run.folder} is a run with --dims {preprocessing.dims}. Keep that, or use another --out.")
+    classes = frozenset(() if preprocessing.value_range else map(str, task.names))
+    options = replace(options, size=options.size or preprocessing.image_shape[1:], padded=preprocessing.padded)
+    options = replace(options, task=options.task or task.kind, dims=preprocessing.dims)
     return replace(options, given_validation=given_validation, version_1_classes=classes)
 
 
@@ -53,9 +55,9 @@ def _was_trained_on(run: Run, dataset: Dataset) -> bool:
     with reading_hdf5(path := run.network(networks[0]), "network file") as file:
         task = read_task(file)[1]
     held_out, outcome = read_validation_indices(path), read_record(path)[1].outcome
-    accuracy = task.accuracy(read_logits(path, "validation"), data.train_targets[held_out])
+    score = task.score(task.link(read_logits(path, "validation")), data.train_targets[held_out])
     same_split = not run.read_settings().shares_validation or np.array_equal(held_out, data.validation_indices)
-    return task == data.task and same_split and isinstance(outcome, Success) and accuracy == outcome.validation_accuracy
+    return task == data.task and same_split and isinstance(outcome, Success) and score == outcome.score
 
 
 def _require_same(stored: Description, given: Description, run: Run) -> None:
@@ -78,7 +80,7 @@ def _write_description(run: Run, dataset: Dataset) -> None:
         file.attrs.update(
             fingerprint=description.fingerprint, order=description.order, given_validation=True, split=description.split
         )
-        names = [str(name) for name in description.task.class_names]
+        names = [str(name) for name in description.task.names]
         file.create_dataset("class_names", data=names, dtype=h5py.string_dtype())
         file["validation_indices"] = description.validation_indices
         file["labels/train"] = description.train_targets

@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import h5py
 import numpy as np
@@ -120,16 +120,17 @@ def from_json(kind: type[Stored], text: str | bytes) -> Stored:
 def write_task(file: h5py.File, preprocessing: Preprocessing, task: Task) -> None:
     """Store what goes into a network and what comes out."""
     # Users' programs read the classes' names from `preprocessing`.
-    documented = asdict(preprocessing) | {"class_names": task.class_names}
+    documented = asdict(preprocessing) | {"class_names": task.names}
     file.attrs.update(preprocessing=json.dumps(documented), task=to_json(task))
-    if preprocessing.clip or preprocessing.has_large_offset or preprocessing.padded:
+    is_new = task.kind != "classification" or preprocessing.dims != 2
+    if is_new or preprocessing.clip or preprocessing.has_large_offset or preprocessing.padded:
         file.attrs["format_version"] = max(STAGES_VERSION, file.attrs["format_version"])
 
 
 def read_task(file: h5py.File) -> tuple[Preprocessing, Task]:
     """Read what `write_task` stored. A file without a task is a classifier's."""
     preprocessing = file.attrs["preprocessing"]
-    return from_json(Preprocessing, preprocessing), from_json(Task, file.attrs.get("task", preprocessing))
+    return from_json(Preprocessing, preprocessing), from_json(cast(Any, Task), file.attrs.get("task", preprocessing))
 
 
 def version_for(graph: Graph, least: int = FORMAT_VERSION) -> int:

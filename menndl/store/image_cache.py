@@ -53,13 +53,13 @@ def write_cache(run: Run, dataset: Dataset) -> None:
 
 def require_sound_cache(run: Run, data: Description) -> None:
     """Check the cache against the data's fingerprints, which runs of every format version have."""
-    channels, height, width = data.preprocessing.image_shape
+    channels, *size = data.preprocessing.image_shape
 
     def hashes(split: str, count: int) -> np.ndarray:
         images, pixel_type = map_images(run, split), data.preprocessing.pixel_type
         # Test images may have a type of their own, but not another byte order.
         right_type = images.dtype.isnative and (split == "test" or pixel_type in (None, images.dtype.name))
-        require(split, right_type and images.shape == (count, height, width, channels) and images.flags.c_contiguous)
+        require(split, right_type and images.shape == (count, *size, channels) and images.flags.c_contiguous)
         return hashes_of(images)
 
     def require(split: str, sound: bool) -> None:

@@ -1,14 +1,16 @@
 """A model to take away: graphs, weights, preprocessing and how to combine. A network file reads as one, too."""
 
+import json
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import h5py
 
+from ensemble.pool import Cutoffs
 from menndl.errors import MenndlError
 from menndl.graph.graph import Graph
 from menndl.store.backbone_file import Origin
@@ -36,6 +38,10 @@ class Mixture:
     weights: tuple[float, ...] = (1.0,)
     combine: str = "softmax"
     temperature: float = 1.0
+    cutoffs: Cutoffs = field(default_factory=dict)
+
+    def attributes(self) -> dict[str, Any]:
+        return vars(self) | {"cutoffs": json.dumps(self.cutoffs)}
 
 
 @dataclass(frozen=True)
@@ -71,7 +77,7 @@ def require_replaceable(path: Path) -> None:
 
 def write_model(path: Path, networks: Sequence[Path], mixture: Mixture) -> None:
     with writing_hdf5(path, sweep=True) as model:
-        model.attrs.update(vars(mixture))
+        model.attrs.update(mixture.attributes())
         origins, written = list[Origin](), list[tuple[Arrays, h5py.Group]]()
         for position, source in enumerate(networks):
             member = model.create_group(f"members/{position}")
@@ -100,7 +106,7 @@ def _write_once(member: h5py.Group, weights: Arrays, earlier: Sequence[tuple[Arr
 def write_supermodel(path: Path, stored: StoredModel, description: str) -> None:
     (network,) = stored.members
     with writing_hdf5(path, version_for(network.graph, SUPERMODEL_VERSION), sweep=True) as model:
-        model.attrs.update(vars(stored.mixture))
+        model.attrs.update(stored.mixture.attributes())
         write_task(model, stored.preprocessing, stored.task)
         if stored.pretrained:
             model.attrs["pretrained"] = origins_json(stored.pretrained)
@@ -130,7 +136,8 @@ def _members(file: h5py.File) -> list[h5py.Group]:
 def _mixture(file: h5py.File) -> Mixture:
     if "members" not in file:
         return Mixture()
-    return Mixture(tuple(file.attrs["weights"].tolist()), file.attrs["combine"], float(file.attrs["temperature"]))
+    weights, cutoffs = tuple(file.attrs["weights"].tolist()), json.loads(file.attrs.get("cutoffs", "{}"))
+    return Mixture(weights, file.attrs["combine"], float(file.attrs["temperature"]), cutoffs)
 
 
 def read_model(path: Path) -> StoredModel:

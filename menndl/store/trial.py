@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from ensemble.pool import if_accuracy
 from menndl.genome.genes import Genome, Training, Trunk
 from menndl.graph.graph import Cost
 
@@ -88,6 +89,7 @@ class Success:
     """A trained network's scores. `digest`, a hash of its validation logits, identifies it across runs."""
 
     fitness: float
+    # The score that `score_name` names. The journal has always had it under this key.
     validation_accuracy: float
     cumulative_steps: int
     cost: Cost
@@ -100,6 +102,15 @@ class Success:
     # Whether it has logits for every labelled image, each from a fit without that image. `loss` is then theirs.
     out_of_fold: bool = False
     pretrained: bool = False
+    score_name: str = "accuracy"
+
+    @property
+    def score(self) -> float:
+        return self.validation_accuracy
+
+    @property
+    def accuracy(self) -> float | None:
+        return if_accuracy(self.score_name, self.score)
 
     @property
     def price(self) -> float:

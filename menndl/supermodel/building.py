@@ -20,6 +20,7 @@ from menndl.analysis.ensembles import choose
 from menndl.analysis.verification import require_reproducible
 from menndl.errors import MenndlError
 from menndl.graph.joining import Part, mean_of, mixture_of, with_views, without_views
+from menndl.graph.operations import tensor_shape
 from menndl.nn.network import Network, built
 from menndl.report.progress import Reporter
 from menndl.store.backbone_file import Origin
@@ -59,6 +60,13 @@ def build_supermodel(
             "Every network here is pretrained, and those cannot be pruned, trained by a recipe or made cheaper than "
             "their trunks. Raise --max-macs, leave out the other flags, or search with --pretrained none."
         )
+    if whole.task.kind != "classification" and (
+        request.sparsity or request.selection != "none" or request.recipe not in ("search", "seeds", "cyclic")
+    ):
+        raise MenndlError(
+            "The paper's pruning, skill selection and recipes that learn from errors need one class for each image. "
+            "Leave out --protocol, --sparsity, --selection and --recipe."
+        )
     if unusable:
         reporter.say(f"Leaving out {len(unusable)} pretrained network(s), which cannot be pruned or compressed so far.")
     return skipping_damaged(whole, lambda pool: _Builder(runs, pool, request, device, reporter).build(out))
@@ -93,6 +101,8 @@ class _Builder:
         self._best_steps = trial.outcome.cumulative_steps
         self._examples, self._validation = self._runner.split(candidate.seed)
         training = replace(self._genome.training, flip=was_flipped(file), flip_vertical=False, quarter_turns=False)
+        if self._runner.checks_shifts:
+            training = replace(training, shift=0.0)
         rng = np.random.default_rng(request.seed)
         self._training = SupermodelTraining(self._runner.data.task, training, rng, reporter.count_steps)
 
@@ -108,17 +118,16 @@ class _Builder:
             # Members have learnt from the validation images, so only the logits that they stored before can be used.
             stored_logits = np.stack([each.logits("validation") for each in self._chosen])
             held_out = np.mean(stored_logits, axis=0)
-            if all(each.network.graph.is_pretrained for each in members):
+            if self._averages_softmax([each.network for each in members]):
                 held_out = np.log(mean_prediction(data.task, stored_logits, [1.0] * len(members)))
             if self._pool.validation_targets is not None:
-                mixture = Mixture(temperature=data.task.fit_temperature(data.task.link(held_out), validation.targets))
+                mixture = self._calibrated(held_out)
             if self._pool.validation_targets is not None and exact and not (request.sparsity or merged.selection):
                 splits["validation"] = validation
                 merged = replace(merged, stored_logits={"validation": held_out}.get)
         # In the paper protocol the search's networks have trained on each other's validation images.
         elif self._pool.validation_targets is not None or request.recipe != "search":
-            splits["validation"], predictions = validation, data.task.link(validation.logits(network))
-            mixture = Mixture(temperature=data.task.fit_temperature(predictions, validation.targets))
+            splits["validation"], mixture = validation, self._calibrated(validation.logits(network))
         saved, names = Member(merged.id, network.graph, network.weights()), [each.id for each in members]
         stored = StoredModel(
             data.preprocessing, data.task, (saved,), mixture, vars(merged.selection) if merged.selection else None
@@ -138,7 +147,17 @@ class _Builder:
             selection=request.selection if merged.selection else "none",
             ensemble=ensemble,
             first_member=first_member,
+            score_name=data.task.score_name,
         )
+
+    def _calibrated(self, held_out: np.ndarray) -> Mixture:
+        task, targets = self._runner.data.task, self._validation.targets
+        temperature = task.fit_temperature(predictions := task.link(held_out), targets)
+        cutoffs = task.fit_cutoffs(task.calibrate(predictions, temperature), targets, np.zeros_like(held_out))
+        return Mixture(temperature=temperature, cutoffs=cutoffs)
+
+    def _averages_softmax(self, members: Sequence[Network]) -> bool:
+        return self._pool.task.kind == "classification" and all(each.graph.is_pretrained for each in members)
 
     def _from_search(self) -> list[NamedNetwork]:
         members, k = [], self._request.k or min(DEFAULT_MEMBERS, len(self._pool.ranking()))
@@ -186,14 +205,14 @@ class _Builder:
         """Make one network of the members, and say whether it gives exactly their mean.
 
         Those from scratch are merged skill by skill. Pretrained ones join them whole, and share their frozen layers.
-        The mean is of logits, or of probabilities if every member is pretrained.
+        The mean is of logits, or of probabilities if every member is a pretrained classifier.
         """
         shape, budget = members[0].graph.input_shape, self._request.max_macs or math.inf
         parts, by_views = list[Part](), dict[tuple[int, ...], list[Layers]]()
         for member in members:
             if not member.graph.is_pretrained:
                 graph, axes = without_views(member.graph)
-                by_views.setdefault(axes, []).append(trace(built(graph, member.weights()), shape))
+                by_views.setdefault(axes, []).append(trace(built(graph, member.weights()), tensor_shape(shape)))
             elif mean_of([*parts, part := Part(member.graph, member.weights(), 1)]).graph.cost().macs <= budget:
                 parts.append(part)
             else:
@@ -211,7 +230,8 @@ class _Builder:
             network = to_network(layers, shape)
             parts.append(Part(with_views(network.graph, axes), network.weights(), len(group)))
             tolerances.append(tolerance)
-        whole, tolerance = (mean_of if by_views else mixture_of)(parts), max(tolerances, key=lambda each: each.tau)
+        softmax = not by_views and self._pool.task.kind == "classification"
+        whole, tolerance = (mixture_of if softmax else mean_of)(parts), max(tolerances, key=lambda each: each.tau)
         exact = whole.members == len(members) and needed <= left and not tolerance.tau
         return built(whole.graph, whole.weights), tolerance, exact
 

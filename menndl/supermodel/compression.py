@@ -10,6 +10,7 @@ from ensemble.supermodel.layers import Layers, macs
 from ensemble.supermodel.merging import Tolerance, merge
 from ensemble.supermodel.network import SkillNetwork, build
 from menndl.supermodel.training import SupermodelTraining
+from menndl.task.scoring import readable_score
 from menndl.training.examples import Examples
 
 _RELATIVE_TAUS = (0.1, 0.3, 0.5)
@@ -52,7 +53,9 @@ class Compressor:
         fitting = int((np.cumsum([macs(member) for member in members]) <= max_macs).sum())
         candidates = []
         for size in sorted({max(1, fitting), min(fitting + 1, len(members)), len(members)}):
-            layers = compress(merge(members[:size], tolerance), max_macs, sample)
+            layers = compress(
+                merge(members[:size], tolerance), max_macs, sample, self.training.task.kind == "classification"
+            )
             candidates.append((self._score(layers, f"Compressed from {size} member(s)"), layers))
         score, layers = max(candidates, key=lambda each: each[0])
         if not steps:
@@ -63,10 +66,11 @@ class Compressor:
         return distilled if self._score(distilled, f"Distilled for {steps:,} steps") >= score else layers
 
     def _score(self, layers: Layers, announce_as: str = "") -> tuple[float, float]:
-        """Return the accuracy on a validation sample, and the negated loss to break ties."""
+        """Return the score on a validation sample, and the negated loss to break ties."""
         task, sample = self.training.task, self.validation.evenly_spaced(_VALIDATION_IMAGES)
         predictions = task.link(sample.logits(self.network(layers)))
-        accuracy = task.accuracy(predictions, sample.targets)
+        score = task.score(predictions, sample.targets)
         if announce_as:
-            self.say(f"{announce_as}: {macs(layers):,} multiply-adds, {accuracy:.2%} on a validation sample.")
-        return accuracy, -task.losses(predictions, sample.targets).mean()
+            said = readable_score(task.score_name, score)
+            self.say(f"{announce_as}: {macs(layers):,} multiply-adds, {said} on a validation sample.")
+        return score, -task.losses(predictions, sample.targets).mean()

@@ -1,51 +1,43 @@
 """A merged network as a graph of allow-listed operations, which is stored and loaded like any other."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 import torch
 
 from ensemble.supermodel.layers import INPUT, Layer, Layers, Units, gathering
 from menndl.graph.graph import Argument, Graph, Node
-from menndl.graph.operations import Shape
+from menndl.graph.operations import Shape, tensor_shape
 from menndl.nn.network import Network
 
 _WEIGHT_NAMES = {"mean": "running_mean", "variance": "running_var"}
 
 
-def _filters(layer: Layer) -> dict[str, Argument]:
-    return {"channels": layer.width, "kernel": layer.tensors["weight"].shape[2], "stride": layer.settings["stride"][0]}
-
-
-def _window(layer: Layer) -> dict[str, Argument]:
-    """Give a convolution's geometry, leaving out what a graph has by default."""
-    kernel, (dilation, _), padding = (
-        layer.tensors["weight"].shape[2],
-        layer.settings["dilation"],
-        layer.settings["padding"],
-    )
-    unusual = {"dilation": dilation, "padding": padding} if (dilation, padding) != (1, (kernel // 2,) * 2) else {}
-    return {"kernel": kernel, "stride": layer.settings["stride"][0], **unusual}
-
-
-_ARGUMENTS: dict[str, Callable[[Layer], Mapping[str, Argument]]] = {
-    "conv": lambda layer: _window(layer) | {"channels": layer.width, "bias": "bias" in layer.tensors},
-    "depthwise_conv": _window,
-    "fixed_conv": _filters,
-    "linear": lambda layer: {"units": layer.width},
-    "max_pool": lambda layer: {"size": layer.settings["kernel_size"][0]},
-    "mean_pool": lambda layer: {"size": layer.settings["kernel_size"][0]},
-    "dropout": lambda layer: {"rate": layer.settings["p"]},
-    "scale": lambda layer: layer.settings,
-    "edge_pad": lambda layer: layer.settings,
-}
+def _arguments(layer: Layer, dims: int) -> Mapping[str, Argument]:
+    """Give a layer's arguments as a graph has them: for `dims` axes, and without what is there by default."""
+    operation, settings = layer.operation, layer.settings
+    if operation.endswith("conv"):
+        kernel = layer.tensors["weight"].shape[-1]
+        arguments: dict[str, Argument] = {"kernel": kernel, "stride": settings["stride"][-1]}
+        dilation, padding = settings["dilation"][-1], settings["padding"][-dims:]
+        if operation != "fixed_conv" and (dilation, padding) != (1, (kernel // 2,) * dims):
+            arguments |= {"dilation": dilation, "padding": padding}
+        arguments |= {} if operation == "depthwise_conv" else {"channels": layer.width}
+        return arguments | ({"bias": "bias" in layer.tensors} if operation == "conv" else {})
+    if operation.endswith("_pool"):
+        return {"size": max(settings["kernel_size"])}
+    if operation == "edge_pad":
+        return {**settings, "sides": settings["sides"][: 2 * dims]}
+    if operation == "dropout":
+        return {"rate": settings["p"]}
+    return {"units": layer.width} if operation == "linear" else settings if operation == "scale" else {}
 
 
 def to_network(layers: Layers, image_shape: Shape) -> Network:
     """Convert layers that came from a `Network` back. A graph cannot express other paddings and windows."""
     widths = {INPUT: image_shape[0]} | {layer.name: layer.width for layer in layers}
-    sizes = {INPUT: image_shape[1:]} | {layer.name: layer.size for layer in layers}
+    sizes = {INPUT: tensor_shape(image_shape)[1:]} | {layer.name: layer.size for layer in layers}
     nodes, weights = list[Node](), dict[str, torch.Tensor]()
 
     def operand(name: str, units: Units) -> str:
@@ -57,8 +49,7 @@ def to_network(layers: Layers, image_shape: Shape) -> Network:
 
     for layer in layers:
         inputs = tuple(operand(f"{layer.name}_input_{number}", units) for number, units in enumerate(layer.sources))
-        arguments = _ARGUMENTS[layer.operation](layer) if layer.operation in _ARGUMENTS else {}
-        nodes.append(Node(layer.name, layer.operation, inputs, arguments))
+        nodes.append(Node(layer.name, layer.operation, inputs, _arguments(layer, len(image_shape) - 1)))
         for key, tensor in layer.tensors.items():
             flat = len(layer.size) == 1 and tensor.ndim > 1
             weights[f"{layer.name}.{_WEIGHT_NAMES.get(key, key)}"] = tensor.mT.flatten(-2) if flat else tensor

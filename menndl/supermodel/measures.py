@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from ensemble.pool import Split
+from ensemble.pool import Split, if_accuracy
 from ensemble.supermodel.paper.selection import Selection
 from menndl.nn.network import Network
 from menndl.supermodel.request import Measures
@@ -45,15 +45,17 @@ def measure(
         for name, each in networks.items()
     }
     for group in groups:
-        accuracies = {
-            split: task.accuracy(np.mean([task.link(logits[each.id, split]) for each in group], 0), examples.targets)
+        scores = {
+            split: task.score(np.mean([task.link(logits[each.id, split]) for each in group], 0), examples.targets)
             for split, examples in splits.items()
         }
         costs = [each.network.graph.cost() for each in group]
         yield Measures(
-            accuracies.get("validation"),
-            accuracies.get("test"),
+            if_accuracy(task.score_name, scores.get("validation")),
+            if_accuracy(task.score_name, scores.get("test")),
             sum(cost.macs for cost in costs),
             sum(cost.parameters for cost in costs),
             sum(seconds[each.id] for each in group),
+            scores.get("validation"),
+            scores.get("test"),
         )

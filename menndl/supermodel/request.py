@@ -44,13 +44,15 @@ def supermodel_request(protocol: str, **flags: object) -> SupermodelRequest:
 
 @dataclass(frozen=True)
 class Measures:
-    """A model's accuracies, 0..1 or None, and its cost and time, which leave out skill selection."""
+    """A model's accuracies and scores, if it has them, and its cost and time, which leave out skill selection."""
 
     validation_accuracy: float | None
     test_accuracy: float | None
     macs: int
     parameters: int
     seconds_per_image: float
+    validation_score: float | None
+    test_score: float | None
 
 
 @dataclass(frozen=True)
@@ -64,3 +66,4 @@ class SupermodelReport(Measures):
     selection: SkillSelection
     ensemble: Measures
     first_member: Measures
+    score_name: str = "accuracy"

@@ -13,7 +13,8 @@ from menndl.errors import MenndlError
 from menndl.genome.genes import Training
 from menndl.task import Task
 from menndl.training.examples import Examples
-from menndl.training.step import Loss, autocast, supervised_loss, training_dtype
+from menndl.training.losses import Loss, supervised_loss
+from menndl.training.step import autocast, training_dtype
 from menndl.training.trainer import DivergedError, Trainer
 
 _FINE_TUNING_RATE = 0.3

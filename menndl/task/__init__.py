@@ -4,6 +4,28 @@ A task turns a network's `outputs` into `predictions` by its link, and those int
 the `targets`. In classification these four are logits, probabilities, the likeliest class and the true class.
 """
 
-from menndl.task.classification import Classification
+from typing import Literal
 
-Task = Classification
+from menndl.errors import PLUGIN_HINT, MenndlError, look_up
+from menndl.task.classification import Classification
+from menndl.task.multilabel import MultiLabel
+from menndl.task.regression import Regression
+from menndl.task.scoring import CUSTOM_METRICS
+
+Task = Classification | Regression | MultiLabel
+TaskKind = Literal["classification", "regression", "multilabel"]
+TASKS: dict[str, type[Task]] = {"classification": Classification, "regression": Regression, "multilabel": MultiLabel}
+NO_SEGMENTATION = "Segmentation, with masks as targets, is not supported."
+
+
+def parse_task(name: str) -> str | None:
+    """Check the value of `--task`, and give None for `auto`."""
+    if name == "segmentation":
+        raise MenndlError(f"{NO_SEGMENTATION} --task may be auto, {', '.join(TASKS)}.")
+    return look_up({"auto": None, **{kind: kind for kind in TASKS}}, name, "task")
+
+
+def require_metric(name: str, kind: str | None) -> None:
+    """Refuse a fitness that this kind of task lacks, or with no `kind` one that all lack."""
+    known = [each for task in ([TASKS[kind]] if kind else TASKS.values()) for each in task.fitness_metrics]
+    look_up(dict.fromkeys([*known, *CUSTOM_METRICS]), name, f"{kind} metric" if kind else "metric", PLUGIN_HINT)

@@ -1,22 +1,24 @@
 """Classification: each image belongs to one of several named classes."""
 
-import math
 import re
 import unicodedata
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
 import numpy as np
 
-from menndl.errors import PLUGIN_HINT, MenndlError, listing, look_up
+from ensemble.pool import Cutoffs
+from menndl.errors import MenndlError, listing
+from menndl.task.scoring import (
+    CUSTOM_METRICS,
+    LEAST_PROBABILITY,
+    Metric,
+    area_under_roc,
+    best_temperature,
+    calibration_gap,
+)
 
-Metric = Callable[[np.ndarray, np.ndarray], float]
 ClassName = int | str
-_CALIBRATION_BINS = 15
-_LEAST_PROBABILITY = 1e-15
-# The temperature stays within this factor of one.
-_LARGEST_TEMPERATURE = 5.0
 _BALANCING_STRENGTHS, _SHARPNESS = (0, 0.25, 0.5, 0.75, 1, 1.25, 1.5), (0.35, 0.5, 0.7, 1, 1.4, 2, 2.8)
 
 
@@ -28,6 +30,9 @@ class Classification:
     kind: Literal["classification"] = "classification"
     # A key of `training.step.LOSSES`.
     loss: ClassVar[str] = "cross_entropy"
+    score_name: ClassVar[str] = "accuracy"
+    # The first is the default.
+    fitness_metrics: ClassVar[tuple[str, ...]] = ("accuracy", "balanced_accuracy", "auc", "log_loss")
 
     @classmethod
     def from_labels(cls, labels: np.ndarray) -> "Classification":
@@ -35,7 +40,11 @@ class Classification:
         names = list({_spelling(name): name for name in np.unique(labels).tolist()}.values())
         if len(names) < 2:
             raise MenndlError(f"The training data has {len(names)} class(es). A classifier needs at least two.")
-        return cls(tuple(sorted(names, key=_natural_order) if labels.dtype.kind == "U" else names))
+        return cls(tuple(sorted(names, key=natural_order) if labels.dtype.kind == "U" else names))
+
+    @property
+    def names(self) -> tuple[ClassName, ...]:
+        return self.class_names
 
     @property
     def output_size(self) -> int:
@@ -48,7 +57,7 @@ class Classification:
         if unknown := [repr(name) for name in present.tolist() if _spelling(name) not in numbers]:
             raise MenndlError(
                 f"The {split} set has classes that the training set lacks: {listing(unknown)}. "
-                "Name the classes alike in both, or remove those images."
+                "Name the classes alike in both, or remove those images. If they are amounts, give --task regression."
             )
         return np.array([numbers[_spelling(name)] for name in present.tolist()], np.int64)[inverse]
 
@@ -73,7 +82,22 @@ class Classification:
     @staticmethod
     def losses(predictions: np.ndarray, targets: np.ndarray) -> np.ndarray:
         """Compute each example's log loss."""
-        return -np.log(predictions[np.arange(len(targets)), targets].clip(min=_LEAST_PROBABILITY), dtype=np.float64)
+        return -np.log(predictions[np.arange(len(targets)), targets].clip(min=LEAST_PROBABILITY), dtype=np.float64)
+
+    def output_losses(self, predictions: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        return self.losses(predictions, targets)[:, None]
+
+    @staticmethod
+    def log_likelihood(losses: np.ndarray) -> float:
+        return -float(losses.sum())
+
+    def baseline(self, targets: np.ndarray) -> np.ndarray:
+        """Predict the classes' shares for every example."""
+        shares = np.bincount(targets, minlength=self.output_size) / len(targets)
+        return np.broadcast_to(shares, (len(targets), len(shares)))
+
+    def score(self, predictions: np.ndarray, targets: np.ndarray) -> float:
+        return self.accuracy(predictions, targets)
 
     @staticmethod
     def accuracy(predictions: np.ndarray, targets: np.ndarray) -> float:
@@ -89,15 +113,22 @@ class Classification:
     @staticmethod
     def auc(predictions: np.ndarray, targets: np.ndarray) -> float:
         """Compute the area under the ROC curve of each class against the rest, and the mean over those that occur."""
-        areas = []
-        for number in np.unique(targets):
-            own, others = predictions[targets == number, number], np.sort(predictions[targets != number, number])
-            beaten = (np.searchsorted(others, own, "left") + np.searchsorted(others, own, "right")) / 2
-            areas.append(beaten.mean() / len(others) if len(others) else 0.5)
-        return float(np.mean(areas))
+        return float(np.mean([area_under_roc(predictions[:, each], targets == each) for each in np.unique(targets)]))
 
-    def metrics(self, predictions: np.ndarray, targets: np.ndarray) -> dict[str, float]:
+    def metrics(
+        self, predictions: np.ndarray, targets: np.ndarray, cutoffs: Cutoffs, spread: np.ndarray
+    ) -> dict[str, float]:
         return {name: getattr(self, name)(predictions, targets) for name in ("accuracy", "balanced_accuracy", "auc")}
+
+    @staticmethod
+    def metrics_by_output(
+        predictions: np.ndarray, targets: np.ndarray, cutoffs: Cutoffs, spread: np.ndarray
+    ) -> dict[str, dict[str, float]]:
+        return {}
+
+    @staticmethod
+    def fit_cutoffs(predictions: np.ndarray, targets: np.ndarray, spread: np.ndarray) -> Cutoffs:
+        return {}
 
     @staticmethod
     def importance(targets: np.ndarray) -> np.ndarray:
@@ -120,7 +151,7 @@ class Classification:
     @staticmethod
     def metric(name: str) -> Metric:
         """Look up a fitness: a function of outputs and targets, of which more is better."""
-        return look_up(FITNESS_METRICS, name, "metric", PLUGIN_HINT)
+        return CUSTOM_METRICS.get(name) or FITNESS_METRICS[name]
 
     @staticmethod
     def calibrate(predictions: np.ndarray, temperature: float) -> np.ndarray:
@@ -132,26 +163,17 @@ class Classification:
     @staticmethod
     def fit_temperature(predictions: np.ndarray, targets: np.ndarray) -> float:
         """Find the temperature of least log loss. It allows for one unseen mistake, lest a small set give certainty."""
-        # Imported here so that `status` does not wait for it.
-        from scipy.optimize import minimize_scalar
-
-        logits, doubt = np.log(predictions.clip(min=_LEAST_PROBABILITY)), 1 / (len(targets) + 2)
+        logits, doubt = np.log(predictions.clip(min=LEAST_PROBABILITY)), 1 / (len(targets) + 2)
         true_logit = (1 - doubt) * logits[np.arange(len(targets)), targets].mean() + doubt * logits.mean()
 
-        def loss(log_temperature: float) -> float:
-            sharpness = math.exp(-log_temperature)
+        def loss(sharpness: float) -> float:
             return np.log(np.exp(sharpness * logits).sum(axis=1)).mean(dtype=float) - sharpness * float(true_logit)
 
-        reach = math.log(_LARGEST_TEMPERATURE)
-        return math.exp(minimize_scalar(loss, bounds=(-reach, reach), options={"xatol": 0.003}).x)
+        return best_temperature(loss)
 
     @staticmethod
     def calibration_error(predictions: np.ndarray, targets: np.ndarray) -> float:
-        """Compute the mean gap between confidence and accuracy, over equally wide bins of confidence."""
-        confidence = predictions.max(axis=-1)
-        bins = np.minimum((confidence * _CALIBRATION_BINS).astype(int), _CALIBRATION_BINS - 1)
-        gaps = np.bincount(bins, weights=confidence - (Classification.decide(predictions) == targets))
-        return float(np.abs(gaps).sum() / len(targets))
+        return calibration_gap(predictions.max(axis=-1), Classification.decide(predictions) == targets)
 
 
 FITNESS_METRICS: dict[str, Metric] = {
@@ -167,6 +189,6 @@ def _spelling(name: int | str) -> int | str:
     return unicodedata.normalize("NFC", name) if isinstance(name, str) else name
 
 
-def _natural_order(name: str) -> tuple[float, list[str | int]]:
+def natural_order(name: str) -> tuple[float, list[str | int]]:
     number = float(name) if re.fullmatch(r"-?[0-9]+(\.[0-9]+)?", name) else np.inf
     return number, [int(part) if index % 2 else part for index, part in enumerate(re.split("([0-9]{1,99})", name))]

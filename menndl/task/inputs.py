@@ -5,11 +5,13 @@ from dataclasses import dataclass
 from menndl.graph.operations import Shape
 
 _LARGEST_OFFSET = 1000
+# By the number of spatial axes.
+INPUT_NOUNS = {1: "signal", 2: "image", 3: "volume"}
 
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """How images are prepared for a network. `image_shape` is (channels, height, width).
+    """How images are prepared for a network. `image_shape` is the channels, and then one, two or three sides.
 
     `pixel_type` is what the images were stored as, and `white` its value for full brightness, where that is known.
     `value_range` is that of the training images; files of format versions 1 and 2 may lack it. Values are held within
@@ -27,6 +29,14 @@ class Preprocessing:
     padded: bool = False
 
     @property
+    def dims(self) -> int:
+        return len(self.image_shape) - 1
+
+    @property
     def has_large_offset(self) -> bool:
         """Whether float32 would lose the values' variation beside their mean."""
         return any(abs(mean) > _LARGEST_OFFSET * std for mean, std in zip(self.mean, self.std, strict=True))
+
+
+def readable_shape(shape: Shape) -> str:
+    return "×".join(map(str, shape))

@@ -1,7 +1,7 @@
 """Shift, flip, turn, zoom, brighten, erase and resize whole batches on their device."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 import torch
@@ -15,27 +15,45 @@ _SHIFT_GROUPS = 8
 _RESIZING_STAGES = ((0.2, 0.5), (0.5, 0.75))
 # By the names of their settings. Each is used only once validation has shown that it keeps the labels.
 SYMMETRIES: dict[str, Callable[[Tensor], Tensor]] = {
-    "flip_vertical": lambda images: images.flip(2),
-    "quarter_turns": lambda images: images.rot90(1, (2, 3)),
+    "flip_vertical": lambda images: images.flip(-2),
+    "quarter_turns": lambda images: images.rot90(1, (-2, -1)),
 }
 
 
 def augmented(images: Tensor, shift: float, flip: bool, rng: np.random.Generator) -> Tensor:
     """Shift and flip a batch. It is in random order, so slices can share an offset, and one half be mirrored."""
-    height, width = images.shape[2:]
-    rows, columns = round(shift * height), round(shift * width)
     if flip:
         half = len(images) // 2
         images[:half] = mirrored(images[:half])
-    if rows or columns:
-        groups = functional.pad(images, (columns, columns, rows, rows), mode="replicate").chunk(_SHIFT_GROUPS)
-        offsets = rng.integers((2 * rows + 1, 2 * columns + 1), size=(len(groups), 2)).tolist()
-        crops = [
-            group[..., top : top + height, left : left + width]
-            for group, (top, left) in zip(groups, offsets, strict=True)
-        ]
-        images = torch.cat(crops).contiguous(memory_format=torch.channels_last)
+    if any(reaches := reaches_of(images, shift)):
+        groups = _edge_padded(images, reaches).chunk(_SHIFT_GROUPS)
+        offsets = rng.integers([2 * reach + 1 for reach in reaches], size=(len(groups), len(reaches))).tolist()
+        crops = [group[_box(corner, images.shape[2:])] for group, corner in zip(groups, offsets, strict=True)]
+        images = _channels_last(torch.cat(crops))
     return images
+
+
+def reaches_of(images: Tensor, shift: float) -> list[int]:
+    return [round(shift * side) for side in images.shape[2:]]
+
+
+def shifted(images: Tensor, offsets: Sequence[int]) -> Tensor:
+    """Move every image by the same number of pixels along each axis."""
+    reaches = [abs(each) for each in offsets]
+    corner = [reach - offset for reach, offset in zip(reaches, offsets, strict=True)]
+    return _channels_last(_edge_padded(images, reaches)[_box(corner, images.shape[2:])])
+
+
+def _edge_padded(images: Tensor, reaches: Sequence[int]) -> Tensor:
+    return functional.pad(images, [reach for reach in reversed(reaches) for _ in range(2)], mode="replicate")
+
+
+def _box(corner: Iterable[int], sides: Iterable[int]) -> tuple[slice, ...]:
+    return slice(None), slice(None), *(slice(start, start + side) for start, side in zip(corner, sides, strict=True))
+
+
+def _channels_last(images: Tensor) -> Tensor:
+    return images.contiguous(memory_format=torch.channels_last_3d if images.ndim == 5 else torch.channels_last)
 
 
 def with_symmetries(images: Tensor, names: Iterable[str], rng: np.random.Generator) -> Tensor:
@@ -48,7 +66,9 @@ def with_symmetries(images: Tensor, names: Iterable[str], rng: np.random.Generat
 
 
 def warped(images: Tensor, degrees: float, zoom: float, rng: np.random.Generator) -> Tensor:
-    """Rotate and scale each image about its centre, by up to these amounts either way."""
+    """Rotate and scale each image by up to these amounts either way. Volumes turn about their depth."""
+    if images.ndim == 5:
+        return _channels_last(warped(images.flatten(1, 2), degrees, zoom, rng).unflatten(1, images.shape[1:3]))
     angles, scales = rng.uniform(-1, 1, (2, len(images))) * [[math.radians(degrees)], [math.log1p(zoom)]]
     cosines, sines = np.exp(scales) * np.cos(angles), np.exp(scales) * np.sin(angles)
     # The grid's coordinates run from -1 to 1 along both sides, however long they are.
@@ -59,12 +79,14 @@ def warped(images: Tensor, degrees: float, zoom: float, rng: np.random.Generator
     # The sum of the two is `affine_grid`, at a fraction of its cost.
     grid = torch.from_numpy(by_row).to(images) + torch.from_numpy(by_column).to(images)
     images = functional.grid_sample(images, grid, padding_mode="border", align_corners=False)
-    return images.contiguous(memory_format=torch.channels_last)
+    return _channels_last(images)
 
 
 def brightened(images: Tensor, share: float, rng: np.random.Generator) -> Tensor:
     """Change each image's contrast by up to this share, and its brightness by up to twice that of the deviation."""
-    contrast, brightness = torch.from_numpy(rng.uniform(-share, share, (2, len(images), 1, 1, 1))).to(images)
+    contrast, brightness = torch.from_numpy(rng.uniform(-share, share, (2, len(images), *[1] * (images.ndim - 1)))).to(
+        images
+    )
     return torch.addcmul(2 * brightness, images, 1 + contrast)
 
 
@@ -73,17 +95,18 @@ def erased(images: Tensor, share: float, rng: np.random.Generator) -> Tensor:
     sides = np.array(images.shape[2:])
     extent = np.maximum(1, np.round(share * sides)).astype(int)
     groups = images.chunk(_SHIFT_GROUPS)
-    for group, (top, left) in zip(groups, rng.integers(sides - extent + 1, size=(len(groups), 2)), strict=True):
-        group[..., top : top + extent[0], left : left + extent[1]] = 0
+    for group, corner in zip(groups, rng.integers(sides - extent + 1, size=(len(groups), len(sides))), strict=True):
+        group[_box(corner, extent)] = 0
     return images
 
 
 def mirrored(images: Tensor) -> Tensor:
-    return images.flip(3)
+    return images.flip(-1)
 
 
 def resized(images: Tensor, progress: float) -> Tensor:
     """Shrink a batch early in training, when steps learn coarse features that cost less to see on small images."""
     scale = next((scale for until, scale in _RESIZING_STAGES if progress < until), 1)
     size = tuple(max(round(scale * side), min(side, SHORTEST_RESIZED_SIDE)) for side in images.shape[2:])
-    return images if size == images.shape[2:] else functional.interpolate(images, size, mode="bilinear")
+    mode = "trilinear" if images.ndim == 5 else "bilinear"
+    return images if size == images.shape[2:] else functional.interpolate(images, size, mode=mode)

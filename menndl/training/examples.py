@@ -36,13 +36,14 @@ class ImageSource:
         on_batch: Callable[[], None] = lambda: None,
     ) -> None:
         self.device, self._on_batch = device, on_batch
-        self._images, self._clip = images, preprocessing.clip
+        # As `tensor_shape` has it.
+        self._images, self._clip = images[:, None] if preprocessing.dims == 1 else images, preprocessing.clip
         # A large mean comes off before the values become float32.
         self._offset = np.array(preprocessing.mean) if preprocessing.has_large_offset else None
         self._resident = self._uploaded() if _fits(images, device) else None
         mean = preprocessing.mean if self._offset is None else (0.0,) * len(self._offset)
         # Repeated along a row: broadcasting over a last axis of three would not vectorise.
-        width = preprocessing.image_shape[2]
+        width = preprocessing.image_shape[-1]
         self._mean, self._std = (
             torch.tensor(values, dtype=torch.float32, device=device).repeat(width, 1)
             for values in (mean, preprocessing.std)
@@ -93,7 +94,7 @@ class ImageSource:
         normalised = pixels.float().sub_(self._mean).div_(self._std)
         if pixels.dtype != torch.uint8:
             normalised.clamp_(-_MOST_DEVIATIONS, _MOST_DEVIATIONS)
-        return normalised.permute(0, 3, 1, 2)
+        return normalised.movedim(-1, 1)
 
     def _tensor(self, pixels: np.ndarray) -> Tensor:
         if self._clip:

@@ -15,6 +15,7 @@ from menndl.store.feature_cache import FeatureCache, Part
 from menndl.store.files import Arrays
 from menndl.store.run import Run
 from menndl.store.trial import BackboneScores
+from menndl.task.classification import Classification
 from menndl.training.examples import Examples
 from menndl.training.kernel_head import HeadProblem
 
@@ -33,7 +34,7 @@ class FrozenTrunks:
         self._run, self._data, self._splits = run, data, splits
         self._device = splits["train"].source.device
         self.problem = HeadProblem(
-            data.train_targets, data.task.output_size, importance, data.validation_indices, data.groups, self._device
+            data.train_targets, data.task, importance, data.validation_indices, data.groups, self._device
         )
 
     def features(
@@ -64,19 +65,24 @@ class FrozenTrunks:
         began = time.perf_counter()
         features = extract(sample)
         seconds = (time.perf_counter() - began) / len(sample)
-        classes, targets = np.unique(sample.targets, return_inverse=True)
+        task, targets = data.task, sample.targets
+        if isinstance(task, Classification):
+            classes, targets = np.unique(targets, return_inverse=True)
+            task = Classification(tuple(classes.tolist()))
         groups = None if data.groups is None else data.groups[rows]
-        problem = HeadProblem(targets, len(classes), self.problem.importance[rows], rows[:0], groups, self._device)
+        problem = HeadProblem(targets, task, self.problem.importance[rows], rows[:0], groups, self._device)
         losses = {}
         for readout in readouts:
             logits = problem.fit(features[_name(readout)], len(rows), 1.0, 0).held_out
-            losses[readout] = tuple((problem.importance * data.task.losses(data.task.link(logits), targets)).tolist())
+            losses[readout] = tuple((problem.importance * task.losses(task.link(logits), targets)).tolist())
         return BackboneScores(trunk, seconds, losses)
 
     def _sample(self, count: int) -> np.ndarray:
         """Draw training images, the same for every backbone."""
         rng, targets = np.random.default_rng(0), self._data.train_targets
         training = rng.permutation(np.delete(np.arange(len(targets)), self._data.validation_indices))
+        if targets.ndim > 1:
+            return training[:count]
         in_order_met = targets[training][np.sort(np.unique(targets[training], return_index=True)[1])]
         classes = in_order_met[: max(2, count // _IMAGES_PER_SAMPLED_CLASS)]
         return training[np.isin(targets[training], classes)][:count]

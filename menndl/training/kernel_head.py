@@ -1,7 +1,8 @@
 """Fit a head on fixed features by kernel ridge regression, which takes no steps and gives out-of-fold predictions."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import product
 
 import numpy as np
 import torch
@@ -11,8 +12,15 @@ from torch.nn import functional
 from menndl.nn.backbone_modules import RadialBasis
 from menndl.nn.network import to_arrays
 from menndl.store.files import Arrays
+from menndl.task import Task
 
 _RIDGES = (0.005, 0.03, 0.2)
+# Numbers and rare labels are often noisier than classes.
+_FURTHER_RIDGES = (1.0,)
+# The scores at which a label may be as likely as not.
+_MIDPOINTS = tuple(0.1 * step for step in range(1, 10))
+# The weight of an example whose target is missing.
+_NEGLIGIBLE = 1e-9
 # Scores estimate probabilities. One of these factors turns them into logits.
 _LOGIT_SCALES = tuple(2 * 1.2**power for power in range(18))
 # Features that hardly vary are not blown up: this share of the mean deviation is added to each one's.
@@ -49,7 +57,7 @@ class HeadProblem:
     """The labelled images, as a head sees them. `importance` weighs each, and `validation` lists the held-out ones."""
 
     targets: np.ndarray
-    classes: int
+    task: Task
     importance: np.ndarray
     validation: np.ndarray
     groups: np.ndarray | None
@@ -71,24 +79,50 @@ class HeadProblem:
         basis.mean.copy_(values.mean(0))
         basis.scale.copy_(scale / (2 * bandwidth * (scale * deviation).norm().clamp(min=1e-12)))
         basis.centres.copy_((values[rows] - basis.mean) * basis.scale)
-        if centres == len(values):
-            fits, judged = self._exact_fits(basis, values), training
-            fit, factor = self._best([held_out[judged] for _, held_out in fits], judged)
-        else:
-            fits = self._fits_on_centres(basis, values, training, rows)
-            fit, factor = self._best([held_out for _, held_out in fits], self.validation)
-        coefficients, held_out = (factor * each for each in fits[fit])
-        bias = _CONSTANT * coefficients.sum(0)
-        return KernelHead(basis, coefficients.T.float().contiguous(), bias.float(), held_out.float().cpu().numpy())
+        exact, wanted = centres == len(values), self._wanted()
+        judged = training if exact else self.validation
+        parts, order = list[tuple[Tensor, Tensor, Tensor]](), list[int]()
+        for outputs, importance in self._outputs_known_together():
+            if exact:
+                fits = self._exact_fits(basis, values, wanted[:, outputs], importance)
+            else:
+                fits = self._fits_on_centres(basis, values, wanted[:, outputs], importance, training, rows)
+            scores = [held_out[judged] if exact else held_out for _, held_out in fits]
+            fit, factor, offset = self._best(scores, wanted[judged][:, outputs], importance[judged], judged)
+            coefficients, held_out = (factor * each for each in fits[fit])
+            parts.append((coefficients, _CONSTANT * coefficients.sum(0) + offset, held_out + offset))
+            order += outputs.tolist()
+        weight, bias, held_out = (
+            torch.cat(each, -1)[..., np.argsort(order)].float() for each in zip(*parts, strict=True)
+        )
+        return KernelHead(basis, weight.T.contiguous(), bias, held_out.cpu().numpy())
 
-    def _one_hot(self, rows: np.ndarray | slice) -> Tensor:
-        return functional.one_hot(torch.from_numpy(self.targets[rows]), self.classes).double().to(self.device)
+    @property
+    def _ridges(self) -> tuple[float, ...]:
+        return _RIDGES + _FURTHER_RIDGES * (self.task.kind != "classification")
 
-    def _exact_fits(self, basis: RadialBasis, values: Tensor) -> list[tuple[Tensor, Tensor]]:
+    def _wanted(self) -> Tensor:
+        targets = torch.from_numpy(self.targets).to(self.device)
+        return (
+            functional.one_hot(targets, self.task.output_size) if targets.ndim == 1 else targets.nan_to_num()
+        ).double()
+
+    def _outputs_known_together(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Yield each set of outputs whose targets are missing in the same examples, and the examples' weights in it."""
+        if self.targets.ndim == 1:
+            yield np.arange(self.task.output_size), self.importance
+            return
+        patterns, numbers = np.unique(np.isnan(self.targets), axis=1, return_inverse=True)
+        for number, missing in enumerate(patterns.T):
+            yield np.flatnonzero(numbers == number), np.where(missing, _NEGLIGIBLE, self.importance)
+
+    def _exact_fits(
+        self, basis: RadialBasis, values: Tensor, wanted: Tensor, importance: np.ndarray
+    ) -> list[tuple[Tensor, Tensor]]:
         """Give each ridge's coefficients and out-of-fold scores. Both follow from one inverse."""
-        kernel, wanted, fits = basis(values).double() + _CONSTANT, self._one_hot(slice(None)), []
-        lightness, folds = torch.from_numpy(1 / self.importance).to(self.device), self._larger_folds()
-        for ridge in _RIDGES:
+        kernel, fits = basis(values).double() + _CONSTANT, []
+        lightness, folds = torch.from_numpy(1 / importance).to(self.device), self._larger_folds()
+        for ridge in self._ridges:
             inverse = torch.cholesky_inverse(torch.linalg.cholesky(kernel + torch.diag(ridge * lightness)))
             coefficients = inverse @ wanted
             residuals = coefficients / inverse.diagonal()[:, None]
@@ -104,30 +138,54 @@ class HeadProblem:
         return [np.flatnonzero(numbers == each) for each in np.flatnonzero(np.bincount(numbers + 1) > 1) - 1]
 
     def _fits_on_centres(
-        self, basis: RadialBasis, values: Tensor, training: np.ndarray, centres: np.ndarray
+        self,
+        basis: RadialBasis,
+        values: Tensor,
+        wanted: Tensor,
+        importance: np.ndarray,
+        training: np.ndarray,
+        centres: np.ndarray,
     ) -> list[tuple[Tensor, Tensor]]:
         """Give each ridge's coefficients and validation scores, by Nyström's approximation, in linear time."""
         among_centres = basis(values[centres]).double() + _CONSTANT
         among_centres.diagonal().add_(_JITTER * len(centres))
-        gram, moments = torch.zeros_like(among_centres), among_centres.new_zeros(len(centres), self.classes)
+        gram, moments = torch.zeros_like(among_centres), among_centres.new_zeros(len(centres), wanted.shape[1])
         for rows in np.array_split(training, 1 + len(training) // _ROWS_AT_ONCE):
-            root = torch.from_numpy(np.sqrt(self.importance[rows])).to(self.device)[:, None]
+            root = torch.from_numpy(np.sqrt(importance[rows])).to(self.device)[:, None]
             kernel = (basis(values[rows]).double() + _CONSTANT) * root
             gram.addmm_(kernel.T, kernel)
-            moments.addmm_(kernel.T, self._one_hot(rows) * root)
+            moments.addmm_(kernel.T, wanted[rows] * root)
         validation = basis(values[self.validation]).double() + _CONSTANT
-        solutions = (torch.linalg.solve(gram + ridge * among_centres, moments) for ridge in _RIDGES)
+        solutions = (torch.linalg.solve(gram + ridge * among_centres, moments) for ridge in self._ridges)
         return [(coefficients, validation @ coefficients) for coefficients in solutions]
 
-    def _best(self, scores: Sequence[Tensor], rows: np.ndarray) -> tuple[int, float]:
-        """Find the scores, and the factor for them, with the least log loss on these images."""
-        targets, importance = (torch.from_numpy(each[rows]).to(self.device) for each in (self.targets, self.importance))
+    def _best(
+        self, scores: Sequence[Tensor], wanted: Tensor, importance: np.ndarray, rows: np.ndarray
+    ) -> tuple[int, Tensor | float, Tensor | float]:
+        """Find the scores with the least loss on these images, and the factor and offset that make them outputs."""
+        # One unseen mistake is allowed for, lest a small set give certainty.
+        weights, doubt = torch.from_numpy(importance).to(self.device), 1 / (len(rows) + 2)
+        if self.task.kind == "regression":
+            return int(torch.stack([(weights @ (each - wanted).square()).sum() for each in scores]).argmin()), 1.0, 0.0
+        if self.task.kind == "multilabel":
+            return _best_for_labels(scores, wanted + doubt * (0.5 - wanted), weights)
+        targets = torch.from_numpy(self.targets[rows]).to(self.device)
 
         def loss(option: tuple[int, float]) -> float:
-            # One unseen mistake is allowed for, lest a small set give certainty.
-            logits, doubt = scores[option[0]] * option[1], 1 / (len(rows) + 2)
-            return float(
-                importance @ functional.cross_entropy(logits, targets, reduction="none", label_smoothing=doubt)
-            )
+            logits = scores[option[0]] * option[1]
+            return float(weights @ functional.cross_entropy(logits, targets, reduction="none", label_smoothing=doubt))
 
-        return min(((number, factor) for number in range(len(scores)) for factor in _LOGIT_SCALES), key=loss)
+        return *min(product(range(len(scores)), _LOGIT_SCALES), key=loss), 0.0
+
+
+def _best_for_labels(scores: Sequence[Tensor], wanted: Tensor, weights: Tensor) -> tuple[int, Tensor, Tensor]:
+    """Scale each label's scores by itself, as Platt did, and find the scores that then have the least log loss."""
+    options = wanted.new_tensor([(factor, -factor * midpoint) for factor in _LOGIT_SCALES for midpoint in _MIDPOINTS])
+
+    def losses(logits: Tensor) -> Tensor:
+        return weights @ functional.binary_cross_entropy_with_logits(logits, wanted, reduction="none")
+
+    least = [torch.stack([losses(factor * each + offset) for factor, offset in options]).min(0) for each in scores]
+    best = min(range(len(scores)), key=lambda number: float(least[number].values.sum()))
+    factors, offsets = options[least[best].indices].T
+    return best, factors, offsets

@@ -45,12 +45,12 @@ class Muon(torch.optim.Optimizer):
                 gradient = self._gradient(weight)
                 momentum = self._momentum(weight).mul_(_MOMENTUM).add_(gradient)
                 # Flattening in memory order is free, and the order of the columns does not matter.
-                direction = gradient.add(momentum, alpha=_MOMENTUM).permute(0, 2, 3, 1)
+                direction = gradient.add(momentum, alpha=_MOMENTUM).movedim(1, -1)
                 update = _orthogonalised(direction.flatten(1).to(self._dtype)).reshape(direction.shape)
                 length = self._lengths.get(weight, 1.0)
                 # Pruning can leave a layer with no weights at all.
                 weight.mul_(length * len(weight) ** 0.5 / weight.norm().clamp(min=1e-12))
-                weight.sub_(update.permute(0, 3, 1, 2), alpha=length * group["lr"])
+                weight.sub_(update.movedim(-1, 1), alpha=length * group["lr"])
 
     def _gradient(self, weight: Tensor) -> Tensor:
         assert weight.grad is not None
@@ -111,10 +111,10 @@ def _wide_shape(weight: Tensor) -> list[int]:
 
 def _laid_out_as(weight: Tensor, padded: Tensor) -> Tensor:
     """View the corner of a wide matrix in the shape of a layer's filters."""
-    filters, channels, height, width = weight.shape
+    filters, channels, *kernel = weight.shape
     rows, columns = _wide_shape(weight)
     corner = padded[:rows, :columns] if filters == rows else padded[:rows, :columns].T
-    return corner.unflatten(1, (height, width, channels)).permute(0, 3, 1, 2)
+    return corner.unflatten(1, (*kernel, channels)).movedim(-1, 1)
 
 
 def _orthogonalised(matrix: Tensor) -> Tensor:
@@ -148,8 +148,8 @@ def _adamw(parameters: list[Tensor], training: Training, muon: MakeMuon) -> list
 
 
 def _muon(parameters: list[Tensor], training: Training, muon: MakeMuon) -> list[Optimizer]:
-    filters = muon([each for each in parameters if each.ndim == 4], 0.06 * training.learning_rate)
-    return [filters, *_adamw([each for each in parameters if each.ndim != 4], training, muon)]
+    filters = muon([each for each in parameters if each.ndim >= 4], 0.06 * training.learning_rate)
+    return [filters, *_adamw([each for each in parameters if each.ndim < 4], training, muon)]
 
 
 def _fine_tuning(parameters: list[Tensor], training: Training, muon: MakeMuon) -> list[Optimizer]:

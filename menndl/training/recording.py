@@ -15,6 +15,7 @@ from menndl.store.checkpoint_file import TrainingState
 from menndl.store.network_file import TrainedNetwork, stored_trial, write_network
 from menndl.store.run import Run
 from menndl.store.trial import Candidate, Success, Trial
+from menndl.task.classification import Classification
 
 
 @dataclass(frozen=True)
@@ -35,8 +36,9 @@ class Recorder:
 
     def _balanced(self, trained: TrainedNetwork, judged: str, positions: np.ndarray) -> TrainedNetwork:
         """Shift the classifier's bias, and the logits with it, so that its decisions suit a balanced metric."""
-        targets = self.data.train_targets
-        offsets = self.data.task.balancing_offsets(trained.logits[judged], targets[positions], np.bincount(targets))
+        task, targets = self.data.task, self.data.train_targets
+        assert isinstance(task, Classification)
+        offsets = task.balancing_offsets(trained.logits[judged], targets[positions], np.bincount(targets))
         scale = next((node.arguments["factor"] for node in trained.graph.nodes if node.name == "logits"), 1.0)
         bias = (trained.weights["classifier.bias"] + offsets / scale).astype(np.float32)
         logits = {split: each + offsets.astype(np.float32) for split, each in trained.logits.items()}
@@ -56,7 +58,7 @@ class Recorder:
         logits, targets = trained.logits["validation"], self.data.train_targets[trained.validation_indices]
         success = Success(
             task.metric(self.settings.metric)(logits, targets),
-            task.accuracy(logits, targets),
+            task.score(task.link(logits), targets),
             state.step,
             trained.graph.cost(),
             hashlib.sha256(logits.tobytes()).hexdigest()[:16],
@@ -68,6 +70,7 @@ class Recorder:
             latency=latency,
             out_of_fold=out_of_fold,
             pretrained=trunk is not None,
+            score_name=task.score_name,
         )
         if trunk:
             trained = replace(trained, origin=read_backbone(backbone_path(self.run.folder, trunk.source)).origin)

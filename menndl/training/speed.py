@@ -7,7 +7,8 @@ from functools import partial
 import torch
 
 from menndl.training.examples import Examples
-from menndl.training.step import Loss, TrainingStep
+from menndl.training.losses import Loss
+from menndl.training.step import TrainingStep
 
 # A GPU works while Python prepares the next step, which a wait after every step would hide.
 _STEPS_BETWEEN_WAITS = {"cpu": 1, "cuda": 8}

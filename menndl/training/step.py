@@ -5,27 +5,17 @@ import time
 from collections.abc import Callable
 from enum import IntEnum
 from functools import partial
-from typing import Protocol
 
-import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from menndl.errors import first_line, warn
 from menndl.genome.genes import Training
-from menndl.nn.network import to_arrays
+from menndl.nn.network import channels_last, to_arrays
 from menndl.store.files import Arrays
-from menndl.task import Task
 from menndl.training.cuda_graphs import GraphRecorder, RecordedStep
 from menndl.training.optimisers import OPTIMISERS, BatchedMuon, Muon
 
-LOSSES: dict[str, Callable[[Tensor, Tensor, Training], Tensor]] = {
-    "cross_entropy": lambda logits, targets, training: functional.cross_entropy(
-        logits, targets, label_smoothing=training.label_smoothing
-    ),
-}
-EXAMPLE_LOSSES = {"cross_entropy": partial(functional.cross_entropy, reduction="none")}
 _WARM_UP, _AVERAGED_SHARE = 0.1, 0.05
 # In its first steps at each size of image, torch allocates memory and tunes its kernels.
 _REHEARSALS = 2
@@ -43,20 +33,6 @@ class Acceleration(IntEnum):
     PLAIN = 0
     BATCHED = 1
     GRAPHS = 2
-
-
-class Loss(Protocol):
-    def __call__(self, logits: Tensor, targets: Tensor, positions: np.ndarray) -> Tensor:
-        """Compute a batch's mean loss. `positions` are those of its images in their source."""
-
-
-def supervised_loss(task: Task, training: Training) -> Loss:
-    return lambda logits, targets, positions: LOSSES[task.loss](logits, targets, training)
-
-
-def weighted_loss(task: Task, training: Training, class_weights: Tensor) -> Loss:
-    losses = partial(EXAMPLE_LOSSES[task.loss], label_smoothing=training.label_smoothing)
-    return lambda logits, targets, positions: (losses(logits, targets) * class_weights[targets]).mean()
 
 
 def training_dtype(device: torch.device) -> torch.dtype:
@@ -128,7 +104,7 @@ class TrainingStep:
         trained: bool = False,
         acceleration: Acceleration = Acceleration.PLAIN,
     ) -> None:
-        self._network = network.to(device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
+        self._network = channels_last(network, device).train()
         self._device, self._dtype, self.acceleration = device, training_dtype(device), acceleration
         parameters: list[Tensor] = [each for each in network.parameters() if each.requires_grad]
         muon = partial(BatchedMuon if acceleration >= Acceleration.BATCHED else Muon, dtype=self._dtype)

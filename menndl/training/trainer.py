@@ -15,7 +15,8 @@ from menndl.store.checkpoint_file import Checkpoint, PartEpoch, TrainingState
 from menndl.training.augmentation import SYMMETRIES, augmented, brightened, erased, resized, warped, with_symmetries
 from menndl.training.examples import Examples
 from menndl.training.focus import ExampleLosses, Focus
-from menndl.training.step import Acceleration, Loss, ScheduleClock, TrainingStep, WeightAverage, warm_up_and_anneal
+from menndl.training.losses import Loss
+from menndl.training.step import Acceleration, ScheduleClock, TrainingStep, WeightAverage, warm_up_and_anneal
 
 Hook = Callable[["Trainer"], None]
 # Rotation and zoom blur an image, so a training ends on images as sharp and as bright as those it will be given.
@@ -146,8 +147,9 @@ class Trainer:
         self, images: Tensor, targets: Tensor, positions: np.ndarray
     ) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
         training, loss_of = self._training, partial(self._loss, targets=targets, positions=positions)
-        images = augmented(images, training.shift, bool(self.state.flip), self._rng)
-        if symmetries := [name for name, used in self.state.symmetries.items() if used]:
+        shift = training.shift if self.state.symmetries.get("shift", True) else 0
+        images = augmented(images, shift, bool(self.state.flip), self._rng)
+        if symmetries := [name for name in SYMMETRIES if self.state.symmetries.get(name)]:
             images = with_symmetries(images, symmetries, self._rng)
         distorting = self.state.progress < _DISTORTED_SHARE
         if distorting and (training.rotate or training.zoom):

@@ -18,6 +18,7 @@ from menndl.genome.expression import to_graph
 from menndl.genome.genes import Genome, Training, Trunk
 from menndl.genome.layers import CUSTOM_LAYERS
 from menndl.graph.joining import with_views
+from menndl.graph.operations import tensor_shape
 from menndl.nn.inheritance import inherit
 from menndl.nn.network import Network, built, load_weights
 from menndl.nn.pretrained import input_weights, load_trunk
@@ -31,10 +32,12 @@ from menndl.store.staging import map_staged_images
 from menndl.store.trial import Candidate, Speed, Trial
 from menndl.training.examples import Examples, ImageSource
 from menndl.training.frozen import FrozenTrunks
-from menndl.training.hooks import Checkpointing, decide_on_flips, decide_on_symmetries, require_finite, stop_at_rungs
+from menndl.training.hooks import Checkpointing, require_finite, stop_at_rungs
+from menndl.training.invariance import decide_for_each_output, decide_on_flips, decide_on_symmetries
+from menndl.training.losses import EXAMPLE_LOSSES, Loss, supervised_loss, weighted_loss
 from menndl.training.recording import Recorder
 from menndl.training.speed import training_seconds
-from menndl.training.step import EXAMPLE_LOSSES, Acceleration, Loss, TrainingStep, supervised_loss, weighted_loss
+from menndl.training.step import Acceleration, TrainingStep
 from menndl.training.trainer import Trainer
 
 _WHITENING_SAMPLE_VALUES, _WHITENING_SAMPLE_IMAGES = 1_500_000, 1000
@@ -73,6 +76,11 @@ class TrialRunner:
         self._recorder = Recorder(run, data, self._settings, self._importance, device)
         self.frozen = FrozenTrunks(run, data, splits, self._importance)
 
+    @property
+    def checks_shifts(self) -> bool:
+        """Whether shifts must prove harmless. They are known to keep only the class of an image or a volume."""
+        return self.data.task.kind != "classification" or self.data.preprocessing.dims == 1
+
     def split(self, seed: int) -> tuple[Examples, Examples]:
         """Divide the labelled images into those for training and those for validation."""
         data, held_out = self.data, self.data.validation_indices
@@ -109,7 +117,10 @@ class TrialRunner:
         )
         if training.flip and not parent_flipped:
             trainer.state.flip = None
-        trainer.state.symmetries = dict.fromkeys(trainer.state.symmetries)
+        strict = self.checks_shifts
+        trainer.state.symmetries = dict.fromkeys(
+            [*trainer.state.symmetries, *["shift"] * (strict and training.shift > 0)]
+        )
         checkpoint_path, refit_path = self.run.checkpoints(candidate.id)
         if checkpoint := read_checkpoint(checkpoint_path, candidate):
             trainer.restore(checkpoint)
@@ -124,6 +135,7 @@ class TrialRunner:
         after_step = stop_at_rungs(schedule.rungs, validation, task.metric(self._settings.metric)), checkpointing
         few = len(validation) < _FEWEST_TO_COUNT_FLIPPED and self._settings.space.has("flip_vertical")
         after_epoch = [decide_on_symmetries(task, validation, few)] + [decide_on_flips(task, validation)] * (not few)
+        after_epoch = [decide_for_each_output(task, validation, training.shift)] if strict else after_epoch
         was_finished, started = trainer.is_over, time.time()
         if not was_finished:
             trainer.train(
@@ -193,7 +205,8 @@ class TrialRunner:
         self, network: Network, state: TrainingState, validation: Examples, most_views: int
     ) -> tuple[Network, np.ndarray]:
         """Average over the flips that training used, if that lowers the validation loss. Also give those logits."""
-        flips = (3,) * bool(state.flip) + (2,) * bool(state.symmetries.get("flip_vertical"))
+        last = len(tensor_shape(network.graph.input_shape))
+        flips = (last,) * bool(state.flip) + (last - 1,) * bool(state.symmetries.get("flip_vertical"))
         options = [(network, validation.logits(network))]
         if not (axes := flips[: most_views.bit_length() - 1]):
             return options[0]

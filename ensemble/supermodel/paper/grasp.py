@@ -25,7 +25,7 @@ def connections(network: nn.Module) -> dict[str, Tensor]:
 def _connects(module: nn.Module) -> bool:
     if isinstance(module, Stage):
         return module.layer.operation in ("conv", "linear")
-    return isinstance(module, nn.Conv2d | nn.Linear)
+    return isinstance(module, nn.Conv2d | nn.Conv3d | nn.Linear)
 
 
 def grasp_scores(network: nn.Module, examples: LabelledImages) -> dict[str, Tensor]:

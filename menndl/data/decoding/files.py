@@ -1,10 +1,9 @@
-"""One image file as an upright array of (height, width, channels), in its own type, with remarks on what is lost."""
+"""One file as an upright array of (*sides, channels), in its own type, with remarks on what is lost."""
 
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
 
 import imagecodecs
 import numpy as np
@@ -14,6 +13,8 @@ from PIL.ImageFile import ImageFile
 from tifffile import PHOTOMETRIC
 
 from menndl.data.dataset import MOST_CHANNELS, MOST_VALUES_IN_A_FILE
+from menndl.data.decoding.samples import BadImageError, Decoded, Header
+from menndl.data.decoding.scientific import SAMPLE_ARRAY_SUFFIXES, decode_scientific, is_scientific
 
 _TIFF_SUFFIXES = {".tif", ".tiff"}
 _JPEG_SUFFIXES = {".jpeg", ".jpg", ".jfif", ".jpe", ".jif"}
@@ -29,30 +30,9 @@ _ALPHA = (tifffile.EXTRASAMPLE.ASSOCALPHA, tifffile.EXTRASAMPLE.UNASSALPHA)
 _SHARE_LOST_WITHOUT_ALPHA = 0.25
 
 
-class BadImageError(Exception):
-    """An image cannot be used. The message completes a sentence that begins with its name."""
-
-
-class Header(NamedTuple):
-    height: int
-    width: int
-    channels: int
-    dtype: np.dtype
-
-
-class Decoded(NamedTuple):
-    """An image's pixels. Each remark completes a sentence that begins "In 3 image(s), "."""
-
-    pixels: np.ndarray
-    remarks: list[str]
-
-    @property
-    def header(self) -> Header:
-        height, width, channels = self.pixels.shape
-        return Header(height, width, channels, self.pixels.dtype)
-
-
-def read_header(path: Path, as_version_1: bool = False) -> Header:
+def read_header(path: Path, as_version_1: bool = False, dims: int | None = None) -> Header:
+    if not _is_picture(path) or dims == 3:
+        return decode(path, dims=dims).header
     with _opened(path) as image:
         header = _header(image, as_version_1)
         # Whether these are channels depends on what they hold.
@@ -61,13 +41,17 @@ def read_header(path: Path, as_version_1: bool = False) -> Header:
         return header
 
 
-def decode(path: Path, channels: int | None = None, as_version_1: bool = False) -> Decoded:
+def decode(path: Path, channels: int | None = None, as_version_1: bool = False, dims: int | None = None) -> Decoded:
     """Decode a file. Further pages or an alpha channel become channels if that gives the wanted number of `channels`.
 
     `as_version_1` keeps the values and types that runs and models of format versions 1 and 2 were made with.
     """
+    if not _is_picture(path):
+        return decode_scientific(path, dims)
     remarks: list[str] = []
     with _opened(path) as image:
+        if dims == 3 and isinstance(image, tifffile.TiffFile):
+            return Decoded(_tiff_volume(image, remarks), remarks)
         header, orientation = _header(image, as_version_1), _orientation(image)
         if isinstance(image, tifffile.TiffFile):
             pixels = _tiff_pixels(image, channels, as_version_1, remarks)
@@ -81,6 +65,11 @@ def decode(path: Path, channels: int | None = None, as_version_1: bool = False) 
         mirror, turns = _ORIENTATIONS[orientation]
         pixels = np.rot90(pixels[:, :: -1 if mirror else 1], turns)
     return Decoded(pixels.astype(header.dtype, copy=False), remarks)
+
+
+def _is_picture(path: Path) -> bool:
+    suffix = path.suffix.lower()
+    return suffix in SUFFIXES or not (suffix in SAMPLE_ARRAY_SUFFIXES or is_scientific(path) or path.is_dir())
 
 
 def unread_kind(suffix: str) -> str:
@@ -135,7 +124,7 @@ def _header(image: ImageFile | tifffile.TiffFile, as_version_1: bool) -> Header:
         )
     # Pillow gives a TIFF's size as turned.
     turned = height != width and _orientation(image) > 4 and getattr(image, "format", None) != "TIFF"
-    return Header(width, height, channels, dtype) if turned else Header(height, width, channels, dtype)
+    return Header((width, height) if turned else (height, width), channels, dtype)
 
 
 def _orientation(image: ImageFile | tifffile.TiffFile) -> int:
@@ -219,6 +208,24 @@ def _tiff_pixels(tiff: tifffile.TiffFile, channels: int | None, as_version_1: bo
         else:
             pixels = _without_alpha(pixels, as_version_1, remarks)
     return pixels
+
+
+def _tiff_volume(tiff: tifffile.TiffFile, remarks: list[str]) -> np.ndarray:
+    """Read a TIFF stack as a volume. Its depth is the axis Z, or else its first, and the others are channels."""
+    series = _like_series(tiff)
+    if (size := sum(each.size for each in series)) > MOST_VALUES_IN_A_FILE:
+        raise BadImageError(f"holds {size:,} values, and the limit is {MOST_VALUES_IN_A_FILE:,}")
+    if len(series) < len(tiff.series):
+        remarks.append("further pages or series of a TIFF file are not used")
+    # Pages that were appended one by one are a series each.
+    stack, axes = np.stack([each.asarray() for each in series]), f"Q{series[0].axes}"
+    planes = [place for place, axis in enumerate(axes[:-1]) if axis not in "YX" and stack.shape[place] > 1]
+    if not planes:
+        raise BadImageError("is a single image, and --dims 3 needs a stack")
+    depth = next((place for place in planes if axes[place] == "Z"), planes[0])
+    stack = np.moveaxis(stack, (depth, axes.index("Y"), axes.index("X")), (0, 1, 2))
+    stack = stack.reshape(*stack.shape[:3], -1).astype(stack.dtype.newbyteorder("="))
+    return _with_white_highest(stack, tiff.pages.first, False, remarks) if stack.dtype.kind == "u" else stack
 
 
 def _with_white_highest(

@@ -1,5 +1,6 @@
 """Choose one size, channel count and type for a set of images, and bring an image to it."""
 
+import math
 import statistics
 from collections import Counter
 from collections.abc import Iterator
@@ -9,11 +10,14 @@ import numpy as np
 from PIL import Image
 
 from menndl.data.dataset import MOST_CHANNELS, MOST_VALUES_FOR_A_NETWORK, require_within
-from menndl.data.decoding.files import BadImageError, Header
-from menndl.task.inputs import Preprocessing
+from menndl.data.decoding.samples import BadImageError, Header
+from menndl.errors import MenndlError
+from menndl.graph.operations import Shape
+from menndl.task.inputs import INPUT_NOUNS, Preprocessing, readable_shape
 
 _WHITES = {np.dtype("u1"): 255.0, np.dtype("u2"): 65535.0}
-_LONGEST_KEPT_SIDE, _LONGEST_CHOSEN_SIDE = 512, 128
+# By the number of spatial axes.
+_LONGEST_KEPT_SIDES, _LONGEST_CHOSEN_SIDES = {1: 65_536, 2: 512, 3: 128}, {1: 8192, 2: 128, 3: 64}
 # Filtering can push an image that was meant to lie in 0..1 a little outside.
 _LARGEST_UNIT_VALUE = 1.5
 _LARGEST_OFFSET = 10_000
@@ -24,8 +28,7 @@ _PLAIN_STRETCH, _SHARE_STRETCHED = 1.25, 0.25
 class Format:
     """A size and type of image. 8- and 16-bit images are scaled so that full brightness becomes `white`."""
 
-    height: int
-    width: int
+    size: Shape
     channels: int
     dtype: np.dtype
     white: float | None
@@ -35,12 +38,12 @@ class Format:
 
     @classmethod
     def of_model(cls, preprocessing: Preprocessing) -> "Format":
-        channels, height, width = preprocessing.image_shape
+        channels, size = preprocessing.image_shape[0], preprocessing.image_shape[1:]
         dtype, white = np.dtype(preprocessing.pixel_type or "f4"), preprocessing.white
         unit_floats = white is None and dtype.kind == "f" and _has_unit_range(preprocessing)
         as_version_1 = preprocessing.value_range is None
         white = 1.0 if unit_floats else white
-        return cls(height, width, channels, dtype, white, as_version_1, unit_floats, preprocessing.padded)
+        return cls(size, channels, dtype, white, as_version_1, unit_floats, preprocessing.padded)
 
     def changes(self, header: Header) -> Iterator[str]:
         """Say what `conform` does to an image, beside resizing it."""
@@ -50,22 +53,25 @@ class Format:
             yield f"{header.dtype.name} values are scaled from 0..{own:g} to 0..{self.white:g}"
 
     def conform(self, pixels: np.ndarray) -> np.ndarray:
+        if pixels.ndim != len(self.size) + 1:
+            own, others = INPUT_NOUNS[pixels.ndim - 1], INPUT_NOUNS[len(self.size)]
+            raise BadImageError(f"is one {own} among {others}s (see --dims)")
         if pixels.dtype.kind == "f" and not np.abs(pixels).max() <= np.finfo(np.float32).max:
             raise BadImageError("has NaN or infinite pixels")
-        if pixels.shape[2] != self.channels and {pixels.shape[2], self.channels} != {1, 3}:
-            raise BadImageError(f"has {pixels.shape[2]} channel(s), and the training images have {self.channels}")
+        if pixels.shape[-1] != self.channels and not (pixels.ndim == 3 and {pixels.shape[-1], self.channels} == {1, 3}):
+            raise BadImageError(f"has {pixels.shape[-1]} channel(s), and the training images have {self.channels}")
         scale = self._scale(pixels)
-        if pixels.shape[2] > self.channels:
+        if pixels.shape[-1] > self.channels:
             # As Pillow turns colour to grey.
             pixels = pixels @ np.array([[0.299], [0.587], [0.114]], np.float32)
-        if pixels.shape[:2] != (self.height, self.width):
-            pixels = (letterbox if self.padded else resize)(pixels, self.height, self.width)
+        if pixels.shape[:-1] != self.size:
+            pixels = (letterbox if self.padded else resize)(pixels, *self.size)
         if scale != 1:
             pixels = pixels * scale
         if self.dtype.kind != "f" and pixels.dtype.kind == "f":
             pixels = pixels.round()
         pixels = pixels.astype(self.dtype, copy=False)
-        return pixels if pixels.shape[2] == self.channels else pixels.repeat(self.channels, axis=2)
+        return pixels if pixels.shape[-1] == self.channels else pixels.repeat(self.channels, axis=-1)
 
     def _scale(self, pixels: np.ndarray) -> float:
         if self.white and pixels.dtype in _WHITES:
@@ -99,13 +105,19 @@ def scale_to_training(images: np.ndarray, preprocessing: Preprocessing) -> float
     return 1
 
 
-def resize(pixels: np.ndarray, height: int, width: int) -> np.ndarray:
+def resize(pixels: np.ndarray, *size: int) -> np.ndarray:
     """Stretch an image without cropping, averaging where it shrinks, into float32 unless that is too coarse."""
     if (
         pixels.dtype.itemsize > 2
         and abs(low := float(pixels.min())) > _LARGEST_OFFSET * (float(pixels.max()) - low) > 0
     ):
-        return resize(pixels - low, height, width).astype(np.float64) + low
+        return resize(pixels - low, *size).astype(np.float64) + low
+    if len(size) == 1:
+        return resize(pixels[None], 1, *size)[0]
+    if len(size) == 3:
+        slices = np.stack([resize(each, *size[1:]) for each in pixels])
+        return resize(slices.reshape(len(slices), -1, 1), size[0], slices[0].size).reshape(*size, -1)
+    height, width = size
     planes = (Image.fromarray(np.ascontiguousarray(plane, np.float32)) for plane in np.moveaxis(pixels, 2, 0))
     return np.stack([np.asarray(plane.resize((width, height), Image.Resampling.BILINEAR)) for plane in planes], axis=2)
 
@@ -123,38 +135,48 @@ def letterbox(pixels: np.ndarray, height: int, width: int) -> np.ndarray:
 
 def shapes_vary(headers: Counter[Header]) -> bool:
     """Tell whether stretching all the images to their usual shape would plainly distort many."""
-    usual = statistics.median_low(header.height / header.width for header in headers.elements())
-    unusual = (
-        n for each, n in headers.items() if not 1 / _PLAIN_STRETCH < each.height / each.width / usual < _PLAIN_STRETCH
+    shapes = [each.size[0] / each.size[1] for each in headers.elements() if len(each.size) == 2]
+    if 2 * len(shapes) <= headers.total():
+        return False
+    usual = statistics.median_low(shapes)
+    return sum(not 1 / _PLAIN_STRETCH < each / usual < _PLAIN_STRETCH for each in shapes) >= _SHARE_STRETCHED * len(
+        shapes
     )
-    return sum(unusual) >= _SHARE_STRETCHED * headers.total()
 
 
-def choose_format(headers: Counter[Header], size: tuple[int, int] | None) -> Format:
-    """Choose one format from the training images' headers."""
-    channels = Counter[int]()
+def choose_format(headers: Counter[Header], size: Shape | None, dims: int | None = None) -> Format:
+    """Choose one format from the training images' headers. A `size` of one number is that of every side."""
+    found = Counter(len(header.size) for header in headers.elements())
+    if (dims := dims or found.most_common(1)[0][0]) not in found:
+        raise MenndlError(f"--dims is {dims}, but the files hold {INPUT_NOUNS[min(found)]}s. Leave it out.")
+    headers, channels = Counter({each: n for each, n in headers.items() if len(each.size) == dims}), Counter[int]()
     for header, count in headers.items():
-        channels[3 if header.channels == 1 else header.channels] += count
+        channels[3 if header.channels == 1 and dims == 2 else header.channels] += count
     [(usual, _)] = channels.most_common(1)
     if usual == 3 and not any(header.channels == 3 for header in headers):
         usual = 1
-    height, width = size or _usual_size(headers)
+    size = size * dims if size and len(size) == 1 else size or _usual_size(headers, dims)
+    if len(size) != dims:
+        raise MenndlError(
+            f"--size is {readable_shape(size)}, but {INPUT_NOUNS[dims]}s have {dims} side(s). See --dims."
+        )
     require_within(usual, MOST_CHANNELS, "channels", "Check the order of the axes, or keep fewer.")
-    require_within(height * width * usual, MOST_VALUES_FOR_A_NETWORK, "values in an image", "Give a smaller --size.")
+    require_within(math.prod(size) * usual, MOST_VALUES_FOR_A_NETWORK, "values in an image", "Give a smaller --size.")
     types = {header.dtype for header in headers}
     if types <= _WHITES.keys():
         widest = np.result_type(*types)
-        return Format(height, width, usual, widest, _WHITES[widest])
+        return Format(size, usual, widest, _WHITES[widest])
     if types & _WHITES.keys():
-        return Format(height, width, usual, np.dtype("f4"), 1.0)
-    return Format(height, width, usual, np.result_type(*types), None)
+        return Format(size, usual, np.dtype("f4"), 1.0)
+    return Format(size, usual, np.result_type(*types), None)
 
 
-def _usual_size(headers: Counter[Header]) -> tuple[int, int]:
-    height = statistics.median_low(header.height for header in headers.elements())
-    width = statistics.median_low(header.width for header in headers.elements())
-    uniform = len({header[:2] for header in headers}) == 1
-    if uniform and max(height, width) <= _LONGEST_KEPT_SIDE:
-        return height, width
-    scale = min(1, _LONGEST_CHOSEN_SIDE / max(height, width))
-    return max(1, round(scale * height)), max(1, round(scale * width))
+def _usual_size(headers: Counter[Header], dims: int) -> Shape:
+    size = tuple(statistics.median_low(header.size[axis] for header in headers.elements()) for axis in range(dims))
+    if len({header.size for header in headers}) == 1 and max(size) <= _LONGEST_KEPT_SIDES[dims]:
+        return size
+    scale = min(1, _LONGEST_CHOSEN_SIDES[dims] / max(size))
+    if dims == 3:
+        # A scan often has far fewer slices than rows, and those are kept as far as they fit.
+        return min(size[0], _LONGEST_CHOSEN_SIDES[3]), *(max(1, round(scale * side)) for side in size[1:])
+    return tuple(max(1, round(scale * side)) for side in size)

@@ -11,10 +11,10 @@ from pathlib import Path
 import numpy as np
 
 from menndl.data.dataset import LeftOut
-from menndl.data.decoding.files import BadImageError, Header, decode, read_header
+from menndl.data.decoding.files import decode, read_header
 from menndl.data.decoding.formats import Format, choose_format, shapes_vary
+from menndl.data.decoding.samples import BadImageError, Header, channels_last
 from menndl.data.decoding.spool import in_chunks, spool
-from menndl.errors import MenndlError
 from menndl.graph.operations import Shape
 
 _HEADERS_SAMPLED = 200
@@ -31,6 +31,7 @@ class Files:
     paths: Sequence[Path]
     bad: dict[int, str] = field(default_factory=dict)
     remarks: dict[str, list[int]] = field(default_factory=dict)
+    dims: int | None = None
     _headers: dict[int, Header] = field(default_factory=dict)
     _distinct: dict[Header, Header] = field(default_factory=dict)
 
@@ -45,7 +46,7 @@ class Files:
         for position in range(0, len(self), 1 + sampled * len(self) // _HEADERS_SAMPLED):
             if position not in self._headers and position not in self.bad:
                 try:
-                    self._remember(position, read_header(self.paths[position], as_version_1))
+                    self._remember(position, read_header(self.paths[position], as_version_1, self.dims))
                 except BadImageError as error:
                     self.bad[position] = str(error)
         return Counter(header for position, header in self._headers.items() if position not in self.bad)
@@ -58,7 +59,7 @@ class Files:
             if position in self.bad:
                 continue
             try:
-                decoded = decode(path, target.channels, target.as_version_1)
+                decoded = decode(path, target.channels, target.as_version_1, self.dims)
                 header, pixels = decoded.header, target.conform(decoded.pixels)
             except BadImageError as error:
                 self.bad[position] = str(error)
@@ -74,7 +75,7 @@ class Files:
 
 @dataclass
 class Stack:
-    """An array of (count, height, width, channels), whose values are taken as they are."""
+    """An array of (count, *sides, channels), whose values are taken as they are."""
 
     images: np.ndarray
     label: str
@@ -82,8 +83,10 @@ class Stack:
     remarks: dict[str, list[int]] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, array: np.ndarray, label: str, like: tuple[int, ...] | None = None, any_size: bool = False) -> "Stack":
-        return cls(channels_last(array, label, like, any_size), label)
+    def of(
+        cls, array: np.ndarray, label: str, like: Shape | None = None, any_size: bool = False, dims: int | None = None
+    ) -> "Stack":
+        return cls(channels_last(array, label, like, any_size, dims), label)
 
     def __len__(self) -> int:
         return len(self.images)
@@ -92,23 +95,28 @@ class Stack:
         return f"{self.label}[{position}]"
 
     def headers(self, as_version_1: bool = False, sampled: bool = False) -> Counter[Header]:
-        _, height, width, channels = self.images.shape
-        return +Counter({Header(height, width, channels, self.images.dtype.newbyteorder("=")): len(self)})
+        return +Counter(
+            {Header(self.images.shape[1:-1], self.images.shape[-1], self.images.dtype.newbyteorder("=")): len(self)}
+        )
 
     def own_format(self, target: Format) -> Format:
         """Give the target's size in the array's own type, so that resizing rounds as it did in training."""
         dtype = self.images.dtype.newbyteorder("=")
-        return Format(target.height, target.width, target.channels, dtype, None)
+        return Format(target.size, target.channels, dtype, None)
 
     def chunks(self, target: Format) -> Iterator[np.ndarray]:
         start, own = 0, self.own_format(target)
         for chunk in in_chunks(self.images):
-            good = np.abs(chunk).max(axis=(1, 2, 3)) <= np.finfo("f4").max if chunk.dtype.kind == "f" else None
+            good = (
+                np.abs(chunk).max(axis=tuple(range(1, chunk.ndim))) <= np.finfo("f4").max
+                if chunk.dtype.kind == "f"
+                else None
+            )
             if good is not None:
                 self.bad |= dict.fromkeys((start + np.flatnonzero(~good)).tolist(), "has NaN or infinite pixels")
             start += len(chunk)
             chunk = chunk if good is None or good.all() else chunk[good]
-            if chunk.shape[1:3] == (own.height, own.width):
+            if chunk.shape[1:-1] == own.size:
                 yield chunk
             else:
                 yield from (own.conform(image)[None] for image in chunk)
@@ -119,13 +127,18 @@ Source = Files | Stack
 
 def stack(sources: Sequence[Source], target: Format, scratch: Path | None) -> np.ndarray:
     arrays = [each.own_format(target).dtype for each in sources if isinstance(each, Stack)]
-    shape = (sum(map(len, sources)), target.height, target.width, target.channels)
+    shape = (sum(map(len, sources)), *target.size, target.channels)
     chunks = (chunk for source in sources for chunk in source.chunks(target))
     return spool(chunks, shape, np.result_type(*arrays) if arrays else target.dtype, scratch)
 
 
 def stack_for_training(
-    sources: Sequence[Source], size: tuple[int, int] | None, scratch: Path | None, as_version_1: bool, padded: bool
+    sources: Sequence[Source],
+    size: Shape | None,
+    scratch: Path | None,
+    as_version_1: bool,
+    padded: bool,
+    dims: int | None,
 ) -> tuple[np.ndarray, Format, Counter[Header]] | None:
     """Stack the images as if the bad ones were not there, or return None if none is usable.
 
@@ -137,7 +150,7 @@ def stack_for_training(
 
     def format_for(headers: Counter[Header]) -> Format:
         pads = padded or (size is None and shapes_vary(headers))
-        return replace(choose_format(headers, size), as_version_1=as_version_1, padded=pads)
+        return replace(choose_format(headers, size, dims), as_version_1=as_version_1, padded=pads)
 
     images, target = None, None
     # If a sample is all alike, the rest most likely is too, which spares a pass over every header.
@@ -178,30 +191,3 @@ def left_out(source: Source) -> list[LeftOut]:
 
 def kept(source: Source) -> np.ndarray:
     return np.delete(np.arange(len(source)), np.array(list(source.bad), int))
-
-
-def channels_last(array: np.ndarray, name: str, shape: Shape | None = None, any_size: bool = False) -> np.ndarray:
-    """View an array as (count, height, width, channels). A known `shape`, channels first, settles the layout."""
-    if array.dtype.kind not in "buif":
-        raise MenndlError(f"{name} holds {array.dtype} values, but pixels must be real numbers.")
-    if array.ndim not in (3, 4) or 0 in array.shape[1:]:
-        raise MenndlError(
-            f"{name} has shape {array.shape}. Give (count, height, width), (count, height, width, channels) "
-            "or (count, channels, height, width)."
-        )
-    layouts = [array[..., None]] if array.ndim == 3 else [array, np.moveaxis(array, 1, -1)]
-    if shape:
-        exact = [images for images in layouts if images.shape[1:] == (*shape[1:], shape[0])]
-        layouts = exact or [images for images in layouts if any_size and images.shape[3] == shape[0]]
-        if not layouts:
-            raise MenndlError(
-                f"{name} has shape {array.shape}, but the training images are {shape[1]}×{shape[2]} "
-                f"with {shape[0]} channel(s). Give a stack of images of that size."
-            )
-    return min(layouts, key=_implausibility)
-
-
-def _implausibility(images: np.ndarray) -> tuple[bool, bool, int]:
-    """Rank a layout: up to four channels are likeliest, then a square, then fewer channels."""
-    _, height, width, channels = images.shape
-    return channels > 4, height != width, channels

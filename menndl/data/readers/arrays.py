@@ -74,7 +74,7 @@ def _found(path: Path, arrays: dict[str, Reader], options: DataOptions) -> RawDa
     for split in splits:
         images, labels = arrays[names["x", split]](), arrays[names["y", split]]()
         count = labels.size if labels.ndim < 2 or 1 in labels.shape else len(labels)
-        if images.ndim > 2 and len(images) != count == images.shape[-1]:
+        if images.ndim > 1 and len(images) != count == images.shape[-1]:
             notes.append(
                 f"The last axis of {names['x', split]}, of shape {images.shape}, is taken to count the images."
             )
@@ -82,9 +82,13 @@ def _found(path: Path, arrays: dict[str, Reader], options: DataOptions) -> RawDa
         parts[split] = RawSplit(
             images, labels, arrays[names["groups", split]]() if ("groups", split) in names else None
         )
-    if unused := [name for name in arrays if name not in names.values()]:
+    naming = [name for name in arrays if name.lower() in ("target_names", "label_names")][:1]
+    target_names = tuple(each.strip() for name in naming for each in arrays[name]().astype(str).ravel().tolist())
+    if parts["train"].labels.shape[1:] != (len(target_names),) and len(target_names) != 1:
+        naming, target_names = [], ()
+    if unused := [name for name in arrays if name not in (*names.values(), *naming)]:
         notes.append(f"Not used from {path.name}: {listing(unused)}.")
-    return RawDataset(parts, notes, layout=f"the arrays {listing(list(names.values()))}")
+    return RawDataset(parts, notes, layout=f"the arrays {listing(list(names.values()))}", target_names=target_names)
 
 
 def arrays_in(path: Path, scratch: Path | None) -> dict[str, Reader]:

@@ -4,45 +4,64 @@ import csv
 import io
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 
 from menndl.data.dataset import MOST_TABLE_BYTES, require_within
 from menndl.data.decoding.files import SUFFIXES
+from menndl.data.decoding.scientific import SAMPLE_ARRAY_SUFFIXES, SCIENTIFIC_SUFFIXES
+from menndl.data.targets import LIST_BREAK
 from menndl.errors import MenndlError
 
 Row = list[str]
 NumberedRows = list[tuple[int, Row]]
 ROWS_TO_FIND_THE_START = 100
-SEVERAL_VALUES = "#SEVERAL!"
+_FILE_ENDINGS = tuple(sorted(SUFFIXES | SCIENTIFIC_SUFFIXES | SAMPLE_ARRAY_SUFFIXES))
 _WORKBOOKS, _JSON_LINES = {".xlsx", ".xlsm", ".xls", ".ods"}, {".jsonl", ".ndjson"}
 TABLE_SUFFIXES = {".csv", ".tsv", ".txt", ".lst", *_WORKBOOKS, *_JSON_LINES}
-_PATH_THEN_CELLS = re.compile(rf"""\s*["']?(.*?(?:{"|".join(map(re.escape, SUFFIXES))}))["']?(\s.*)?""", re.IGNORECASE)
+_PATH_THEN_CELLS = re.compile(
+    rf"""\s*["']?(.*?(?:{"|".join(map(re.escape, _FILE_ENDINGS))}))["']?(\s.*)?""", re.IGNORECASE
+)
 
 
 def read_cells(path: Path) -> list[NumberedRows]:
     """Read each sheet's rows that are not empty, with their line numbers."""
+    return list(map(list, sheets_of(path)))
+
+
+def sheets_of(path: Path) -> Iterator[Iterator[tuple[int, Row]]]:
+    """Yield what `read_cells` lists, a row at a time."""
     require_within(path.stat().st_size, MOST_TABLE_BYTES, f"bytes in {path}", "Keep only the columns that are needed.")
     suffix = path.suffix.lower()
-    try:
+
+    def numbered(rows: Iterable[Row]) -> Iterator[tuple[int, Row]]:
+        with _reading(path):
+            # Records have a heading that is no line of the file.
+            for line, row in enumerate(rows, 0 if suffix in _JSON_LINES else 1):
+                if any(cells := list(map(str.strip, row))):
+                    yield line, cells
+
+    with _reading(path):
         sheets = (
             _workbook(path) if suffix in _WORKBOOKS else [(_records if suffix in _JSON_LINES else _delimited)(path)]
         )
+    return map(numbered, sheets)
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
     except (OSError, MenndlError, MemoryError):
         raise
     except Exception as error:
         raise MenndlError(f"Cannot read the table {path}: {error}. Save it again, as CSV in UTF-8.") from None
-    # Records have a heading that is no line of the file.
-    first = 0 if suffix in _JSON_LINES else 1
-    return [
-        [(line, [cell.strip() for cell in row]) for line, row in enumerate(rows, first) if any(map(str.strip, row))]
-        for rows in sheets
-    ]
 
 
 def is_file_name(cell: str) -> bool:
-    return "." + cell.strip().rpartition(".")[2].lower() in SUFFIXES and "." in cell
+    return cell.strip().lower().endswith(_FILE_ENDINGS)
 
 
 def _text(path: Path) -> str:
@@ -51,7 +70,7 @@ def _text(path: Path) -> str:
     return str(charset_normalizer.from_path(path, threshold=1, cp_isolation=["utf_8", "utf_16", "cp1252"]).best() or "")
 
 
-def _workbook(path: Path) -> list[list[Row]]:
+def _workbook(path: Path) -> list[Iterable[Row]]:
     # Imported here because it takes a second, which other data need not pay.
     import pandas as pd
 
@@ -59,7 +78,7 @@ def _workbook(path: Path) -> list[list[Row]]:
     return [frame.to_numpy().tolist() for frame in frames.values()]
 
 
-def _records(path: Path) -> list[Row]:
+def _records(path: Path) -> Iterable[Row]:
     records: list[dict[str, object]] = [
         json.loads(line) if line.strip() else {} for line in io.StringIO(_text(path), newline=None)
     ]
@@ -67,13 +86,13 @@ def _records(path: Path) -> list[Row]:
 
     def cell(value: object) -> str:
         if isinstance(value, list):
-            return cell(value[0]) if len(value) == 1 else SEVERAL_VALUES * bool(value)
+            return LIST_BREAK.join(map(cell, value))
         return "" if value is None else str(value)
 
     return [keys, *([cell(record.get(key)) for key in keys] for record in records)]
 
 
-def _delimited(path: Path) -> list[Row]:
+def _delimited(path: Path) -> Iterable[Row]:
     text = _text(path)
 
     def rows(separator: str) -> Iterator[Row]:
@@ -89,7 +108,7 @@ def _delimited(path: Path) -> list[Row]:
 
     separator = max("\t;,| ", key=fit)
     if separator != " ":
-        return list(rows(separator))
+        return rows(separator)
     cells = list(rows(" "))
     if (
         all(len(row) < 2 or is_file_name(row[0]) for row in cells[1:])

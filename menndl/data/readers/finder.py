@@ -10,6 +10,7 @@ from itertools import takewhile
 from pathlib import Path, PurePosixPath
 
 from menndl.data.dataset import SplitName
+from menndl.data.decoding.scientific import stem_of
 from menndl.data.readers.names import split_named_by
 from menndl.data.readers.survey import Survey
 
@@ -97,7 +98,7 @@ class FileFinder:
         for paths in (survey.images, [Path(each.name) for each in survey.set_aside], survey.others):
             indices.append(index := defaultdict[str, list[Path]](list))
             for path in paths:
-                for key in {_folded(path.name), _folded(path.stem), _number(path.stem)} - {""}:
+                for key in {_folded(path.name), _folded(stem_of(path)), _number(stem_of(path))} - {""}:
                     index[key].append(path)
         return list(indices)
 

@@ -8,10 +8,12 @@ from typing import NamedTuple
 import numpy as np
 
 from menndl.data.dataset import LeftOut, SplitName
+from menndl.data.decoding.scientific import stem_of
 from menndl.data.readers.names import SPLITS, beside_split, class_in_file_name, is_container, split_named_by
 from menndl.data.readers.raw import DataOptions, RawDataset, RawSplit
 from menndl.data.readers.survey import Survey
 from menndl.errors import MenndlError, listing, printable
+from menndl.task import NO_SEGMENTATION
 
 # A folder that holds this share of the images is the data, and what lies beside it is such as a README's pictures.
 _SHARE_IN_WRAPPER = 0.9
@@ -157,12 +159,12 @@ def _training_labels(entries: list[_Entry], root: Path, notes: list[str]) -> tup
         if len(first := next(iter(below.values()))) > 1 and all(names == first for names in below.values()):
             notes.append(f"Every class has the subfolders {listing(sorted(first), 3)}. They are not taken for classes.")
         return {entry.path: entry.top for entry in entries if entry.folders}, False
-    labels = {entry.path: class_in_file_name(entry.path.stem) or "" for entry in entries}
+    labels = {entry.path: class_in_file_name(stem_of(entry.path)) or "" for entry in entries}
     counts = Counter(labels.values())
     if "" in counts or len(counts) < 2 or min(counts.values()) < 2:
         raise MenndlError(
             f"Found no labels for the images in {root}: at least two classes are needed. "
-            "Put each class in a folder of its own, or add a table of files and labels."
+            "Put each class in a folder of its own, or add a table of files and labels. " + NO_SEGMENTATION
         )
     return labels, True
 
@@ -171,7 +173,9 @@ def _held_out_labels(entries: list[_Entry], classes: Collection[str], from_names
     """Label those images of a validation or test folder that have a label."""
     if from_names:
         return {
-            entry.path: label for entry in entries if (label := class_in_file_name(entry.path.stem) or "") in classes
+            entry.path: label
+            for entry in entries
+            if (label := class_in_file_name(stem_of(entry.path)) or "") in classes
         }
     while len(below := _subfolders(entries)) == 1:
         [(top, inner)] = below.items()

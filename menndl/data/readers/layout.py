@@ -26,7 +26,7 @@ _BATCH_NAME = re.compile(r"(batch|plate|session|run|set|scan|slide|site|folder|d
 def read_given_table(path: Path, options: DataOptions) -> RawDataset | None:
     if not (path.is_file() and is_table(path)):
         return None
-    finder = FileFinder(cache(partial(survey_of, path.parent, options.files)))
+    finder = FileFinder(cache(partial(survey_of, path.parent, options.files, dims=options.dims)))
     found, _ = Table.read(path, finder, split_named_by(path.stem)).labelled(options)
     return with_held_out_tables(found, sibling_tables(path) if len(found.parts) == 1 else [], finder, options)
 
@@ -45,7 +45,8 @@ def read_layout(survey: Survey, options: DataOptions) -> RawDataset:
     # The only table of a folder without classes is the training set's, whatever it is called.
     candidates = _training_tables(tables) or (tables if reading is None and len(tables) == 1 else [])
     # A file's name is weaker evidence than any table.
-    rival = None if options.names_a_column or (candidates and reading and reading.from_names) else reading
+    outranked = reading and (reading.from_names or options.task in ("regression", "multilabel"))
+    rival = None if options.names_a_column or (candidates and outranked) else reading
     found = _weigh(rival, candidates, survey.root, options)
     if found is None:
         # Reading the only table again gives its fault.

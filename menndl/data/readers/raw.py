@@ -11,7 +11,7 @@ import numpy as np
 from menndl.data.dataset import LeftOut, SplitName
 from menndl.errors import MenndlError
 
-ImageSize = int | str | tuple[int, int]
+ImageSize = int | str | tuple[int, ...]
 Patterns = str | Sequence[str]
 
 
@@ -41,20 +41,22 @@ class FileFilter:
 
 @dataclass(frozen=True)
 class DataOptions:
-    """How to read data. `size` is (height, width), and decoded images go to an unnamed file in `scratch`.
+    """How to read data. `size` has every side or one for all, and decoded images go to an unnamed file in `scratch`.
 
     `version_1_classes` are those of a run that an earlier release began, whose data must be read as it was then.
     """
 
-    size: tuple[int, int] | None = None
+    size: tuple[int, ...] | None = None
     skip_bad: bool = False
-    label_column: str | None = None
+    label_column: str | tuple[str, ...] | None = None
     group_column: str | None = None
     given_validation: bool = True
     scratch: Path | None = None
     files: FileFilter = FileFilter()
     version_1_classes: frozenset[str] = frozenset()
     padded: bool = False
+    task: str | None = None
+    dims: int | None = None
 
     @property
     def as_version_1(self) -> bool:
@@ -78,7 +80,7 @@ class RawSplit:
 class RawDataset:
     """What a reader found. `bad` entries stop a run unless skipped; `passed_over` were never meant as images.
 
-    `layout` says in a few words how the data was understood.
+    `layout` says in a few words how the data was understood. A reader that has had to settle the `task` names it.
     """
 
     parts: dict[SplitName, RawSplit]
@@ -86,17 +88,19 @@ class RawDataset:
     bad: list[LeftOut] = field(default_factory=list)
     passed_over: list[LeftOut] = field(default_factory=list)
     layout: str = "arrays"
+    task: str | None = None
+    target_names: tuple[str, ...] = ()
 
     @property
     def classes(self) -> set[str]:
         return {str(name) for name in np.unique(self.parts["train"].labels)}
 
 
-def parse_size(size: ImageSize) -> tuple[int, int]:
-    text = "x".join(map(str, size)) if isinstance(size, tuple | list) else str(size)
-    if not (match := re.fullmatch(r"\s*([1-9][0-9]{0,8})(?:\s*[x×X]\s*([1-9][0-9]{0,8}))?\s*", text)):
+def parse_size(size: ImageSize) -> tuple[int, ...]:
+    sides = re.split("[x×X]", "x".join(map(str, size)) if isinstance(size, tuple | list) else str(size))
+    if len(sides) > 3 or not all(re.fullmatch(r"\s*[1-9][0-9]{0,8}\s*", side) for side in sides):
         raise MenndlError(f"--size is {size!r}. Give a side such as 64, or a height and a width such as 48x64.")
-    return int(match[1]), int(match[2] or match[1])
+    return tuple(map(int, sides))
 
 
 def _matches(parts: Sequence[str], patterns: tuple[str, ...]) -> bool:

@@ -1,21 +1,22 @@
 """Find where a table's data starts, and which column is which."""
 
 import re
-from collections.abc import Callable, Collection
-from contextlib import suppress
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from menndl.data.numbers import are_numbers, bit_of
 from menndl.data.readers.cells import (
     ROWS_TO_FIND_THE_START,
-    SEVERAL_VALUES,
     NumberedRows,
     Row,
     is_file_name,
     read_cells,
 )
 from menndl.data.readers.raw import DataOptions
+from menndl.data.targets import COLUMN_BREAK
 from menndl.errors import MenndlError, listing
+from menndl.task import NO_SEGMENTATION
 
 # Headings in lower case with nothing but letters, the likeliest first.
 _HEADINGS = {
@@ -26,6 +27,7 @@ _HEADINGS = {
 }
 _LIKELY_LABELS = {"species", "breed", "diagnosis", "dx", "finding", "classid", "labelid", "labelname", "categoryid"}
 _FREE_TEXT = {"remark", "remarks", "note", "notes", "comment", "comments"}
+_SEVERAL = "#SEVERAL!"
 
 
 class UnclearLabelsError(MenndlError):
@@ -53,11 +55,15 @@ class Sheet:
 
 @dataclass(frozen=True)
 class Columns:
-    """Each role's cells, and where they came from. `sure` says that the labels were not just the one column left."""
+    """Each role's cells, and where they came from. `sure` says that the labels were not just the one column left.
+
+    Labels from several columns are joined, and `target_names` are those columns' headings.
+    """
 
     cells: dict[str, list[str]]
     sources: dict[str, str]
     sure: bool
+    target_names: tuple[str, ...] = ()
 
 
 def read_sheet(path: Path, names_a_file: Callable[[str], bool], labelled: bool = True) -> Sheet:
@@ -97,12 +103,24 @@ def column_of(role: str, header: Row) -> int | None:
 
 def chosen_column(path: Path, header: Row, width: int, role: str, chosen: str) -> int:
     """Find the column that a flag names, by its heading or else by its number, from 1."""
+    if chosen in header:
+        return header.index(chosen)
     if plain_heading(chosen) in (headings := [plain_heading(cell) for cell in header]):
         return headings.index(plain_heading(chosen))
     if chosen.isdecimal() and 1 <= int(chosen) <= width:
         return int(chosen) - 1
     has = listing(header, 20) or f"no header, so give a number from 1 to {width}"
     raise MenndlError(f"{path} has no column {chosen!r} for --{role}-column. It has: {has}.")
+
+
+def label_columns(path: Path, header: Row, width: int, chosen: str | Sequence[str] | None) -> list[int]:
+    """Find the columns that --label-column names. One value may name several, with commas between them."""
+    headings = set(map(plain_heading, header))
+    given = [chosen] if isinstance(chosen, str) else chosen or ()
+    names = [
+        part.strip() for each in given for part in ([each] if plain_heading(each) in headings else each.split(","))
+    ]
+    return [chosen_column(path, header, width, "label", name) for name in names if name not in ("", "none")]
 
 
 def _find_start(rows: list[Row], fewest: int) -> tuple[int, int] | None:
@@ -140,20 +158,46 @@ def _find_ids(rows: list[Row], fewest: int, names_a_file: Callable[[str], bool])
 def find_columns(sheet: Sheet, options: DataOptions, classes: Collection[str] = ()) -> Columns:
     """Find the labels, and the split and group if there are any. Known `classes` can settle which is the label."""
     header, width = sheet.header, max(len(row) for _, row in sheet.rows)
-    columns = {"file": sheet.file_column}
-    for role, chosen in (("label", options.label_column), ("group", options.group_column)):
-        if chosen and chosen != "none":
-            columns[role] = chosen_column(sheet.path, header, width, role, chosen)
-    filled = {column for _, row in sheet.rows for column, cell in enumerate(row) if cell} - set(columns.values())
-    for role in ("label", "split") if options.group_column else ("label", "split", "group"):
-        column = column_of(role, header)
-        if column is not None and column not in columns.values() and (column in filled or role == "label"):
-            columns.setdefault(role, column)
+    columns, targets = {"file": sheet.file_column}, label_columns(sheet.path, header, width, options.label_column)
+    if options.group_column and options.group_column != "none":
+        columns["group"] = chosen_column(sheet.path, header, width, "group", options.group_column)
+    filled = {column for _, row in sheet.rows for column, cell in enumerate(row) if cell}
+    if not targets and (column := column_of("label", header)) is not None and column not in columns.values():
+        targets = [column]
+    for role in ("split",) if options.group_column else ("split", "group"):
+        if (column := column_of(role, header)) is not None and column in filled - {*columns.values(), *targets}:
+            columns[role] = column
     others = {column: sheet.column(column) for column in sorted(filled - set(columns.values()))}
-    cells = {role: sheet.column(column) for role, column in columns.items()}
-    sources = {role: sheet.heading(column) for role, column in columns.items()}
-    if "label" in columns:
-        return Columns(cells, sources, sure=True)
+
+    def taking(chosen: Sequence[int], sure: bool = True) -> Columns:
+        if all(map(is_file_name, sheet.column(chosen[0]))):
+            raise MenndlError(f"In {sheet.path}, the labels in {sheet.heading(chosen[0])} are files. {NO_SEGMENTATION}")
+        labels = list(map(COLUMN_BREAK.join, zip(*map(sheet.column, chosen), strict=True)))
+        cells = {role: sheet.column(column) for role, column in columns.items()} | {"label": labels}
+        sources = {"file": "", "label": listing(list(map(sheet.heading, chosen)))}
+        sources |= {role: sheet.heading(column) for role, column in columns.items()}
+        names = (header[column] if header[column:] and header[column] else f"column {column + 1}" for column in chosen)
+        return Columns(cells, sources, sure, tuple(names))
+
+    if targets:
+        return taking(targets)
+    bits = [column for column, values in others.items() if None not in map(bit_of, set(values))]
+    if options.task == "multilabel" and bits:
+        return taking(bits)
+    if options.task == "regression":
+        # A spreadsheet's row numbers have no heading.
+        numbers = [
+            each
+            for each, values in others.items()
+            if are_numbers(set(values)) and "".join(header[each : each + 1] or "1")
+        ]
+        if len(numbers) > 1:
+            names = listing([header[each] if header[each:] else each + 1 for each in numbers], 20)
+            raise UnclearLabelsError(
+                f"{sheet.path} has several columns of numbers: {names}. Give --label-column for each target."
+            )
+        if numbers:
+            return taking(numbers)
     # Row numbers, hashes and other paths are different in every row.
     headings = dict(enumerate(map(plain_heading, header)))
     repeating = {
@@ -165,11 +209,14 @@ def find_columns(sheet: Sheet, options: DataOptions, classes: Collection[str] = 
     known = [column for column, values in others.items() if set(values) <= set(classes)]
     for candidates in (list(others), known, likely, list(repeating)):
         if len(candidates) == 1:
-            [column] = candidates
-            sure = not header or column in (*likely, *known)
-            return Columns(cells | {"label": others[column]}, sources | {"label": sheet.heading(column)}, sure)
+            return taking(candidates, sure=not header or candidates[0] in (*likely, *known))
     if len(repeating) > 1 and max(repeating) < len(header) and (labels := _one_hot(header, repeating)):
-        return Columns(cells | {"label": labels}, sources | {"label": "the column that holds a 1"}, sure=True)
+        found = taking(list(repeating))
+        if _SEVERAL in labels:
+            return found
+        return Columns(
+            found.cells | {"label": labels}, found.sources | {"label": "the column that holds a 1"}, sure=True
+        )
     choices = [
         f"{header[column] if column < len(header) else column + 1} ({listing(list(dict.fromkeys(values)), 3)})"
         for column, values in repeating.items()
@@ -182,20 +229,14 @@ def find_columns(sheet: Sheet, options: DataOptions, classes: Collection[str] = 
 
 def _one_hot(header: Row, columns: dict[int, list[str]]) -> list[str] | None:
     """Give each row the heading of its 1, if nearly all cells are 0 or 1. A row with another cell gets an error."""
-    bits = {cell: _bit(cell) for values in columns.values() for cell in set(values)}
+    bits = {cell: bit_of(cell) if cell else 0 for values in columns.values() for cell in set(values)}
     if any(sum(bits[cell] is None for cell in values) > len(values) / 10 for values in columns.values()):
         return None
 
     def label(row: tuple[str, ...]) -> str:
-        names = [header[column] for column, cell in zip(columns, row, strict=True) if bits[cell]]
-        if any(bits[cell] is None for cell in row):
+        names = [header[column] for column, cell in zip(columns, row, strict=True) if bits[cell] == 1]
+        if any(bits[cell] not in (0, 1) for cell in row):
             return "#VALUE!"
-        return names[0] if len(names) == 1 else SEVERAL_VALUES * bool(names)
+        return names[0] if len(names) == 1 else _SEVERAL * bool(names)
 
     return list(map(label, zip(*columns.values(), strict=True)))
-
-
-def _bit(cell: str) -> bool | None:
-    with suppress(ValueError):
-        return {0.0: False, 1.0: True}.get(float(cell.replace(",", ".")))
-    return {"": False, "false": False, "true": True}.get(cell.lower())

@@ -3,19 +3,31 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
 
 from menndl.data.dataset import LeftOut
-from menndl.data.decoding.files import SUFFIXES, BadImageError, decode
+from menndl.data.decoding.files import SUFFIXES, decode
+from menndl.data.decoding.samples import BadImageError
+from menndl.data.decoding.scientific import (
+    SAMPLE_ARRAY_SUFFIXES,
+    is_dicom,
+    is_dicom_series,
+    is_scientific,
+    stem_of,
+    suffix_of,
+)
+from menndl.data.readers.arrays import role_and_split
 from menndl.data.readers.names import MASK_WORDS, SPLITS, is_container
 from menndl.data.readers.raw import FileFilter
 from menndl.errors import MenndlError, listing
+from menndl.task import NO_SEGMENTATION
 
 _MARKED_STEM = re.compile(
     rf"(?:(?P<before>{'|'.join(sorted(MASK_WORDS, reverse=True))}|img|image)[ ._-]?)?(?P<core>.*?)"
@@ -24,6 +36,8 @@ _MARKED_STEM = re.compile(
 )
 _PAIRS_COMPARED, _MOST_MASK_LEVELS = 16, 16
 _NO_FILTER = FileFilter()
+# Fewer files of a kind are such as a README's pictures.
+_FEWEST_SAMPLES = 4
 
 
 @dataclass(frozen=True)
@@ -40,16 +54,20 @@ class Survey:
         return path.parts[len(self.root.parts) :]
 
 
-def survey_of(root: Path, files: FileFilter, keep_masks: bool = False) -> Survey:
+def survey_of(root: Path, files: FileFilter, keep_masks: bool = False, dims: int | None = None) -> Survey:
     """List a folder. Masks are set aside unless the user has said which files to include."""
-    survey = Survey(root, [], [])
-    for path in files_below(root):
-        if not is_image(path):
+    survey, paths = Survey(root, [], []), list(files_below(root))
+    admitted = paths if files == _NO_FILTER else [path for path in paths if files.admits(survey.relative(path))]
+    is_sample, admitted_paths = _kind_of_samples(admitted), set(admitted)
+    for path in paths:
+        if not is_sample(path):
             survey.others.extend([] if files.exclude and files.excludes(survey.relative(path)) else [path])
-        elif files == _NO_FILTER or files.admits(survey.relative(path)):
+        elif path in admitted_paths:
             survey.images.append(path)
         else:
             survey.set_aside.append(LeftOut(str(path), "is left out by --include or --exclude"))
+    if is_sample is is_scientific:
+        _gather_slices(survey, dims)
     if survey.set_aside and not survey.images:
         raise MenndlError(f"--include and --exclude leave none of the {len(survey.set_aside):,} images in {root}.")
     if survey.set_aside:
@@ -59,13 +77,53 @@ def survey_of(root: Path, files: FileFilter, keep_masks: bool = False) -> Survey
         survey.set_aside.extend(LeftOut(str(path), "looks like the mask of another image") for path in masks)
         survey.notes.append(
             f"{len(masks):,} files look like masks of other images, and are left out: {listing(list(masks), 3)}. "
-            "To choose the files yourself, give --include."
+            f"To choose the files yourself, give --include. {NO_SEGMENTATION}"
         )
     return survey
 
 
 def is_image(path: Path) -> bool:
     return path.suffix.lower() in SUFFIXES
+
+
+def _is_sample_array(path: Path) -> bool:
+    return path.suffix.lower() in SAMPLE_ARRAY_SUFFIXES and not role_and_split(path.stem)
+
+
+def _kind_of_samples(paths: Sequence[Path]) -> Callable[[Path], bool]:
+    """Choose pictures if there are several, as earlier releases did, and else scientific files, or else arrays."""
+    counts = {}
+    for kind in (is_image, is_scientific, _is_sample_array):
+        counts[kind] = len(list(islice(filter(kind, paths), _FEWEST_SAMPLES)))
+        if counts[kind] == _FEWEST_SAMPLES:
+            return kind
+    return is_scientific if counts[is_scientific] > counts[is_image] else is_image
+
+
+def _gather_slices(survey: Survey, dims: int | None) -> None:
+    """Take each folder of DICOM files for one volume, if that is asked for or if a sample of them are single scans."""
+    folders: dict[Path, list[Path]] = defaultdict(list)
+    for path in filter(is_dicom, survey.images):
+        folders[path.parent].append(path)
+    sample = list(folders.values())[:: 1 + len(folders) // _FEWEST_SAMPLES]
+    if dims == 1 or not sample or (dims != 3 and len(folders) < _FEWEST_SAMPLES):
+        return
+    are_scans = 2 * sum(map(is_dicom_series, sample)) > len(sample)
+    if are_scans and dims == 2:
+        survey.notes.append(
+            "The files are slices of scans. Give groups, or one scan will lie on both sides of a split."
+        )
+    elif are_scans or (dims == 3 and _dims_of(sample[0][0]) == 2):
+        survey.images[:] = dict.fromkeys(
+            path.parent if path.parent in folders and is_dicom(path) else path for path in survey.images
+        )
+        survey.notes.append("Each folder of DICOM slices is one volume. With --dims 2, each slice would be an image.")
+
+
+def _dims_of(path: Path) -> int | None:
+    with suppress(BadImageError):
+        return len(decode(path).header.size)
+    return None
 
 
 def files_below(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
@@ -125,9 +183,8 @@ def find_masks(survey: Survey) -> dict[Path, None]:
 
 
 def _kind_and_key(survey: Survey, path: Path) -> tuple[tuple[str, ...], tuple[str, ...], str]:
-    *folders, name = survey.relative(path)
-    stem, _, suffix = name.lower().rpartition(".")
-    match, (mask_folder, place) = _MARKED_STEM.fullmatch(stem), _place(tuple(folders))
+    folders, stem, suffix = survey.relative(path)[:-1], stem_of(path).lower(), suffix_of(path)
+    match, (mask_folder, place) = _MARKED_STEM.fullmatch(stem), _place(folders)
     assert match
     return (mask_folder, match["before"] or "", match["after"] or match["numbered"] or "", suffix), place, match["core"]
 

@@ -10,11 +10,12 @@ from pathlib import Path
 import numpy as np
 
 from menndl.data.dataset import LeftOut, SplitName
-from menndl.data.readers.cells import SEVERAL_VALUES, TABLE_SUFFIXES
+from menndl.data.readers.cells import TABLE_SUFFIXES
 from menndl.data.readers.finder import FileFinder
 from menndl.data.readers.names import SPLITS, beside_split, split_named_by, words_of
 from menndl.data.readers.raw import DataOptions, RawDataset, RawSplit
 from menndl.data.readers.sheets import Sheet, UnclearLabelsError, column_of, find_columns, read_sheet
+from menndl.data.targets import guess_task
 from menndl.errors import MenndlError, listing
 
 _SPREADSHEET_ERROR = re.compile(r"#(N/A|[A-Z/0]{3,}[!?])")
@@ -46,10 +47,11 @@ class Table:
     def labelled(self, options: DataOptions, classes: Collection[str] = ()) -> tuple[RawDataset, bool]:
         """Label the files, and say whether it is sure which column holds the labels."""
         columns = find_columns(self.sheet, options, classes)
-        labels, notes = _with_one_spelling(columns.cells["label"], classes)
-        cells, sources = columns.cells | {"label": labels}, dict(columns.sources)
+        cells, sources, notes = dict(columns.cells), dict(columns.sources), list[str]()
         if "split" not in cells and not options.as_version_1 and (splits := self._splits_of_folders()):
             cells["split"], sources["split"] = splits, "the files' folders"
+        if (task := options.task or task_of(cells)) == "classification":
+            cells["label"], notes = _with_one_spelling(cells["label"], classes)
         entries: dict[Path, list[tuple[int, dict[str, str]]]] = defaultdict(list)
         bad, left_out = [], []
         for position, ((line, _), files) in enumerate(zip(self.sheet.rows, self.files, strict=True)):
@@ -58,15 +60,10 @@ class Table:
             file = files[0] if files else self.path.parent / name.replace("\\", "/")
             if name and not options.files.admits(self._below(file)):
                 left_out.append(LeftOut(str(file), "is left out by --include or --exclude"))
-            elif why := _fault(name, row) or ambiguity(files):
+            elif why := fault_in(name, row, task) or ambiguity(files):
                 bad.append(LeftOut(f"{name or self.path.name} (row {line})", why))
             else:
                 entries[file].append((line, row))
-        if several := labels.count(SEVERAL_VALUES):
-            raise MenndlError(
-                f"In {self.path}, {several:,} images have several labels each, and menndl needs one. "
-                "Choose a column with --label-column, or make a class of each combination."
-            )
         by_split: dict[SplitName, list[tuple[Path, dict[str, str]]]] = {"train": []}
         for file, [(first_line, row), *repeats] in entries.items():
             if differing := [line for line, others in repeats if others != row]:
@@ -80,7 +77,7 @@ class Table:
             split: RawSplit(
                 [file for file, _ in rows],
                 np.array([row["label"] for _, row in rows]),
-                np.array([_group(row["group"]) for _, row in rows]) if "group" in cells else None,
+                np.array([group_name(row["group"]) for _, row in rows]) if "group" in cells else None,
             )
             for split, rows in by_split.items()
         }
@@ -89,7 +86,9 @@ class Table:
             notes.append(f"{repeated:,} row(s) name a file again. Each file counts once.")
         if left_out:
             notes.append(f"--include and --exclude leave out {len(left_out):,} row(s).")
-        return RawDataset(parts, notes, bad, layout=f"the table {self.path}"), columns.sure
+        return RawDataset(
+            parts, notes, bad, layout=f"the table {self.path}", task=task, target_names=columns.target_names
+        ), columns.sure
 
     def _below(self, file: Path) -> tuple[str, ...]:
         above = self.path.parent.parts
@@ -102,6 +101,23 @@ class Table:
         splits = set(named.values())
         is_split = "" not in splits and "train" in splits and len(splits) > 1
         return [named.get(top, "train") for top in tops] if is_split else []
+
+
+def task_of(cells: dict[str, list[str]], may_differ_from_release: bool = False) -> str:
+    """Guess the task from a table's cells, by their roles."""
+    labels = np.array(cells["label"])
+    training = np.array(
+        [SPLITS.get(cell.lower(), "train") == "train" for cell in cells.get("split", [""] * len(labels))]
+    )
+    return guess_task(labels[training], [labels[~training]], may_differ_from_release)
+
+
+def options_for_held_out(found: RawDataset, options: DataOptions) -> DataOptions:
+    """Have another split's table read as the training table was."""
+    if found.task in (None, "classification"):
+        return replace(options, task="classification")
+    columns = tuple(name.removeprefix("column ") for name in found.target_names)
+    return replace(options, task=found.task, label_column=columns)
 
 
 def is_table(path: Path) -> bool:
@@ -133,26 +149,26 @@ def with_held_out_tables(
             if split in found.parts or options.as_version_1:
                 raise MenndlError("the run or the data has its splits already")
             table = Table.read(path, finder, split, labelled=False)
-            held_out, _ = table.labelled(options, found.classes)
+            held_out, _ = table.labelled(options_for_held_out(found, options), found.classes)
             _require_fitting(table, held_out, found, split)
         except MenndlError as error:
             why = "no column holds its labels" if isinstance(error, UnclearLabelsError) else str(error).rstrip(".")
             found = replace(found, notes=[*found.notes, f"{path} is not used: {why}."])
             continue
         part = held_out.parts["train"]
-        lost = [LeftOut(str(file), "is missing") for file in part.images if not file.is_file()] + held_out.bad
-        present = np.array([file.is_file() for file in part.images])
+        lost = [LeftOut(str(file), "is missing") for file in part.images if not file.exists()] + held_out.bad
+        present = np.array([file.exists() for file in part.images])
         groups = None if part.groups is None or found.parts["train"].groups is None else part.groups[present]
         part = RawSplit(
             [file for file, there in zip(part.images, present, strict=True) if there], part.labels[present], groups
         )
         notes = [f"{len(lost):,} row(s) of {path} are not used: {lost[0].name} {lost[0].why}."] if lost else []
-        found = RawDataset(
-            found.parts | {split: part},
-            found.notes + notes,
-            found.bad,
-            found.passed_over + lost,
-            f"{found.layout}, with {path.name} for {split}",
+        found = replace(
+            found,
+            parts=found.parts | {split: part},
+            notes=found.notes + notes,
+            passed_over=found.passed_over + lost,
+            layout=f"{found.layout}, with {path.name} for {split}",
         )
     return found
 
@@ -163,7 +179,7 @@ def _require_fitting(table: Table, held_out: RawDataset, found: RawDataset, spli
         raise MenndlError("most of its files are missing")
     if len(held_out.classes) < 2:
         raise MenndlError("all its rows have one label, as a template for predictions has")
-    if unknown := sorted(held_out.classes - found.classes):
+    if held_out.task == "classification" and (unknown := sorted(held_out.classes - found.classes)):
         raise MenndlError(f"it has classes that the training set lacks: {listing(unknown, 3)}")
     if any(not set(part.images).isdisjoint(other.images) for other in found.parts.values()):
         raise MenndlError("it lists files that another split has")
@@ -194,12 +210,14 @@ def _whole(label: str) -> str:
     return match[1] or match[2] if (match := _WHOLE_WITH_DECIMALS.fullmatch(label)) else label
 
 
-def _group(cell: str) -> str:
+def group_name(cell: str) -> str:
     """Normalise a group's name. One patient taken for two would leak, and two taken for one do no harm."""
     return unicodedata.normalize("NFKC", cell).upper()
 
 
-def _fault(name: str, cells: dict[str, str]) -> str | None:
+def fault_in(name: str, cells: dict[str, str], task: str) -> str | None:
+    """Say why a row cannot be used. Only a class must be there: a number may be missing, and a list empty."""
+    cells = {role: cell for role, cell in cells.items() if role != "label" or task == "classification"}
     if empty := [role for role, cell in {"file name": name, **cells}.items() if not cell]:
         return f"has no {empty[0]}"
     if errors := [role for role, cell in cells.items() if _SPREADSHEET_ERROR.fullmatch(cell)]:

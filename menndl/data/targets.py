@@ -1,0 +1,242 @@
+"""Decide what kind of task some labels pose, and turn them into its targets."""
+
+import re
+import unicodedata
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from menndl.data.dataset import MOST_CLASSES, SplitName, require_within
+from menndl.data.numbers import are_numbers, bit_of, is_missing, parse_numbers
+from menndl.errors import MenndlError, listing
+from menndl.task import NO_SEGMENTATION, Task
+from menndl.task.classification import Classification, natural_order
+from menndl.task.multilabel import MultiLabel
+from menndl.task.regression import Regression
+
+# A table's reader gives one text for each row. These stand between its columns, and between the items of a JSON list.
+COLUMN_BREAK, LIST_BREAK = "\x1f", "\x1e"
+_LIST_SEPARATORS = (LIST_BREAK, ";", "|", ",", " ")
+_FEWEST_MEASUREMENTS, _MOST_GRADES = 5, 6
+_SHORT_NAMES = {"train": "train", "validation": "val", "test": "test"}
+
+
+def array_name(role: str, split: SplitName) -> str:
+    return f"{role}_{_SHORT_NAMES[split]}"
+
+
+def guess_task(train: np.ndarray, held_out: Sequence[np.ndarray] = (), may_differ_from_release: bool = False) -> str:
+    """Name the task. Whatever an earlier release took for classes stays classes, unless it could not have read it."""
+    if train.dtype.kind in "buif":
+        if train.ndim == 2 and 1 not in train.shape:
+            only_bits = np.isin(train[~np.isnan(train)], (0, 1)).all()
+            return "classification" if _is_one_hot(train) else "multilabel" if only_bits else "regression"
+        values, distinct, repeats = train.ravel(), np.unique(train), True
+        fractional = bool((values[np.isfinite(values)] % 1).any())
+    else:
+        texts = set(train.astype(str).ravel().tolist() if train.dtype.kind == "U" else ())
+        if any(COLUMN_BREAK in text for text in texts):
+            cells = {cell for text in texts for cell in text.split(COLUMN_BREAK)}
+            return "regression" if any(bit_of(cell) is None for cell in cells) else "multilabel"
+        if any(LIST_BREAK in text for text in texts):
+            return "multilabel"
+        if not are_numbers(texts):
+            return "classification"
+        values, distinct = train[train != ""], np.array(sorted(texts - {""}))
+        fractional = any(map(_is_fractional, texts))
+        unknown = any(not np.isin(each[each != ""], distinct).all() for each in held_out)
+        repeats = may_differ_from_release or unknown or len(distinct) > MOST_CLASSES
+    if _FEWEST_MEASUREMENTS <= len(distinct) == len(values):
+        return "regression" if fractional or not _count_up(distinct) else "classification"
+    return "regression" if fractional and repeats else "classification"
+
+
+def _is_fractional(text: str) -> bool:
+    return bool(re.search(r"[.,]\d*[1-9]", text))
+
+
+def _count_up(distinct: np.ndarray) -> bool:
+    """Tell whether these are ids or the numbers of classes, which leave no gaps."""
+    whole = [int(match[0]) for each in distinct.tolist() if (match := re.match(r"-?\d+", str(each)))]
+    return bool(whole) and max(whole) - min(whole) == len(whole) - 1
+
+
+def _is_one_hot(array: np.ndarray) -> bool:
+    return bool(np.isin(array, (0, 1)).all() and (array.sum(axis=1) == 1).all())
+
+
+def task_doubts(task: Classification, targets: np.ndarray) -> Iterator[str]:
+    """Suggest another task for classes that look like measurements, or like lists of labels."""
+    names = [str(name) for name in task.class_names]
+    if are_numbers(names):
+        thin = not _count_up(np.array(names)) or np.bincount(targets).min() <= 2
+        if any(map(_is_fractional, names)) or (len(names) > _MOST_GRADES and thin):
+            yield f"The {len(names):,} classes are numbers. If they are amounts to predict, give --task regression."
+    items = [[item.strip() for item in re.split(r"[;|, ]+", name)] for name in names]
+    known = set(names)
+    lists = [
+        name
+        for name, own in zip(names, items, strict=True)
+        if own[1:] and (known.issuperset(own) or re.search("[;|]", name))
+    ]
+    if lists and not are_numbers(names):
+        yield f"{lists[0]!r} is a class of its own. If such cells list several labels, give --task multilabel."
+
+
+@dataclass(frozen=True)
+class Labels:
+    """Each split's labels: a class for each example, or else a row of numbers with a column for each of `names`."""
+
+    kind: str
+    values: Mapping[SplitName, np.ndarray]
+    names: tuple[str, ...] = ()
+    notes: list[str] = field(default_factory=list)
+
+    @classmethod
+    def parse(
+        cls, given: Mapping[SplitName, np.ndarray], counts: Mapping[SplitName, int], kind: str, names: Sequence[str]
+    ) -> "Labels":
+        """Parse what a reader found. `counts` are the splits' numbers of examples, and `names` the columns'."""
+        for split, array in given.items():
+            if array.ndim > 2:
+                raise MenndlError(f"{array_name('y', split)} has shape {array.shape}. {NO_SEGMENTATION}")
+        if kind == "classification":
+            return cls(
+                kind, {each: as_classes(array, array_name("y", each), counts[each]) for each, array in given.items()}
+            )
+        tables = {split: _as_rows(array, array_name("y", split), counts[split]) for split, array in given.items()}
+        if len({each.shape[1] for each in tables.values()}) > 1:
+            raise MenndlError("The splits have different numbers of targets. Give each the same columns.")
+        whole, notes = np.concatenate(list(tables.values())), list[str]()
+        names = list(names) if len(names) == whole.shape[1] else _default_names(whole.shape[1])
+        if kind == "regression":
+            values = _numbers(whole, names)
+        elif (
+            whole.shape[1] == 1
+            and whole.dtype.kind == "U"
+            and not {bit_of(cell) for cell in set(whole[:, 0].tolist())} <= {0, 1}
+        ):
+            values, names = _from_lists(whole[:, 0].tolist(), len(tables["train"]), notes)
+        else:
+            values = _bits(whole, names)
+        require_within(len(names), MOST_CLASSES, "targets", "Keep fewer.")
+        if len(set(names)) < len(names):
+            raise MenndlError(f"Two targets have the same name: {listing(names)}. Give each column its own heading.")
+        if missing := int(np.isnan(values).sum()):
+            notes.append(
+                f"{missing:,} of {values.size:,} targets are missing. They are left out of every loss and score."
+            )
+        parts = np.split(values, np.cumsum([len(each) for each in tables.values()])[:-1])
+        return cls(kind, dict(zip(tables, parts, strict=True)), tuple(names), notes)
+
+    def encoded(self, rows: Mapping[SplitName, np.ndarray] | None = None) -> tuple[Task, dict[SplitName, np.ndarray]]:
+        """Make the task and its targets from these rows of each split, or from all."""
+        values = {split: each if rows is None else each[rows[split]] for split, each in self.values.items()}
+        if self.kind == "regression":
+            regression = Regression.from_values(values["train"], self.names)
+            return regression, {split: regression.encode(each) for split, each in values.items()}
+        if self.kind == "multilabel":
+            if not ((values["train"] == 1).any(axis=0) & (values["train"] == 0).any(axis=0)).any():
+                raise MenndlError(
+                    "No label is both present and absent in the training data, so there is none to learn."
+                )
+            return MultiLabel(self.names, "multilabel"), {split: each.astype("f4") for split, each in values.items()}
+        task = Classification.from_labels(values["train"])
+        require_within(task.output_size, MOST_CLASSES, "classes", "Check that the labels are classes, and not ids.")
+        return task, {split: task.encode(each, split) for split, each in values.items()}
+
+
+def _default_names(count: int) -> list[str]:
+    return ["target"] if count == 1 else list(map(str, range(count)))
+
+
+def _as_rows(array: np.ndarray, name: str, count: int) -> np.ndarray:
+    array = np.char.decode(array, "utf-8", "replace") if array.dtype.kind == "S" else array
+    if array.size == count and (array.ndim < 2 or 1 in array.shape):
+        array = array.reshape(count, 1)
+        if array.dtype.kind == "U" and count:
+            array = np.array([text.split(COLUMN_BREAK) for text in array[:, 0].tolist()])
+    if array.ndim != 2 or len(array) != count or array.dtype.kind not in "buifU":
+        raise MenndlError(f"{name} has shape {array.shape}, but there are {count} examples. Give a row for each.")
+    return array
+
+
+def _numbers(table: np.ndarray, names: Sequence[str]) -> np.ndarray:
+    if table.dtype.kind == "U":
+        columns = zip(table.T.tolist(), names, strict=True)
+        table = np.stack([parse_numbers(cells, f"The target {name!r}") for cells, name in columns], axis=1)
+    if np.isinf(table).any():
+        raise MenndlError("A target is infinite. Mend it, or make it NaN to leave it out.")
+    return table.astype(np.float64)
+
+
+def _bits(table: np.ndarray, names: Sequence[str]) -> np.ndarray:
+    """Read 0/1 columns. Where nothing says 0, an empty cell does."""
+    cells, places = np.unique(table, return_inverse=True)
+    bits = [bit_of(str(cell)) for cell in cells.tolist()]
+    if None in bits:
+        odd = bits.index(None)
+        raise MenndlError(
+            f"The label {names[np.argwhere(places == odd)[0, 1]]!r} holds {cells[odd].item()!r}. "
+            "Give 0 or 1, or leave it empty or NaN if it is unknown."
+        )
+    return np.where((cells.astype(str) == "") & (0 not in bits), 0, np.array(bits, float))[places]
+
+
+def _from_lists(cells: list[str], training: int, notes: list[str]) -> tuple[np.ndarray, list[str]]:
+    """Turn cells that list labels into 0/1 rows. The first `training` cells are the training set's."""
+    separator = next((each for each in _LIST_SEPARATORS if any(each in cell for cell in cells)), ";")
+
+    def items(cell: str) -> set[str]:
+        # A list that Python has printed comes with brackets and quotes.
+        parts = (
+            [each.strip(" '\"") for each in cell[1:-1].split(",")]
+            if re.fullmatch(r"\[.*\]", cell)
+            else cell.split(separator)
+        )
+        return {unicodedata.normalize("NFC", each.strip()) for each in parts} - {""}
+
+    rows = [items(cell) for cell in cells]
+    names = sorted(set().union(*rows[:training]), key=natural_order)
+    require_within(len(names), MOST_CLASSES, "labels", "Check that the cells list labels, and not ids.")
+    if unknown := sorted(set().union(*rows[training:]) - set(names)):
+        raise MenndlError(
+            f"Held-out examples have labels that the training set lacks: {listing(unknown)}. Name them alike."
+        )
+    if separator != LIST_BREAK:
+        notes.append(
+            f"Each cell is taken for a list of labels, with {separator!r} between them. An empty one has none."
+        )
+    if marks := [name for name in names if is_missing(name)]:
+        notes.append(f"These count as labels; if they mean that there is none, empty those cells: {listing(marks)}.")
+    values, numbers = np.zeros((len(rows), len(names)), "f4"), {name: number for number, name in enumerate(names)}
+    for row, own in zip(values, rows, strict=True):
+        row[[numbers[name] for name in own]] = 1
+    return values, names
+
+
+def as_classes(array: np.ndarray, name: str, images: int) -> np.ndarray:
+    """Convert to one whole number or string for each image."""
+    if array.ndim == 2 and 1 in array.shape and array.size == images:
+        array = array.ravel()
+    elif array.ndim == 2 and _is_one_hot(array):
+        array = array.argmax(axis=1)
+    listed = array.dtype.kind == "U" and any(
+        COLUMN_BREAK in each or LIST_BREAK in each for each in set(array.ravel().tolist())
+    )
+    if listed or (array.ndim == 2 and len(array) == images):
+        raise MenndlError(
+            f"{name} has several labels or none for some images, and classification needs one for each. "
+            "Keep one column, or give --task multilabel or --task regression."
+        )
+    if array.shape != (images,):
+        raise MenndlError(f"{name} has shape {array.shape}, but there are {images} images. Give one label for each.")
+    if array.dtype.kind in "SU":
+        return np.char.decode(array, "utf-8", "replace") if array.dtype.kind == "S" else array
+    if array.dtype.kind not in "buif" or not (np.isfinite(array).all() and (array == np.round(array)).all()):
+        raise MenndlError(
+            f"{name} must hold class labels: whole numbers or text, with none missing. "
+            "For amounts, give --task regression."
+        )
+    return array.astype(np.int64)

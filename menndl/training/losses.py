@@ -1,0 +1,55 @@
+"""The training loss of each task."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from menndl.genome.genes import Training
+from menndl.task import Task
+
+
+class Loss(Protocol):
+    def __call__(self, logits: Tensor, targets: Tensor, positions: np.ndarray) -> Tensor:
+        """Compute a batch's mean loss. `positions` are those of its images in their source."""
+
+
+def _over_known_targets(losses: Callable[[Tensor, Tensor], Tensor], logits: Tensor, targets: Tensor) -> Tensor:
+    return torch.where(targets.isnan(), 0, losses(logits, targets.to(logits.dtype).nan_to_num())).mean(1)
+
+
+def _squared_error(logits: Tensor, targets: Tensor, label_smoothing: float = 0.0) -> Tensor:
+    return _over_known_targets(partial(functional.mse_loss, reduction="none"), logits, targets)
+
+
+def _binary_cross_entropy(logits: Tensor, targets: Tensor, label_smoothing: float = 0.0) -> Tensor:
+    # Shared among the labels, or the smoothing would outweigh a rare one.
+    smoothed = targets + label_smoothing / targets.shape[1] * (0.5 - targets)
+    return _over_known_targets(partial(functional.binary_cross_entropy_with_logits, reduction="none"), logits, smoothed)
+
+
+# By a task's `loss`. Each gives the loss of every example, and takes `label_smoothing`.
+EXAMPLE_LOSSES: dict[str, Callable[..., Tensor]] = {
+    "cross_entropy": partial(functional.cross_entropy, reduction="none"),
+    "squared_error": _squared_error,
+    "binary_cross_entropy": _binary_cross_entropy,
+}
+
+
+def supervised_loss(task: Task, training: Training) -> Loss:
+    if task.kind == "classification":
+        # One operation where the mean would be a second.
+        return lambda logits, targets, positions: functional.cross_entropy(
+            logits, targets, label_smoothing=training.label_smoothing
+        )
+    losses = partial(EXAMPLE_LOSSES[task.loss], label_smoothing=training.label_smoothing)
+    return lambda logits, targets, positions: losses(logits, targets).mean()
+
+
+def weighted_loss(task: Task, training: Training, class_weights: Tensor) -> Loss:
+    losses = partial(EXAMPLE_LOSSES[task.loss], label_smoothing=training.label_smoothing)
+    return lambda logits, targets, positions: (losses(logits, targets) * class_weights[targets]).mean()

@@ -1,0 +1,211 @@
+"""One suite over every task and every number of spatial axes, from the data to an exported model."""
+
+import json
+import shutil
+from dataclasses import asdict
+from types import SimpleNamespace
+
+import numpy as np
+import onnxruntime
+import pandas as pd
+import pytest
+import torch
+from helpers import stored
+from sklearn import metrics
+from sklearn.base import clone
+from typer.testing import CliRunner
+
+import menndl
+from menndl.cli.app import app
+
+SHAPES = {1: (32,), 2: (10, 12), 3: (3, 8, 10)}
+CASES = [
+    ("regression", 1),
+    ("regression", 2),
+    ("multilabel", 2),
+    ("multilabel", 3),
+    ("classification", 1),
+    ("classification", 3),
+]
+GOOD = {"regression": 0.7, "multilabel": 0.9, "classification": 0.9}
+SETTINGS = "epochs = 5\n[space]\nmax_macs = 900_000\n"
+
+
+def problem(task, dims, count=640, seed=0):
+    """Noise with a bright stripe and a dark one across its last axis. Their strengths are what is predicted."""
+    rng = np.random.default_rng(seed)
+    strengths = rng.random((count, 2)) if task == "regression" else rng.integers(2, size=(count, 2))
+    x = rng.normal(0, 0.15, (count, *SHAPES[dims])).astype("f4")
+    for example, (bright, dark), place in zip(x, strengths, rng.integers(3, size=count), strict=True):
+        example[..., place : place + 2] += 2 * bright
+        example[..., place + 5 : place + 7] -= 2 * dark
+    if task == "regression":
+        return x, strengths * (0.01, 50) + (1e6, -20)
+    return x, strengths if task == "multilabel" else np.array(["none", "dark", "bright", "both"])[strengths @ (2, 1)]
+
+
+@pytest.fixture(scope="module", params=CASES, ids=lambda case: f"{case[0]}-{case[1]}d")
+def case(request, shared):
+    task, dims = request.param
+    x, y = problem(task, dims)
+
+    def options(folder):
+        return {"config": folder / "quick.toml", "debug": True, "quiet": True, "device": "cpu", "dims": dims}
+
+    def make(folder):
+        train = y[:500].copy()
+        if task == "regression":
+            train[::7, 1] = np.nan
+        names = {"target_names": ["bright", "=dark"]} if y.ndim == 2 else {}
+        np.savez(folder / "data.npz", x_train=x[:500], y_train=train, x_test=x[500:], y_test=y[500:], **names)
+        (folder / "quick.toml").write_text(SETTINGS)
+        return menndl.fit(folder / "data.npz", folder / "run", networks=2, seed=0, **options(folder))
+
+    make.__name__ = f"{task}{dims}"
+    folder, report = shared(make)
+    paths = {"data": folder / "data.npz", "run": folder / "run"}
+    return SimpleNamespace(task=task, dims=dims, x=x[500:], y=y[500:], report=report, options=options(folder), **paths)
+
+
+def score_of(model, case):
+    if case.task == "multilabel":
+        return metrics.roc_auc_score(case.y, model.predict_proba(case.x))
+    return (metrics.r2_score if case.task == "regression" else metrics.accuracy_score)(case.y, model.predict(case.x))
+
+
+def test_the_model_is_good_and_its_report_agrees_with_scikit_learn(case):
+    model, report = menndl.load_model(case.run), case.report
+    assert (report.task, model.task, menndl.status(case.run).task) == (case.task,) * 3
+    assert score_of(model, case) == pytest.approx(report.test_score, abs=1e-4)
+    assert report.test_score > GOOD[case.task]
+    assert (
+        (report.test_accuracy is None)
+        == (menndl.status(case.run).best.validation_accuracy is None)
+        == (case.y.ndim == 2)
+    )
+    predicted = model.predict(case.x)
+    if case.task == "regression":
+        low, high = model.predict_interval(case.x)
+        expected = {
+            "rmse": metrics.root_mean_squared_error(case.y, predicted),
+            "mae": metrics.mean_absolute_error(case.y, predicted),
+            "interval_coverage": ((low <= case.y) & (case.y <= high)).mean(),
+        }
+        assert expected["interval_coverage"] > 0.85
+    elif case.task == "multilabel":
+        expected = {
+            "f1": metrics.f1_score(case.y, predicted, average="macro"),
+            "accuracy": (predicted == case.y).mean(),
+        }
+    else:
+        expected = {"balanced_accuracy": metrics.balanced_accuracy_score(case.y, predicted)}
+    assert {name: report.test_metrics[name] for name in expected} == pytest.approx(expected, rel=1e-3)
+    json.dumps(asdict(report), allow_nan=False)
+
+
+def test_kernels_extend_along_every_axis_of_the_input_and_no_other(case):
+    network = menndl.load_model(next(iter(stored(case.run).values()))["path"])._networks[0]
+    kernels = {tuple(each.shape[2:]) for name, each in network.named_parameters() if each.ndim > 2}
+    assert {sum(side > 1 for side in kernel) for kernel in kernels} - {0} == {case.dims}
+
+
+def test_every_command_prints_and_the_page_has_the_tasks_charts(case, tmp_path):
+    found = menndl.inspect(case.data, dims=case.dims)
+    assert (found.task, found.shape, found.train + found.validation) == (case.task, [1, *SHAPES[case.dims]], 500)
+    word = {"regression": "R²", "multilabel": "mean AUC", "classification": "%"}[case.task]
+    for line in (["status"], ["ensemble"], ["study", "--out", tmp_path]):
+        assert (
+            word.lower()
+            in CliRunner().invoke(app, [*map(str, line), str(case.run)], catch_exceptions=False).stdout.lower()
+        )
+    assert "bright" in CliRunner().invoke(app, ["inspect", str(case.data), "--dims", str(case.dims)]).stdout
+    chart = {"regression": "=dark: residuals", "multilabel": "ROC curve of =dark", "classification": "Confusion"}
+    assert chart[case.task] in (case.run / "report.html").read_text(encoding="utf-8")
+    assert menndl.verify(case.run).damaged == []
+
+
+def test_a_run_extends_retrains_and_pools(case, tmp_path):
+    run, options = shutil.copytree(case.run, tmp_path / "run"), case.options | {"dims": None}
+    assert menndl.search(case.data, run, networks=3, **options).trained == 3
+    menndl.retrain(run, copies=1, debug=True, quiet=True, device="cpu")
+    assert menndl.ensemble(run, method="top1x").test_score > GOOD[case.task] - 0.1
+    pooled = menndl.ensemble([case.run, run], k=3, combine="logits", out=tmp_path / "pooled.h5")
+    assert score_of(menndl.load_model(tmp_path / "pooled.h5"), case) == pytest.approx(pooled.test_score, abs=1e-4)
+    with pytest.raises(menndl.MenndlError, match="task = "):
+        menndl.search(case.data, run, task="multilabel" if case.task != "multilabel" else "regression", **options)
+
+
+def test_a_supermodel_is_the_members_mean_and_can_be_compressed(case, tmp_path):
+    out, flags = tmp_path / "merged.h5", {"k": 2, "tau": 0, "quiet": True, "device": "cpu"}
+    whole = menndl.supermodel(case.run, out, **flags)
+    logits = np.mean([each["test"] for each in stored(case.run).values()], axis=0)
+    np.testing.assert_allclose(menndl.load_model(out).member_logits(case.x)[0], logits, atol=1e-3)
+    small = menndl.supermodel(case.run, out, max_macs=round(0.7 * whole.macs), epochs=2, **flags)
+    assert small.macs <= 0.7 * whole.macs
+    assert score_of(menndl.load_model(out), case) == pytest.approx(small.test_score, abs=1e-4)
+    assert small.test_score > GOOD[case.task] - 0.1
+    if case.task != "classification":
+        with pytest.raises(menndl.MenndlError, match="need one class"):
+            menndl.supermodel(case.run, out, selection="static", **flags)
+
+
+def test_the_table_of_predictions_and_the_exported_model_agree_with_the_model(case, tmp_path):
+    model = menndl.load_model(case.run)
+    for _ in range(2):
+        menndl.predict(model, case.data, out=tmp_path / "new.csv", probabilities=True)
+    table = pd.read_csv(tmp_path / "new.csv", keep_default_na=False)
+    if case.task == "regression":
+        expected = [model.predict(case.x), *model.predict_interval(case.x)]
+        for name, values in zip(("value", "low", "high"), expected, strict=True):
+            np.testing.assert_allclose(table[[f"{name}_bright", f"{name}_=dark"]], values, atol=1e-3)
+    else:
+        expected = [model.predict_proba(case.x)]
+        np.testing.assert_allclose(table[[f"p_{name}" for name in model.classes]], expected[0], atol=1e-5)
+    if case.task == "multilabel":
+        assert table.label.str.contains("bright").tolist() == model.predict(case.x)[:, 0].tolist()
+    # ONNX takes seconds longer, so it gets one case of each task and of each shape.
+    if (case.task, case.dims) in CASES[::5] + CASES[2:3]:
+        session = onnxruntime.InferenceSession(menndl.export(case.run, tmp_path / "model.onnx"))
+        outputs = session.run(None, {"images": case.x[:, None]})
+    else:
+        outputs = torch.export.load(menndl.export(case.run, tmp_path / "model.pt2")).module()(
+            torch.tensor(case.x[:, None])
+        )
+        outputs = [each.detach() for each in (outputs if isinstance(outputs, tuple) else [outputs])]
+    np.testing.assert_allclose(np.stack(outputs), expected, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("task", ["regression", "multilabel"])
+def test_scikit_learn(task, tmp_path):
+    (config := tmp_path / "quick.toml").write_text(SETTINGS)
+    x, y = problem(task, 1)
+    kind, y = (menndl.Regressor, y[:, 1]) if task == "regression" else (menndl.Classifier, y)
+    estimator = clone(kind(networks=1, seed=0, dims=1, config=config, debug=True)).fit(x[:500], y[:500])
+    assert estimator.predict(x[500:]).shape == y[500:].shape
+    assert estimator.score(x[500:], y[500:]) > 0.7
+
+
+@pytest.mark.parametrize("task", ["regression", "multilabel"])
+def test_heads_on_a_pretrained_trunk(task, backbone, tmp_path):
+    x, y = problem(task, 2, count=100)
+    y = y.astype(float)
+    y[:80:5, 0] = np.nan
+    np.savez(tmp_path / "data.npz", x_train=x[:80], y_train=y[:80], x_test=x[80:], y_test=y[80:])
+    (config := tmp_path / "quick.toml").write_text("[space]\nmax_macs = 20_000_000")
+    report = menndl.fit(
+        tmp_path / "data.npz", tmp_path / "run", networks=1, pretrained=backbone, config=config, debug=True
+    )
+    case = SimpleNamespace(task=task, x=x[80:], y=y[80:])
+    assert score_of(menndl.load_model(tmp_path / "run"), case) == pytest.approx(report.test_score, abs=1e-3)
+    assert report.test_score > GOOD[task] - 0.1
+
+
+def test_hundreds_of_noisy_channels_are_learnt_by_the_first_founder(tmp_path):
+    rng = np.random.default_rng(0)
+    spectra, y = rng.normal(size=(4, 200)).cumsum(axis=1) / 40, rng.integers(4, size=400)
+    x = rng.normal(size=(400, 8, 8, 200)) + rng.normal(size=(400, 8, 8, 1))
+    x[:, 2:6, 2:6] += spectra[y, None, None]
+    np.savez(tmp_path / "data.npz", x_train=x[:300].astype("f4"), y_train=y[:300], x_test=x[300:], y_test=y[300:])
+    (config := tmp_path / "quick.toml").write_text("epochs = 25")
+    report = menndl.fit(tmp_path / "data.npz", tmp_path / "run", networks=1, seed=0, config=config, debug=True)
+    assert report.test_accuracy > 0.9
