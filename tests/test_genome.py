@@ -76,7 +76,9 @@ def test_every_descendant_trains_traces_and_costs_what_was_computed(problem, rng
     assert cost.macs == counter.get_total_flops() / 2 / len(images)
     if genome.training.resize:
         assert network(resized(images, 0)).shape == logits.shape
-    assert torch.equal(torch.fx.symbolic_trace(network.eval())(images), network(images))
+    # With gradients, thin inputs are padded by an operation of their own, and so round differently.
+    with torch.no_grad():
+        assert torch.equal(torch.fx.symbolic_trace(network.eval())(images), network(images))
 
 
 @given(problems, rngs)

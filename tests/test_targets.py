@@ -211,3 +211,10 @@ def test_each_task_has_its_own_metrics_and_augmentation():
     assert [Settings(task=task, protocol="paper").metric for task in ("regression", "multilabel")] == ["rmse", "auc"]
     with pytest.raises(menndl.MenndlError, match="Choose from: rmse, mae, r2"):
         resolve_settings(None, {"task": "regression", "metric": "accuracy"}, None)
+
+
+def test_a_stray_cell_among_labels_is_named_and_pictures_outrank_other_files(read, tmp_path):
+    with pytest.raises(menndl.MenndlError, match="'b' holds '-1'"):
+        read(["a", "b", "c"], [[0, -1, 0], *BITS[1:]])
+    (tmp_path / "labels.csv").write_text("scan,png,label\n" + "".join(f"{n}.dcm,{n}.png,{n % 2}\n" for n in range(20)))
+    assert load_dataset(tmp_path / "labels.csv").train_images.shape == (20, 6, 6, 1)

@@ -98,7 +98,7 @@ def layout_notes(given: object, shape: Shape) -> Iterator[str]:
 
 
 def target_notes(description: Description, duplicates: int) -> Iterator[str]:
-    if description.task.kind == "classification":
+    if classifies := description.task.kind == "classification":
         yield from _class_notes(description)
     else:
         known = [np.ma.masked_invalid(each) for each in (description.train_targets, description.validation_targets)]
@@ -106,6 +106,9 @@ def target_notes(description: Description, duplicates: int) -> Iterator[str]:
         for mask, where in ((~varies[0], "the training data"), (varies[0] & ~varies[1], "validation")):
             if constant := [name for name, flat in zip(description.task.names, mask, strict=True) if flat]:
                 yield f"These targets do not vary in {where}: {listing(constant)}."
+    folded, what = Counter(map(_folded, names := description.task.names)), "classes" if classifies else "targets"
+    if alike := [repr(name) for name in names if folded[_folded(name)] > 1]:
+        yield f"These are separate {what}, though their names are nearly the same: {listing(alike)}."
     if description.groups is not None:
         yield f"Each of the {description.groups.max() + 1:,} groups stays on one side of the validation split."
     if duplicates:
@@ -121,9 +124,6 @@ def _class_notes(description: Description) -> Iterator[str]:
             f"Classes have from {counts.min():,} to {counts.max():,} images. "
             "If the rare ones matter as much, use --metric balanced_accuracy."
         )
-    folded = Counter(map(_folded, names))
-    if alike := [repr(name) for name in names if folded[_folded(name)] > 1]:
-        yield f"These are separate classes, though their names are nearly the same: {listing(alike)}."
     if blank := [repr(name) for name in names if _folded(name) in MISSING_MARKS]:
         yield f"These count as classes; if they mean that a label is missing, empty those cells: {listing(blank)}."
 

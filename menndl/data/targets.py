@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -37,8 +38,10 @@ def guess_task(train: np.ndarray, held_out: Sequence[np.ndarray] = (), may_diffe
     else:
         texts = set(train.astype(str).ravel().tolist() if train.dtype.kind == "U" else ())
         if any(COLUMN_BREAK in text for text in texts):
-            cells = {cell for text in texts for cell in text.split(COLUMN_BREAK)}
-            return "regression" if any(bit_of(cell) is None for cell in cells) else "multilabel"
+            cells = Counter(cell for text in train.tolist() for cell in text.split(COLUMN_BREAK) if cell)
+            # A few other cells, such as -1 for `uncertain`, are named later.
+            others = sum(count for cell, count in cells.items() if bit_of(cell) is None)
+            return "regression" if 10 * others > cells.total() else "multilabel"
         if any(LIST_BREAK in text for text in texts):
             return "multilabel"
         if not are_numbers(texts):
@@ -179,7 +182,7 @@ def _bits(table: np.ndarray, names: Sequence[str]) -> np.ndarray:
         odd = bits.index(None)
         raise MenndlError(
             f"The label {names[np.argwhere(places == odd)[0, 1]]!r} holds {cells[odd].item()!r}. "
-            "Give 0 or 1, or leave it empty or NaN if it is unknown."
+            "Give 0 or 1, or leave it empty or NaN if it is unknown. For amounts, give --task regression."
         )
     return np.where((cells.astype(str) == "") & (0 not in bits), 0, np.array(bits, float))[places]
 

@@ -31,7 +31,7 @@ _MAY_SHIFT = (True, True, True, True, False)
 # Above this multiple of the reference network's cost, a design grows deeper as well as wider.
 _WIDEST_DESIGN = 4
 # Smaller images save little more time, since the designs then halve them less.
-_USEFUL_SIDES = {1: 512, 2: 56, 3: 28}
+_USEFUL_SIDES = {1: 56, 2: 56, 3: 28}
 # An epoch leaves out the images that fill no whole batch.
 _FEWEST_BATCHES = 10
 

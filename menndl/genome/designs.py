@@ -101,11 +101,15 @@ def at_width(design: Design, width: int, training: Training, problem: Problem) -
     """Build a design within the space's choices, but not yet within its limits on cost."""
     layers = _features(design, width, problem)
     features = tuple(Gene(position, kind, settings) for position, (kind, settings) in enumerate(layers))
+    # A signal's class lies more often in how much of it has some pattern than in whether any of it has.
+    readout = (
+        {"max": "mean", "mean": "max"}.get(design.readout, design.readout) if problem.dims == 1 else design.readout
+    )
     head = (Gene(len(features), "dropout", {"dropout": 0.2}),) if design.readout == "flatten" else ()
     unlimited = problem.space.model_copy(update={"max_macs": None, "max_parameters": math.inf})
     # Few signals mean the same when they run backwards.
     training = replace(training, flip=training.flip and problem.dims > 1)
-    genome = Genome(features, design.readout, head, training, shrink=problem.shrink)
+    genome = Genome(features, readout, head, training, shrink=problem.shrink)
     return repair(genome, replace(problem, space=unlimited))
 
 
@@ -126,8 +130,11 @@ def _features(design: Design, width: int, problem: Problem) -> list[Layer]:
     layers: list[Layer] = [("whiten", {"patch": 2, "stride": 1 + strided_stem}), activation]
     if problem.image_shape[0] > _MOST_WHITENED_CHANNELS:
         layers = block(width, pool=strided_stem, kernel=1)
+    elif problem.dims == 1:
+        layers = block(width // 2, pool=strided_stem)
     for _ in range(halvings - 3):
-        layers += block(width, stride=2)
+        # Along one axis pooling costs little more than a stride, and it does not skip over narrow peaks.
+        layers += block(width, pool=True) if problem.dims == 1 else block(width, stride=2)
     for stage, (first, *rest) in enumerate(design.stages):
         if design.block and stage:
             shape = {

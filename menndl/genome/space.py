@@ -164,9 +164,9 @@ class SearchSpace(BaseModel):
 
 
 _DEFAULTS = SearchSpace()
-# A signal can afford long kernels, and resizing would change its frequencies. A 5×5×5 kernel is seldom worth its cost.
+# A signal can afford long kernels, and shrinking it would lose its high frequencies. 5×5×5 is seldom worth its cost.
 _DEFAULTS_BY_DIMS: dict[int, dict[str, tuple[Any, ...]]] = {
-    1: {"kernel": (1, 3, 5, 7, 9, 11), "resize": (False,)},
+    1: {"kernel": (1, 3, 5, 7, 9, 11), "resize": (False,), "shrink": (1,)},
     3: {"kernel": (1, 3)},
 }
 

@@ -96,7 +96,9 @@ def data_lines(dataset: Dataset) -> tuple[str, ...]:
     return (
         f"Data: {len(description.train_targets):,} training and {tests} test {INPUT_NOUNS[len(size)]}s "
         f"of {readable_shape((*size, channels))}, "
-        f"{'in' if outputs == 'classes' else 'with'} {task.output_size} {outputs}.",
+        + (
+            f"in {task.output_size} classes." if outputs == "classes" else f"with {task.output_size} {outputs[:-1]}(s)."
+        ),
         f"Layout: {dataset.layout}.",
         f"{outputs.capitalize()}: {listing(task.names, 30)}.",
     )

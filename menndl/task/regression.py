@@ -34,7 +34,7 @@ class Regression(SeparateOutputs):
         columns = [np.sort(column[~np.isnan(column)]) for column in values.T]
         for name, column in zip(names, columns, strict=True):
             if not len(column) or column[0] == column[-1]:
-                raise MenndlError(f"The target {name!r} does not vary in the training data. Leave it out.")
+                raise MenndlError(f"The target {name!r} is empty or constant in the training data. Leave it out.")
         means, scales = ([float(measure(column)) for column in columns] for measure in (np.mean, np.std))
         return cls(names, tuple(means), tuple(scales), "regression")
 

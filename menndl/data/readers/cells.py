@@ -64,6 +64,13 @@ def is_file_name(cell: str) -> bool:
     return cell.strip().lower().endswith(_FILE_ENDINGS)
 
 
+def columns_of_files(cells: Iterable[tuple[int, str]]) -> list[int]:
+    """List the columns in which these cells name pictures, or else those in which they name other files."""
+    named = [(column, cell) for column, cell in cells if is_file_name(cell)]
+    pictures = [(column, cell) for column, cell in named if cell.lower().endswith(tuple(SUFFIXES))]
+    return sorted({column for column, _ in pictures or named})
+
+
 def _text(path: Path) -> str:
     import charset_normalizer
 

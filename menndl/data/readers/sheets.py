@@ -10,6 +10,7 @@ from menndl.data.readers.cells import (
     ROWS_TO_FIND_THE_START,
     NumberedRows,
     Row,
+    columns_of_files,
     is_file_name,
     read_cells,
 )
@@ -126,12 +127,12 @@ def label_columns(path: Path, header: Row, width: int, chosen: str | Sequence[st
 def _find_start(rows: list[Row], fewest: int) -> tuple[int, int] | None:
     """Find the first row of data and its column of files, from a header or else from the cells."""
     for position, row in enumerate(rows):
-        named = [column for column, cell in enumerate(row) if is_file_name(cell)]
+        named = columns_of_files(enumerate(row))
         if named and sum(map(bool, row)) >= fewest:
             return position, named[0]
         if sum(map(bool, row)) >= fewest and (column := column_of("file", row)) is not None:
             cells = [(column, cell) for below in rows[position + 1 :] for column, cell in enumerate(below)]
-            with_files = sorted({column for column, cell in cells if is_file_name(cell)})
+            with_files = columns_of_files(cells)
             return position + 1, column if column in with_files or not with_files else with_files[0]
     return None
 

@@ -164,7 +164,7 @@ def _value_columns(header: Row, sample: list[list[str]], labels: list[int]) -> l
         numeric = are_numbers(cells) or 2 * sum(map(is_number, sample[column])) > len(sample[column])
         if column in taken or not (numeric or (0 < column < len(sample) - 1 and all(map(is_missing, cells)))):
             return None
-        return re.sub(r"-?\d[\d.,]*(e[+-]?\d+)?", "0", header[column]) if header[column:] else ""
+        return re.sub(r"-?\d[\d.,]*([eE][+-]?\d+)?", "0", header[column]) if header[column:] else ""
 
     runs = [list(columns) for key, columns in groupby(range(len(sample)), pattern) if key is not None]
     return max(runs, key=len, default=[])
@@ -174,7 +174,9 @@ def _lists_files(path: Path, header: Row, sample: list[list[str]], options: Data
     """Tell a table of files that has many columns of numbers, such as measurements or one-hot labels."""
     finder = FileFinder(cache(partial(survey_of, path.parent, options.files, dims=options.dims)))
     ids = [sample[column] for column in {0, column_of("file", header) or 0} if header and column < len(sample)]
-    return any(len(set(cells)) == len(cells) and 2 * sum(map(finder.names_a_file, cells)) > len(cells) for cells in ids)
+    return any(
+        2 * len(set(cells)) > len(cells) and 2 * sum(map(finder.names_a_file, cells)) > len(cells) for cells in ids
+    )
 
 
 def _numbers(cells: list[str], what: str) -> np.ndarray:
