@@ -48,6 +48,8 @@ class EnsembleReport:
     test_score: float | None = None
     test_metrics_by_output: dict[str, dict[str, float]] = field(default_factory=dict)
     cutoffs: Cutoffs = field(default_factory=dict)
+    # For a caller to fill: each metric's `value`, `low`, `high` and `baseline`, on `measured_on`.
+    estimates: dict[str, dict[str, float]] = field(default_factory=dict)
 
 
 def evaluate(pool: Pool, chosen: Ensemble, combine: str) -> EnsembleReport:

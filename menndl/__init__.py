@@ -16,9 +16,12 @@ with collector_paused():
     from menndl.analysis.inspection import DataReport
     from menndl.analysis.status import RunStatus
     from menndl.analysis.verification import Verification
-    from menndl.api.commands import doctor, ensemble, fit, job, retrain, search, status, supermodel
+    from menndl.api.commands import crossval, doctor, ensemble, fit, job, retrain, search, status, supermodel
+    from menndl.api.evidence import audit, evaluate, explain
     from menndl.api.offline import download, export, inspect, networks, predict, report, study, verify
     from menndl.errors import MenndlError
+    from menndl.evaluation.scores import Evaluation
+    from menndl.evaluation.testing import CrossValidation
     from menndl.model import Model, load_model
     from menndl.runtime.doctor import Diagnosis
     from menndl.runtime.plugins import register_layer, register_metric
@@ -29,9 +32,11 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Classifier",
+    "CrossValidation",
     "DataReport",
     "Diagnosis",
     "EnsembleReport",
+    "Evaluation",
     "MenndlError",
     "Model",
     "Regressor",
@@ -39,9 +44,13 @@ __all__ = [
     "Study",
     "SupermodelReport",
     "Verification",
+    "audit",
+    "crossval",
     "doctor",
     "download",
     "ensemble",
+    "evaluate",
+    "explain",
     "export",
     "fit",
     "inspect",

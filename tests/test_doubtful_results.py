@@ -51,7 +51,8 @@ def test_unit_floats_are_scaled_for_a_model_of_files(pets, caplog):
 def test_any_other_scale_is_warned_of(pets, caplog, factor, offset, released):
     model = menndl.load_model(pets[0], device="cpu")
     if released:
-        model._stored = replace(model._stored, preprocessing=replace(model._stored.preprocessing, value_range=None))
+        stored = model._inference.stored
+        model._inference.stored = replace(stored, preprocessing=replace(stored.preprocessing, value_range=None))
     model.predict(pets[1] * factor + offset)
     assert ("likely wrong" in caplog.text) == ((factor, offset) != (255, 0))
 

@@ -153,8 +153,14 @@ def test_a_candidate_is_tried_once_more_and_again_whenever_it_has_got_further(ru
     blames = "candidate", "worker", "device", "rank", "worker"
     assert list(map(is_retried, blames)) == [False, True, True, True, False]
     (checkpoint := Run(run).checkpoint(candidate.id)).parent.mkdir(exist_ok=True)
+    assert not retries.got_further(candidate)
     checkpoint.touch()
-    assert [is_retried(), is_retried()] == [True, False]
+    assert [retries.got_further(candidate), is_retried(), retries.got_further(candidate), is_retried()] == [
+        True,
+        True,
+        False,
+        False,
+    ]
 
 
 def test_a_training_paused_at_any_point_of_its_refit_ends_with_the_same_weights(run, monkeypatch):

@@ -1,5 +1,6 @@
 import re
 import shlex
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -40,22 +41,40 @@ def commands_on(page):
     ]
 
 
-def test_the_readmes_commands_run_in_order(digits, quick_config, tmp_path, monkeypatch):
+@pytest.fixture
+def folders(digits, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for number, (grey, label) in enumerate(zip(digits["x_train"][:205], digits["y_train"], strict=False)):
-        folder = Path("new") if number >= 200 else Path("images", str(label))
+    for number, (grey, label) in enumerate(zip(digits["x_train"][:242], digits["y_train"], strict=False)):
+        folder = Path("new") if number >= 240 else Path("second-site" if number >= 200 else "images", str(label))
         folder.mkdir(parents=True, exist_ok=True)
         Image.fromarray(grey).save(folder / f"{number}.png")
-    # Each budget of time becomes one more network.
-    networks = 0
-    for words in commands_on(ROOT / "README.md"):
-        if "--time" in words:
-            at, networks = words.index("--time"), networks + 1
-            words[at : at + 2] = "--networks", str(networks), "--config", str(quick_config), "--debug"
+
+
+def run_commands(page, config):
+    """Each budget of time for a search becomes one more network, and others become short."""
+    networks = Counter()
+    for words in commands_on(page):
+        if words[0] in ("fit", "crossval"):
+            at, networks[words[0]] = words.index("--time"), networks[words[0]] + 1
+            words[at : at + 2] = "--networks", str(networks[words[0]]), "--config", str(config), "--debug"
+        for flag, value in {"--time": "1s", "--folds": "2"}.items():
+            words += [flag, value] * (flag in words)
         app(words, standalone_mode=False)
+
+
+def test_the_readmes_commands_run_in_order(folders, quick_config):
+    run_commands(ROOT / "README.md", quick_config)
     assert menndl.status("runs/first").trained == 2
-    assert len(Path("labels.csv").read_text().splitlines()) == 6
+    assert len(Path("labels.csv").read_text().splitlines()) == 3
     assert all(Path(name).stat().st_size for name in ("model.onnx", "small.h5", "runs/first/report.html"))
+
+
+def test_the_tutorial_runs_in_order(folders, quick_config):
+    run_commands(DOCS / "tutorial.md", quick_config)
+    run_example("tutorial.md")
+    assert re.match(r",Test set,Second site\naccuracy,0\.\d+ \(0\.\d+ to ", Path("table.csv").read_text())
+    assert len(list(Path("saliency").glob("*.png"))) == 2
+    assert all(Path(name).stat().st_size for name in ("suspects.csv", "second-site.html", "runs/folds/report.html"))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))

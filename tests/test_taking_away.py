@@ -75,7 +75,7 @@ def test_predict_needs_only_the_model_and_scores_what_fit_reported(untidy, tmp_p
     )
     assert done.returncode == 0, done.stderr
     rows = list(csv.DictReader(out.read_text(encoding="utf-8").splitlines()))
-    assert list(rows[0]) == ["input", "label", "confidence", "disagreement"]
+    assert list(rows[0]) == ["input", "label", "confidence", "disagreement", "unfamiliarity", "label_set"]
     assert np.mean([row["input"].split("/")[0] == row["label"] for row in rows]) == report.test_accuracy > 0.8
     assert np.mean([float(row["disagreement"]) for row in rows]) == pytest.approx(report.pairwise_diversity, abs=1e-5)
     assert "'=1+1" in {row["label"] for row in rows}

@@ -104,7 +104,7 @@ def test_the_model_is_good_and_its_report_agrees_with_scikit_learn(case):
 
 
 def test_kernels_extend_along_every_axis_of_the_input_and_no_other(case):
-    network = menndl.load_model(next(iter(stored(case.run).values()))["path"])._networks[0]
+    network = menndl.load_model(next(iter(stored(case.run).values()))["path"])._inference.networks[0]
     kernels = {tuple(each.shape[2:]) for name, each in network.named_parameters() if each.ndim > 2}
     assert {sum(side > 1 for side in kernel) for kernel in kernels} - {0} == {case.dims}
 
@@ -119,7 +119,7 @@ def test_every_command_prints_and_the_page_has_the_tasks_charts(case, tmp_path):
             in CliRunner().invoke(app, [*map(str, line), str(case.run)], catch_exceptions=False).stdout.lower()
         )
     assert "bright" in CliRunner().invoke(app, ["inspect", str(case.data), "--dims", str(case.dims)]).stdout
-    chart = {"regression": "=dark: residuals", "multilabel": "ROC curve of =dark", "classification": "Confusion"}
+    chart = {"regression": "=dark: residuals", "multilabel": "ROC curves", "classification": "Confusion"}
     assert chart[case.task] in (case.run / "report.html").read_text(encoding="utf-8")
     assert menndl.verify(case.run).damaged == []
 
@@ -175,6 +175,17 @@ def test_the_table_of_predictions_and_the_exported_model_agree_with_the_model(ca
     np.testing.assert_allclose(np.stack(outputs), expected, atol=1e-3, rtol=0)
 
 
+def test_evaluate_audit_and_explain(case, tmp_path):
+    found = menndl.evaluate(case.run, case.data)
+    assert {
+        name: each.value for name, each in found.metrics.items() if name in case.report.test_metrics
+    } == pytest.approx(case.report.test_metrics, rel=1e-3)
+    suspects = menndl.audit(shutil.copytree(case.run, tmp_path / "run"), time=0.1, quiet=True, device="cpu")
+    assert sorted(map(int, suspects.input)) == list(range(500)) and suspects.score.is_monotonic_decreasing
+    [saved] = menndl.explain(case.run, case.x[:1], tmp_path / "why")["map"]
+    assert np.load(saved).shape == (2, *SHAPES[case.dims])
+
+
 @pytest.mark.parametrize("task", ["regression", "multilabel"])
 def test_scikit_learn(task, tmp_path):
     (config := tmp_path / "quick.toml").write_text(SETTINGS)
@@ -197,6 +208,11 @@ def test_heads_on_a_pretrained_trunk(task, backbone, tmp_path):
     )
     case = SimpleNamespace(task=task, x=x[80:], y=y[80:])
     assert score_of(menndl.load_model(tmp_path / "run"), case) == pytest.approx(report.test_score, abs=1e-3)
+    assert (
+        menndl.predict(tmp_path / "run", x[80:]).unfamiliarity.mean()
+        < 0.8
+        < menndl.predict(tmp_path / "run", 9 * x[80:].mT.reshape(-1, 10, 12)).unfamiliarity.min()
+    )
     assert report.test_score > GOOD[task] - 0.1
 
 

@@ -58,7 +58,7 @@ def probe() -> np.ndarray:
 
 def single() -> np.ndarray:
     import torch
-    from common import BF16
+    from common import BF16, Residual
     from torch import nn
     from torch.nn import functional
 
@@ -71,10 +71,6 @@ def single() -> np.ndarray:
         return nn.Sequential(
             convolution(inputs, outputs, kernel, stride, kernel // 2, bias=False), *pooling, norm(outputs), nn.ReLU()
         )
-
-    class Residual(nn.Sequential):
-        def forward(self, values: torch.Tensor) -> torch.Tensor:
-            return values + super().forward(values)
 
     # Strided layers bring a large input down to a size that the time allows.
     halvings = max(0, round(np.log2(side / {1: 256, 2: 32, 3: 14}[dims])))

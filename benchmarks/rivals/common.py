@@ -30,6 +30,22 @@ def head(cin: int, classes: int) -> nn.Module:
     return nn.Sequential(nn.AdaptiveMaxPool2d(1), nn.Flatten(), nn.Linear(cin, classes))
 
 
+class Residual(nn.Sequential):
+    def forward(self, x: Tensor) -> Tensor:
+        return x + super().forward(x)
+
+
+def residual_cnn(channels: int, w: int, classes: int) -> nn.Module:
+    return nn.Sequential(
+        conv(channels, w, True),
+        conv(w, 2 * w),
+        conv(2 * w, 4 * w, True),
+        Residual(conv(4 * w, 4 * w), conv(4 * w, 4 * w)),
+        conv(4 * w, 4 * w, True),
+        head(4 * w, classes),
+    ).to(memory_format=torch.channels_last)
+
+
 def batches(n: int, size: int) -> Iterator[Tensor]:
     while True:
         yield from torch.randperm(n).split(size)[:-1]

@@ -4,6 +4,9 @@ import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import cast
+
+import numpy as np
 
 from ensemble.combination import COMBINERS
 from ensemble.evaluation import EnsembleReport, evaluate
@@ -11,10 +14,15 @@ from ensemble.pool import Ensemble, Pool
 from ensemble.selection import SELECTORS
 from ensemble.study import Study, run_study
 from menndl.analysis.verification import require_reproducible
-from menndl.errors import MenndlError, look_up, require_positive, warn
-from menndl.store.model_file import Mixture, require_replaceable, write_model
+from menndl.errors import DamagedFileError, MenndlError, look_up, require_positive, warn
+from menndl.store.data_file import read_description
+from menndl.store.image_cache import map_images
+from menndl.store.model_file import Familiarity, read_model, require_replaceable, write_model
+from menndl.store.network_file import read_record, read_validation_indices
 from menndl.store.pooling import load_pool, skipping_damaged
-from menndl.store.run import Run
+from menndl.store.run import Run, run_holding
+from menndl.store.trial import Success
+from menndl.task.answers import Mixture
 
 DEFAULT_MEMBERS = 8
 
@@ -65,8 +73,36 @@ def _build(
     if out:
         files = [Path(member.source) for member in chosen.members]
         require_reproducible(files, runs)
-        write_model(out, files, Mixture(chosen.weights, combine, report.temperature, report.cutoffs))
+        write_model(out, files, mixture_of(report), _familiarity(files, runs))
     return report
+
+
+def mixture_of(report: EnsembleReport) -> Mixture:
+    return Mixture(tuple(report.weights), report.combine, report.temperature, report.cutoffs)
+
+
+def _familiarity(files: Sequence[Path], runs: Sequence[Run]) -> Familiarity | None:
+    """Sample the features of a frozen head, which has them already, or else of the cheapest member."""
+    # Imported here so that choosing an ensemble does not wait for torch.
+    import torch
+
+    from menndl.training.examples import Examples, ImageSource
+    from menndl.training.familiarity import fit_familiarity
+
+    def effort(position: int) -> int:
+        candidate, trial = read_record(files[position])
+        return 0 if candidate.genome.is_frozen else cast(Success, trial.outcome).cost.macs
+
+    file = files[position := min(range(len(files)), key=effort)]
+    run, held_out = run_holding(file, runs), read_validation_indices(file)
+    try:
+        source = ImageSource(map_images(run, "train"), read_description(run).preprocessing, torch.device("cpu"))
+    except DamagedFileError as error:
+        warn(f"The model will not tell unfamiliar input. {error}")
+        return None
+    labelled = Examples.all_of(source)
+    training = labelled.only(np.delete(labelled.positions, held_out))
+    return fit_familiarity(read_model(file).members[0], position, training, labelled.only(held_out))
 
 
 def study_pool(runs: Sequence[Run], pool: Pool, repeats: int, seed: int) -> Study:

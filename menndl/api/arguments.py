@@ -2,15 +2,21 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import wraps
 from inspect import signature
+from numbers import Integral
 from pathlib import Path
 from time import time as now
-from typing import ParamSpec, TypeVar
+from typing import TYPE_CHECKING, ParamSpec, TypeVar
 
+import numpy as np
+from numpy.typing import ArrayLike
+
+from menndl.data.folds import HoldOut
 from menndl.data.readers.raw import DataOptions, FileFilter, ImageSize, Patterns, parse_size
 from menndl.errors import MenndlError, require_positive
+from menndl.model import Model, inference_of, load_model
 from menndl.runtime.slots import HANG_SECONDS, Hardware
 from menndl.settings import Augment, Protocol
 from menndl.store.journal import Budget
@@ -18,15 +24,19 @@ from menndl.store.run import Run
 from menndl.support.units import Duration, Size, to_bytes, to_seconds
 from menndl.task import parse_task
 
+if TYPE_CHECKING:
+    from menndl.inference import Inference
+
 PathName = str | os.PathLike[str]
 Parameters = ParamSpec("Parameters")
 Gathered = TypeVar("Gathered")
 Result = TypeVar("Result")
+_MOST_FOLDS = 100
 
 
 @dataclass(frozen=True)
-class SearchArguments:
-    """The parameters of `fit` and `search`, and so of their commands. docs/commands.md explains each."""
+class _Arguments:
+    """The parameters that `fit`, `search` and `crossval` share. docs/commands.md explains each."""
 
     data: PathName
     out: PathName
@@ -83,6 +93,36 @@ class SearchArguments:
         )
 
 
+@dataclass(frozen=True, kw_only=True)
+class SearchArguments(_Arguments):
+    test_share: float | None = None
+
+    def parsed(self) -> "SearchRequest":
+        request = super().parsed()
+        return replace(request, reading=replace(request.reading, hold_out=parse_test_share(self.test_share)))
+
+
+@dataclass(frozen=True, kw_only=True)
+class CrossvalArguments(_Arguments):
+    folds: int = 5
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.folds, Integral) and 2 <= self.folds <= _MOST_FOLDS):
+            raise MenndlError(f"--folds is {self.folds!r}. Give a whole number from 2 to {_MOST_FOLDS}.")
+
+    def of_fold(self, fold: int) -> "SearchRequest":
+        """Give one fold's search, whose clock starts now."""
+        request = self.parsed()
+        reading = replace(request.reading, hold_out=HoldOut.of_fold(fold, self.folds))
+        return replace(request, run=Run(request.run.folder / f"fold-{fold + 1}"), reading=reading)
+
+
+def parse_test_share(share: float | None) -> HoldOut | None:
+    if share is not None and not 0 < share < 1:
+        raise MenndlError(f"--test-share is {share!r}. Give a share between 0 and 1, such as 0.2.")
+    return None if share is None else HoldOut.of_share(share)
+
+
 @dataclass(frozen=True)
 class SearchRequest:
     data: Path
@@ -121,6 +161,14 @@ def hardware(workers: int | None, device: str, debug: bool, useful: int | None, 
 
 def as_path(name: PathName) -> Path:
     return Path(name).expanduser()
+
+
+def as_input(images: PathName | ArrayLike) -> Path | np.ndarray:
+    return as_path(images) if isinstance(images, str | os.PathLike) else np.asarray(images)
+
+
+def as_inference(model: PathName | Model, device: str) -> "Inference":
+    return inference_of(model if isinstance(model, Model) else load_model(model, device=device))
 
 
 def as_runs(names: PathName | Sequence[PathName]) -> list[Run]:

@@ -1,8 +1,9 @@
-"""One typed function for each command. Under MPI, call `fit`, `search` and `retrain` on every rank."""
+"""One typed function for each command. Under MPI, call `fit`, `search`, `crossval` and `retrain` on every rank."""
 
 import os
 import sys
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Literal
 
 from ensemble.evaluation import EnsembleReport
@@ -10,6 +11,7 @@ from menndl.analysis.ensembles import build_ensemble
 from menndl.analysis.status import RunStatus, read_status
 from menndl.analysis.weaknesses import weaknesses
 from menndl.api.arguments import (
+    CrossvalArguments,
     PathName,
     Result,
     SearchArguments,
@@ -18,10 +20,13 @@ from menndl.api.arguments import (
     hardware,
     with_parameters_of,
 )
-from menndl.api.offline import report
+from menndl.api.evidence import evaluate_in
 from menndl.batch.request import JobRequest, Launcher
 from menndl.batch.script import SchedulerName, write_script
-from menndl.errors import MenndlError, require_positive, user_errors, warn
+from menndl.data.readers.raw import DataOptions
+from menndl.errors import MenndlError, printable, require_positive, user_errors, warn
+from menndl.evaluation.scores import score
+from menndl.evaluation.testing import CrossValidation, over_folds
 from menndl.evolution.workers import Workers
 from menndl.report.progress import Reporter
 from menndl.runtime.doctor import Diagnosis, diagnose
@@ -47,6 +52,39 @@ def fit(arguments: SearchArguments) -> EnsembleReport:
 def search(arguments: SearchArguments) -> RunStatus:
     """Evolve networks into `out`. Called again it resumes, and with a larger budget it extends."""
     return _search_then(read_status, arguments)
+
+
+@with_parameters_of(CrossvalArguments)
+def crossval(arguments: CrossvalArguments) -> CrossValidation:
+    """Run a whole `fit` for each fold, in `out/fold-N`, and score their held-out answers together. Each gets `time`."""
+    from menndl.api.jobs import run_search
+    from menndl.report.page import methods_of
+    from menndl.report.rendering import require_replaceable_page, write_evaluation_page
+
+    whole, reporter = arguments.parsed(), Reporter(arguments.quiet)
+
+    @user_errors()
+    def work(workers: Workers) -> CrossValidation:
+        if whole.run.exists():
+            raise MenndlError(f"{whole.run.folder} is a run. Give another folder for --out.")
+        require_replaceable_page(whole.run.report)
+        runs, summaries = [], []
+        for fold in range(arguments.folds):
+            reporter.say(f"Fold {fold + 1} of {arguments.folds}.")
+            run_search(request := arguments.of_fold(fold), workers, reporter)
+            runs.append(request.run)
+            summaries.append(_model_and_report(request.run))
+        folds, testing = over_folds(runs, summaries)
+        found = score(testing.models[0])
+        methods = (
+            f"The scores are those of {arguments.folds}-fold cross-validation, stratified, with groups and near copies "
+            f"kept in one fold, and with a whole search for each. In the first fold: "
+            f"{methods_of(runs[:1], summaries[0])}"
+        )
+        write_evaluation_page(whole.run.report, printable(whole.run.folder.resolve().name), testing, found, methods)
+        return CrossValidation(folds, **{name: value for name, value in vars(found).items() if name != "difference"})
+
+    return launch(work, whole.hardware)
 
 
 @user_errors()
@@ -111,10 +149,12 @@ def supermodel(
     seed: int = 0,
     device: str = "auto",
     quiet: bool = False,
+    report: PathName | None = None,
 ) -> SupermodelReport:
     """Merge `k` networks into one, within `max_macs` multiply-adds if given, and save it as the model `out`.
 
     `k` is 4 by default, or as many as there are. `protocol` gives the defaults of `recipe`, `sparsity` and `selection`.
+    `report` is an HTML page of its scores on the test set.
     """
     request = supermodel_request(
         protocol,
@@ -129,9 +169,15 @@ def supermodel(
         seed=seed,
     )
     # Imported here so that `import menndl` does not wait for torch.
+    from menndl.report.rendering import require_replaceable_page
     from menndl.supermodel.building import build_supermodel
 
-    return build_supermodel(as_runs(runs), as_path(out), request, one_device(device), Reporter(quiet))
+    if report is not None:
+        require_replaceable_page(as_path(report))
+    built = build_supermodel(as_runs(runs), as_path(out), request, one_device(device), Reporter(quiet))
+    if report is not None:
+        evaluate_in(as_runs(runs)[0], [as_path(out)], None, DataOptions(), device, as_path(report))
+    return built
 
 
 @user_errors()
@@ -184,8 +230,17 @@ def job(
 
 def _model_and_report(run: Run) -> EnsembleReport:
     summary = build_ensemble([run], None, None, "softmax", run.model)
+    # Imported here so that `status` does not wait for matplotlib.
+    from menndl.report.page import write_report
+
     try:
-        report(run.folder)
+        with user_errors():
+            _, scores = write_report([run], None)
+        if scores:
+            baselines = {name: {"baseline": value} for name, value in scores.baseline.items()}
+            summary = replace(
+                summary, estimates={name: vars(each) | baselines.get(name, {}) for name, each in scores.metrics.items()}
+            )
     except MenndlError as error:
         warn(f"The model is written, but not the report: {error}")
     for weakness in weaknesses(run, summary):

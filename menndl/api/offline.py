@@ -1,21 +1,20 @@
 """The typed functions that look at data, or use what a run has made. Each imports its heavy libraries when called."""
 
-import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import numpy as np
 from numpy.typing import ArrayLike
 
 from ensemble.draws import REPEATS
 from ensemble.study import Study
 from menndl.analysis.inspection import DataReport, inspect_data
 from menndl.analysis.verification import Verification, verify_path
-from menndl.api.arguments import PathName, as_path, as_runs, data_options
+from menndl.api.arguments import PathName, as_inference, as_input, as_path, as_runs, data_options, parse_test_share
 from menndl.data.readers.raw import FileFilter, ImageSize, Patterns
 from menndl.errors import require_positive, user_errors
-from menndl.model import Model, load_model, model_path
+from menndl.model import Model, model_path
 from menndl.store.model_file import read_model
 
 if TYPE_CHECKING:
@@ -33,11 +32,11 @@ def inspect(
     exclude: Patterns | None = None,
     task: str = "auto",
     dims: int | None = None,
+    test_share: float | None = None,
 ) -> DataReport:
     """Report how `fit` would understand the data. Bad images are listed, and raise no error."""
-    return inspect_data(
-        as_path(data), data_options(size, True, label_column, group_column, FileFilter.of(include, exclude), task, dims)
-    )
+    options = data_options(size, True, label_column, group_column, FileFilter.of(include, exclude), task, dims)
+    return inspect_data(as_path(data), replace(options, hold_out=parse_test_share(test_share)))
 
 
 @user_errors()
@@ -55,11 +54,8 @@ def predict(
     """Predict for the images of a file, folder, table or array. docs/models.md lists each task's columns."""
     from menndl.report.tables import predictions
 
-    loaded = model if isinstance(model, Model) else load_model(model, device=device)
-    given = as_path(images) if isinstance(images, str | os.PathLike) else np.asarray(images)
-    return predictions(
-        loaded, given, None if out is None else as_path(out), skip_bad, FileFilter.of(include, exclude), probabilities
-    )
+    table, files = None if out is None else as_path(out), FileFilter.of(include, exclude)
+    return predictions(as_inference(model, device), as_input(images), table, skip_bad, files, probabilities)
 
 
 @user_errors()
@@ -79,11 +75,11 @@ def download(names: str | Sequence[str] = ()) -> list[str]:
 
 
 @user_errors()
-def export(model: PathName, out: PathName) -> Path:
-    """Write `out`, a .onnx or .pt2 file that takes raw pixels and gives probabilities."""
+def export(model: PathName, out: PathName, *, resize: bool = False) -> Path:
+    """Write `out`, a .onnx or .pt2 file from raw pixels to predictions. With `resize` it takes images of any size."""
     from menndl.nn.export import export_model
 
-    export_model(read_model(model_path(model)), as_path(out))
+    export_model(read_model(model_path(model)), as_path(out), resize)
     return as_path(out)
 
 
@@ -92,7 +88,7 @@ def report(runs: PathName | Sequence[PathName], *, out: PathName | None = None) 
     """Write the HTML page, by default as `report.html` in the run, or here if there are several."""
     from menndl.report.page import write_report
 
-    return write_report(as_runs(runs), None if out is None else as_path(out))
+    return write_report(as_runs(runs), None if out is None else as_path(out))[0]
 
 
 @user_errors()

@@ -10,7 +10,7 @@ from menndl.support.units import Size, to_bytes
 
 Launcher = Literal["auto", "mpich", "openmpi", "site", "jsrun", "pals"]
 INDEX = "{index}"
-_SEARCHES, _ON_RANKS = ("fit", "search"), ("fit", "search", "retrain", "doctor")
+_SEARCHES, _ON_RANKS = ("fit", "search"), ("fit", "search", "crossval", "retrain", "doctor")
 # Twice what the master waits for checkpoints. Slurm may send the warning up to a minute earlier still.
 _WARNING_MINUTES = 2
 _FEWEST_MINUTES = 5
@@ -74,7 +74,7 @@ class JobRequest:
 
     @property
     def resumes(self) -> bool:
-        return self.command[0] in (*_SEARCHES, "retrain")
+        return self.command[0] in (*_SEARCHES, "crossval", "retrain")
 
     @property
     def minutes(self) -> int:

@@ -16,7 +16,7 @@ import typer
 from ensemble.evaluation import EnsembleReport
 from menndl.analysis.status import RunStatus
 from menndl.api import commands
-from menndl.cli import model_commands, options
+from menndl.cli import evidence_commands, model_commands, options
 from menndl.cli.forwarding import forwarding
 from menndl.cli.job import job
 from menndl.cli.summaries import (
@@ -88,8 +88,12 @@ def retrain(ids: list[str], as_json: bool, **_: Any) -> None:
 def ensemble(
     runs: options.Runs,
     method: Annotated[commands.Method, typer.Option(help="How to choose the members.")] = "top-k",
-    k: Annotated[int | None, typer.Option("-k", help="Members. By default 8, or as many as there are.")] = None,
-    combine: Annotated[commands.Combine, typer.Option(help="Mean softmax, majority vote or mean logits.")] = "softmax",
+    k: Annotated[
+        int | None, typer.Option("-k", help="How many members to take. By default 8, or as many as there are.")
+    ] = None,
+    combine: Annotated[
+        commands.Combine, typer.Option(help="Combine by mean softmax, majority vote or mean logits.")
+    ] = "softmax",
     out: Annotated[Path | None, typer.Option(metavar="MODEL.h5", help="Also save the ensemble as a model.")] = None,
     network: Annotated[
         str | None, typer.Option(metavar="ID", help="Take this network alone, such as a point of the front.")
@@ -105,23 +109,28 @@ def ensemble(
 @forwarding(
     commands.supermodel,
     out=Annotated[Path, typer.Option(metavar="MODEL.h5", help="Where to save the merged network.")],
-    k=Annotated[int | None, typer.Option("-k", help="Members. By default 4, or as many as there are.")],
+    k=Annotated[
+        int | None, typer.Option("-k", help="How many networks to merge. By default 4, or as many as there are.")
+    ],
     max_macs=Annotated[int | None, typer.Option(help="Compress to this many multiply-adds for one image.")],
     protocol=Annotated[Protocol, typer.Option(help="`paper` follows the Supermodel paper to the letter.")],
     recipe=Annotated[RecipeName | None, typer.Option(help="Where members come from. By default the search.")],
     sparsity=Annotated[float | None, typer.Option(help="The share of weights that GraSP prunes, such as 0.85.")],
-    tau=Annotated[float | None, typer.Option(help="How far twin skills may differ. By default validated.")],
+    tau=Annotated[
+        float | None, typer.Option(help="How far two filters may differ and still be merged. By default validated.")
+    ],
     absolute_tau=Annotated[bool, typer.Option("--absolute-tau", help="Take --tau as a difference, not a share.")],
     selection=Annotated[SkillSelection | None, typer.Option(help="Look again at images of low confidence.")],
-    epochs=Annotated[float | None, typer.Option(help="For each training. By default scaled to the search.")],
-    seed=Annotated[int, typer.Option(help="For the training and the samples.")],
+    epochs=Annotated[float | None, typer.Option(help="Epochs of each training. By default they follow the search.")],
+    seed=Annotated[int, typer.Option(help="The random seed for training and sampling.")],
+    report=Annotated[Path | None, typer.Option(metavar="FILE.html", help="Also write a report on the test set.")],
 )
-def supermodel(report: SupermodelReport, as_json: bool, out: Path, **_: Any) -> None:
+def supermodel(built: SupermodelReport, as_json: bool, out: Path, **_: Any) -> None:
     """Merge several networks into one, and compress it to a budget."""
-    show(as_json, asdict(report), f"{supermodel_summary(report)}\nThe model is {out}")
+    show(as_json, asdict(built), f"{supermodel_summary(built)}\nThe model is {out}")
 
 
-for command in (*model_commands.COMMANDS, job):
+for command in (*evidence_commands.COMMANDS, *model_commands.COMMANDS, job):
     app.command()(command)
 
 

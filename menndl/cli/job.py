@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from menndl.api import commands
-from menndl.api.arguments import SearchArguments
+from menndl.api.arguments import CrossvalArguments, SearchArguments
 from menndl.batch.request import INDEX, Launcher
 from menndl.batch.script import SchedulerName
 from menndl.data.readers.raw import parse_size
@@ -24,19 +24,25 @@ def job(
         typer.Argument(metavar="[-- COMMAND...]", help="Such as: -- fit images --out runs/first. By default `doctor`."),
     ] = None,
     time: Annotated[str, typer.Option(help="The wall time of one job. A longer search is requeued.")] = "1h",
-    nodes: int = 1,
-    gpus_per_node: int = 0,
-    ranks_per_node: Annotated[int | None, typer.Option(help="By default one to a GPU, or else one.")] = None,
-    cores_per_rank: int = 4,
-    account: str | None = None,
-    queue: Annotated[str | None, typer.Option(help="Slurm's partition.")] = None,
-    name: str = "menndl",
+    nodes: Annotated[int, typer.Option(help="How many nodes to ask for.")] = 1,
+    gpus_per_node: Annotated[int, typer.Option(help="How many GPUs to ask for on each node.")] = 0,
+    ranks_per_node: Annotated[
+        int | None, typer.Option(help="MPI ranks on each node. By default one for each GPU, or else one.")
+    ] = None,
+    cores_per_rank: Annotated[int, typer.Option(help="How many CPU cores each MPI rank gets.")] = 4,
+    account: Annotated[str | None, typer.Option(help="The project to charge.")] = None,
+    queue: Annotated[str | None, typer.Option(help="The queue, or Slurm's partition.")] = None,
+    name: Annotated[str, typer.Option(help="The job's name in the queue.")] = "menndl",
     array: Annotated[int | None, typer.Option(help=f"This many jobs, with 1, 2, ... for {INDEX}.")] = None,
-    launcher: Annotated[Launcher, typer.Option(help="By default that of the MPI library found here.")] = "auto",
+    launcher: Annotated[
+        Launcher, typer.Option(help="How to start the ranks. By default as the MPI library here does.")
+    ] = "auto",
     setup: Annotated[list[str] | None, typer.Option(help="A line of shell to run first. May be repeated.")] = None,
-    python: Annotated[str, typer.Option(help="By default this one.", show_default=False)] = sys.executable,
+    python: Annotated[
+        str, typer.Option(help="The Python that the job runs. By default this one.", show_default=False)
+    ] = sys.executable,
     memory: Annotated[
-        str | None, typer.Option(help="For each node, or `site` to ask for none. By default 16GiB to a GPU.")
+        str | None, typer.Option(help="Memory for each node, or `site` to ask for none. By default 16GiB to a GPU.")
     ] = None,
     directive: Annotated[
         list[str] | None, typer.Option(help="One more option for the scheduler, as it is. May be repeated.")
@@ -88,7 +94,9 @@ def _check(given: dict[str, Any]) -> None:
     if given.get("size") is not None:
         parse_size(given["size"])
     if "config" in given:
-        request = SearchArguments(**{name: value for name, value in given.items() if name != "as_json"}).parsed()
+        request = (CrossvalArguments if "folds" in given else SearchArguments)(
+            **{name: value for name, value in given.items() if name != "as_json"}
+        ).parsed()
         resolve_settings(request.config, request.flags, None)
         if str(given["data"]) != "digits" and not request.data.exists():
             warn(f"{given['data']} does not exist yet. The job will look for it in the folder that you submit from.")

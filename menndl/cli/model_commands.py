@@ -2,21 +2,15 @@
 
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from ensemble.draws import REPEATS
 from menndl.api import offline
 from menndl.cli import options
-from menndl.cli.summaries import data_summary, show, study_summary, verification_summary
+from menndl.cli.summaries import data_summary, records, show, study_summary, verification_summary
 from menndl.errors import USER_ERROR_STATUS
-
-ModelFile = Annotated[Path, typer.Argument(metavar="MODEL", help="A model, one network's file, or a run's folder.")]
-
-
-def _records(frame: Any) -> list[dict[str, Any]]:
-    return frame.astype(object).where(frame.notna(), None).to_dict("records")
 
 
 def inspect(
@@ -28,6 +22,7 @@ def inspect(
     exclude: options.Exclude = None,
     task: options.Task = "auto",
     dims: options.Dims = None,
+    test_share: options.TestShare = None,
     as_json: options.Json = False,
 ) -> None:
     """Show how some data is understood, and what is left out."""
@@ -40,16 +35,17 @@ def inspect(
         exclude=exclude,
         task=task,
         dims=dims,
+        test_share=test_share,
     )
     show(as_json, asdict(found), data_summary(found))
 
 
 def predict(
-    model: ModelFile,
-    images: Annotated[
-        Path, typer.Argument(metavar="INPUT", help="An image, a folder, a table of files, or an array file.")
-    ],
-    out: Annotated[Path | None, typer.Option(metavar="FILE.csv", help="By default the table is printed.")] = None,
+    model: options.Model,
+    images: options.Images,
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE.csv", help="Write the table here, and do not print it.")
+    ] = None,
     skip_bad: options.SkipBad = False,
     device: options.Device = "auto",
     include: options.Include = None,
@@ -73,22 +69,25 @@ def predict(
         probabilities=probabilities,
     )
     summary = f"{len(frame):,} prediction(s) are in {out}" if out else as_csv(frame).rstrip()
-    show(as_json, {"predictions": _records(frame) if as_json else None}, summary)
+    show(as_json, {"predictions": records(frame) if as_json else None}, summary)
 
 
 def export(
-    model: ModelFile,
+    model: options.Model,
     out: Annotated[Path, typer.Option(metavar="FILE.onnx|FILE.pt2", help="The ending chooses the format.")],
+    resize: Annotated[bool, typer.Option("--resize", help="Take images of any size, and resize them inside.")] = False,
     as_json: options.Json = False,
 ) -> None:
     """Write a model that runs without menndl."""
-    file = offline.export(model, out)
+    file = offline.export(model, out, resize=resize)
     show(as_json, {"file": str(file)}, f"The exported model is {file}")
 
 
 def report(
     runs: options.Runs,
-    out: Annotated[Path | None, typer.Option(metavar="FILE.html", help="By default RUN/report.html.")] = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE.html", help="Write the page here, and not to RUN/report.html.")
+    ] = None,
     as_json: options.Json = False,
 ) -> None:
     """Write one HTML page that opens offline."""
@@ -98,15 +97,17 @@ def report(
 
 def study(
     runs: options.Runs,
-    out: Annotated[Path, typer.Option(metavar="FOLDER", help="For the CSV files and the plots.")] = Path("study"),
+    out: Annotated[Path, typer.Option(metavar="FOLDER", help="The folder for the CSV files and the plots.")] = Path(
+        "study"
+    ),
     repeats: Annotated[int, typer.Option(help="How many pools to draw of each size.")] = REPEATS,
-    seed: Annotated[int, typer.Option(help="For the draws.")] = 0,
+    seed: Annotated[int, typer.Option(help="The seed for drawing the pools.")] = 0,
     as_json: options.Json = False,
 ) -> None:
     """Measure how ensembles improve with more members and more runs."""
     found = offline.study(runs, out=out, repeats=repeats, seed=seed)
     frames = {name: getattr(found, name) for name in ("accuracy", "diversity", "draws")}
-    rows = {name: _records(frame) for name, frame in frames.items()}
+    rows = {name: records(frame) for name, frame in frames.items()}
     fields = {"measured_on": found.measured_on, **rows, "notes": found.notes, "score_name": found.score_name}
     show(as_json, fields, f"{study_summary(found)}\nThe tables and plots are in {out}")
 
@@ -124,7 +125,7 @@ def verify(
 
 def download(
     names: Annotated[
-        list[str] | None, typer.Argument(metavar="[NAME]...", help="By default all that `auto` may use.")
+        list[str] | None, typer.Argument(metavar="[NAME]...", help="The backbones. By default all that `auto` may use.")
     ] = None,
     as_json: options.Json = False,
 ) -> None:

@@ -19,11 +19,16 @@ Out = Annotated[Path, Option(metavar="RUN", help="The run's folder. Use it again
 Time = Annotated[str | None, Option(help="Wall time, in total across restarts: 90s, 10m, 1h30m or 02:00:00.")]
 Networks = Annotated[int | None, Option(help="Networks to train, in total across restarts. 12 if no budget is given.")]
 Workers = Annotated[
-    int | None, Option(help="Trainers for each rank. By default one to a GPU, or one to a core up to 8.")
+    int | None,
+    Option(help="Networks that train at once on each MPI rank. By default one for each GPU, or each core up to 8."),
 ]
-Seed = Annotated[int | None, Option(help="By default a random one, which is printed and stored.")]
-Protocol = Annotated[settings.Protocol | None, Option(help="`fast` by default; `paper` follows the MENNDL slides.")]
-Augment = Annotated[settings.Augment | None, Option(help="`auto` by default: shifts and flips where they help.")]
+Seed = Annotated[int | None, Option(help="The random seed. By default one is drawn, printed and stored.")]
+Protocol = Annotated[
+    settings.Protocol | None, Option(help="How to search: `fast` by default, or `paper` as in the MENNDL slides.")
+]
+Augment = Annotated[
+    settings.Augment | None, Option(help="`auto`, the default, shifts and flips training images where that helps.")
+]
 Pretrained = Annotated[
     str | None, Option(metavar="auto|none|NAME|FOLDER", help="Pretrained networks to start from. `auto` by default.")
 ]
@@ -41,18 +46,23 @@ Task = Annotated[
 Dims = Annotated[
     int | None, Option(metavar="1|2|3", help="Signals, images or volumes, where the shape leaves it open.")
 ]
-Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]
-Config = Annotated[Path | None, Option(metavar="FILE.toml", help="Settings, and the limits of the search space.")]
+Device = Annotated[str, Option(help="What to compute on: auto, cpu, cuda or cuda:N.")]
+Config = Annotated[
+    Path | None, Option(metavar="FILE.toml", help="Read settings and the limits of the search space from this file.")
+]
 Size = Annotated[
-    str | None, Option(help="Resize images to 64, to 48x64 (height by width) or to 32x48x64. By default chosen.")
+    str | None,
+    Option(help="Resize images to 64, to 48x64 (height by width) or to 32x48x64. By default it follows the data."),
 ]
 SkipBad = Annotated[bool, Option("--skip-bad", help="Leave out images that are missing, damaged or hold NaN.")]
 LabelColumn = Annotated[
     list[str] | None, Option(help="A table's column of targets, by its heading or its number. May be repeated.")
 ]
 GroupColumn = Annotated[str | None, Option(help="A table's column whose groups must not be split up, or `none`.")]
-Disk = Annotated[str | None, Option(help="Past this size, such as 50GB, the least fit networks lose their weights.")]
-HangAfter = Annotated[str, Option(help="A trainer that makes no progress for this long is ended.")]
+Disk = Annotated[
+    str | None, Option(help="Keep the networks within this size, such as 50GB, by deleting the worst ones' weights.")
+]
+HangAfter = Annotated[str, Option(help="Restart a worker that makes no progress for this long.")]
 Debug = Annotated[bool, Option("--debug", help="Train in this process, and let exceptions through.")]
 Quiet = Annotated[bool, Option("--quiet", help="Print no progress.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object on stdout.")]
@@ -67,3 +77,9 @@ Exclude = Annotated[
 FromRun = Annotated[
     Path | None, Option("--from", metavar="RUN", help="Start from the best genomes of an earlier run, on any data.")
 ]
+TestShare = Annotated[
+    float | None,
+    Option(help="Hold out this share, such as 0.2, as a test set if the data has none. Groups stay whole."),
+]
+Model = Annotated[Path, Argument(metavar="MODEL", help="A model, one network's file, or a run's folder.")]
+Images = Annotated[Path, Argument(metavar="INPUT", help="An image, a folder, a table of files, or an array file.")]

@@ -12,6 +12,9 @@ from menndl.analysis.status import RunStatus
 from menndl.analysis.verification import Verification
 from menndl.data.dataset import by_cause
 from menndl.errors import printable
+from menndl.evaluation.scores import Estimate, Evaluation
+from menndl.evaluation.testing import CrossValidation
+from menndl.report.wording import metric_title, metric_value, with_interval
 from menndl.runtime.doctor import Diagnosis
 from menndl.supermodel.request import Measures, SupermodelReport
 from menndl.support.units import readable, readable_size
@@ -19,6 +22,7 @@ from menndl.task.inputs import INPUT_NOUNS, readable_shape
 from menndl.task.scoring import readable_score, score_title
 
 _MOST_RANKS_SHOWN, _MOST_LINES, _MOST_OUTPUTS_SHOWN = 32, 100, 20
+_MAIN_METRICS = ("accuracy", "balanced_accuracy", "auc", "f1", "rmse", "mae", "r2")
 _METRICS = {
     "rmse": "RMSE {:.4g}",
     "mae": "MAE {:.4g}",
@@ -35,6 +39,39 @@ def show(as_json: bool, fields: dict[str, Any], summary: str) -> None:
     encoding = sys.stdout.encoding or "utf-8"
     text = printable(summary).encode(encoding, "backslashreplace").decode(encoding)
     print(json.dumps(fields) if as_json else text, flush=True)
+
+
+def records(frame: Any) -> list[dict[str, Any]]:
+    """Give a pandas frame's rows for JSON, with null where a cell is empty."""
+    return frame.astype(object).where(frame.notna(), None).to_dict("records")
+
+
+def scores_summary(found: Evaluation | CrossValidation) -> str:
+    difference = found.difference if isinstance(found, Evaluation) else {}
+    overall = [["", "The model (95% interval)", "By guessing", "Less the other model" * bool(difference)]]
+    for name, estimate in found.metrics.items():
+        guessing = metric_value(found.baseline[name], name) if name in found.baseline else ""
+        less = with_interval(difference[name], name, "+") if name in difference else ""
+        overall.append([metric_title(name), with_interval(estimate, name), guessing, less])
+    names = ("rmse", "mae", "r2") if found.task == "regression" else ("recall", "precision", "specificity", "auc")
+    each = [["", "Examples", *map(metric_title, names)]] + [
+        [
+            str(row.name),
+            f"{row.count:,}",
+            *(metric_value(row.metrics[name].value, name) if name in row.metrics else "" for name in names),
+        ]
+        for row in found.per_class[:_MOST_LINES]
+    ]
+    scope = f"{found.count:,} examples" + (f" in {found.groups:,} groups" if found.groups else "")
+    more = [f"and {len(found.per_class) - _MOST_LINES:,} more, which --json lists"] * bool(
+        found.per_class[_MOST_LINES:]
+    )
+    return "\n".join([scope, *_columns(overall), "", *_columns(each), *more, *found.notes])
+
+
+def _columns(rows: list[list[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
 def data_summary(data: DataReport) -> str:
@@ -77,7 +114,19 @@ def verification_summary(found: Verification) -> str:
 
 
 def fit_summary(report: EnsembleReport, run: Path) -> str:
-    return f"{ensemble_summary(report)}\nThe model is {run / 'model.h5'}\nThe report is {run / 'report.html'}"
+    rows = [["", f"On the {report.measured_on} set (95% interval)", "By guessing"]] + [
+        [
+            metric_title(name),
+            with_interval(Estimate(each["value"], each["low"], each["high"]), name),
+            metric_value(each["baseline"], name),
+        ]
+        for name, each in report.estimates.items()
+        if name in _MAIN_METRICS
+    ]
+    estimates = "\n" + "\n".join(_columns(rows)) + "\n\n" if rows[1:] else ""
+    return (
+        f"{ensemble_summary(report)}\n{estimates}The model is {run / 'model.h5'}\nThe report is {run / 'report.html'}"
+    )
 
 
 def status_summary(status: RunStatus) -> str:
@@ -187,8 +236,7 @@ def study_summary(study: Study) -> str:
 
     lines = []
     for title, rows in text_tables(study).items():
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines += [title, *("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows), ""]
+        lines += [title, *_columns(rows), ""]
     return "\n".join([*lines, LEGEND, *study.notes])
 
 

@@ -40,6 +40,7 @@ class Description:
     order: str
     groups: np.ndarray | None = None
     split: str = ""
+    test_groups: np.ndarray | None = None
 
     @property
     def test_images(self) -> int:

@@ -94,6 +94,11 @@ def load_dataset(path: Path, options: DataOptions | None = None) -> Dataset:
         return _load_archives([path], options, path.name)
     if path.is_dir() and (files := _only_archives_and_tables(path)):
         return _load_archives(files, options)
+    return prepare(read_dataset(path, options), options)
+
+
+def read_dataset(path: Path, options: DataOptions) -> RawDataset:
+    """Find the files or arrays and their labels, without decoding any."""
     if not (found := _read(path, options)):
         unread = (
             f"{path} {unread_kind(path.suffix)}"
@@ -104,7 +109,7 @@ def load_dataset(path: Path, options: DataOptions | None = None) -> Dataset:
         raise MenndlError(f"{cause}. {_DATA_FORMS}")
     if options.group_column not in (None, "none") and found.parts["train"].groups is None:
         raise MenndlError(f"--group-column needs a table, and {path} is not one. List the images in a CSV file.")
-    return prepare(found, options)
+    return found
 
 
 def _only_archives_and_tables(folder: Path) -> list[Path]:

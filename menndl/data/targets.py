@@ -133,9 +133,8 @@ class Labels:
         parts = np.split(values, np.cumsum([len(each) for each in tables.values()])[:-1])
         return cls(kind, dict(zip(tables, parts, strict=True)), tuple(names), notes)
 
-    def encoded(self, rows: Mapping[SplitName, np.ndarray] | None = None) -> tuple[Task, dict[SplitName, np.ndarray]]:
-        """Make the task and its targets from these rows of each split, or from all."""
-        values = {split: each if rows is None else each[rows[split]] for split, each in self.values.items()}
+    def encoded(self, values: Mapping[SplitName, np.ndarray]) -> tuple[Task, dict[SplitName, np.ndarray]]:
+        """Make the task and its targets from some rows of these labels. Only the training split's shape the task."""
         if self.kind == "regression":
             regression = Regression.from_values(values["train"], self.names)
             return regression, {split: regression.encode(each) for split, each in values.items()}
@@ -243,3 +242,23 @@ def as_classes(array: np.ndarray, name: str, images: int) -> np.ndarray:
             "For amounts, give --task regression."
         )
     return array.astype(np.int64)
+
+
+def targets_for(task: Task, given: np.ndarray, count: int, names: Sequence[str]) -> np.ndarray:
+    """Parse new data's labels as positions among a model's classes, 0/1 rows, or numbers in their own units."""
+    labels = Labels.parse({"train": given}, {"train": count}, task.kind, names)
+    values = labels.values["train"]
+    if isinstance(task, Classification):
+        # A folder's name is text, where an array's label is a number.
+        return Classification(tuple(map(str, task.class_names))).encode(values.astype(str), "new")
+    listed = task.kind == "multilabel" and len(names) < 2 and given.dtype.kind == "U"
+    if set(labels.names) <= set(task.names):
+        aligned = np.full((count, task.output_size), 0.0 if listed else np.nan)
+        aligned[:, [task.names.index(name) for name in labels.names]] = values
+        return aligned
+    unnamed = _default_names(task.output_size) in (list(labels.names), list(task.names))
+    if values.shape[1] == task.output_size and (unnamed or task.output_size == 1) and not listed:
+        return values
+    raise MenndlError(
+        f"The data has {listing(labels.names)}, and the model predicts {listing(task.names)}. Name them alike."
+    )

@@ -27,16 +27,24 @@ class Retries:
             return False
         # These retire their slot, and the next may well be on the same lost node, so they use up no try.
         if failure.blame not in _LASTING:
-            checkpointed_at = 0
-            for path in self._run.checkpoints(candidate.id):
-                with suppress(OSError):
-                    checkpointed_at = max(checkpointed_at, path.stat().st_mtime_ns)
+            checkpointed_at = self._latest_checkpoint(candidate)
             if self._checkpointed_at.get(candidate.id) == checkpointed_at:
                 return False
             self._checkpointed_at[candidate.id] = checkpointed_at
         self._seconds[candidate.id] += trial.seconds
         self.waiting.append(candidate)
         return True
+
+    def got_further(self, candidate: Candidate) -> bool:
+        """Tell whether a candidate has written a checkpoint since it last failed."""
+        return self._latest_checkpoint(candidate) > self._checkpointed_at.get(candidate.id, 0)
+
+    def _latest_checkpoint(self, candidate: Candidate) -> int:
+        latest = 0
+        for path in self._run.checkpoints(candidate.id):
+            with suppress(OSError):
+                latest = max(latest, path.stat().st_mtime_ns)
+        return latest
 
     def whole(self, last: Trial) -> Trial:
         """Give a candidate's last trial the seconds of all of them, and forget the candidate."""
@@ -51,10 +59,14 @@ class FailureWatch:
         # Kept apart from the slots' own, so that one broken GPU, which fails quickly, cannot end a healthy job.
         self._by_candidates: list[str] = []
 
+    def forgive(self, slot: int) -> None:
+        """Forget a slot's failures, as it has shown that it can train."""
+        self._by_slot.pop(slot, None)
+
     def retires(self, slot: int, trial: Trial) -> bool:
         """Note a trial, and tell whether its slot should be retired. Raise if the job should end."""
         if not isinstance(failure := trial.outcome, Failure):
-            self._by_slot.pop(slot, None)
+            self.forgive(slot)
             self._by_candidates.clear()
             return False
         lasting = failure.blame in _LASTING

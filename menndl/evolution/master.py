@@ -118,6 +118,8 @@ class Master:
     ) -> bool:
         """Record a trial, and tell whether its slot may take more work."""
         assert isinstance(trial, Trial)
+        if isinstance(trial.outcome, Failure) and self._retries.got_further(candidate):
+            watch.forgive(slot)
         if self._retries.takes(candidate, trial):
             self._record(Interrupted(self._clock(), trial))
         else:

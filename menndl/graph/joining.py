@@ -13,11 +13,15 @@ _VIEWS = "mirror_views"
 
 @dataclass(frozen=True)
 class Joined:
-    """The nodes and weights of several networks. `outputs` names the last node of each."""
+    """The nodes and weights of several networks. `outputs` names the last node of each.
+
+    `names` take each network's own names of nodes to those in the joined graph.
+    """
 
     graph: Graph
     weights: Weights
     outputs: tuple[str, ...]
+    names: tuple[Mapping[str, str], ...]
 
     def side_by_side(self) -> Graph:
         """End the graph with one vector that holds all the outputs."""
@@ -62,7 +66,7 @@ def mixture_of(parts: Sequence[Part]) -> Part:
 
 def join(networks: Sequence[tuple[Graph, Weights]]) -> Joined:
     """Put networks into one graph, in which nodes with the same operation, inputs and weights are one node."""
-    nodes, weights, outputs = list[Node](), dict[str, np.ndarray](), []
+    nodes, weights, outputs, renamings = list[Node](), dict[str, np.ndarray](), [], []
     known: dict[Hashable, list[tuple[str, Weights]]] = {}
     for number, (graph, arrays) in enumerate(networks):
         names, by_node = {INPUT: INPUT}, weights_by_node(arrays)
@@ -76,7 +80,8 @@ def join(networks: Sequence[tuple[Graph, Weights]]) -> Joined:
                 nodes.append(replace(node, name=name, inputs=inputs))
                 weights |= {f"{name}.{key}": array for key, array in own.items()}
         outputs.append(names[graph.nodes[-1].name])
-    return Joined(Graph(networks[0][0].input_shape, tuple(nodes)), weights, tuple(outputs))
+        renamings.append(names)
+    return Joined(Graph(networks[0][0].input_shape, tuple(nodes)), weights, tuple(outputs), tuple(renamings))
 
 
 def weights_by_node(weights: Weights) -> dict[str, dict[str, np.ndarray]]:

@@ -10,14 +10,17 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
+from torch.nn import functional
 
 from ensemble.combination import VOTE_TIE_BREAK
 from menndl.errors import MenndlError, look_up, warn
 from menndl.nn.network import sharing_trunks
 from menndl.store.files import replacing
 from menndl.store.model_file import StoredModel
+from menndl.task.inputs import Preprocessing, readable_shape
 from menndl.task.regression import Regression
 
+OPSET = 20
 # Keeps the logarithm of a probability that has underflowed finite.
 _TINIEST = 1e-37
 
@@ -50,7 +53,7 @@ class _Members(nn.Module):
 
     def __init__(self, stored: StoredModel) -> None:
         super().__init__()
-        networks, self._places = sharing_trunks(stored)
+        networks, self._places, _ = sharing_trunks(stored)
         self.members, self._mixture, preprocessing = nn.ModuleList(networks), stored.mixture, stored.preprocessing
         self._clip, dtype = preprocessing.clip, torch.float64 if preprocessing.has_large_offset else None
         by_channel, shares = (-1, *[1] * preprocessing.dims), torch.tensor(stored.mixture.weights)
@@ -105,6 +108,19 @@ class _Numbers(_Members):
 _MODELS = {"classification": _ClassProbabilities, "multilabel": _LabelProbabilities, "regression": _Numbers}
 
 
+class _Resizing(nn.Module):
+    """Bring images of any size to the model's, as Pillow's bilinear filter does in training."""
+
+    def __init__(self, model: nn.Module, preprocessing: Preprocessing) -> None:
+        super().__init__()
+        self.model, self._size = model, preprocessing.image_shape[1:]
+        self._rounds = "int" in (preprocessing.pixel_type or "")
+
+    def forward(self, images: Tensor) -> Tensor:
+        images = functional.interpolate(images, self._size, mode="bilinear", antialias=True)
+        return self.model(images.round() if self._rounds else images)
+
+
 def _write_pt2(program: ExportedProgram, metadata: dict[str, str], path: Path) -> None:
     # They would be stored as a pickle.
     program.example_inputs = None
@@ -119,7 +135,10 @@ def _write_onnx(program: ExportedProgram, metadata: dict[str, str], path: Path) 
         (),
         input_names=["images"],
         output_names=["values", "low", "high"] if json.loads(metadata["task"]) == "regression" else ["probabilities"],
-        dynamic_shapes=({0: "batch"},),
+        dynamic_shapes=(
+            {0: "batch"} | ({2: "height", 3: "width"} if json.loads(metadata["resize"])["inside"] else {}),
+        ),
+        opset_version=OPSET,
         verbose=False,
     )
     assert converted
@@ -133,7 +152,7 @@ def _write_onnx(program: ExportedProgram, metadata: dict[str, str], path: Path) 
 _WRITERS = {".onnx": _write_onnx, ".pt2": _write_pt2}
 
 
-def export_model(stored: StoredModel, out: Path) -> None:
+def export_model(stored: StoredModel, out: Path, resize: bool = False) -> None:
     write = look_up(_WRITERS, out.suffix.lower(), "ending for --out")
     if stored.selection:
         raise MenndlError(
@@ -141,16 +160,30 @@ def export_model(stored: StoredModel, out: Path) -> None:
             "Build the Supermodel with --selection none."
         )
     preprocessing = stored.preprocessing
+    if resize and (preprocessing.dims != 2 or preprocessing.padded):
+        raise MenndlError(
+            "--resize can stretch images, but it cannot pad them, nor resize signals or volumes. Leave it out."
+        )
+    if preprocessing.resized and not resize:
+        warn(
+            f"The training images were resized to {readable_shape(preprocessing.image_shape[1:])} by a bilinear filter "
+            "with antialiasing. Another filter can cost much accuracy, so use that one, or export with --resize."
+        )
     facts = {name: getattr(preprocessing, name) for name in ("image_shape", "pixel_type", "white")}
     facts |= {"class_names": stored.task.names, "task": stored.task.kind}
+    facts["resize"] = {"filter": "bilinear", "antialias": True, "padded": preprocessing.padded, "inside": resize}
     if stored.task.kind == "multilabel":
         facts["thresholds"] = stored.mixture.cutoffs.get("thresholds", [0.5] * stored.task.output_size)
     if stored.pretrained:
         facts["pretrained"] = [vars(origin) for origin in stored.pretrained]
-    module = _MODELS[stored.task.kind](stored).eval()
-    example = torch.zeros(2, *preprocessing.image_shape, dtype=module.mean.dtype)
+    model, (channels, *size) = _MODELS[stored.task.kind](stored), preprocessing.image_shape
+    module, free_axes = (_Resizing(model, preprocessing), (0, 2, 3)) if resize else (model, (0,))
+    # An example of the model's own size would make the resizing a step that does nothing.
+    example = torch.zeros(2, channels, *(side + 3 * resize for side in size), dtype=model.mean.dtype)
     if preprocessing.has_large_offset:
         warn("The exported model takes float64, because float32 cannot hold this data's variation beside its mean.")
     with warnings.catch_warnings(action="ignore"), replacing(out, sweep=True) as path:
-        program = torch.export.export(module, (example,), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},))
+        program = torch.export.export(
+            module.eval(), (example,), dynamic_shapes=(dict.fromkeys(free_axes, torch.export.Dim.DYNAMIC),)
+        )
         write(program, {name: json.dumps(value) for name, value in facts.items()}, path)

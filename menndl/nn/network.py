@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 from itertools import compress
-from typing import Self, TypeVar
+from typing import NamedTuple, Self, TypeVar
 
 import numpy as np
 import torch
@@ -84,18 +84,30 @@ def stored_networks(model: StoredModel) -> list[Network]:
     return [built(member.graph, member.weights) for member in model.members]
 
 
-def sharing_trunks(model: StoredModel) -> tuple[list[Network], list[int]]:
-    """Build a model's members, and all pretrained ones as one network that computes each frozen trunk once.
+class Members(NamedTuple):
+    """A model's members as networks, whose outputs side by side hold the members' logits.
 
-    The networks' outputs, side by side, hold the members' logits. The list gives each member's place among them.
+    `places` gives each member's place among those, and `nodes` its modules by its own names for them.
     """
+
+    networks: list[Network]
+    places: list[int]
+    nodes: list[dict[str, nn.Module]]
+
+
+def sharing_trunks(model: StoredModel) -> Members:
+    """Build a model's members, and all pretrained ones as one network that computes each frozen trunk once."""
     members = model.members
     pretrained = [each.graph.is_pretrained for each in members]
     networks = [built(each.graph, each.weights) for each, shares in zip(members, pretrained, strict=True) if not shares]
+    nodes = [dict(network.named_children()) for network in networks]
     if any(pretrained):
         joined = join([(each.graph, each.weights) for each in compress(members, pretrained)])
         networks.append(built(joined.side_by_side(), joined.weights))
-    return networks, np.argsort(np.argsort(pretrained, kind="stable")).tolist()
+        modules = dict(networks[-1].named_children())
+        nodes += [{own: modules[name] for own, name in names.items() if own != INPUT} for names in joined.names]
+    places = np.argsort(np.argsort(pretrained, kind="stable")).tolist()
+    return Members(networks, places, [nodes[place] for place in places])
 
 
 def built(graph: Graph, weights: Arrays) -> Network:

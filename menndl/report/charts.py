@@ -98,7 +98,7 @@ def score_by_size(scores: Sequence[float], model: tuple[int, float], score_name:
 
 
 def calibration(reliability: np.ndarray) -> str:
-    figure, axes = new_chart("Confidence", "Accuracy")
+    figure, axes = new_chart("Probability given", "Share that came true", height=4.4)
     confidence, accuracy, counts = reliability.T
     axes.plot((0, 1), (0, 1), "--", color=_GREY)
     axes.scatter(confidence, accuracy, 12 + 250 * counts / counts.sum(), color=_BLUE, clip_on=False)
@@ -110,7 +110,7 @@ def confusion(pairs: np.ndarray, counts: np.ndarray, classes: int) -> str:
     figure, axes = new_chart("Predicted class, by number", "True class, by number", height=4.4)
     matrix = np.histogramdd(pairs, bins=min(classes, _MOST_CELLS), range=[(0, classes)] * 2, weights=counts)[0]
     shares = matrix / matrix.sum(axis=1, keepdims=True).clip(min=1)
-    axes.imshow(np.sqrt(shares), cmap="Blues", vmin=0, vmax=1, extent=(-0.5, classes - 0.5, classes - 0.5, -0.5))
+    axes.imshow(np.sqrt(shares), cmap="Blues", vmin=0, vmax=1, extent=(0.5, classes + 0.5, classes + 0.5, 0.5))
     return data_uri(rendered(figure))
 
 
@@ -134,16 +134,17 @@ def _dots(axes: Axes, x: np.ndarray, y: np.ndarray, colour: str = _BLUE) -> None
     axes.plot(x, y, "o", color=colour, ms=2 if len(x) > 500 else 4, alpha=0.5, mew=0)
 
 
-def roc_curve(present: np.ndarray, scores: np.ndarray, threshold: float) -> str:
-    # Imported here because it takes a second, which other reports need not pay.
-    from sklearn import metrics
-
-    figure, axes = new_chart("False positive rate", "True positive rate")
+def roc_curves(curves: Sequence[tuple[int, np.ndarray, np.ndarray]]) -> str:
+    """Draw a curve for each numbered class, from where it is present and from its probabilities."""
+    figure, axes = new_chart("False positive rate", "True positive rate", height=4.4)
     axes.plot((0, 1), (0, 1), "--", color=_GREY)
-    axes.plot(*metrics.roc_curve(present, scores)[:2], color=_BLUE)
-    called = scores >= threshold
-    axes.plot(called[~present].mean(), called[present].mean(), "o", color=_ORANGE, label="the threshold")
-    axes.legend(loc="lower right")
+    for number, present, scores in curves:
+        thresholds = np.append(np.unique(scores), np.inf)
+        rates = (
+            1 - np.searchsorted(np.sort(each), thresholds) / len(each) for each in (scores[~present], scores[present])
+        )
+        axes.plot(*rates, lw=1.3, label=str(number), clip_on=False)
+    axes.legend(title="Number in the table", loc="lower right", ncols=2, fontsize="small")
     return data_uri(rendered(figure))
 
 
@@ -157,20 +158,22 @@ def utilisation(edges: np.ndarray, busy: np.ndarray) -> str:
 
 
 def thumbnail(pixels: np.ndarray) -> str:
-    """Draw an image. Anything but 8-bit is stretched, and other than three channels show as their mean.
-
-    A volume shows its middle slice, and a signal the curve of its channels' mean.
-    """
+    """Draw an image, the middle slice of a volume, or the curve of a signal's mean channel."""
     if pixels.ndim == 2:
         return _trace(pixels.mean(axis=1))
     pixels = pixels[len(pixels) // 2] if pixels.ndim == 4 else pixels
+    image = Image.fromarray(displayable(pixels))
+    image.thumbnail((_LARGEST_THUMBNAIL, _LARGEST_THUMBNAIL))
+    return _picture(image)
+
+
+def displayable(pixels: np.ndarray) -> np.ndarray:
+    """Give an image as 8-bit colour or grey. Other types are stretched, and other channels show as their mean."""
     shown = pixels if pixels.shape[2] == 3 else pixels.mean(axis=2)
     if pixels.dtype != np.uint8 or pixels.max() < 32:
         shown = shown.astype(float) - shown.min()
         shown *= 255 / (shown.max() or 1)
-    image = Image.fromarray(shown.astype(np.uint8))
-    image.thumbnail((_LARGEST_THUMBNAIL, _LARGEST_THUMBNAIL))
-    return _picture(image)
+    return shown.astype(np.uint8)
 
 
 def _trace(values: np.ndarray) -> str:

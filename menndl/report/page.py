@@ -1,56 +1,71 @@
 """Write the HTML report of one or more runs."""
 
-from collections.abc import Iterator, Sequence
+import json
+from collections.abc import Sequence
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from ensemble.draws import REPEATS
 from ensemble.errors import EnsembleError
 from ensemble.evaluation import EnsembleReport, evaluate
-from ensemble.pool import Ensemble, Pool
+from ensemble.pool import Ensemble, Pool, Split
 from ensemble.study import Study
 from menndl.analysis.ensembles import choose, study_pool
 from menndl.analysis.status import read_status
-from menndl.data.dataset import Description
 from menndl.errors import DamagedFileError, MenndlError, printable, warn
+from menndl.evaluation.scores import Evaluation, Tested, score
+from menndl.evaluation.testing import from_logits, pictures_in
 from menndl.report import charts
-from menndl.report.error_analysis import Analysis, ErrorAnalysis
+from menndl.report.evidence import evidence, thumbnails
 from menndl.report.members import MemberView, member_view
-from menndl.report.outputs import describe_error, outputs_context
+from menndl.report.rendering import require_replaceable_page, write_page
 from menndl.report.study import LEGEND, plots, text_tables
 from menndl.report.timeline import Timeline, utilisation_over_time
-from menndl.store.data_file import read_description, read_names
-from menndl.store.files import replacing
-from menndl.store.history import load_history
-from menndl.store.image_cache import map_images
+from menndl.report.wording import search_methods
+from menndl.store.backbone_file import Origin
+from menndl.store.data_file import read_description, read_versions
+from menndl.store.files import reading_hdf5
+from menndl.store.history import History, load_history
 from menndl.store.model_file import member_ids, read_mixture
+from menndl.store.network_file import origins_in
 from menndl.store.pooling import load_pool, skipping_damaged
 from menndl.store.run import Run
-from menndl.support.units import readable
-from menndl.task.classification import Classification
+from menndl.task.answers import Answers, Mixture
 from menndl.task.inputs import INPUT_NOUNS
-from menndl.task.scoring import readable_score
 
-_MARK = b'<meta name="generator" content="menndl">'
-_MOST_CLASSES_IN_A_TABLE, _MOST_LISTED, _MISTAKES = 20, 15, 24
+_LARGEST_TOP = 16
 
 
-def write_report(runs: Sequence[Run], out: Path | None) -> Path:
+def write_report(runs: Sequence[Run], out: Path | None) -> tuple[Path, Evaluation | None]:
+    """Write the page, and give its path and the scores at its top."""
     whole, page = load_pool(runs), out or (runs[0].report if len(runs) == 1 else Path("report.html"))
     require_replaceable_page(page)
 
-    def write(pool: Pool) -> None:
+    def write(pool: Pool) -> Evaluation | None:
         chosen, combine = (len(runs) == 1 and _saved(runs[0], pool)) or (choose(pool, None, None), "softmax")
-        statuses, summary = [read_status(run) for run in runs], evaluate(pool, chosen, combine)
-        write_page(page, runs, statuses, pool, chosen, summary, _study(runs, pool) if runs[1:] else None)
+        summary = evaluate(pool, chosen, combine)
+        context: dict[str, Any] = _search(runs, pool, summary) | {"evaluation": None, "suspects": _suspects(runs[0])}
+        if summary.measured_on:
+            context |= _measured(runs[0], pool, summary, summary.measured_on)
+        study = _study(runs, pool) if runs[1:] else None
+        write_page(page, "run.html", context | {"study": study and _studied(study)})
+        return context["evaluation"]
 
-    skipping_damaged(whole, write)
-    return page
+    return page, skipping_damaged(whole, write)
+
+
+def methods_of(runs: Sequence[Run], summary: EnsembleReport) -> str:
+    origins = list[Origin]()
+    for member in summary.member_details:
+        with reading_hdf5(Path(member.file), "network file", check=False) as file:
+            origins += origins_in(file)
+    settings, statuses = [run.read_settings() for run in runs], list(map(read_status, runs))
+    return search_methods(
+        read_description(runs[0]), settings, statuses, read_versions(runs[0]), len(summary.members), origins
+    )
 
 
 def _study(runs: Sequence[Run], pool: Pool) -> Study | None:
@@ -72,24 +87,7 @@ def _saved(run: Run, pool: Pool) -> tuple[Ensemble, str] | None:
     return None
 
 
-def require_replaceable_page(out: Path) -> None:
-    if out.suffix.lower() not in (".html", ".htm"):
-        raise MenndlError(f"--out is {out}. Give a file whose name ends in .html.")
-    if out.exists():
-        with out.open("rb") as file:
-            if _MARK not in file.read(1000):
-                raise MenndlError(f"{out} exists, and is not a report of menndl's. Move it, or give another --out.")
-
-
-def write_page(
-    out: Path,
-    runs: Sequence[Run],
-    statuses: Sequence[Any],
-    pool: Pool,
-    chosen: Ensemble,
-    summary: EnsembleReport,
-    study: Study | None,
-) -> None:
+def _search(runs: Sequence[Run], pool: Pool, summary: EnsembleReport) -> dict[str, Any]:
     description, histories = read_description(runs[0]), [load_history(run) for run in runs]
 
     def view_of(source: str) -> MemberView:
@@ -97,35 +95,51 @@ def write_page(
         history = next(each for run, each in zip(runs, histories, strict=True) if run.network(file.stem) == file)
         return member_view(file.stem, history, description)
 
-    members = [view_of(member.source) for member in chosen.members]
+    members = [view_of(member.file) for member in summary.member_details]
     timelines = [Timeline(*pair) for pair in zip(runs, histories, strict=True)]
-    points = [point for each in timelines for point in each.points({member.source for member in chosen.members})]
+    points = [point for each in timelines for point in each.points({member.file for member in summary.member_details})]
     macs, busy = sum(each.success.cost.macs for each in members), utilisation_over_time(timelines)
     model = None if summary.validation_score is None else (macs, summary.validation_score)
-    context = {
-        "runs": [(printable(run.folder.resolve().name), status) for run, status in zip(runs, statuses, strict=True)],
+    return {
+        "runs": [(printable(run.folder.resolve().name), read_status(run)) for run in runs],
         "data": description,
         "summary": summary,
         "noun": INPUT_NOUNS[description.preprocessing.dims],
         "members": members,
         "macs": macs,
         "single": view_of(summary.best_single.file).success,
+        "gains": _gains(runs, histories, pool, summary),
         "fitness_chart": charts.fitness_over_time(points),
         "cost_chart": charts.score_against_cost(points, model, summary.score_name),
         "utilisation_chart": busy and charts.utilisation(*busy),
-        "analysis": None,
-        "study": study and _studied(study),
+        "methods": methods_of(runs, summary),
     }
-    if summary.measured_on and (labels := pool.targets(summary.measured_on)) is not None:
-        kind = ErrorAnalysis if summary.task == "classification" else Analysis
-        context |= _measured(kind(pool, chosen, summary, summary.measured_on, labels), runs[0], description)
-    environment = Environment(
-        loader=PackageLoader("menndl.report", ""), autoescape=True, undefined=StrictUndefined, trim_blocks=True
-    )
-    environment.filters |= {"percent": "{:.2%}".format, "thousands": "{:,}".format, "duration": readable}
-    environment.filters["score"] = partial(readable_score, summary.score_name)
-    with replacing(out, sweep=True) as path:
-        path.write_text(environment.get_template("page.html").render(context), encoding="utf-8")
+
+
+def _gains(
+    runs: Sequence[Run], histories: Sequence[History], pool: Pool, summary: EnsembleReport
+) -> list[tuple[Any, ...]]:
+    """Give the validation and test scores of the best founder, of the best descendant and of the model."""
+    trained = [
+        (run, *pair)
+        for run, history in zip(runs, histories, strict=True)
+        for pair in history.trained_in_outline("search")
+    ]
+    entries, rows = {entry.source: entry for entry in pool.entries}, list[tuple[Any, ...]]()
+    for title, bred in (("The best founder", False), ("The best descendant", True)):
+        if own := [
+            (entries[path], success)
+            for run, each, success in trained
+            if bool(each.parents) == bred and (path := str(run.network(each.id))) in entries
+        ]:
+            entry, success = max(own, key=lambda pair: pair[1].fitness)
+            test = (
+                None
+                if pool.test_targets is None
+                else pool.task.score(pool.task.link(entry.logits("test")), pool.test_targets)
+            )
+            rows.append((f"{title}, of {len(own):,}", success.score, test))
+    return [*rows, ("The model", summary.validation_score, summary.test_score)]
 
 
 def _studied(study: Study) -> dict[str, Any]:
@@ -133,58 +147,29 @@ def _studied(study: Study) -> dict[str, Any]:
     return {"tables": text_tables(study), "notes": [LEGEND, *study.notes], **pictures}
 
 
-def _measured(analysis: Analysis, run: Run, description: Description) -> dict[str, Any]:
-    task, labels = description.task, analysis.labels
-    score, single = task.score(analysis.predictions, labels), analysis.pool.ranking()[0].logits(analysis.split)
-    if isinstance(task, Classification):
-        assert isinstance(analysis, ErrorAnalysis)
-        wrong, own = analysis.most_confident_mistakes(_MISTAKES), _by_class(analysis, task)
-        errors = [
-            f"{task.names[labels[row]]}, taken for {task.names[analysis.predicted[row]]} "
-            f"at {analysis.predictions[row].max():.0%}"
-            for row in wrong
-        ]
-    else:
-        losses, own = task.losses(analysis.predictions, labels), outputs_context(analysis, task)
-        wrong = np.argsort(-losses, kind="stable")[: min(_MISTAKES, np.count_nonzero(losses))]
-        errors = [describe_error(analysis, task, row) for row in wrong]
-    return own | {
-        "analysis": analysis,
-        "score": score,
-        "single_score": task.score(task.link(single), labels),
-        "size_chart": charts.score_by_size(analysis.by_size(), (len(analysis.chosen.members), score), task.score_name),
-        "mistakes": list(_mistakes(analysis, run, description, wrong, errors)),
+def _measured(run: Run, pool: Pool, summary: EnsembleReport, split: Split) -> dict[str, Any]:
+    data, tested, ranking = read_description(run), from_logits(run, summary, split), pool.ranking()
+    single = Tested(Answers.of(data.task, ranking[0].logits(split)[None], Mixture()), tested.targets)
+    pictures = pictures_in(
+        run, *(("test", np.arange(data.test_images)) if split == "test" else ("train", data.validation_indices))
+    )
+    total, scores, targets = np.zeros_like(tested.answers.predictions), [], pool.targets(split)
+    assert targets is not None
+    for size, entry in enumerate(ranking[:_LARGEST_TOP], start=1):
+        total += pool.task.link(entry.logits(split))
+        scores.append(pool.task.score(total / size, targets))
+    model = len(summary.members), getattr(summary, f"{split}_score")
+    found = evidence(tested, score(tested, single), pictures, f"the {split} set")
+    return found | {
+        "size_chart": charts.score_by_size(scores, model, summary.score_name),
+        "rival": "the best single network",
     }
 
 
-def _by_class(analysis: ErrorAnalysis, task: Classification) -> dict[str, Any]:
-    names, (pairs, counts) = task.class_names, analysis.confusions()
-    totals, right = analysis.by_class()
-    few = len(names) <= _MOST_CLASSES_IN_A_TABLE
-    cells = dict(zip(map(tuple, pairs.tolist()), counts.tolist(), strict=True))
-    weakest = sorted(np.flatnonzero(totals).tolist(), key=lambda each: right[each] / totals[each])[:_MOST_LISTED]
-    return {
-        "balanced_accuracy": task.balanced_accuracy(analysis.predictions, analysis.labels),
-        "calibration_chart": charts.calibration(analysis.reliability()),
-        "confusion_chart": None if few else charts.confusion(pairs, counts, len(names)),
-        "cells": cells,
-        "totals": totals.tolist(),
-        "commonest": sorted(((count, *pair) for pair, count in cells.items() if pair[0] != pair[1]), reverse=True)[
-            :_MOST_LISTED
-        ],
-        "weakest": [(each, int(right[each])) for each in weakest],
-    }
-
-
-def _mistakes(
-    analysis: Analysis, run: Run, description: Description, wrong: np.ndarray, errors: list[str]
-) -> Iterator[dict[str, Any]]:
-    """List these mistakes, with pictures unless the run's cache is gone or does not open."""
-    split = "test" if analysis.split == "test" else "train"
-    positions = (wrong if split == "test" else description.validation_indices[wrong]).tolist()
-    try:
-        images = map_images(run, split)
-    except MenndlError:
-        images = None
-    for error, position, name in zip(errors, positions, read_names(run, split, positions), strict=True):
-        yield {"picture": None if images is None else charts.thumbnail(images[position]), "name": name, "error": error}
+def _suspects(run: Run) -> list[dict[str, Any]]:
+    """Give the pictures of the labels that the latest audit doubted most."""
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        rows = json.loads(run.audit.read_bytes())
+        pictures = pictures_in(run, "train", np.array([row["position"] for row in rows]))
+        return thumbnails(pictures, range(len(rows)), [row["caption"] for row in rows])
+    return []

@@ -3,19 +3,26 @@
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 
+from ensemble.diversity import disagreement_by_image
 from menndl.data.dataset import by_cause
 from menndl.data.decoding.stacks import kept, left_out
 from menndl.data.preparation import require_usable
 from menndl.data.readers.raw import FileFilter
+from menndl.data.readers.unlabelled import open_input
 from menndl.errors import MenndlError, listing, printable, warn
-from menndl.model import Model, prediction_columns
 from menndl.store.files import replacing
+from menndl.task.answers import joined_names
+
+if TYPE_CHECKING:
+    from menndl.inference import Batch, Inference
 
 _PREDICTIONS = re.compile(rb"input,(label,confidence,disagreement|\"?value.*spread).*", re.DOTALL)
+AUDIT_HEADING = re.compile(rb"input,label,suggested,score")
 _FORMULA = re.compile(r"(?![+-][0-9]*\.?[0-9]+\Z)(\s*[=+@-]|[\t\r])")
 
 
@@ -24,7 +31,7 @@ def as_csv(frame: pd.DataFrame) -> str:
     as_text = frame.map(lambda cell: f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell)
     # With CRLF, as in RFC 4180, a cell that holds either character is quoted.
     # A measured value may have an offset that is large beside its error.
-    digits = 10 if any(name.startswith("value") for name in frame) else 6
+    digits = 10 if any(name.startswith(("value", "suggested")) for name in frame) else 6
     return as_text.to_csv(index=False, float_format=f"%.{digits}g", lineterminator="\r\n")
 
 
@@ -47,16 +54,59 @@ def require_replaceable_csv(out: Path, columns: Sequence[str] | re.Pattern[bytes
 
 
 def predictions(
-    model: Model, images: Path | np.ndarray, out: Path | None, skip_bad: bool, files: FileFilter, probabilities: bool
+    model: "Inference",
+    images: Path | np.ndarray,
+    out: Path | None,
+    skip_bad: bool,
+    files: FileFilter,
+    probabilities: bool,
 ) -> pd.DataFrame:
     if out:
         require_replaceable_csv(out, _PREDICTIONS, "predictions")
-    source, columns = prediction_columns(model, images, files, probabilities)
+    source = open_input(images, model.stored.preprocessing, files)
+    batches = [_columns(model, batch, probabilities) for batch in model.batches(source)]
     require_usable(bad := left_out(source), skip_bad)
     if bad:
         warn(f"Left out {len(bad):,} image(s): {listing(list(by_cause(bad)))}.")
     names = [printable(source.name(position)) for position in kept(source).tolist()]
-    frame = pd.DataFrame({"input": names, **columns})
+    frame = pd.DataFrame(
+        {"input": names} | {key: np.concatenate([each[key] for each in batches]) for key in batches[0]}
+    )
     if out:
         write_csv(frame, out)
     return frame
+
+
+def _columns(model: "Inference", batch: "Batch", with_probabilities: bool) -> dict[str, np.ndarray]:
+    answers, task = model.answers(batch.logits), model.stored.task
+    names, predicted = np.array(task.names), answers.predictions
+    if task.kind == "regression":
+        arrays = {
+            "value": predicted,
+            "low": predicted - answers.margins,
+            "high": predicted + answers.margins,
+            "spread": answers.spread,
+        }
+        endings = [f"_{name}" for name in names] if len(names) > 1 else [""]
+        numbers = {key + end: each[:, place] for place, end in enumerate(endings) for key, each in arrays.items()}
+        return numbers | {"unfamiliarity": batch.unfamiliarity}
+    if several := task.kind == "multilabel":
+        labels, confidence = (
+            joined_names(names, answers.decisions),
+            np.where(answers.decisions, predicted, 1 - predicted).min(axis=1),
+        )
+    else:
+        labels, confidence = names[answers.decisions], predicted.max(axis=1)
+    disagreement = disagreement_by_image(task.decide(task.link(batch.logits)))
+    columns = {
+        "label": labels,
+        "confidence": confidence,
+        "disagreement": disagreement,
+        "unfamiliarity": batch.unfamiliarity,
+    }
+    if not several:
+        # Without calibration there is no set, and a set always holds the likeliest class.
+        [threshold] = model.stored.mixture.cutoffs.get("set_threshold", [np.nan])
+        columns["label_set"] = joined_names(names, predicted >= np.minimum(threshold, confidence)[:, None])
+    shown = names if with_probabilities or several else ()
+    return columns | {f"p_{name}": predicted[:, place] for place, name in enumerate(shown)}

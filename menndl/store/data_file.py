@@ -1,7 +1,9 @@
 """`data.h5`, and the checks that a run is given the data that it began with."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import replace
+from importlib import metadata
 
 import h5py
 import numpy as np
@@ -88,6 +90,9 @@ def _write_description(run: Run, dataset: Dataset) -> None:
             file["labels/test"] = description.test_targets
         if description.groups is not None:
             file["groups"] = description.groups
+        if description.test_groups is not None:
+            file["test_groups"] = description.test_groups
+        file.attrs["versions"] = json.dumps({name: metadata.version(name) for name in ("menndl", "torch", "numpy")})
         for split, files in dataset.names.items():
             if files:
                 file.create_dataset(f"files/{split}", data=list(map(printable, files)), dtype=h5py.string_dtype())
@@ -104,10 +109,18 @@ def read_description(run: Run) -> Description:
             file.attrs["order"],
             file["groups"][:] if "groups" in file else None,
             file.attrs.get("split", ""),
+            file["test_groups"][:] if "test_groups" in file else None,
         )
 
 
+def read_versions(run: Run) -> dict[str, str]:
+    """Read the versions with which a run was begun. Earlier releases did not record them."""
+    with reading_hdf5(run.data, "data file") as file:
+        return json.loads(file.attrs.get("versions", "{}"))
+
+
 def read_names(run: Run, split: str, positions: Sequence[int]) -> list[str]:
+    """Give these images' files, or their positions in the user's array."""
     with reading_hdf5(run.data, "data file") as file:
         files = file.get(f"files/{split}")
-        return [f"{split} image {each}" if files is None else files.asstr()[each] for each in positions]
+        return list(map(str, positions)) if files is None else files.asstr()[:][list(positions)].tolist()

@@ -4,13 +4,12 @@ import json
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import h5py
 
-from ensemble.pool import Cutoffs
 from menndl.errors import MenndlError
 from menndl.graph.graph import Graph
 from menndl.store.backbone_file import Origin
@@ -30,18 +29,20 @@ from menndl.store.files import (
 from menndl.store.network_file import origins_in, origins_json, weights_in
 from menndl.store.run import Run
 from menndl.task import Task
+from menndl.task.answers import Mixture
 from menndl.task.inputs import Preprocessing
 
 
 @dataclass(frozen=True)
-class Mixture:
-    weights: tuple[float, ...] = (1.0,)
-    combine: str = "softmax"
-    temperature: float = 1.0
-    cutoffs: Cutoffs = field(default_factory=dict)
+class Familiarity:
+    """Features of training images, by which to tell unfamiliar input. They are the outputs of a `member`'s `nodes`.
 
-    def attributes(self) -> dict[str, Any]:
-        return vars(self) | {"cutoffs": json.dumps(self.cutoffs)}
+    `arrays` has their `mean` and `scale`, a `reference` sample, and the sorted distances of `held_out` images from it.
+    """
+
+    member: int
+    nodes: tuple[str, ...]
+    arrays: Arrays
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,7 @@ class StoredModel:
     # A Supermodel's skill selection: its settings, and its arrays under `masks`.
     selection: Mapping[str, Any] | None = None
     pretrained: tuple[Origin, ...] = ()
+    familiarity: Familiarity | None = None
 
 
 def require_replaceable(path: Path) -> None:
@@ -75,9 +77,9 @@ def require_replaceable(path: Path) -> None:
         raise MenndlError(f"{path} exists, and is not a model, or is a damaged one. Remove it, or give another --out.")
 
 
-def write_model(path: Path, networks: Sequence[Path], mixture: Mixture) -> None:
+def write_model(path: Path, networks: Sequence[Path], mixture: Mixture, familiarity: Familiarity | None = None) -> None:
     with writing_hdf5(path, sweep=True) as model:
-        model.attrs.update(mixture.attributes())
+        _write_calibration(model, mixture, familiarity)
         origins, written = list[Origin](), list[tuple[Arrays, h5py.Group]]()
         for position, source in enumerate(networks):
             member = model.create_group(f"members/{position}")
@@ -95,6 +97,13 @@ def write_model(path: Path, networks: Sequence[Path], mixture: Mixture) -> None:
             model.attrs["pretrained"] = origins_json(origins)
 
 
+def _write_calibration(model: h5py.File, mixture: Mixture, familiarity: Familiarity | None) -> None:
+    model.attrs.update(vars(mixture) | {"cutoffs": json.dumps(mixture.cutoffs)})
+    if familiarity:
+        write_arrays(model, "familiarity", familiarity.arrays)
+        model["familiarity"].attrs.update(member=familiarity.member, nodes=json.dumps(familiarity.nodes))
+
+
 def _write_once(member: h5py.Group, weights: Arrays, earlier: Sequence[tuple[Arrays, h5py.Group]]) -> h5py.Group:
     """Write a member's weights. Those of a frozen trunk that an earlier member has become hard links to its."""
     group = member.create_group("weights")
@@ -106,7 +115,7 @@ def _write_once(member: h5py.Group, weights: Arrays, earlier: Sequence[tuple[Arr
 def write_supermodel(path: Path, stored: StoredModel, description: str) -> None:
     (network,) = stored.members
     with writing_hdf5(path, version_for(network.graph, SUPERMODEL_VERSION), sweep=True) as model:
-        model.attrs.update(stored.mixture.attributes())
+        _write_calibration(model, stored.mixture, stored.familiarity)
         write_task(model, stored.preprocessing, stored.task)
         if stored.pretrained:
             model.attrs["pretrained"] = origins_json(stored.pretrained)
@@ -151,4 +160,8 @@ def read_model(path: Path) -> StoredModel:
             selection = {key: value.item() for key, value in group.attrs.items()} | {
                 "masks": read_arrays(group["masks"])
             }
-        return StoredModel(*read_task(file), members, mixture, selection, origins_in(file))
+        familiarity = None
+        if group := file.get("familiarity"):
+            nodes = tuple(json.loads(group.attrs["nodes"]))
+            familiarity = Familiarity(int(group.attrs["member"]), nodes, read_arrays(group))
+        return StoredModel(*read_task(file), members, mixture, selection, origins_in(file), familiarity)

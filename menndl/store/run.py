@@ -39,6 +39,10 @@ class Run:
         return self.folder / "report.html"
 
     @property
+    def audit(self) -> Path:
+        return self.folder / "audit.json"
+
+    @property
     def journal(self) -> Path:
         return self.folder / "journal.jsonl"
 

@@ -27,7 +27,7 @@ from menndl.store.backbone_file import Origin
 from menndl.store.data_file import read_description
 from menndl.store.history import load_history
 from menndl.store.image_cache import require_sound_cache
-from menndl.store.model_file import Member, Mixture, StoredModel, read_model, require_replaceable, write_supermodel
+from menndl.store.model_file import Member, StoredModel, read_model, require_replaceable, write_supermodel
 from menndl.store.network_file import read_record, was_flipped, was_refitted
 from menndl.store.pooling import load_pool, skipping_damaged
 from menndl.store.run import Run, run_holding
@@ -37,7 +37,9 @@ from menndl.supermodel.conversion import to_network
 from menndl.supermodel.measures import NamedNetwork, measure
 from menndl.supermodel.request import SupermodelReport, SupermodelRequest
 from menndl.supermodel.training import SupermodelTraining
+from menndl.task.answers import Mixture
 from menndl.training.examples import Examples
+from menndl.training.familiarity import fit_familiarity
 from menndl.training.trials import TrialRunner
 
 DEFAULT_MEMBERS = 4
@@ -132,7 +134,9 @@ class _Builder:
         stored = StoredModel(
             data.preprocessing, data.task, (saved,), mixture, vars(merged.selection) if merged.selection else None
         )
-        write_supermodel(out, replace(stored, pretrained=tuple(self._origins)), f"Supermodel of {' '.join(names)}")
+        familiarity = fit_familiarity(saved, 0, self._examples, validation)
+        stored = replace(stored, pretrained=tuple(self._origins), familiarity=familiarity)
+        write_supermodel(out, stored, f"Supermodel of {' '.join(names)}")
 
         self._say("Measuring.")
         if self._runner.test:

@@ -10,6 +10,7 @@ import numpy as np
 from ensemble.pool import Cutoffs
 from menndl.errors import MenndlError, listing
 from menndl.task.scoring import (
+    COVERAGE,
     CUSTOM_METRICS,
     LEAST_PROBABILITY,
     Metric,
@@ -128,7 +129,9 @@ class Classification:
 
     @staticmethod
     def fit_cutoffs(predictions: np.ndarray, targets: np.ndarray, spread: np.ndarray) -> Cutoffs:
-        return {}
+        """Find the probability that a new image's true class reaches in 95 cases of 100, by conformal prediction."""
+        own, missed = np.sort(predictions[np.arange(len(targets)), targets]), int((1 - COVERAGE) * (len(targets) + 1))
+        return {"set_threshold": [float(own[missed - 1]) if missed else 0.0]}
 
     @staticmethod
     def importance(targets: np.ndarray) -> np.ndarray:

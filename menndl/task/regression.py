@@ -8,9 +8,8 @@ import numpy as np
 
 from ensemble.pool import Cutoffs
 from menndl.errors import MenndlError
-from menndl.task.scoring import CUSTOM_METRICS, Metric, SeparateOutputs, mean_of_each
+from menndl.task.scoring import COVERAGE, CUSTOM_METRICS, Metric, SeparateOutputs, mean_of_each
 
-COVERAGE = 0.95
 _MOST_STRATA, _EXAMPLES_IN_A_STRATUM = 10, 10
 # The share of the usual error that an interval allows for even where the members agree.
 _FLOOR_SHARE = 0.5

@@ -11,7 +11,9 @@ from ensemble.pool import Cutoffs
 Metric = Callable[[np.ndarray, np.ndarray], float]
 CUSTOM_METRICS: dict[str, Metric] = {}
 LEAST_PROBABILITY = 1e-15
-_CALIBRATION_BINS = 15
+# Of every interval and set.
+COVERAGE = 0.95
+CALIBRATION_BINS = 15
 # The temperature stays within this factor of one.
 _LARGEST_TEMPERATURE = 5.0
 _TITLES = {"accuracy": "accuracy", "r2": "R²", "auc": "mean AUC"}
@@ -35,10 +37,15 @@ def area_under_roc(scores: np.ndarray, positive: np.ndarray) -> float:
     )
 
 
+def confidence_bins(confidence: np.ndarray) -> np.ndarray:
+    return np.minimum((confidence * CALIBRATION_BINS).astype(int), CALIBRATION_BINS - 1)
+
+
 def calibration_gap(confidence: np.ndarray, came_true: np.ndarray) -> float:
     """Compute the mean gap between confidence and outcome, over equally wide bins of confidence."""
-    bins = np.minimum((confidence * _CALIBRATION_BINS).astype(int), _CALIBRATION_BINS - 1)
-    return float(np.abs(np.bincount(bins, weights=confidence - came_true)).sum() / len(confidence))
+    return float(
+        np.abs(np.bincount(confidence_bins(confidence), weights=confidence - came_true)).sum() / len(confidence)
+    )
 
 
 def best_temperature(loss_at_sharpness: Callable[[float], float]) -> float:

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from menndl.data.dataset import LeftOut, SplitName
+from menndl.data.folds import HoldOut
 from menndl.errors import MenndlError
 
 ImageSize = int | str | tuple[int, ...]
@@ -57,6 +58,7 @@ class DataOptions:
     padded: bool = False
     task: str | None = None
     dims: int | None = None
+    hold_out: HoldOut | None = None
 
     @property
     def as_version_1(self) -> bool:

@@ -1,0 +1,129 @@
+"""The typed functions that test a model, doubt its labels and explain it. Heavy libraries load when called."""
+
+import json
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from numpy.typing import ArrayLike
+
+from menndl.api.arguments import PathName, as_inference, as_input, as_path, data_options
+from menndl.data.readers.raw import DataOptions, FileFilter, Patterns
+from menndl.errors import MenndlError, printable, user_errors
+from menndl.evaluation.scores import Evaluation, score
+from menndl.evaluation.testing import on_data, on_test_set
+from menndl.model import Model, inference_of, load_model, model_path
+from menndl.report.progress import Reporter
+from menndl.runtime.slots import one_device
+from menndl.store.files import replacing
+from menndl.store.run import Run
+from menndl.support.units import Duration, to_seconds
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_SUSPECTS_SHOWN = 48
+
+
+@user_errors()
+def evaluate(
+    model: PathName,
+    data: PathName | None = None,
+    *,
+    against: PathName | None = None,
+    out: PathName | None = None,
+    skip_bad: bool = False,
+    label_column: str | Sequence[str] | None = None,
+    group_column: str | None = None,
+    include: Patterns | None = None,
+    exclude: Patterns | None = None,
+    device: str = "auto",
+) -> Evaluation:
+    """Score a model on the test set of `data`, on all of it if it has none, or without `data` on its run's test set.
+
+    `against` is a second model, for a paired comparison. `out` is an HTML page.
+    """
+    files = [model_path(each) for each in (model, against) if each is not None]
+    run, options = (
+        Run(files[0].parent),
+        data_options(None, skip_bad, label_column, group_column, FileFilter.of(include, exclude)),
+    )
+    given, page = (None if each is None else as_path(each) for each in (data, out))
+    return evaluate_in(run if run.exists() else None, files, given, options, device, page)
+
+
+def evaluate_in(
+    run: Run | None, files: Sequence[Path], data: Path | None, options: DataOptions, device: str, page: Path | None
+) -> Evaluation:
+    from menndl.report.rendering import require_replaceable_page, write_evaluation_page
+    from menndl.report.wording import model_methods
+
+    if page:
+        require_replaceable_page(page)
+    models = [inference_of(load_model(file, device=device)) for file in files]
+    with ExitStack() as cleanup:
+        if data:
+            testing = cleanup.enter_context(on_data(models, data, options, run))
+        elif run:
+            testing = on_test_set(models, run)
+        else:
+            raise MenndlError(f"{files[0]} is not in a run, so it has no test set. Give labelled DATA.")
+        found = score(*testing.models)
+        found = replace(found, notes=testing.notes + found.notes)
+        if page:
+            title, rival = (printable("/".join(file.resolve().parts[-2:])) for file in (files[0], files[-1]))
+            write_evaluation_page(page, title, testing, found, model_methods(models[0].stored, testing.where), rival)
+    return found
+
+
+@user_errors()
+def audit(
+    run: PathName, *, out: PathName | None = None, time: Duration = "2m", device: str = "auto", quiet: bool = False
+) -> "pd.DataFrame":
+    """Rank a run's training images by how likely their labels are wrong, and add the first to its report."""
+    from menndl.evaluation.audit import audit as rank
+    from menndl.report.page import write_report
+    from menndl.report.tables import AUDIT_HEADING, require_replaceable_csv, write_csv
+
+    own, seconds = Run(as_path(run)), to_seconds(time)
+    if out is not None:
+        require_replaceable_csv(as_path(out), AUDIT_HEADING, "an audit")
+    frame = rank(own, seconds, one_device(device), Reporter(quiet).say)
+    if out is not None:
+        write_csv(frame, as_path(out))
+    shown = frame.head(_SUSPECTS_SHOWN).map(lambda cell: f"{cell:.5g}" if isinstance(cell, float) else cell)
+    rows = [
+        {"position": row.Index, "caption": f"{row.label or 'none'}, perhaps {row.suggested or 'none'}"}
+        for row in shown.astype(str).itertuples()
+    ]
+    with replacing(own.audit, sweep=True) as path:
+        path.write_text(json.dumps(rows), encoding="utf-8")
+    write_report([own], None)
+    return frame.reset_index(drop=True)
+
+
+@user_errors()
+def explain(
+    model: PathName | Model,
+    images: PathName | ArrayLike,
+    out: PathName,
+    *,
+    label: str | None = None,
+    skip_bad: bool = False,
+    device: str = "auto",
+    include: Patterns | None = None,
+    exclude: Patterns | None = None,
+) -> "pd.DataFrame":
+    """Write a saliency picture and map for each input into the folder `out`, for its likeliest class or for `label`."""
+    from menndl.report.explanations import explain as write
+
+    return write(
+        as_inference(model, device),
+        as_input(images),
+        as_path(out),
+        None if label is None else str(label),
+        skip_bad,
+        FileFilter.of(include, exclude),
+    )

@@ -1,0 +1,70 @@
+"""Turn the members' logits into a model's answers, in the user's own terms."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from ensemble.combination import COMBINERS, spread_of
+from ensemble.pool import Cutoffs
+from menndl.errors import look_up
+from menndl.task import Task
+from menndl.task.multilabel import MultiLabel
+from menndl.task.regression import Regression
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """How a model combines its members, and calibrates the result."""
+
+    weights: tuple[float, ...] = (1.0,)
+    combine: str = "softmax"
+    temperature: float = 1.0
+    cutoffs: Cutoffs = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Answers:
+    """`predictions` are calibrated probabilities, or numbers in their own units.
+
+    `decisions` are positions in the task's names, 0/1 rows, or the numbers again. Only numbers have `margins`, which
+    are half the widths of their intervals, and the members' `spread`. For other tasks those have no columns.
+    """
+
+    task: Task
+    predictions: np.ndarray
+    decisions: np.ndarray
+    margins: np.ndarray
+    spread: np.ndarray
+
+    @classmethod
+    def of(cls, task: Task, logits: np.ndarray, mixture: Mixture) -> "Answers":
+        combined = look_up(COMBINERS, mixture.combine, "way to combine")(task, logits, mixture.weights)
+        predictions = task.calibrate(combined, mixture.temperature)
+        if isinstance(task, Regression):
+            values, spread = task.decode(predictions), spread_of(logits, mixture.weights)
+            return cls(task, values, values, task.margins(spread, mixture.cutoffs) * task.scale, spread * task.scale)
+        decisions = (
+            task.decide(predictions, mixture.cutoffs) if isinstance(task, MultiLabel) else task.decide(predictions)
+        )
+        return cls(task, predictions, decisions, predictions[:, :0], predictions[:, :0])
+
+    @classmethod
+    def joined(cls, parts: Sequence["Answers"]) -> "Answers":
+        return cls(parts[0].task, *map(np.concatenate, zip(*(each._arrays().values() for each in parts), strict=True)))
+
+    def only(self, rows: np.ndarray) -> "Answers":
+        return replace(self, task=self.task, **{name: array[rows] for name, array in self._arrays().items()})
+
+    def _arrays(self) -> dict[str, np.ndarray]:
+        return {name: value for name, value in vars(self).items() if name != "task"}
+
+
+def in_own_units(task: Task, targets: np.ndarray) -> np.ndarray:
+    """Give stored targets as `Answers` has its decisions."""
+    return task.decode(targets) if isinstance(task, Regression) else targets
+
+
+def joined_names(names: np.ndarray, chosen: np.ndarray) -> np.ndarray:
+    """List the names that each row marks with a one, as text."""
+    return np.array([";".join(map(str, names[row == 1])) for row in chosen], str)
