@@ -137,8 +137,7 @@ def _suspects(data: Description, predictions: np.ndarray) -> pd.DataFrame:
     task, targets, names = data.task, data.train_targets, np.array(data.task.names)
     if task.kind == "classification":
         own, suggested = predictions[np.arange(len(targets)), targets], task.decide(predictions)
-        rival = np.where(np.arange(task.output_size) == targets[:, None], 0, predictions).max(axis=1)
-        return pd.DataFrame({"label": names[targets], "suggested": names[suggested], "score": (1 + rival - own) / 2})
+        return pd.DataFrame({"label": names[targets], "suggested": names[suggested], "score": 1 - own})
     errors = np.nan_to_num(np.abs(predictions - targets))
     if task.kind == "multilabel":
         given, suggested = (joined_names(names, each) for each in (targets, task.decide(predictions)))

@@ -35,9 +35,9 @@ from menndl.task.inputs import Preprocessing
 
 @dataclass(frozen=True)
 class Familiarity:
-    """Features of training images, by which to tell unfamiliar input. They are the outputs of a `member`'s `nodes`.
+    """The spread of the training images' features, by which to tell unfamiliar input.
 
-    `arrays` has their `mean` and `scale`, a `reference` sample, and the sorted distances of `held_out` images from it.
+    The features are the outputs of a `member`'s `nodes`. `arrays` are as `training.familiarity` makes them.
     """
 
     member: int

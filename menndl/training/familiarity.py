@@ -1,4 +1,4 @@
-"""Tell how unfamiliar an input is, from the distance of its features to those of the nearest training images."""
+"""Tell how unfamiliar an input is, from the Mahalanobis distance of its features from those of the training images."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -13,12 +13,16 @@ from menndl.store.files import Arrays
 from menndl.store.model_file import Familiarity, Member
 from menndl.training.examples import Examples
 
-_NEIGHBOURS, _DEPTHS, _MOST_FEATURES = 3, 4, 512
+_DEPTHS, _MOST_FEATURES = 4, 512
 # The sample takes about a second of a laptop's time, within these numbers of images.
 _AFFORDABLE_MACS, _FEWEST_IMAGES, _MOST_IMAGES = 4e10, 160, 1500
-# Features that hardly vary are not blown up: this share of the mean deviation is added to each one's.
-_DEVIATION_FLOOR = 0.1
-_ROWS_AT_ONCE = 4096
+# Features and directions that hardly vary are not blown up: these shares of the mean deviation and variance are added.
+_DEVIATION_FLOOR, _RIDGE = 0.1, 0.01
+# Roots show features that are too strong, and logarithms show those that have fallen silent.
+_VIEWS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "root": lambda features: np.sign(features) * np.sqrt(np.abs(features)),
+    "log": lambda features: np.log(np.abs(features) + 1e-3),
+}
 
 
 def head_in(graph: Graph) -> str | None:
@@ -27,12 +31,12 @@ def head_in(graph: Graph) -> str | None:
 
 
 def fit_familiarity(member: Member, position: int, training: Examples, held_out: Examples) -> Familiarity:
-    """Sample a member's features of training images, and measure the distances of held-out images from them."""
+    """Fit the spread of a member's features of training images, and measure held-out images by it."""
     if head := head_in(member.graph):
         mean, scale, centres = (member.weights[f"{head}.{name}"] for name in ("mean", "scale", "centres"))
-        reference = _folded(centres[:: 1 + len(centres) // _MOST_IMAGES])
         nodes = next(node.inputs for node in member.graph.nodes if node.name == head)
-        distances = _distances(reference, reference, skipped=1)
+        sample = np.random.default_rng(0).permutation(centres)[:_MOST_IMAGES] / scale + mean
+        own, others = np.split(sample, [max(1, 2 * len(sample) // 3)])
     else:
         network, nodes = built(member.graph, member.weights).tuned_for(training.source.device), _nodes_of(member.graph)
         count = int(np.clip(_AFFORDABLE_MACS / member.graph.cost().macs, _FEWEST_IMAGES, _MOST_IMAGES))
@@ -43,20 +47,18 @@ def fit_familiarity(member: Member, position: int, training: Examples, held_out:
             return recorded(len(examples))
 
         own = features(training.draw(2 * count // 3, np.random.default_rng(0)))
-        mean, deviation = own.mean(axis=0), own.std(axis=0)
-        scale = 1 / (deviation + _DEVIATION_FLOOR * deviation.mean() + 1e-12)
-        reference = _folded((own - mean) * scale)
-        distances = _distances(_folded((features(held_out.evenly_spaced(count // 3)) - mean) * scale), reference)
-    arrays = {"mean": mean, "scale": scale, "reference": reference, "held_out": np.sort(distances)}
-    return Familiarity(position, nodes, arrays)
+        others = features(held_out.evenly_spaced(count // 3))
+    arrays = {f"{name}_{key}": each for name, view in _VIEWS.items() for key, each in _spread(view(own)).items()}
+    distances = _log_distances(others, arrays)
+    arrays |= {"typical": np.median(distances, axis=0), "deviation": distances.std(axis=0) + 1e-6}
+    return Familiarity(position, nodes, arrays | {"held_out": np.sort(_scores(others, arrays))})
 
 
 def unfamiliarity(features: np.ndarray, arrays: Arrays) -> np.ndarray:
     """Give the share of held-out images that lie nearer to the training images. Beyond the farthest, it nears one."""
-    distances = _distances(_folded((features - arrays["mean"]) * arrays["scale"]), arrays["reference"])
-    known, step = arrays["held_out"], 1 / (len(arrays["held_out"]) + 1)
-    within = np.interp(distances, np.append(0, known), step * np.arange(len(known) + 1))
-    return np.where(distances > known[-1], 1 - step * known[-1] / distances.clip(min=1e-12), within)
+    scores, known, step = _scores(features, arrays), arrays["held_out"], 1 / (len(arrays["held_out"]) + 1)
+    beyond = (scores - known[-1]).clip(min=0)
+    return np.interp(scores, known, step * np.arange(1, len(known) + 1)) + step * beyond / (1 + beyond)
 
 
 @contextmanager
@@ -90,19 +92,32 @@ def _nodes_of(graph: Graph) -> tuple[str, ...]:
     return tuple(picks or [graph.nodes[-1].name])
 
 
+def _spread(features: np.ndarray) -> dict[str, np.ndarray]:
+    """Give the mean and scale that standardise features, and the matrix that then whitens them."""
+    mean, deviation = features.mean(axis=0), features.std(axis=0)
+    scale = 1 / (deviation + _DEVIATION_FLOOR * deviation.mean() + 1e-6)
+    folded = _folded((features - mean) * scale)
+    variances, axes = np.linalg.eigh(folded.T @ folded / len(folded))
+    whitening = axes / np.sqrt(variances.clip(min=0) + _RIDGE * variances.mean() + 1e-6)
+    return {"mean": mean, "scale": scale, "whitening": whitening.astype(np.float32)}
+
+
 def _folded(features: np.ndarray) -> np.ndarray:
     """Add up centred features in a fixed number of columns, which keeps distances nearly as they are."""
     if features.shape[1] > _MOST_FEATURES:
         features = np.pad(features, ((0, 0), (0, -features.shape[1] % _MOST_FEATURES)))
         features = features.reshape(len(features), -1, _MOST_FEATURES).sum(axis=1)
-    return features.astype(np.float32)
+    return features.astype(float)
 
 
-def _distances(points: np.ndarray, reference: np.ndarray, skipped: int = 0) -> np.ndarray:
-    def nearest(rows: np.ndarray) -> np.ndarray:
-        squares = np.square(rows).sum(axis=1, keepdims=True) - 2 * rows @ reference.T + np.square(reference).sum(axis=1)
-        return np.sqrt(np.sort(squares, axis=1)[:, skipped : skipped + _NEIGHBOURS].clip(min=0)).mean(axis=1)
-
-    return np.concatenate(
-        [nearest(rows) for rows in np.array_split(points.astype(float), 1 + len(points) // _ROWS_AT_ONCE)]
+def _log_distances(features: np.ndarray, arrays: Arrays) -> np.ndarray:
+    whitened = (
+        _folded((view(features) - arrays[f"{name}_mean"]) * arrays[f"{name}_scale"]) @ arrays[f"{name}_whitening"]
+        for name, view in _VIEWS.items()
     )
+    return np.log(np.stack([np.linalg.norm(each, axis=1) for each in whitened], axis=1) + 1e-6)
+
+
+def _scores(features: np.ndarray, arrays: Arrays) -> np.ndarray:
+    """Say by how many deviations each input is farther off than a typical one, in the view where it is farthest."""
+    return ((_log_distances(features, arrays) - arrays["typical"]) / arrays["deviation"]).max(axis=1)
