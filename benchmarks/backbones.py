@@ -11,7 +11,7 @@ import torch
 from transformers import AutoModel
 
 from menndl.genome.backbones import BACKBONES, Backbone
-from menndl.nn.pretrained import feature_network
+from menndl.nn.pretrained import feature_network, input_weights
 from menndl.store.hub import load_pretrained
 from menndl.task.inputs import Preprocessing
 
@@ -34,7 +34,8 @@ def main() -> None:
     pixels = torch.nn.functional.interpolate(coarse, 224, mode="bilinear")
     as_they_are = Preprocessing((3, 224, 224), (0.0,) * 3, (255.0,) * 3, "uint8", value_range=(0, 255))
     for source, backbone in BACKBONES.items():
-        network, _ = feature_network([backbone.whole()], load_pretrained(source), as_they_are)
+        weights = {**load_pretrained(source).weights, **input_weights(as_they_are, backbone)}
+        network, _ = feature_network([backbone.whole()], weights, as_they_are.image_shape)
         mean, std = (torch.tensor(each).view(3, 1, 1) for each in (backbone.mean, backbone.std))
         theirs, cost = published_features(backbone, (pixels - mean) / std).numpy(), network.graph.cost()
         gap = np.abs(network(pixels).numpy() - theirs).max() / np.abs(theirs).max()

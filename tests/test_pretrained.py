@@ -268,7 +268,8 @@ def test_any_bit_depth_and_number_of_channels_reach_a_backbone_as_the_same_pictu
 def test_other_architectures_have_their_stated_shapes_and_export(backbone, source):
     preprocessing = Preprocessing((1, 30, 50), (0.0,), (1.0,))
     trunk = Trunk(source, BACKBONES[source].architecture, side=56, cut=1, frozen=1, grid=3)
-    network, [width] = feature_network([trunk], load_pretrained(source), preprocessing)
+    weights = {**load_pretrained(source).weights, **input_weights(preprocessing, BACKBONES[source])}
+    network, [width] = feature_network([trunk], weights, preprocessing.image_shape)
     images = torch.randn(3, 1, 30, 50, generator=torch.Generator().manual_seed(0))
     exported = torch.onnx.export(network, (images[:2],), dynamic_shapes=({0: "batch"},), verbose=False)
     features = network(images).detach()

@@ -216,6 +216,30 @@ def test_heads_on_a_pretrained_trunk(task, backbone, tmp_path):
     assert report.test_score > GOOD[task] - 0.1
 
 
+def test_a_few_signals_are_learnt_through_random_filters(tmp_path):
+    rng, y = np.random.default_rng(0), np.arange(120) % 3
+    # The class is the frequency of a wave of any phase, in the second of two noisy channels.
+    x = rng.normal(0, 0.5, (120, 2, 90)).astype("f4")
+    x[:, 1] += np.sin((0.3 + 0.2 * y[:, None]) * np.arange(90) + rng.uniform(0, 7, (120, 1)))
+    np.savez(data := tmp_path / "data.npz", x_train=x[:24], y_train=y[:24], x_test=x[24:], y_test=y[24:])
+    (config := tmp_path / "quick.toml").write_text("epochs = 1")
+    run, options = tmp_path / "run", {"dims": 1, "config": config, "debug": True, "seed": 0}
+    menndl.fit(data, run, networks=4, **options)
+    menndl.fit(data, run, networks=7, **options)
+    heads = menndl.networks(run).query("description.str.startswith('random-filters')")
+    assert len(heads) == 2
+    menndl.ensemble(run, network=heads.id.iloc[0], out=tmp_path / "head.h5")
+    model = menndl.load_model(tmp_path / "head.h5")
+    assert (model.predict(x[24:]) == y[24:]).mean() > 0.95
+    assert menndl.predict(model, x[24:, ::-1]).unfamiliarity.min() > 0.8
+    session = onnxruntime.InferenceSession(menndl.export(tmp_path / "head.h5", tmp_path / "head.onnx"))
+    exported = session.run(None, {"images": x[24:]})[0]
+    np.testing.assert_allclose(exported, model.predict_proba(x[24:]), atol=1e-3)
+    assert "It uses no pretrained weights" in menndl.report(run).read_text(encoding="utf-8")
+    assert menndl.verify(run).damaged == []
+    assert menndl.supermodel(run, tmp_path / "merged.h5", k=3, quiet=True, device="cpu").test_score > 0.9
+
+
 def test_hundreds_of_noisy_channels_are_learnt_by_the_first_founder(tmp_path):
     rng = np.random.default_rng(0)
     spectra, y = rng.normal(size=(4, 200)).cumsum(axis=1) / 40, rng.integers(4, size=400)

@@ -1,4 +1,7 @@
-"""Wire pretrained networks into a search: get their weights, measure them on a worker, and plan their part."""
+"""Wire pretrained networks into a search: get their weights, measure them on a worker, and plan their part.
+
+For signals, random filters take their place.
+"""
 
 import math
 import time
@@ -12,10 +15,18 @@ from menndl.evolution.budget import BudgetAccount
 from menndl.evolution.master import Master
 from menndl.evolution.plan import Planner
 from menndl.evolution.transfer import TransferSearch
-from menndl.evolution.transfer_plan import FIRST, TransferPlan, TransferPlanner, looks_like_photographs, whole_of
+from menndl.evolution.transfer_plan import (
+    FIRST,
+    TransferPlan,
+    TransferPlanner,
+    looks_like_photographs,
+    plan_random_filters,
+    whole_of,
+)
 from menndl.evolution.workers import BackboneProbe
 from menndl.genome.backbones import BACKBONES, Backbone
 from menndl.genome.genes import SHORTEST_SHRUNK_SIDE, Trunk
+from menndl.genome.random_filters import has_random_filters
 from menndl.genome.space import Problem
 from menndl.genome.transfer import TransferFamily
 from menndl.report.progress import Reporter, transfer_line
@@ -30,6 +41,8 @@ from menndl.task.inputs import INPUT_NOUNS
 
 # Without a time budget the clock plays no part, so that a seed repeats. Every backbone is taken to have this speed.
 _NOMINAL_SECONDS_PER_MAC = 4e-11
+# Such a search of signals counts as this long at least, so that the smallest has random filters too.
+_FEWEST_NOMINAL_SECONDS = 10
 _SAMPLE_IMAGES, _FEWEST_SAMPLE_IMAGES, _TIMED_IMAGES, _SAMPLE_SHARE = 240, 48, 16, 0.03
 _SAMPLE_SIDE, _MOST_NETWORKS_SHARE = 128, 2 / 3
 
@@ -49,7 +62,8 @@ def require_images_for_backbone(settings: Settings, data: Description) -> None:
 
 def restore_backbones(run: Run, settings: Settings, history: History) -> None:
     """Fetch again any weights that the run's networks draw on, if their file is gone or damaged."""
-    for source in sorted({each.genome.trunk.source for each in history.candidates.values() if each.genome.trunk}):
+    trunks = (each.genome.trunk for each in history.candidates.values())
+    for source in sorted({each.source for each in trunks if each and not has_random_filters(each)}):
         try:
             read_backbone(path := backbone_path(run.folder, source))
         except DamagedFileError:
@@ -102,7 +116,11 @@ class Pretraining:
             self.settings.epochs,
             {whole_of(each.genome.trunk) for each in earlier if each.genome.trunk and each.genome.is_frozen},
         )
-        plan = self._plan(planner, seconds_per_mac, timed=deadline is not None)
+        if self.problem.dims == 1:
+            seconds = max(seconds, _FEWEST_NOMINAL_SECONDS * (deadline is None))
+            plan = plan_random_filters(family, planner.images, seconds, seconds_per_mac, planner.begun)
+        else:
+            plan = self._plan(planner, seconds_per_mac, timed=deadline is not None)
         if not plan.is_empty:
             self.reporter.say(transfer_line(plan, data.preprocessing.image_shape[0], timed=deadline is not None))
         elif named:

@@ -11,7 +11,16 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from menndl.genome.interface import BACKBONES, BANDWIDTHS, Backbone, Genome, TransferFamily, Trunk
+from menndl.genome.interface import (
+    BACKBONES,
+    BANDWIDTHS,
+    RANDOM_FILTERS,
+    Backbone,
+    Genome,
+    TransferFamily,
+    Trunk,
+    work_of_one_filter,
+)
 from menndl.store.trial import BackboneScores
 
 
@@ -43,6 +52,9 @@ _FEWEST, _AMPLE, _TRAINING_COST = (200, 1), (400, 4), 3.3
 _FOUNDING_HEADS, _MOST_SHARING = 4, 15
 # A pass that has been begun stands in for one whose side is within this many pixels.
 _NEAR_SIDE = 32
+# Random filters: the numbers to choose from, their share of a budget, and the most that all labelled signals may pass.
+_FILTER_COUNTS, _SHARE_OF_FILTERS, _MOST_FILTERS_TIMES_SIGNALS = (4096, 2048, 1024, 512, 256), 0.25, 2**22
+_FILTER_BANDWIDTHS = (1.0, 2.0)
 
 
 @dataclass(frozen=True)
@@ -162,6 +174,23 @@ class TransferPlanner:
         """List a few heads, or one for each worker that is to share the pass."""
         heads = [head for bandwidth in BANDWIDTHS for head in self.family.heads(whole, bandwidth)]
         return heads[: min(max(_FOUNDING_HEADS, self.workers), _MOST_SHARING)]
+
+
+def plan_random_filters(
+    family: TransferFamily, signals: int, seconds: float, seconds_per_mac: float, begun: Collection[Trunk]
+) -> TransferPlan:
+    """Plan heads on as many random filters as half of their share pays for, since the speed is only a guess."""
+    seconds *= _SHARE_OF_FILTERS
+    one_filter = signals * work_of_one_filter(family.problem.image_shape) * seconds_per_mac
+    most = min(seconds / 2 / one_filter, max(_MOST_FILTERS_TIMES_SIGNALS / family.labelled, _FILTER_COUNTS[-1]))
+    # A later job keeps the filters that there are, unless it can afford four times as many.
+    kept = sorted((each.side for each in begun if 4 * each.side > most), reverse=True)
+    for count in (*kept, *(each for each in _FILTER_COUNTS if each <= most)):
+        whole = Backbone(RANDOM_FILTERS, RANDOM_FILTERS).whole(count)
+        if heads := tuple(head for bandwidth in _FILTER_BANDWIDTHS for head in family.heads(whole, bandwidth)):
+            speeds = {RANDOM_FILTERS: count * one_filter / family.macs(whole)}
+            return TransferPlan(heads, seconds=seconds, pass_seconds=speeds, share=_SHARE_OF_FILTERS)
+    return TransferPlan()
 
 
 def whole_of(trunk: Trunk) -> Trunk:

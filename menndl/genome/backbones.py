@@ -7,6 +7,7 @@ from itertools import islice
 from menndl.genome.architectures import ARCHITECTURES, STAGES
 from menndl.genome.genes import Trunk
 from menndl.genome.layers import GraphBuilder
+from menndl.genome.random_filters import GRIDS, has_random_filters, random_filter_builder
 from menndl.graph.graph import Graph
 from menndl.graph.operations import Shape
 
@@ -66,6 +67,8 @@ def _stages(trunk: Trunk, image_shape: Shape, count: int) -> GraphBuilder:
 
 def trunk_builder(trunk: Trunk, image_shape: Shape) -> GraphBuilder:
     """Begin a graph with the trunk, up to the vector of features that a head takes."""
+    if has_random_filters(trunk):
+        return random_filter_builder(trunk, image_shape)
     builder, architecture = _stages(trunk, image_shape, trunk.cut), ARCHITECTURES[trunk.architecture]
     if architecture.has_tokens:
         builder.add("layernorm", "channel_norm")
@@ -82,6 +85,8 @@ def trunk_graph(trunk: Trunk, image_shape: Shape) -> Graph:
 
 def shared_readouts(trunk: Trunk, image_shape: Shape, images: int) -> list[Trunk]:
     """List the frozen trunks whose features one pass of this backbone, at this size, gives."""
+    if has_random_filters(trunk):
+        return [Trunk(trunk.source, trunk.architecture, trunk.side, STAGES, STAGES, grid) for grid in GRIDS]
 
     def fitting(cut: int, finest: int) -> Trunk:
         grids = [Trunk(trunk.source, trunk.architecture, trunk.side, cut, cut, grid) for grid in range(finest, 0, -1)]

@@ -3,6 +3,7 @@
 from menndl.genome.backbones import trunk_builder
 from menndl.genome.genes import Gene, Genome, Trunk
 from menndl.genome.layers import LAYER_TYPES, GraphBuilder
+from menndl.genome.random_filters import has_random_filters
 from menndl.graph.graph import Graph, Node
 from menndl.graph.operations import Shape
 
@@ -67,6 +68,8 @@ def label_of(gene: Gene) -> str:
 
 
 def trunk_label(trunk: Trunk) -> str:
+    if has_random_filters(trunk):
+        return f"{trunk.source}{trunk.side} grid{trunk.grid}"
     frozen = "frozen" if trunk.is_frozen else f"frozen{trunk.frozen}"
     return f"{trunk.source} at{trunk.side} stages{trunk.cut} {frozen} grid{trunk.grid}"
 

@@ -59,6 +59,7 @@ class Trunk:
 
     It sees images at the area of a square of `side` pixels. Its output is averaged in `grid` by `grid` cells.
     If it is frozen whole, its head compares features with those of `centres` images, by a kernel of this `bandwidth`.
+    For signals, it is a bank of `side` random filters instead.
     """
 
     source: str

@@ -7,10 +7,22 @@ from typing import Protocol
 
 from menndl.genome.backbones import BACKBONES, Backbone
 from menndl.genome.genes import Genome, Trunk
+from menndl.genome.random_filters import RANDOM_FILTERS, work_of_one_filter
 from menndl.genome.transfer import BANDWIDTHS, TransferFamily
 from menndl.graph.graph import Graph
 
-__all__ = ["BACKBONES", "BANDWIDTHS", "Backbone", "Child", "Genome", "GenomeFamily", "TransferFamily", "Trunk"]
+__all__ = [
+    "BACKBONES",
+    "BANDWIDTHS",
+    "RANDOM_FILTERS",
+    "Backbone",
+    "Child",
+    "Genome",
+    "GenomeFamily",
+    "TransferFamily",
+    "Trunk",
+    "work_of_one_filter",
+]
 
 
 @dataclass(frozen=True)

@@ -62,8 +62,9 @@ class Graph:
         return known
 
     @property
-    def is_pretrained(self) -> bool:
-        return any(node.operation == "backbone_input" for node in self.nodes)
+    def has_trunk(self) -> bool:
+        """Whether it is built on pretrained weights or on random filters."""
+        return any(node.operation in ("backbone_input", "radial_basis") for node in self.nodes)
 
     def cost(self) -> Cost:
         return Cost.of(self.footprints().values())

@@ -98,7 +98,7 @@ class Members(NamedTuple):
 def sharing_trunks(model: StoredModel) -> Members:
     """Build a model's members, and all pretrained ones as one network that computes each frozen trunk once."""
     members = model.members
-    pretrained = [each.graph.is_pretrained for each in members]
+    pretrained = [each.graph.has_trunk for each in members]
     networks = [built(each.graph, each.weights) for each, shares in zip(members, pretrained, strict=True) if not shares]
     nodes = [dict(network.named_children()) for network in networks]
     if any(pretrained):

@@ -8,6 +8,7 @@ import torch
 from menndl.genome.backbones import INPUT_NODE, Backbone, trunk_graph
 from menndl.genome.genes import Trunk
 from menndl.graph.joining import join
+from menndl.graph.operations import Shape
 from menndl.nn.network import Network, built
 from menndl.store.backbone_file import Pretrained
 from menndl.store.files import Arrays
@@ -46,11 +47,8 @@ def load_trunk(network: Network, pretrained: Pretrained, preprocessing: Preproce
     own["classifier.weight"].zero_()
 
 
-def feature_network(
-    trunks: Sequence[Trunk], pretrained: Pretrained, preprocessing: Preprocessing
-) -> tuple[Network, list[int]]:
+def feature_network(trunks: Sequence[Trunk], weights: Arrays, image_shape: Shape) -> tuple[Network, list[int]]:
     """Build one network that gives several trunks' features side by side, and say how many each has."""
-    weights = {**pretrained.weights, **input_weights(preprocessing, pretrained.backbone)}
-    joined = join([(trunk_graph(trunk, preprocessing.image_shape), weights) for trunk in trunks])
+    joined = join([(trunk_graph(trunk, image_shape), weights) for trunk in trunks])
     footprints = joined.graph.footprints()
     return built(joined.side_by_side(), joined.weights), [footprints[name].shape[0] for name in joined.outputs]

@@ -4,9 +4,11 @@ import math
 from dataclasses import dataclass
 
 from menndl.data.dataset import Description
+from menndl.genome.backbones import INPUT_NODE, READOUT_NODE
 from menndl.genome.expression import describe, label_of, node_name, to_graph, trunk_label
 from menndl.genome.genes import STAGE, Genome
 from menndl.genome.layers import LAYER_TYPES
+from menndl.genome.random_filters import DIFFERENCES_NODE, has_random_filters
 from menndl.store.history import History
 from menndl.store.trial import Success
 
@@ -88,11 +90,8 @@ def _blocks(genome: Genome, data: Description) -> list[Block]:
         [block(gene.kind, label_of(gene), node_name(gene)) for gene in section]
         for section in (genome.features, genome.head)
     )
-    ends = (
-        block("input", "input", "input"),
-        block("pool", genome.readout, "readout"),
-        block("dense", "outputs", "classifier"),
-    )
     if genome.trunk:
-        return [ends[0], block("conv", trunk_label(genome.trunk), "backbone_input"), *ends[1:]]
-    return [ends[0], *features, ends[1], *head, ends[2]]
+        shown = DIFFERENCES_NODE if has_random_filters(genome.trunk) else INPUT_NODE
+        features = [block("conv", trunk_label(genome.trunk), shown)]
+    readout = block("pool", genome.readout, READOUT_NODE)
+    return [block("input", "input", "input"), *features, readout, *head, block("dense", "outputs", "classifier")]

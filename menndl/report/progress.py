@@ -9,6 +9,7 @@ from menndl.evolution.plan import Plan
 from menndl.evolution.transfer_plan import TransferPlan
 from menndl.genome.expression import describe
 from menndl.genome.genes import Genome
+from menndl.genome.random_filters import has_random_filters
 from menndl.settings import Settings
 from menndl.store.journal import Budget, Dispatched, Event, Interrupted, Reported, Retired
 from menndl.store.trial import Failure, Success
@@ -127,6 +128,8 @@ def transfer_line(plan: TransferPlan, channels: int, timed: bool) -> str:
             dict.fromkeys(f"{each.trunk.source} at {each.trunk.side} pixels" for each in genomes if each.trunk)
         )
 
+    if (trunk := plan.heads[0].trunk if plan.heads else None) and has_random_filters(trunk):
+        return f"Heads on {trunk.side:,} random filters come first."
     parts = [f"Pretrained networks come first{f', for up to {readable(plan.seconds)}' * timed}."]
     parts += [f"The images seem {'like' if plan.like_photographs else 'unlike'} the photographs that they learnt from."]
     parts += [f"Frozen: {sizes(plan.heads)}."] * bool(plan.heads)

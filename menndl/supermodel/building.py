@@ -59,8 +59,9 @@ def build_supermodel(
     whole = load_pool(runs).only(lambda entry: entry.has_weights and entry.source not in unusable)
     if not whole.ranking():
         raise MenndlError(
-            "Every network here is pretrained, and those cannot be pruned, trained by a recipe or made cheaper than "
-            "their trunks. Raise --max-macs, leave out the other flags, or search with --pretrained none."
+            "Every network here is pretrained or on random filters, and those cannot be pruned, trained by a recipe "
+            "or made cheaper than their trunks. Raise --max-macs, leave out the other flags, or search with "
+            "--pretrained none."
         )
     if whole.task.kind != "classification" and (
         request.sparsity or request.selection != "none" or request.recipe not in ("search", "seeds", "cyclic")
@@ -70,7 +71,9 @@ def build_supermodel(
             "Leave out --protocol, --sparsity, --selection and --recipe."
         )
     if unusable:
-        reporter.say(f"Leaving out {len(unusable)} pretrained network(s), which cannot be pruned or compressed so far.")
+        reporter.say(
+            f"Leaving out {len(unusable)} pretrained or random-filter network(s), which cannot be made smaller."
+        )
     return skipping_damaged(whole, lambda pool: _Builder(runs, pool, request, device, reporter).build(out))
 
 
@@ -161,7 +164,7 @@ class _Builder:
         return Mixture(temperature=temperature, cutoffs=cutoffs)
 
     def _averages_softmax(self, members: Sequence[Network]) -> bool:
-        return self._pool.task.kind == "classification" and all(each.graph.is_pretrained for each in members)
+        return self._pool.task.kind == "classification" and all(each.graph.has_trunk for each in members)
 
     def _from_search(self) -> list[NamedNetwork]:
         members, k = [], self._request.k or min(DEFAULT_MEMBERS, len(self._pool.ranking()))
@@ -214,7 +217,7 @@ class _Builder:
         shape, budget = members[0].graph.input_shape, self._request.max_macs or math.inf
         parts, by_views = list[Part](), dict[tuple[int, ...], list[Layers]]()
         for member in members:
-            if not member.graph.is_pretrained:
+            if not member.graph.has_trunk:
                 graph, axes = without_views(member.graph)
                 by_views.setdefault(axes, []).append(trace(built(graph, member.weights()), tensor_shape(shape)))
             elif mean_of([*parts, part := Part(member.graph, member.weights(), 1)]).graph.cost().macs <= budget:

@@ -139,7 +139,7 @@ class Examples:
     def inference_batch_size(self, network: nn.Module) -> int:
         if not isinstance(network, Network):
             return _BATCH_OF_UNKNOWN_COST
-        fewest = _SMALLEST_PRETRAINED_BATCH if network.graph.is_pretrained else 1
+        fewest = _SMALLEST_PRETRAINED_BATCH if network.graph.has_trunk else 1
         return min(4096, max(fewest, _BATCH_VALUES[self.source.device.type] // network.graph.cost().activations))
 
     @torch.no_grad()

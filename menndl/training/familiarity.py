@@ -18,10 +18,11 @@ _DEPTHS, _MOST_FEATURES = 4, 512
 _AFFORDABLE_MACS, _FEWEST_IMAGES, _MOST_IMAGES = 4e10, 160, 1500
 # Features and directions that hardly vary are not blown up: these shares of the mean deviation and variance are added.
 _DEVIATION_FLOOR, _RIDGE = 0.1, 0.01
-# Roots show features that are too strong, and logarithms show those that have fallen silent.
+# Roots show features that are too strong, logarithms those that have fallen silent, and directions a new mixture.
 _VIEWS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "root": lambda features: np.sign(features) * np.sqrt(np.abs(features)),
     "log": lambda features: np.log(np.abs(features) + 1e-3),
+    "direction": lambda features: features / np.linalg.norm(features, axis=1, keepdims=True).clip(min=1e-12),
 }
 
 
@@ -37,6 +38,7 @@ def fit_familiarity(member: Member, position: int, training: Examples, held_out:
         nodes = next(node.inputs for node in member.graph.nodes if node.name == head)
         sample = np.random.default_rng(0).permutation(centres)[:_MOST_IMAGES] / scale + mean
         own, others = np.split(sample, [max(1, 2 * len(sample) // 3)])
+        starts = _channel_starts(member.graph, nodes[0])
     else:
         network, nodes = built(member.graph, member.weights).tuned_for(training.source.device), _nodes_of(member.graph)
         count = int(np.clip(_AFFORDABLE_MACS / member.graph.cost().macs, _FEWEST_IMAGES, _MOST_IMAGES))
@@ -48,7 +50,9 @@ def fit_familiarity(member: Member, position: int, training: Examples, held_out:
 
         own = features(training.draw(2 * count // 3, np.random.default_rng(0)))
         others = features(held_out.evenly_spaced(count // 3))
-    arrays = {f"{name}_{key}": each for name, view in _VIEWS.items() for key, each in _spread(view(own)).items()}
+        starts = np.arange(own.shape[1])
+    own, arrays = np.add.reduceat(own, starts, axis=1), {"channel_starts": starts}
+    arrays |= {f"{name}_{key}": each for name, view in _VIEWS.items() for key, each in _spread(view(own)).items()}
     distances = _log_distances(others, arrays)
     arrays |= {"typical": np.median(distances, axis=0), "deviation": distances.std(axis=0) + 1e-6}
     return Familiarity(position, nodes, arrays | {"held_out": np.sort(_scores(others, arrays))})
@@ -92,6 +96,14 @@ def _nodes_of(graph: Graph) -> tuple[str, ...]:
     return tuple(picks or [graph.nodes[-1].name])
 
 
+def _channel_starts(graph: Graph, readout: str) -> np.ndarray:
+    """Say where each channel's cells begin in a readout. They are added up: where things lie says little here."""
+    node, footprints = next(each for each in graph.nodes if each.name == readout), graph.footprints()
+    width, channels = footprints[readout].shape[0], footprints[node.inputs[0]].shape[0]
+    single = {"grid_mean": 0, "token_grid_mean": channels}.get(node.operation, width)
+    return np.append(np.arange(single), np.arange(single, width, max(1, (width - single) // channels)))
+
+
 def _spread(features: np.ndarray) -> dict[str, np.ndarray]:
     """Give the mean and scale that standardise features, and the matrix that then whitens them."""
     mean, deviation = features.mean(axis=0), features.std(axis=0)
@@ -111,6 +123,7 @@ def _folded(features: np.ndarray) -> np.ndarray:
 
 
 def _log_distances(features: np.ndarray, arrays: Arrays) -> np.ndarray:
+    features = np.add.reduceat(features, arrays["channel_starts"], axis=1)
     whitened = (
         _folded((view(features) - arrays[f"{name}_mean"]) * arrays[f"{name}_scale"]) @ arrays[f"{name}_whitening"]
         for name, view in _VIEWS.items()

@@ -7,10 +7,12 @@ from functools import cache, partial
 import numpy as np
 
 from menndl.data.dataset import Description
-from menndl.genome.backbones import shared_readouts
+from menndl.genome.backbones import shared_readouts, trunk_graph
 from menndl.genome.genes import Trunk
-from menndl.nn.pretrained import feature_network
-from menndl.store.backbone_file import backbone_path, read_backbone
+from menndl.genome.random_filters import has_random_filters
+from menndl.nn.pretrained import feature_network, input_weights
+from menndl.nn.random_filters import draw_filters
+from menndl.store.backbone_file import Pretrained, backbone_path, read_backbone
 from menndl.store.feature_cache import FeatureCache, Part
 from menndl.store.files import Arrays
 from menndl.store.run import Run
@@ -21,6 +23,7 @@ from menndl.training.kernel_head import HeadProblem
 
 # A sample of many classes would hold too few images of each to learn from.
 _IMAGES_PER_SAMPLED_CLASS = 6
+_SIGNALS_FOR_THRESHOLDS = 32
 
 
 class OutOfTimeError(Exception):
@@ -56,6 +59,17 @@ class FrozenTrunks:
             stored.write(part, compute(part))
         return {split: stored.read(split, _name(trunk), compute) for split in self._splits}
 
+    def pretrained(self, trunk: Trunk) -> Pretrained:
+        return read_backbone(backbone_path(self._run.folder, trunk.source))
+
+    def own_weights(self, trunk: Trunk) -> Arrays:
+        """Give the weights of a frozen trunk that are not in a backbone's file."""
+        preprocessing = self._data.preprocessing
+        if not has_random_filters(trunk):
+            return input_weights(preprocessing, self.pretrained(trunk).backbone)
+        sample = self._splits["train"].draw(_SIGNALS_FOR_THRESHOLDS, np.random.default_rng(0))
+        return draw_filters(trunk_graph(trunk, preprocessing.image_shape), sample.read())
+
     def try_on_sample(self, trunk: Trunk, images: int) -> BackboneScores:
         """Time a backbone, and score a head on each of its readouts, by leaving out one sampled image at a time."""
         rows, data = self._sample(images), self._data
@@ -88,8 +102,10 @@ class FrozenTrunks:
         return training[np.isin(targets[training], classes)][:count]
 
     def _extractor(self, readouts: Sequence[Trunk]) -> Callable[[Examples], Arrays]:
-        pretrained = read_backbone(backbone_path(self._run.folder, readouts[0].source))
-        network, widths = feature_network(readouts, pretrained, self._data.preprocessing)
+        weights = self.own_weights(trunk := readouts[0])
+        if not has_random_filters(trunk):
+            weights = {**self.pretrained(trunk).weights, **weights}
+        network, widths = feature_network(readouts, weights, self._data.preprocessing.image_shape)
         network.tuned_for(self._device)
 
         def extract(examples: Examples) -> Arrays:

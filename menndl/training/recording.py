@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from menndl.data.dataset import Description
+from menndl.genome.random_filters import has_random_filters
 from menndl.settings import Settings
 from menndl.store.backbone_file import backbone_path, read_backbone
 from menndl.store.checkpoint_file import TrainingState
@@ -72,7 +73,7 @@ class Recorder:
             pretrained=trunk is not None,
             score_name=task.score_name,
         )
-        if trunk:
+        if trunk and not has_random_filters(trunk):
             trained = replace(trained, origin=read_backbone(backbone_path(self.run.folder, trunk.source)).origin)
         trial = Trial(candidate.id, socket.gethostname(), str(self.device), time.time() - began, success)
         # A worker that was given up for lost may have been overtaken. The first file stands.

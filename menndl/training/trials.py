@@ -15,14 +15,13 @@ from menndl.data.splits import random_split
 from menndl.errors import MenndlError, warn
 from menndl.genome.backbones import frozen_nodes
 from menndl.genome.expression import to_graph
-from menndl.genome.genes import Genome, Training, Trunk
+from menndl.genome.genes import Genome, Training
 from menndl.genome.layers import CUSTOM_LAYERS
 from menndl.graph.joining import with_views
 from menndl.graph.operations import tensor_shape
 from menndl.nn.inheritance import inherit
 from menndl.nn.network import Network, built, load_weights
-from menndl.nn.pretrained import input_weights, load_trunk
-from menndl.store.backbone_file import Pretrained, backbone_path, read_backbone
+from menndl.nn.pretrained import load_trunk
 from menndl.store.checkpoint_file import TrainingState, read_checkpoint, write_checkpoint
 from menndl.store.data_file import read_description
 from menndl.store.image_cache import map_images
@@ -93,7 +92,7 @@ class TrialRunner:
         shape = self.data.preprocessing.image_shape
         network = Network(to_graph(genome, shape, self.data.task.output_size)).tuned_for(self.device)
         if genome.trunk:
-            load_trunk(network, self._pretrained(genome.trunk), self.data.preprocessing)
+            load_trunk(network, self.frozen.pretrained(genome.trunk), self.data.preprocessing)
             network.freeze(frozen_nodes(genome.trunk, shape))
             return network
         count = min(_WHITENING_SAMPLE_IMAGES, 1 + _WHITENING_SAMPLE_VALUES // math.prod(shape))
@@ -265,15 +264,12 @@ class TrialRunner:
         if self.test:
             logits["test"] = require_finite(head.logits(features["test"]), "test")
         graph = to_graph(candidate.genome, data.preprocessing.image_shape, data.task.output_size)
-        weights = {**input_weights(data.preprocessing, self._pretrained(trunk).backbone), **head.weights()}
+        weights = {**self.frozen.own_weights(trunk), **head.weights()}
         latency = None
         if self._settings.trade_off == "latency":
             latency = _seconds_per_image(Network(graph).tuned_for(self.device), self._labelled)
         trained = TrainedNetwork(graph, weights, logits, held_out, np.empty((0, 2)), False)
         return self._recorder.store(candidate, trained, TrainingState(0, 1.0, False, [], []), latency, began)
-
-    def _pretrained(self, trunk: Trunk) -> Pretrained:
-        return read_backbone(backbone_path(self.run.folder, trunk.source))
 
     def _time_steps(self, genome: Genome, seconds: float) -> tuple[int, float]:
         """Return a network's multiply-adds, and the seconds that training takes for each image."""
