@@ -2,6 +2,7 @@
 
 import base64
 import io
+import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -134,8 +135,10 @@ def _dots(axes: Axes, x: np.ndarray, y: np.ndarray, colour: str = _BLUE) -> None
     axes.plot(x, y, "o", color=colour, ms=2 if len(x) > 500 else 4, alpha=0.5, mew=0)
 
 
-def roc_curves(curves: Sequence[tuple[int, np.ndarray, np.ndarray]]) -> str:
+def roc_curves(curves: Sequence[tuple[int, np.ndarray, np.ndarray]], names: Sequence[object]) -> str:
     """Draw a curve for each numbered class, from where it is present and from its probabilities."""
+    # The chart's font lacks most scripts, and has little room.
+    named = all(re.fullmatch(r"[A-Za-z0-9][ -#%-~]{0,19}", str(names[number - 1])) for number, _, _ in curves)
     figure, axes = new_chart("False positive rate", "True positive rate", height=4.4)
     axes.plot((0, 1), (0, 1), "--", color=_GREY)
     for number, present, scores in curves:
@@ -143,8 +146,8 @@ def roc_curves(curves: Sequence[tuple[int, np.ndarray, np.ndarray]]) -> str:
         rates = (
             1 - np.searchsorted(np.sort(each), thresholds) / len(each) for each in (scores[~present], scores[present])
         )
-        axes.plot(*rates, lw=1.3, label=str(number), clip_on=False)
-    axes.legend(title="Number in the table", loc="lower right", ncols=2, fontsize="small")
+        axes.plot(*rates, lw=1.3, label=str(names[number - 1] if named else number), clip_on=False)
+    axes.legend(title=None if named else "Number in the table", loc="lower right", ncols=2, fontsize="small")
     return data_uri(rendered(figure))
 
 

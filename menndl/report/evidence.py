@@ -70,7 +70,7 @@ def _probability_charts(tested: Tested, outputs: list[int]) -> Iterator[Chart]:
     if curves:
         shown = f"These are the {len(curves)} with the least AUC. " * (len(curves) < probabilities.shape[1])
         yield (
-            charts.roc_curves(curves),
+            charts.roc_curves(curves, tested.answers.task.names),
             "ROC curves",
             f"{shown}Each is against all the rest. Up and to the left is better.",
         )

@@ -16,7 +16,7 @@ from ensemble.study import Study
 from menndl.analysis.ensembles import choose, study_pool
 from menndl.analysis.status import read_status
 from menndl.errors import DamagedFileError, MenndlError, printable, warn
-from menndl.evaluation.scores import Evaluation, Tested, score
+from menndl.evaluation.scores import Evaluation, score
 from menndl.evaluation.testing import from_logits, pictures_in
 from menndl.report import charts
 from menndl.report.evidence import evidence, thumbnails
@@ -33,7 +33,6 @@ from menndl.store.model_file import member_ids, read_mixture
 from menndl.store.network_file import origins_in
 from menndl.store.pooling import load_pool, skipping_damaged
 from menndl.store.run import Run
-from menndl.task.answers import Answers, Mixture
 from menndl.task.inputs import INPUT_NOUNS
 
 _LARGEST_TOP = 16
@@ -149,7 +148,10 @@ def _studied(study: Study) -> dict[str, Any]:
 
 def _measured(run: Run, pool: Pool, summary: EnsembleReport, split: Split) -> dict[str, Any]:
     data, tested, ranking = read_description(run), from_logits(run, summary, split), pool.ranking()
-    single = Tested(Answers.of(data.task, ranking[0].logits(split)[None], Mixture()), tested.targets)
+    single = None
+    if summary.members != [ranking[0].id]:
+        # Calibrated as the model is, or the comparison would credit the ensemble with the calibration.
+        single = from_logits(run, evaluate(pool, Ensemble.uniform(ranking[:1]), summary.combine), split)
     pictures = pictures_in(
         run, *(("test", np.arange(data.test_images)) if split == "test" else ("train", data.validation_indices))
     )
