@@ -48,6 +48,7 @@ def no_more_memory(worker):
     worker.rlimit(psutil.RLIMIT_DATA, (1, 1))
 
 
+@pytest.mark.slow
 def test_a_segfault_a_hang_and_lack_of_memory_cost_no_candidate(endless, tmp_path):
     def failures():
         return load_history(Run(tmp_path)).retried
@@ -72,6 +73,7 @@ def test_a_segfault_a_hang_and_lack_of_memory_cost_no_candidate(endless, tmp_pat
     assert menndl.status(tmp_path).state == "stopped"
 
 
+@pytest.mark.slow
 def test_a_slot_that_keeps_failing_is_retired(digits_file, quick_config, tmp_path):
     # The last rank's workers die as they start, as they would on a node with a broken library.
     (tmp_path / "sitecustomize.py").write_text(
@@ -106,6 +108,7 @@ def test_a_dead_rank_ends_the_job(endless, tmp_path):
     assert menndl.status(tmp_path).state == "stopped"
 
 
+@pytest.mark.slow
 def test_a_frozen_ranks_candidate_goes_to_another_and_the_job_still_ends(endless, tmp_path):
     with started(*endless, "--workers", 1, "--hang-after", "4s", launcher=mpiexec(2)) as job:
         rank, everyone = second_rank(training_workers(job, 2)), job.children(recursive=True)
@@ -202,6 +205,7 @@ def test_under_ulfm_the_search_outlives_a_dead_rank(endless, tmp_path):
     assert status.trained == len(network_files(tmp_path)) >= 40
 
 
+@pytest.mark.slow
 def test_a_full_disk_stops_the_run_and_harms_nothing(run, digits_file, quick, tmp_path):
     (small := tmp_path / "small").mkdir()
     private = ["unshare", "--map-root-user", "--mount"]

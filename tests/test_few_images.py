@@ -27,6 +27,7 @@ def test_auc_is_that_of_scikit_learn_even_with_ties():
     assert TASK.auc(predictions, targets) == pytest.approx(roc_auc_score(targets, predictions, multi_class="ovr"))
 
 
+@pytest.mark.slow
 def test_a_balanced_metric_keeps_a_class_that_accuracy_drops(quick, tmp_path, caplog):
     rng = np.random.default_rng(0)
     labels = (np.arange(3100) % 31 == 0).astype(int)

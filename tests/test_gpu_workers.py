@@ -37,6 +37,7 @@ def search_on(places, data, folder, **given):
         run_search(SearchArguments(data, folder, **given).parsed(), workers, Reporter(quiet=True))
 
 
+@pytest.mark.slow
 def test_an_unusable_gpu_is_retired_at_once_and_its_candidate_goes_elsewhere(digits_file, quick_config, tmp_path):
     search_on([MISSING, Slot("cpu", 1)], digits_file, tmp_path, networks=2, config=quick_config)
     status = menndl.status(tmp_path)

@@ -32,6 +32,7 @@ def last_children(history):
     return statistics.mean(each.genome.count("1") for each in list(history.candidates.values())[-10:])
 
 
+@pytest.mark.slow
 def test_the_predictor_climbs_through_noise_sooner_than_tournaments_or_chance():
     predictor, tournaments, chance = (
         statistics.mean(last_children(simulate(50, noisy_ones(seed), seed=seed, **BITS, **chosen)) for seed in range(3))

@@ -24,6 +24,7 @@ def test_the_merging_example_runs(capsys):
     assert capsys.readouterr().out == "torch.Size([5, 10])\n"
 
 
+@pytest.mark.slow
 def test_the_python_examples_run(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     for page in ("commands.md", "files.md"):

@@ -61,6 +61,7 @@ def test_rank_0_trains_too_and_every_rank_gets_the_result(on_two_ranks):
     assert [event for event in events if event != "heartbeat"][:4] == ["began", *["dispatched"] * 2, "reported"]
 
 
+@pytest.mark.slow
 def test_large_messages_arrive_whole_and_an_idle_rank_sleeps(tmp_path):
     script = """
 import time

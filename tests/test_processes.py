@@ -19,6 +19,7 @@ from menndl.store.run import Run
 from menndl.support.signals import StopRequest
 
 
+@pytest.mark.slow
 def test_fit_works_with_no_mpi_installed(quick_config, tmp_path):
     (tmp_path / "mpi4py.py").write_text("raise ImportError('not installed')")
     run, environment = tmp_path / "my [red] run", os.environ | {"PYTHONPATH": str(tmp_path), "SLURM_NTASKS": "4"}

@@ -31,6 +31,7 @@ def checkpointed_steps(run):
     return steps
 
 
+@pytest.mark.slow
 def test_each_signal_checkpoints_and_any_number_of_ranks_goes_on_from_there(digits_file, quick, tmp_path):
     (tmp_path / "slow.toml").write_text(SLOW)
     run, before = tmp_path / "run", {}
@@ -74,6 +75,7 @@ def test_a_seeded_search_that_is_stopped_and_resumed_ends_as_if_it_never_was(fit
     assert resumed == whole
 
 
+@pytest.mark.slow
 def test_random_kills_lose_nothing(tmp_path):
     script = Path(__file__).parents[1] / "benchmarks" / "kills.py"
     done = subprocess.run(

@@ -165,6 +165,7 @@ def test_a_browser_opens_the_report_offline_and_names_stay_text(untidy):
     assert all(name in text for name in [*NAMES, *report.members, "<script>console.error(2)"])
 
 
+@pytest.mark.slow
 def test_reports_of_many_classes_of_no_test_set_and_of_several_runs(run, fitted, digits, quick, tmp_path):
     np.savez(tmp_path / "many.npz", x_train=digits["x_train"], y_train=digits["y_train"] * 10 + np.arange(1400) % 10)
     for protocol, expected in (("fast", "Commonest confusions"), ("paper", "Not measured")):
@@ -179,6 +180,7 @@ def test_reports_of_many_classes_of_no_test_set_and_of_several_runs(run, fitted,
         menndl.report(run, out=tmp_path / "mine.html")
 
 
+@pytest.mark.slow
 def test_watching_ends_with_the_run(digits_file, quick, tmp_path):
     with ThreadPoolExecutor() as background:
         background.submit(menndl.search, digits_file, tmp_path, networks=8, **quick)

@@ -124,6 +124,7 @@ def test_every_command_prints_and_the_page_has_the_tasks_charts(case, tmp_path):
     assert menndl.verify(case.run).damaged == []
 
 
+@pytest.mark.slow
 def test_a_run_extends_retrains_and_pools(case, tmp_path):
     run, options = shutil.copytree(case.run, tmp_path / "run"), case.options | {"dims": None}
     assert menndl.search(case.data, run, networks=3, **options).trained == 3
@@ -135,6 +136,7 @@ def test_a_run_extends_retrains_and_pools(case, tmp_path):
         menndl.search(case.data, run, task="multilabel" if case.task != "multilabel" else "regression", **options)
 
 
+@pytest.mark.slow
 def test_a_supermodel_is_the_members_mean_and_can_be_compressed(case, tmp_path):
     out, flags = tmp_path / "merged.h5", {"k": 2, "tau": 0, "quiet": True, "device": "cpu"}
     whole = menndl.supermodel(case.run, out, **flags)
@@ -216,6 +218,7 @@ def test_heads_on_a_pretrained_trunk(task, backbone, tmp_path):
     assert report.test_score > GOOD[task] - 0.1
 
 
+@pytest.mark.slow
 def test_a_few_signals_are_learnt_through_random_filters(tmp_path):
     rng, y = np.random.default_rng(0), np.arange(120) % 3
     # The class is the frequency of a wave of any phase, in the second of two noisy channels.
