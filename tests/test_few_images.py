@@ -1,5 +1,6 @@
 """What helps a few large images, with or without pretrained weights: rare classes, shapes, sizes and augmentation."""
 
+import time
 from dataclasses import replace
 from itertools import islice
 
@@ -18,6 +19,7 @@ from menndl.genome.space import Problem, SearchSpace
 from menndl.store.run import Run
 from menndl.store.trial import Candidate, Schedule
 from menndl.training.augmentation import SYMMETRIES, warped, with_symmetries
+from menndl.training.step import ScheduleClock
 from menndl.training.trials import TrialRunner
 
 
@@ -119,6 +121,27 @@ def test_only_harmless_flips_are_used_and_a_network_that_averages_over_them_merg
     menndl.supermodel(run.folder, tmp_path / "merged.h5", k=2, quiet=True)
     expected = np.mean([each["test"] for each in stored(run.folder).values()], 0)
     np.testing.assert_allclose(menndl.load_model(tmp_path / "merged.h5").member_logits(images)[0], expected, atol=1e-3)
+
+
+@pytest.mark.parametrize(("augments", "views_at_first", "views_used"), [(False, 1, 1), (True, 4, 2)])
+def test_time_is_kept_back_only_for_the_mirror_images_that_are_scored(
+    bars, monkeypatch, augments, views_at_first, views_used
+):
+    runner, limits, extensions = TrialRunner(bars[0], torch.device("cpu")), [], []
+    genome = next(CnnFamily(Problem((1, 48, 48), 2, SearchSpace(), shrink=2), 324).designs(1e6, 20, False))
+    flips = {"flip": augments, "flip_vertical": augments}
+    genome = replace(genome, readout="flatten", training=replace(genome.training, **flips))
+    one_view = 1.1 * (len(runner.split(0)[1]) + len(runner.test))
+    monkeypatch.setattr("menndl.training.trials._seconds_per_image", lambda *_: 1.0)
+    monkeypatch.setattr(ScheduleClock, "extend", lambda _, seconds: extensions.append(seconds))
+    monkeypatch.setattr(
+        "menndl.training.trainer.ScheduleClock", lambda *given: limits.append(given[2]) or ScheduleClock(*given)
+    )
+    name, now = f"a-00002{views_used}", time.time()
+    runner.train_and_store(Candidate(name, "search", genome, 0, Schedule(60, 9000, most_views=4), name), now, now + 1e5)
+    runner.run.network(name).unlink()
+    assert limits == [pytest.approx(9000 - views_at_first * one_view)]
+    assert limits[0] + sum(extensions) == pytest.approx(9000 - views_used * one_view)
 
 
 def test_validation_stays_honest_when_members_learn_from_every_image(quick, tmp_path):

@@ -231,6 +231,17 @@ def test_the_schedule_anneals_by_the_clock_when_the_steps_would_take_too_long():
     assert warm_up_and_anneal(clock.progress(503)) == pytest.approx(0.001)
 
 
+def test_an_extended_schedule_goes_on_from_where_it_stood():
+    now = [0.0]
+    clock = ScheduleClock(steps=1000, done=0, seconds=10, clock=lambda: now[0])
+    clock.progress(1)
+    now[0] = 5
+    clock.extend(15)
+    assert clock.progress(2) == 0.5
+    now[0] = 15
+    assert clock.progress(3) == 0.75
+
+
 def test_whitening_decorrelates_patches():
     genome = genome_of(("whiten", {"patch": 2, "stride": 2}), conv(8))
     network, images = Network(to_graph(genome, (2, 8, 8), 3)), torch.randn(500, 2, 8, 8).cumsum(2)

@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 from torch import Tensor
 
+from menndl.store.checkpoint_file import TrainingState
 from menndl.task import Task
 from menndl.training.augmentation import SYMMETRIES, mirrored, reaches_of, shifted
 from menndl.training.examples import Examples
@@ -21,6 +22,12 @@ _KEPT_INFORMATION, _KEPT_UNDER_STRICT_CHECK = 0.85, 0.7
 _MOST_DRIFT = 0.15
 # A shift may cost this share of the skill, since it is unfamiliar to a network that has seen only aligned inputs.
 _UNFAMILIARITY = 0.15
+
+
+def possible_views(state: TrainingState) -> int:
+    """Count the mirror images, the plain one included, that a training uses or may yet decide to use."""
+    flips = state.flip, state.symmetries.get("flip_vertical", False)
+    return 1 << sum(state.progress < _LATEST_FLIP_CHECK if used is None else used for used in flips)
 
 
 def decide_on_flips(task: Task, validation: Examples) -> Hook:

@@ -92,6 +92,13 @@ class ScheduleClock:
         spent = (now - self._began) / self._seconds if self._seconds > 0 else 1
         return min(1.0, max(step / self._steps, self._done + (1 - self._done) * spent))
 
+    def extend(self, seconds: float) -> None:
+        """Stretch the rest of the schedule by this many seconds, so that progress slows but never goes back."""
+        now = self._clock()
+        if self._began is not None and (spent := now - self._began) < self._seconds:
+            self._done += (1 - self._done) * spent / self._seconds
+            self._began, self._seconds = now, self._seconds - spent + seconds
+
 
 class TrainingStep:
     """Update a network from one batch. `trained` says that its weights have been trained before."""

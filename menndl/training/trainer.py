@@ -65,12 +65,14 @@ class Trainer:
         after_step: Sequence[Hook] = (),
         after_epoch: Sequence[Hook] = (),
         rate: Callable[[float], float] | None = None,
+        reserved: Callable[[], float] = lambda: 0.0,
     ) -> None:
         """Train until the steps or the seconds run out, or a hook stops it. At least one step is taken.
 
         `seconds` leave out the first step, in which a GPU tunes its kernels, and `most_seconds` include it.
+        Both already lack the `reserved` seconds. What an epoch's hooks free of those goes to the training.
         """
-        clock = ScheduleClock(steps, self.state.progress, seconds, most_seconds)
+        clock, kept_back = ScheduleClock(steps, self.state.progress, seconds, most_seconds), reserved()
         rate = rate or partial(warm_up_and_anneal, anneal=self._training.anneal)
         while not self.is_over:
             for images, loss_of in self._rest_of_epoch():
@@ -88,6 +90,8 @@ class Trainer:
             self.state.part_epoch = None
             for hook in () if self._stopped else after_epoch:
                 hook(self)
+            clock.extend(freed := kept_back - reserved())
+            kept_back -= freed
         if self._average:
             self._average.apply()
 

@@ -32,7 +32,7 @@ from menndl.store.trial import Candidate, Speed, Trial
 from menndl.training.examples import Examples, ImageSource
 from menndl.training.frozen import FrozenTrunks
 from menndl.training.hooks import Checkpointing, require_finite, stop_at_rungs
-from menndl.training.invariance import decide_for_each_output, decide_on_flips, decide_on_symmetries
+from menndl.training.invariance import decide_for_each_output, decide_on_flips, decide_on_symmetries, possible_views
 from menndl.training.losses import EXAMPLE_LOSSES, Loss, supervised_loss, weighted_loss
 from menndl.training.recording import Recorder
 from menndl.training.speed import training_seconds
@@ -124,12 +124,15 @@ class TrialRunner:
         if checkpoint := read_checkpoint(checkpoint_path, candidate):
             trainer.restore(checkpoint)
 
-        share, seconds, scoring_seconds = 1 - _REFIT_SHARE * candidate.refit, math.inf, 0.0
+        state, share = trainer.state, 1 - _REFIT_SHARE * candidate.refit
+        seconds, end, one_view = math.inf, math.inf, 0.0
         if deadline is not None:
-            scored = (len(validation) + len(self.test or ())) * schedule.most_views
-            scoring_seconds = 1.1 * _seconds_per_image(network, validation) * scored
-            seconds = (math.inf if schedule.seconds is None else schedule.seconds) - scoring_seconds
-        end = (math.inf if deadline is None else deadline) - scoring_seconds
+            seconds, end = math.inf if schedule.seconds is None else schedule.seconds, deadline
+            one_view = 1.1 * _seconds_per_image(network, validation) * (len(validation) + len(self.test or ()))
+
+        def scoring_seconds() -> float:
+            return one_view * min(schedule.most_views, possible_views(state))
+
         checkpointing = Checkpointing(partial(write_checkpoint, checkpoint_path, candidate), pausing)
         after_step = stop_at_rungs(schedule.rungs, validation, task.metric(self._settings.metric)), checkpointing
         few = len(validation) < _FEWEST_TO_COUNT_FLIPPED and self._settings.space.has("flip_vertical")
@@ -139,14 +142,15 @@ class TrialRunner:
         if not was_finished:
             trainer.train(
                 schedule.steps,
-                share * seconds * (1 - trainer.state.progress),
-                most_seconds=share * (end - started),
+                share * (seconds - scoring_seconds()) * (1 - state.progress),
+                most_seconds=share * (end - scoring_seconds() - started),
                 after_step=after_step,
                 after_epoch=after_epoch,
+                reserved=lambda: share * scoring_seconds(),
             )
         if checkpointing.paused:
             return None
-        state, to_come = trainer.state, scoring_seconds + (time.time() - started) * (1 - share) / share
+        to_come = scoring_seconds() + (time.time() - started) * (1 - share) / share
         saved = was_finished or (state.progress >= 1 and checkpointing.save_finished(trainer, to_come))
         # Its graphs hold memory on the device.
         del trainer
@@ -154,7 +158,7 @@ class TrialRunner:
         scoring, logits = self._with_useful_views(network, state, validation, schedule.most_views)
         outputs = {"validation": require_finite(logits)}
         if candidate.refit and state.progress >= 1:
-            limits = (1 - share) * seconds, end - scoring_began
+            limits = (1 - share) * (seconds - scoring_seconds()), end - scoring_seconds() - scoring_began
             if not self._refit(network, candidate, state, validation, limits, refit_path if saved else None, pausing):
                 return None
             load_weights(scoring, network.weights())
