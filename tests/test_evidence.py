@@ -161,6 +161,7 @@ def test_crossval_runs_under_mpi_and_resumes(digits, quick, quick_config, tmp_pa
     assert menndl.networks(tmp_path / "cv" / "fold-1").equals(first)
 
 
+@pytest.mark.slow
 def test_audit_finds_changed_labels_and_shows_them_in_the_report(digits, quick, tmp_path, monkeypatch):
     monkeypatch.setattr("menndl.evaluation.audit._MOST_ROUNDS", 1)
     monkeypatch.setattr("menndl.evaluation.audit._FEWEST_STEPS", 1)

@@ -51,6 +51,7 @@ def test_a_balanced_metric_keeps_a_class_that_accuracy_drops(quick, tmp_path, ca
     assert np.mean(predicted == labels[1550:]) == balanced.test_metrics["accuracy"] == balanced.test_accuracy
 
 
+@pytest.mark.slow
 def test_images_of_many_shapes_are_padded_in_training_and_prediction_alike(quick, tmp_path):
     for name, size in {"wide": (24, 8), "tall": (8, 24), "square": (16, 16)}.items():
         (tmp_path / "data" / name).mkdir(parents=True)

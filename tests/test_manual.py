@@ -63,6 +63,7 @@ def run_commands(page, config):
         app(words, standalone_mode=False)
 
 
+@pytest.mark.slow
 def test_the_readmes_commands_run_in_order(folders, quick_config):
     run_commands(ROOT / "README.md", quick_config)
     assert menndl.status("runs/first").trained == 2

@@ -95,6 +95,7 @@ launch(lambda workers: 1 / 0, Hardware(device="cpu"))
     assert "ZeroDivisionError" in done.stderr
 
 
+@pytest.mark.slow
 def test_a_mistake_is_reported_once(tmp_path):
     mistakes = {"--device=cpu": "does not exist", "--debug": "without the MPI launcher", "--tiem=1": "No such option"}
     for flag, cause in mistakes.items():

@@ -130,6 +130,7 @@ def test_a_model_needs_nothing_but_itself_and_names_its_weights(mixed, few, tmp_
         silent_hub[0].accept()
 
 
+@pytest.mark.slow
 def test_members_on_one_trunk_merge_at_little_more_than_the_cost_of_one(mixed, few, tmp_path):
     run = only(mixed[0], heads := kinds(mixed[0])["head"], tmp_path)
     report = menndl.supermodel(run, tmp_path / "merged.h5", k=4, quiet=True)
@@ -160,6 +161,7 @@ def test_a_mixed_ensemble_is_compressed_around_its_trunk(mixed, tmp_path):
     assert report.test_accuracy > 0.8
 
 
+@pytest.mark.slow
 def test_a_stopped_search_keeps_its_features_and_gets_lost_weights_back(mixed, few, tmp_path, monkeypatch, caplog):
     extractor, batches = FrozenTrunks._extractor, []
 
@@ -223,6 +225,7 @@ def test_a_damaged_download_is_fetched_again_or_named(backbone, tmp_path, monkey
     assert load_pretrained(SMALL).sha256 == sound
 
 
+@pytest.mark.slow
 def test_a_folder_of_weights_works_and_a_wrong_one_is_refused(backbone, few, tmp_path):
     (folder := tmp_path / "my weights").mkdir()
     arguments = {"networks": 1, "pretrained": folder, **few[1]}

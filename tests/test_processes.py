@@ -42,6 +42,7 @@ def test_fit_works_with_no_mpi_installed(quick_config, tmp_path):
     assert f"{report['test_accuracy']:.2%}" in command("ensemble", run, "--method", "greedy").stdout
 
 
+@pytest.mark.slow
 def test_a_script_needs_no_main_guard(digits_file, quick_config, tmp_path):
     script = tmp_path / "script.py"
     script.write_text(

@@ -57,6 +57,7 @@ def test_each_signal_checkpoints_and_any_number_of_ranks_goes_on_from_there(digi
         before = steps
 
 
+@pytest.mark.slow
 def test_a_seeded_search_that_is_stopped_and_resumed_ends_as_if_it_never_was(fitted, digits_file, quick, tmp_path):
     def interrupt_the_third_network():
         while not (tmp_path / "journal.jsonl").exists() or menndl.status(tmp_path).trained < 2:

@@ -66,6 +66,7 @@ def untidy(digits, quick, tmp_path_factory):
     return root, run, report
 
 
+@pytest.mark.slow
 def test_predict_needs_only_the_model_and_scores_what_fit_reported(untidy, tmp_path):
     root, run, report = untidy
     (tmp_path / "mpi4py.py").write_text("raise ImportError('not installed')")
@@ -113,6 +114,7 @@ def test_onnx_runtime_agrees_with_predict(untidy, tmp_path):
     assert run_onnx(tmp_path / "model.onnx", images[:1])[1].shape == (1, len(NAMES))
 
 
+@pytest.mark.slow
 def test_a_supermodel_exports(compressed, digits, tmp_path):
     _, probabilities = run_onnx(menndl.export(compressed[0], tmp_path / "a.onnx"), digits["x_test"][:, None])
     np.testing.assert_allclose(
@@ -139,6 +141,7 @@ def test_inspect_on_the_command_line(untidy):
     assert [each["name"] for each in found["classes"]][:2] == ["2", "10"]
 
 
+@pytest.mark.slow
 def test_a_browser_opens_the_report_offline_and_names_stay_text(untidy):
     if not (chromium := shutil.which("chromium") or shutil.which("google-chrome")):
         pytest.skip("needs chromium on the path")
@@ -190,6 +193,7 @@ def test_watching_ends_with_the_run(digits_file, quick, tmp_path):
     assert (json.loads(done.stdout)["state"], json.loads(done.stdout)["trained"]) == ("finished", 8)
 
 
+@pytest.mark.slow
 def test_a_network_with_every_newer_operation_is_stored_as_version_3_and_exports(run, digits, tmp_path):
     stage = {
         "block": "inverted",

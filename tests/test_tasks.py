@@ -19,13 +19,15 @@ import menndl
 from menndl.cli.app import app
 
 SHAPES = {1: (32,), 2: (10, 12), 3: (3, 8, 10)}
+# The quick cases cover each task and each number of axes once.
 CASES = [
-    ("regression", 1),
     ("regression", 2),
-    ("multilabel", 2),
     ("multilabel", 3),
     ("classification", 1),
-    ("classification", 3),
+    *(
+        pytest.param(case, marks=pytest.mark.slow)
+        for case in [("regression", 1), ("multilabel", 2), ("classification", 3)]
+    ),
 ]
 GOOD = {"regression": 0.7, "multilabel": 0.9, "classification": 0.9}
 SETTINGS = "epochs = 5\n[space]\nmax_macs = 900_000\n"
@@ -189,6 +191,7 @@ def test_evaluate_audit_and_explain(case, tmp_path):
 
 
 @pytest.mark.parametrize("task", ["regression", "multilabel"])
+@pytest.mark.slow
 def test_scikit_learn(task, tmp_path):
     (config := tmp_path / "quick.toml").write_text(SETTINGS)
     x, y = problem(task, 1)
@@ -199,6 +202,7 @@ def test_scikit_learn(task, tmp_path):
 
 
 @pytest.mark.parametrize("task", ["regression", "multilabel"])
+@pytest.mark.slow
 def test_heads_on_a_pretrained_trunk(task, backbone, tmp_path):
     x, y = problem(task, 2, count=100)
     y = y.astype(float)
@@ -243,6 +247,7 @@ def test_a_few_signals_are_learnt_through_random_filters(tmp_path):
     assert menndl.supermodel(run, tmp_path / "merged.h5", k=3, quiet=True, device="cpu").test_score > 0.9
 
 
+@pytest.mark.slow
 def test_hundreds_of_noisy_channels_are_learnt_by_the_first_founder(tmp_path):
     rng = np.random.default_rng(0)
     spectra, y = rng.normal(size=(4, 200)).cumsum(axis=1) / 40, rng.integers(4, size=400)
