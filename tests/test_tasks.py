@@ -168,7 +168,7 @@ def test_the_table_of_predictions_and_the_exported_model_agree_with_the_model(ca
     if case.task == "multilabel":
         assert table.label.str.contains("bright").tolist() == model.predict(case.x)[:, 0].tolist()
     # ONNX takes seconds longer, so it gets one case of each task and of each shape.
-    if (case.task, case.dims) in CASES[::5] + CASES[2:3]:
+    if (case.task, case.dims) in [("regression", 1), ("multilabel", 2), ("classification", 3)]:
         session = onnxruntime.InferenceSession(menndl.export(case.run, tmp_path / "model.onnx"))
         outputs = session.run(None, {"images": case.x[:, None]})
     else:
