@@ -130,7 +130,8 @@ def test_every_command_prints_and_the_page_has_the_tasks_charts(case, tmp_path):
 def test_a_run_extends_retrains_and_pools(case, tmp_path):
     run, options = shutil.copytree(case.run, tmp_path / "run"), case.options | {"dims": None}
     assert menndl.search(case.data, run, networks=3, **options).trained == 3
-    menndl.retrain(run, copies=1, debug=True, quiet=True, device="cpu")
+    # Five epochs leave about one training in five underfitted, so a single copy would be down to its seed.
+    menndl.retrain(run, copies=3, debug=True, quiet=True, device="cpu")
     assert menndl.ensemble(run, method="top1x").test_score > GOOD[case.task] - 0.1
     pooled = menndl.ensemble([case.run, run], k=3, combine="logits", out=tmp_path / "pooled.h5")
     assert score_of(menndl.load_model(tmp_path / "pooled.h5"), case) == pytest.approx(pooled.test_score, abs=1e-4)
