@@ -75,7 +75,6 @@ def hosts(tmp_path):
         yield made
 
 
-@pytest.mark.slow
 def test_a_search_on_two_hosts_is_signalled_loses_a_host_and_resumes(hosts, digits_file, tmp_path):
     (config := tmp_path / "brief.toml").write_text("epochs = 1\npredictor = false\n[space]\nmax_macs = 300_000")
     run = tmp_path / "run"
