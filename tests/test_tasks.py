@@ -19,16 +19,10 @@ import menndl
 from menndl.cli.app import app
 
 SHAPES = {1: (32,), 2: (10, 12), 3: (3, 8, 10)}
-# The quick cases cover each task and each number of axes once.
-CASES = [
-    ("regression", 2),
-    ("multilabel", 3),
-    ("classification", 1),
-    *(
-        pytest.param(case, marks=pytest.mark.slow)
-        for case in [("regression", 1), ("multilabel", 2), ("classification", 3)]
-    ),
-]
+# Each list covers every task and every number of axes once.
+QUICK_CASES = [("regression", 2), ("multilabel", 3), ("classification", 1)]
+SLOW_CASES = [("regression", 1), ("multilabel", 2), ("classification", 3)]
+CASES = [*QUICK_CASES, *(pytest.param(case, marks=pytest.mark.slow) for case in SLOW_CASES)]
 GOOD = {"regression": 0.7, "multilabel": 0.9, "classification": 0.9}
 SETTINGS = "epochs = 5\n[space]\nmax_macs = 900_000\n"
 
@@ -169,7 +163,7 @@ def test_the_table_of_predictions_and_the_exported_model_agree_with_the_model(ca
     if case.task == "multilabel":
         assert table.label.str.contains("bright").tolist() == model.predict(case.x)[:, 0].tolist()
     # ONNX takes seconds longer, so it gets one case of each task and of each shape.
-    if (case.task, case.dims) in [("regression", 1), ("multilabel", 2), ("classification", 3)]:
+    if (case.task, case.dims) in SLOW_CASES:
         session = onnxruntime.InferenceSession(menndl.export(case.run, tmp_path / "model.onnx"))
         outputs = session.run(None, {"images": case.x[:, None]})
     else:
