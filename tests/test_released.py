@@ -15,7 +15,7 @@ from menndl.genome.genes import STAGE
 from menndl.genome.space import OPTIONAL
 from menndl.store.run import Run
 
-ARCHIVES = sorted(Path(__file__).with_name("released").glob("*.tar.xz"))
+ARCHIVES = [Path(__file__).with_name("released") / f"{commit}.tar.xz" for commit in ("a567ae5", "1b64030")]
 RUNS = ("fast", "paper", "heirs", "thinned", "stopped")
 QUIETLY = {"debug": True, "quiet": True, "device": "cpu"}
 
@@ -25,6 +25,11 @@ def release(request, tmp_path, monkeypatch):
     """Each test works in its own copy of the release's files."""
     shutil.unpack_archive(request.param, tmp_path / "release", filter="data")
     monkeypatch.chdir(tmp_path / "release")
+    return request.param.name.partition(".")[0]
+
+
+# For what only the first release lacked or did wrongly.
+first_release = pytest.mark.parametrize("release", ARCHIVES[:1], ids=["a567ae5"], indirect=True)
 
 
 def assert_keeps(now, then, where=""):
@@ -53,9 +58,9 @@ def test_every_name_argument_flag_setting_and_key_is_still_there(tmp_path):
 
 
 @pytest.mark.parametrize("run", RUNS)
-def test_a_run_opens_whole_and_gives_the_results_that_it_gave(run):
+def test_a_run_opens_whole_and_gives_the_results_that_it_gave(run, release):
     now, then = results_of(run), json.loads(Path("results.json").read_text())[run]
-    if run == "heirs":
+    if (run, release) == ("heirs", "a567ae5"):
         # Its top two were a parent and its own heir, which a test below corrects.
         del then["top"]
     assert_keeps(now, then)
@@ -67,9 +72,9 @@ def test_a_run_opens_whole_and_gives_the_results_that_it_gave(run):
 
 
 @pytest.mark.parametrize("run", RUNS)
-def test_a_run_without_checksums_passes_verification(run):
+def test_a_run_passes_verification_with_or_without_checksums(run, release):
     found = menndl.verify(run)
-    assert (found.damaged, found.without_checksum > len(network_files(Path(run)))) == ([], True)
+    assert (found.damaged, found.without_checksum > len(network_files(Path(run)))) == ([], release == "a567ae5")
 
 
 def test_every_model_predicts_as_it_did():
@@ -83,6 +88,7 @@ def test_every_model_predicts_as_it_did():
         )
 
 
+@first_release
 def test_a_damaged_model_without_a_checksum_gets_a_message():
     model = Path("fast/model.h5")
     model.write_bytes(model.read_bytes().replace(b"classifier.bias", b"classifier.bIas"))
@@ -124,6 +130,7 @@ def test_runs_pool_with_a_new_one_into_an_ensemble_and_a_supermodel():
         assert (menndl.load_model(name).predict(data["x_test"]) == data["y_test"]).mean() == report.test_accuracy > 0.8
 
 
+@first_release
 def test_a_run_pools_with_a_pretrained_one_and_itself_stays_from_scratch(backbone):
     Path("brief.toml").write_text("[space]\nmax_macs = 20_000_000")
     menndl.search("data.npz", "new", networks=1, seed=9, pretrained=backbone, config="brief.toml", **QUIETLY)
@@ -143,6 +150,7 @@ def test_copies_are_added_to_those_that_the_release_trained():
     assert menndl.retrain("fast", copies=3, **QUIETLY)[:2] == before
 
 
+@first_release
 def test_an_heir_is_one_lineage_with_its_parent_and_is_retrained_at_the_full_rate(caplog):
     first, _, second, _ = networks = menndl.networks("heirs").id.tolist()
     assert menndl.ensemble("heirs").members == [second, first]
@@ -160,6 +168,7 @@ def test_an_heir_is_one_lineage_with_its_parent_and_is_retrained_at_the_full_rat
     assert "lr*1 " in stored(Path("heirs"))[copy]["description"]
 
 
+@first_release
 def test_a_run_goes_on_in_the_space_and_with_the_selection_that_it_began_with():
     settings = Run(Path("fast")).read_settings()
     assert (settings.predictor, settings.finals, settings.stop_early) == (False, False, True)

@@ -3,9 +3,9 @@
 Run it with the release first on the path, and never again for the same release:
 
     git worktree add ../release COMMIT
-    PYTHONPATH=../release python tests/released/write_fixtures.py tests/released/COMMIT
+    PYTHONPATH=../release:tests python tests/released/write_fixtures.py tests/released/COMMIT
 
-It uses the public interface alone. The images are drawn here, and are no one else's data.
+It uses the public interface alone. The images and the backbone's weights are drawn here, and are no one else's data.
 """
 
 import json
@@ -23,6 +23,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 from interface import describe_interface, results_of
+from write_kinds import write_kinds
 
 import menndl
 
@@ -97,6 +98,10 @@ def main(out):
         Path("results.json").write_text(json.dumps({run: results_of(run) for run in RUNS}))
         Path("interface.json").write_text(json.dumps(describe_interface(Path(folder), Path(scratch))))
         shutil.make_archive(str(out), "xztar")
+    with tempfile.TemporaryDirectory() as folder:
+        os.chdir(folder)
+        write_kinds()
+        shutil.make_archive(str(out.with_name("kinds") / out.name), "xztar")
 
 
 if __name__ == "__main__":
