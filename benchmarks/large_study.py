@@ -19,7 +19,7 @@ from machine import processor
 
 import menndl
 from menndl.store.checksums import checksum_of, write_checksummed
-from menndl.store.data_file import read_description
+from menndl.store.data_file import read_manifest
 from menndl.store.history import load_history
 from menndl.store.journal import Dispatched, Journal, Reported
 from menndl.store.run import Run, network_id
@@ -28,7 +28,7 @@ RUNS, NETWORKS, DISTINCT = 8, 600, 40
 
 
 def grow(run: Run, rng: np.random.Generator) -> None:
-    history, settings, data = load_history(run), run.read_settings(), read_description(run)
+    history, settings, data = load_history(run), run.read_settings(), read_manifest(run)
     [(original, success)] = history.trained()
     with closing(Journal(run.journal)) as journal:
         for number in range(history.next_number(), NETWORKS):

@@ -24,7 +24,7 @@ from menndl.genome.space import Problem
 from menndl.runtime.executor import Executor
 from menndl.runtime.slots import Slot
 from menndl.settings import resolve_settings
-from menndl.store.data_file import read_description, store_dataset
+from menndl.store.data_file import read_manifest, store_dataset
 from menndl.store.run import Run, network_id
 from menndl.store.trial import Candidate, Schedule, Success
 
@@ -59,7 +59,7 @@ def main() -> None:
         store_dataset(run, load_dataset(arguments.data))
     executor = Executor(Slot("cpu", 1))
     world.barrier()
-    data = read_description(run)
+    data = read_manifest(run)
     problem = Problem(data.preprocessing.image_shape, data.task.output_size, settings.searched_space())
     images = len(data.train_targets) - len(data.validation_indices)
     numbers = iter(range(world.rank, 1_000_000, world.size))

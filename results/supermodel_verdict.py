@@ -47,7 +47,7 @@ class Study:
 
     def __init__(self, arguments: argparse.Namespace, seed: int) -> None:
         dataset, device = load_dataset(arguments.data), torch.device(arguments.device)
-        data, rng = dataset.description, np.random.default_rng(0)
+        data, rng = dataset.manifest, np.random.default_rng(0)
         self.shape, self.task, classes = data.preprocessing.image_shape, data.task, data.task.output_size
         labelled = Examples.all_of(ImageSource(dataset.train_images, data.preprocessing, device), data.train_targets)
         self.examples = labelled.only(np.delete(labelled.positions, data.validation_indices)).draw(

@@ -43,9 +43,9 @@ def write_folders(root, images, names):
 def test_channels_may_come_first_or_last(load):
     last, first = (load(x_train=images, y_train=LABELS) for images in (COLOUR, COLOUR.transpose(0, 3, 1, 2)))
     np.testing.assert_array_equal(first.train_images, COLOUR)
-    assert first.description.fingerprint == last.description.fingerprint
-    np.testing.assert_allclose(last.description.preprocessing.mean, COLOUR.mean((0, 1, 2)))
-    np.testing.assert_allclose(last.description.preprocessing.std, COLOUR.std((0, 1, 2)))
+    assert first.manifest.fingerprint == last.manifest.fingerprint
+    np.testing.assert_allclose(last.manifest.preprocessing.mean, COLOUR.mean((0, 1, 2)))
+    np.testing.assert_allclose(last.manifest.preprocessing.std, COLOUR.std((0, 1, 2)))
     assert last.test_images is None
 
 
@@ -60,19 +60,19 @@ def test_channels_may_come_first_or_last(load):
     ],
 )
 def test_labels_keep_the_users_names_and_a_class_may_be_missing_from_the_test_set(load, labels, names):
-    description = load(x_train=GREY, y_train=labels, x_test=GREY[1::2], y_test=labels[1::2]).description
-    assert description.task.class_names == names
-    assert description.train_targets.tolist() == LABELS.tolist()
-    assert description.test_targets.tolist() == [1] * 20
+    manifest = load(x_train=GREY, y_train=labels, x_test=GREY[1::2], y_test=labels[1::2]).manifest
+    assert manifest.task.class_names == names
+    assert manifest.train_targets.tolist() == LABELS.tolist()
+    assert manifest.test_targets.tolist() == [1] * 20
 
 
 def test_the_shared_split_is_stratified_and_ignores_order_and_the_test_set(load, digits):
     order = RNG.permutation(1400)
     plain, shuffled = load(**digits), load(x_train=digits["x_train"][order], y_train=digits["y_train"][order])
-    chosen, chosen_again = (each.train_images[each.description.validation_indices] for each in (plain, shuffled))
+    chosen, chosen_again = (each.train_images[each.manifest.validation_indices] for each in (plain, shuffled))
     np.testing.assert_array_equal(chosen, chosen_again)
-    assert plain.description.preprocessing == shuffled.description.preprocessing
-    counts = np.bincount(digits["y_train"][plain.description.validation_indices])
+    assert plain.manifest.preprocessing == shuffled.manifest.preprocessing
+    counts = np.bincount(digits["y_train"][plain.manifest.validation_indices])
     np.testing.assert_allclose(counts, np.bincount(digits["y_train"]) / 10, atol=0.5)
 
 
@@ -106,7 +106,7 @@ def test_idx(tmp_path, name):
         write_idx(tmp_path / name.format(split, "labels", 1), LABELS[part])
     dataset = load_dataset(tmp_path)
     np.testing.assert_array_equal(np.concatenate([dataset.train_images, dataset.test_images])[..., 0], GREY)
-    assert dataset.description.test_targets.tolist() == LABELS[30:].tolist()
+    assert dataset.manifest.test_targets.tolist() == LABELS[30:].tolist()
 
     images = tmp_path / name.format("train", "images", 3)
     images.write_bytes(images.read_bytes()[:-9])
@@ -122,7 +122,7 @@ def test_cifar_batches(tmp_path):
     dataset = load_dataset(tmp_path)
     np.testing.assert_array_equal(dataset.train_images, COLOUR[:30])
     np.testing.assert_array_equal(dataset.test_images, COLOUR[30:])
-    assert dataset.description.task.class_names == ("bird", "cat")
+    assert dataset.manifest.task.class_names == ("bird", "cat")
 
     records.ravel()[:-1].tofile(tmp_path / "data_batch_2.bin")
     with pytest.raises(MenndlError, match=r"data_batch_2\.bin is not a whole number"):
@@ -140,10 +140,10 @@ def test_class_folders(tmp_path, split):
         write_folders(tmp_path / "extra", COLOUR[:1], ["train"])
     dataset = load_dataset(tmp_path)
     np.testing.assert_array_equal(dataset.train_images, COLOUR[:30])
-    assert dataset.description.task.class_names == ("a b", "train")
+    assert dataset.manifest.task.class_names == ("a b", "train")
     if split:
         np.testing.assert_array_equal(dataset.test_images, COLOUR[30:])
-        assert dataset.description.test_targets.tolist() == [1] * 10
+        assert dataset.manifest.test_targets.tolist() == [1] * 10
         assert "extra/train/000.png" in dataset.notes[0]
 
 
@@ -179,9 +179,9 @@ def test_every_array_format_keeps_values_and_labels(tmp_path, monkeypatch, kind,
     arrays |= {"y_train": names[:20], "y_val": names[20:30], "y_test": names[30:]}
     dataset = load_dataset(save_arrays(kind, tmp_path, arrays))
     np.testing.assert_array_equal(np.concatenate([dataset.train_images, dataset.test_images]), images)
-    assert dataset.description.task.class_names == ("2", "10")
-    assert dataset.description.train_targets.tolist() == (1 - LABELS[:30]).tolist()
-    assert sorted(dataset.description.validation_indices) == list(range(20, 30))
+    assert dataset.manifest.task.class_names == ("2", "10")
+    assert dataset.manifest.train_targets.tolist() == (1 - LABELS[:30]).tolist()
+    assert sorted(dataset.manifest.validation_indices) == list(range(20, 30))
 
 
 def test_nan_images_of_an_array_are_all_named_and_can_be_left_out(load, tmp_path):
@@ -189,24 +189,24 @@ def test_nan_images_of_an_array_are_all_named_and_can_be_left_out(load, tmp_path
     images[[3, 17], 0, 0] = np.nan, -np.inf
     with pytest.raises(MenndlError, match=r"(?s)--skip-bad.*x_train\[3\].*x_train\[17\]"):
         load(x_train=images, y_train=LABELS)
-    skipped = load_dataset(tmp_path / "data.npz", DataOptions(skip_bad=True)).description
-    clean = load(x_train=np.delete(images, [3, 17], 0), y_train=np.delete(LABELS, [3, 17])).description
+    skipped = load_dataset(tmp_path / "data.npz", DataOptions(skip_bad=True)).manifest
+    clean = load(x_train=np.delete(images, [3, 17], 0), y_train=np.delete(LABELS, [3, 17])).manifest
     assert (skipped.order, skipped.preprocessing) == (clean.order, clean.preprocessing)
 
 
 def test_rare_classes_keep_a_training_image(load):
     labels = np.array([0] * 37 + [1, 1, 2])
     dataset = load(x_train=GREY, y_train=labels)
-    assert np.bincount(dataset.description.validation_targets, minlength=3).tolist() == [4, 1, 0]
+    assert np.bincount(dataset.manifest.validation_targets, minlength=3).tolist() == [4, 1, 0]
     assert "no validation image: 2" in dataset.notes[0]
     assert "balanced_accuracy" in dataset.notes[1]
 
 
 @pytest.mark.parametrize("groups", [np.arange(1400) // 20, np.arange(1400) % 3])
 def test_groups_stay_on_one_side_of_every_split(load, digits, groups):
-    description = load(x_train=digits["x_train"], y_train=digits["y_train"], groups_train=groups).description
-    random = [random_split(description.train_targets, seed, description.groups) for seed in range(3)]
-    for validation in (description.validation_indices, *random):
+    manifest = load(x_train=digits["x_train"], y_train=digits["y_train"], groups_train=groups).manifest
+    random = [random_split(manifest.train_targets, seed, manifest.groups) for seed in range(3)]
+    for validation in (manifest.validation_indices, *random):
         assert not set(groups[validation]) & set(np.delete(groups, validation))
         assert set(digits["y_train"][validation]) == set(range(10))
         assert 100 <= len(validation) <= max(200, np.bincount(groups).max())
@@ -243,8 +243,8 @@ def test_data_past_a_limit_is_refused_before_it_is_read(shape, size, cause, monk
 def test_fingerprints_are_those_of_format_version_1(load):
     images = (np.arange(40 * 36) * 7 % 251).astype("u1").reshape(40, 6, 6)
     names = np.array(["10", "2", "b"])[np.arange(40) % 3]
-    description = load(x_train=images, y_train=names, x_test=images[:5], y_test=names[:5]).description
-    assert (description.fingerprint[:16], description.order[:16]) == ("32b8bef606d88031", "c3458098fdba5236")
+    manifest = load(x_train=images, y_train=names, x_test=images[:5], y_test=names[:5]).manifest
+    assert (manifest.fingerprint[:16], manifest.order[:16]) == ("32b8bef606d88031", "c3458098fdba5236")
 
 
 def test_the_built_in_digits():

@@ -11,7 +11,7 @@ from helpers import editing
 from inputs import _arrays
 
 import menndl
-from menndl.store.data_file import read_description
+from menndl.store.data_file import read_manifest
 from menndl.store.run import Run
 
 
@@ -89,7 +89,7 @@ def test_no_data_values_are_left_out_of_the_statistics(fit, tmp_path, mark, dtyp
     images = images.astype(dtype) * 10
     images[::3, :5, :3] = mark
     np.savez(tmp_path / "data.npz", x=images, y=labels)
-    preprocessing = read_description(Run(fit(tmp_path / "data.npz", size=size)[0])).preprocessing
+    preprocessing = read_manifest(Run(fit(tmp_path / "data.npz", size=size)[0])).preprocessing
     assert 200 <= preprocessing.value_range[0] < preprocessing.value_range[1] < 2300
     assert 500 < preprocessing.std[0] < 1100
 

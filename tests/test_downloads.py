@@ -22,7 +22,7 @@ PETS, NUMBERS = ("cat", "dog"), ("0", "1")
 
 def assert_rightly_labelled(dataset, classes, counts):
     """The first class has its bright band at the top. `counts` are those of the training and the test images."""
-    data = dataset.description
+    data = dataset.manifest
     assert tuple(map(str, data.task.class_names)) == classes
     assert (len(data.train_targets), data.test_images) == counts
     for images, targets in ((dataset.train_images, data.train_targets), (dataset.test_images, data.test_targets)):
@@ -229,7 +229,7 @@ def test_what_cannot_be_read_is_refused_with_its_cause(tmp_path, case, cause):
 @pytest.mark.parametrize("case", [inputs.multi_label_rows, several_ones_in_a_row])
 def test_rows_with_several_ones_are_several_labels_and_no_classes(tmp_path, case):
     path = case(tmp_path)
-    assert load_dataset(path).description.task.kind == "multilabel"
+    assert load_dataset(path).manifest.task.kind == "multilabel"
     with pytest.raises(menndl.MenndlError, match="several labels or none"):
         load_dataset(path, DataOptions(task="classification"))
 
@@ -248,7 +248,7 @@ def test_classes_that_only_sound_like_splits_or_masks_stay(tmp_path, names):
 def test_a_table_beside_one_folder_of_classes_keeps_its_order_as_in_earlier_releases(tmp_path):
     _class_folders(tmp_path / "images")
     (tmp_path / "a.csv").write_text("".join(f"images/{name}/{number}.png,{name}\n" for number, name, _ in _samples()))
-    assert load_dataset(tmp_path).description.train_targets.tolist() == [0, 1] * 12
+    assert load_dataset(tmp_path).manifest.train_targets.tolist() == [0, 1] * 12
 
 
 def test_one_odd_file_among_many_still_decides_the_format(tmp_path):
@@ -386,7 +386,7 @@ def test_near_copies_stay_on_one_side_of_the_validation_split_in_any_order(tmp_p
             x_test=images[: len(held_out)],
             y_test=of[: len(held_out)],
         )
-        held_out.append(order[load_dataset(tmp_path / "data.npz").description.validation_indices])
+        held_out.append(order[load_dataset(tmp_path / "data.npz").manifest.validation_indices])
     assert held_out[0].tolist() == held_out[1].tolist()
     assert set(np.bincount(of[held_out[0]])) == {0, 6}
     assert np.bincount(of[held_out[0]] % 2).tolist() == pytest.approx([max(6, 0.3 * specimens)] * 2, abs=5)
@@ -397,7 +397,7 @@ def test_a_slight_leak_is_noted_and_leaves_the_split_as_earlier_releases_had_it(
     images[:40] = images[40:80] + 1
     np.savez(tmp_path / "data.npz", x=images, y=np.arange(12_000) % 2)
     dataset = load_dataset(tmp_path / "data.npz")
-    assert (dataset.description.split, dataset.doubts) == ("", ())
+    assert (dataset.manifest.split, dataset.doubts) == ("", ())
     assert "inflates the validation accuracy by up to 0." in dataset.notes[-1]
 
 
@@ -405,4 +405,4 @@ def test_images_that_merely_share_a_class_are_no_copies(tmp_path):
     (images, labels), (test_images, test_labels) = _arrays(count=500), _arrays(5000, 100)
     np.savez(tmp_path / "data.npz", x_train=images, y_train=labels, x_test=test_images, y_test=test_labels)
     dataset = load_dataset(tmp_path / "data.npz")
-    assert (dataset.notes, dataset.description.split) == ((), "")
+    assert (dataset.notes, dataset.manifest.split) == ((), "")

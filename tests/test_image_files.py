@@ -120,7 +120,7 @@ def test_litter_subfolders_and_links_change_nothing(tmp_path):
     (untidy / "b").rename(tmp_path / "elsewhere")
     (untidy / "b").symlink_to(tmp_path / "elsewhere")
     (untidy / "a" / "loop").symlink_to(untidy / "a")
-    assert load_dataset(untidy).description.fingerprint == load_dataset(clean).description.fingerprint
+    assert load_dataset(untidy).manifest.fingerprint == load_dataset(clean).manifest.fingerprint
     assert [each.name for each in menndl.inspect(untidy).left_out] == [str(untidy / "notes.txt")]
 
 
@@ -141,8 +141,8 @@ def test_splits_names_and_duplicates(tmp_path):
     ]
     assert (found.shape, found.range) == ([3, 6, 9], [0, 255])
     dataset = load_dataset(tmp_path)
-    np.testing.assert_array_equal(dataset.train_images[dataset.description.validation_indices], 255 - COLOUR[1:2])
-    assert dataset.description.test_targets.tolist() == [1, 2]
+    np.testing.assert_array_equal(dataset.train_images[dataset.manifest.validation_indices], 255 - COLOUR[1:2])
+    assert dataset.manifest.test_targets.tolist() == [1, 2]
 
 
 def test_bad_files_are_named_in_one_pass_and_leave_no_trace_when_skipped(tmp_path):
@@ -158,4 +158,4 @@ def test_bad_files_are_named_in_one_pass_and_leave_no_trace_when_skipped(tmp_pat
         load_dataset(root)
     skipped = load_dataset(root, DataOptions(skip_bad=True))
     np.testing.assert_array_equal(skipped.train_images, load_dataset(clean).train_images, strict=True)
-    assert skipped.description.train_targets.tolist() == [0] * 6 + [1] * 6
+    assert skipped.manifest.train_targets.tolist() == [0] * 6 + [1] * 6

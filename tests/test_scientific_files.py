@@ -76,8 +76,8 @@ def test_every_format_gives_the_same_volumes(tmp_path, kind, layout):
         )
     dataset = load_dataset(tmp_path, DataOptions(dims=dims))
     np.testing.assert_array_equal(dataset.train_images, VOLUMES[..., None])
-    assert dataset.description.task.decode(dataset.description.train_targets).tolist() == LABELS
-    assert len(open_input(tmp_path, dataset.description.preprocessing)) == 8
+    assert dataset.manifest.task.decode(dataset.manifest.train_targets).tolist() == LABELS
+    assert len(open_input(tmp_path, dataset.manifest.preprocessing)) == 8
 
 
 def test_dicom_is_rescaled_and_inverted_and_a_folder_must_be_one_series(tmp_path):
@@ -141,10 +141,8 @@ def test_a_table_with_a_signal_in_each_row(tmp_path, name, write):
     write(tmp_path / name)
     dataset = load_dataset(tmp_path / name)
     np.testing.assert_array_equal(dataset.train_images[..., 0], SIGNALS)
-    assert dataset.description.train_targets.tolist() == [0] * 4 + [1] * 4
-    np.testing.assert_array_equal(
-        open_input(tmp_path / name, dataset.description.preprocessing).images[..., 0], SIGNALS
-    )
+    assert dataset.manifest.train_targets.tolist() == [0] * 4 + [1] * 4
+    np.testing.assert_array_equal(open_input(tmp_path / name, dataset.manifest.preprocessing).images[..., 0], SIGNALS)
 
 
 def test_a_table_of_files_with_many_measurements_is_no_table_of_signals(tmp_path):

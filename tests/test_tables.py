@@ -32,9 +32,9 @@ def write(folder, rows, encoding="utf-8", name="labels.csv", **dialect):
 
 def assert_is_the_clean_data(path, **options):
     dataset = load_dataset(path, DataOptions(**options))
-    names = dataset.description.task.class_names
+    names = dataset.manifest.task.class_names
     assert dataset.train_images[:, 0, 0, 0].tolist() == list(range(12))
-    assert [names[each] for each in dataset.description.train_targets] == [label for _, label in ROWS]
+    assert [names[each] for each in dataset.manifest.train_targets] == [label for _, label in ROWS]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
@@ -87,14 +87,14 @@ def test_a_workbook(folder):
     book.save(folder / "labels.XLSX")
     assert_is_the_clean_data(folder / "labels.XLSX")
     graded = load_dataset(folder / "labels.XLSX", DataOptions(label_column="grade"))
-    assert graded.description.task.class_names == ("2", "10")
+    assert graded.manifest.task.class_names == ("2", "10")
 
 
 def test_splits_and_groups(folder):
     rows = [[*row, f"P{number // 3}", "Test" if number > 8 else "train"] for number, row in enumerate(ROWS)]
     dataset = load_dataset(write(folder, [[*HEADER, "Patient ID", "Split"], *rows]))
     assert dataset.test_images[:, 0, 0, 0].tolist() == [9, 10, 11]
-    assert sorted(dataset.description.validation_indices) in ([0, 1, 2], [3, 4, 5], [6, 7, 8])
+    assert sorted(dataset.manifest.validation_indices) in ([0, 1, 2], [3, 4, 5], [6, 7, 8])
     rows[-1][2] = "p0"
     table = write(folder, [[*HEADER, "slide", "Split"], *rows])
     with pytest.raises(MenndlError, match="both sides of a split: 'P0'"):

@@ -42,13 +42,13 @@ def read(tmp_path):
 
 
 def values_of(dataset):
-    return dataset.description.task.decode(dataset.description.train_targets)
+    return dataset.manifest.task.decode(dataset.manifest.train_targets)
 
 
 def test_a_column_of_areas_is_a_target_whatever_its_decimal_mark(read):
     for cells in (AREAS, [str(area).replace(".", ",") for area in AREAS]):
         dataset = read(["area"], cells, ";")
-        assert dataset.description.task.names == ("area",)
+        assert dataset.manifest.task.names == ("area",)
         np.testing.assert_allclose(values_of(dataset)[:, 0], AREAS)
 
 
@@ -82,9 +82,9 @@ def test_unclear_numbers_are_named(cells):
 )
 def test_what_the_release_took_for_classes_stays_so_and_the_flag_is_suggested(read, cells, flag):
     dataset = read(["label"], cells)
-    assert dataset.description.task.kind == "classification"
+    assert dataset.manifest.task.kind == "classification"
     assert any(f"--task {flag}" in doubt for doubt in dataset.doubts)
-    assert read(["label"], cells, task=flag).description.task.kind == flag
+    assert read(["label"], cells, task=flag).manifest.task.kind == flag
     assert not read(["label"], cells, task="classification").doubts
 
 
@@ -106,7 +106,7 @@ def test_a_test_table_beside_the_training_table_has_values_of_its_own(read, tmp_
             "file,area\n" + "".join(f"{each}.png,{AREAS[each]}\n" for each in numbers)
         )
     for path in (tmp_path, tmp_path / "train.csv"):
-        data = load_dataset(path).description
+        data = load_dataset(path).manifest
         np.testing.assert_allclose(data.task.decode(data.test_targets)[:, 0], AREAS[15:])
 
 
@@ -121,7 +121,7 @@ def test_labels_from_lists_and_from_columns_are_the_same(read, tmp_path):
         read(names, [[bit or "" for bit in row] for row in BITS]),
         load_dataset(tmp_path / "a.jsonl"),
     ]
-    for data in (each.description for each in readings):
+    for data in (each.manifest for each in readings):
         assert (data.task, data.train_targets.tolist()) == (MultiLabel(tuple(names), "multilabel"), BITS)
 
 
@@ -138,7 +138,7 @@ def test_the_split_covers_the_quantiles_keeps_groups_and_ignores_the_order(tmp_p
 
     def load(**arrays):
         np.savez(tmp_path / "data.npz", **arrays)
-        return load_dataset(tmp_path / "data.npz").description
+        return load_dataset(tmp_path / "data.npz").manifest
 
     plain, shuffled = load(x=x, y=y), load(x=x[order], y=y[order])
     assert np.histogram(y[plain.validation_indices], np.quantile(y, np.linspace(0, 1, 11)))[0].tolist() == [4] * 10

@@ -15,7 +15,7 @@ from ensemble.selection import SELECTORS
 from ensemble.study import Study, run_study
 from menndl.analysis.verification import require_reproducible
 from menndl.errors import DamagedFileError, MenndlError, look_up, require_positive, warn
-from menndl.store.data_file import read_description
+from menndl.store.data_file import read_manifest
 from menndl.store.image_cache import map_images
 from menndl.store.model_file import Familiarity, read_model, require_replaceable, write_model
 from menndl.store.network_file import read_record, read_validation_indices
@@ -96,7 +96,7 @@ def _familiarity(files: Sequence[Path], runs: Sequence[Run]) -> Familiarity | No
     file = files[position := min(range(len(files)), key=effort)]
     run, held_out = run_holding(file, runs), read_validation_indices(file)
     try:
-        source = ImageSource(map_images(run, "train"), read_description(run).preprocessing, torch.device("cpu"))
+        source = ImageSource(map_images(run, "train"), read_manifest(run).preprocessing, torch.device("cpu"))
     except DamagedFileError as error:
         warn(f"The model will not tell unfamiliar input. {error}")
         return None

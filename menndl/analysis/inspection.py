@@ -62,12 +62,12 @@ class DataReport:
 
 def inspect_data(path: Path, options: DataOptions) -> DataReport:
     dataset = load_dataset(path, replace(options, skip_bad=True))
-    description, images = dataset.description, dataset.train_images
-    task, held_out = description.task, description.validation_indices
+    manifest, images = dataset.manifest, dataset.train_images
+    task, held_out = manifest.task, manifest.validation_indices
     splits = (
-        np.delete(description.train_targets, held_out, axis=0),
-        description.validation_targets,
-        description.train_targets[:0] if description.test_targets is None else description.test_targets,
+        np.delete(manifest.train_targets, held_out, axis=0),
+        manifest.validation_targets,
+        manifest.train_targets[:0] if manifest.test_targets is None else manifest.test_targets,
     )
     counts = [
         np.bincount(each, minlength=task.output_size) if each.ndim == 1 else (each == 1).sum(axis=0) for each in splits
@@ -77,19 +77,19 @@ def inspect_data(path: Path, options: DataOptions) -> DataReport:
         [] if isinstance(task, Regression) else classes,
         len(splits[0]),
         len(held_out),
-        description.test_images,
-        list(description.preprocessing.image_shape),
+        manifest.test_images,
+        list(manifest.preprocessing.image_shape),
         images.dtype.name,
         [images.min().item(), images.max().item()],
-        None if description.groups is None else int(description.groups.max()) + 1,
+        None if manifest.groups is None else int(manifest.groups.max()) + 1,
         [LeftOut(printable(each.name), printable(each.why)) for each in dataset.left_out],
         _named(dataset, dataset.duplicates),
         [printable(note) for note in dataset.notes],
         printable(dataset.layout),
         _named(dataset, dataset.near_copies),
         task.kind,
-        description.preprocessing.dims,
-        list(_target_ranges(task, description.train_targets)) if isinstance(task, Regression) else [],
+        manifest.preprocessing.dims,
+        list(_target_ranges(task, manifest.train_targets)) if isinstance(task, Regression) else [],
     )
 
 

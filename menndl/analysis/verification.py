@@ -10,7 +10,7 @@ import numpy as np
 
 from menndl.errors import DamagedFileError, MenndlError, warn
 from menndl.store.checksums import file_matches, line_matches
-from menndl.store.data_file import read_description
+from menndl.store.data_file import read_manifest
 from menndl.store.files import reading_hdf5
 from menndl.store.image_cache import map_images, require_sound_cache
 from menndl.store.model_file import read_model
@@ -44,7 +44,7 @@ def verify_path(path: Path) -> Verification:
     if run.exists():
         checks |= {run.settings_file: run.read_settings, run.journal: partial(_check_journal, run.journal)}
         if any(map(Path.exists, map(run.cache, ("train", "test")))) and run.data.exists():
-            checks[run.cache("train")] = lambda: require_sound_cache(run, read_description(run))
+            checks[run.cache("train")] = lambda: require_sound_cache(run, read_manifest(run))
         others = [*run.folder.glob("checkpoints/*.h5"), *filter(Path.exists, [run.model])]
         files = [run.data, *run.backbones(), *map(run.network, sorted(run.stored_networks())), *others]
     unchecked: list[Path] = []
@@ -107,7 +107,7 @@ def _check_logits(file: Path, run: Run) -> Iterator[str]:
         logits = examples.logits(stored_networks(stored)[0])
         if np.abs(logits - expected).max() <= _TOLERANCE * max(1, np.abs(expected).max()):
             return
-        require_sound_cache(run, read_description(run))
+        require_sound_cache(run, read_manifest(run))
     except MenndlError as error:
         yield str(error)
         return

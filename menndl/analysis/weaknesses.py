@@ -8,7 +8,7 @@ import numpy as np
 from ensemble.combination import COMBINERS
 from ensemble.evaluation import EnsembleReport
 from menndl.errors import listing
-from menndl.store.data_file import read_description
+from menndl.store.data_file import read_manifest
 from menndl.store.network_file import read_logits, read_record, read_validation_indices
 from menndl.store.run import Run
 from menndl.store.trial import Success
@@ -23,7 +23,7 @@ _ADVICE = "Check the labels with `menndl inspect`, and give more --time, a large
 
 def weaknesses(run: Run, report: EnsembleReport) -> Iterator[str]:
     """Judge a run's model on validation images. Where its members share none, judge the first on its own."""
-    data, shared = read_description(run), report.validation_score is not None
+    data, shared = read_manifest(run), report.validation_score is not None
     task, files = data.task, [Path(each.file) for each in report.member_details[: None if shared else 1]]
     logits = np.stack([read_logits(file, "validation") for file in files])
     predictions = COMBINERS[report.combine](task, logits, tuple(report.weights) if shared else (1.0,))

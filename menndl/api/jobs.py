@@ -18,7 +18,7 @@ from threadpoolctl import threadpool_limits
 from ensemble.contribution import Contributions
 from menndl.api.arguments import SearchRequest
 from menndl.api.pretraining import Pretraining, check_named_backbone, require_images_for_backbone, restore_backbones
-from menndl.data.dataset import Dataset, Description
+from menndl.data.dataset import Dataset, Manifest
 from menndl.data.loading import load_dataset
 from menndl.errors import DamagedFileError, DiskFullError, printable, warn
 from menndl.evolution.budget import BudgetAccount
@@ -34,7 +34,7 @@ from menndl.genome.space import Problem
 from menndl.report.progress import Reporter, data_lines, plan_line
 from menndl.settings import Settings, resolve_settings
 from menndl.store.claim import Claim, claiming
-from menndl.store.data_file import options_for, read_description, store_dataset
+from menndl.store.data_file import options_for, read_manifest, store_dataset
 from menndl.store.disk_budget import DiskBudget
 from menndl.store.history import History, best_genomes, load_history
 from menndl.store.image_cache import require_sound_cache
@@ -113,25 +113,25 @@ def run_search(request: SearchRequest, workers: Workers, reporter: Reporter) -> 
         reading = replace(request.reading, task=settings.task if "task" in settings.model_fields_set else None)
         with workers.stop.at_once():
             dataset = load_dataset(request.data, options_for(run, reading))
-        found = {"task": dataset.description.task.kind, "seed": settings.seed}
+        found = {"task": dataset.manifest.task.kind, "seed": settings.seed}
         settings = resolve_settings(request.config, {**request.flags, **found}, fixed)
-        require_images_for_backbone(settings, dataset.description)
-        description = _open_run(run, dataset, settings if settings != stored else None, reporter)
+        require_images_for_backbone(settings, dataset.manifest)
+        manifest = _open_run(run, dataset, settings if settings != stored else None, reporter)
         # The workers map the run's own copy.
         del dataset
         restore_backbones(run, settings, history)
-        if description.split and not settings.shares_validation:
+        if manifest.split and not settings.shares_validation:
             warn("The paper protocol splits at random, so near copies will cross its splits and inflate each fitness.")
         # The predictor's matrices are small, and the cores belong to the workers.
         with threadpool_limits(1, "blas"):
-            _search(request, writer, settings, description, history, imported)
+            _search(request, writer, settings, manifest, history, imported)
 
 
 def _search(
     request: SearchRequest,
     writer: RunWriter,
     settings: Settings,
-    description: Description,
+    manifest: Manifest,
     history: History,
     imported: Sequence[Genome],
 ) -> None:
@@ -143,16 +143,16 @@ def _search(
     if used.trained:
         reporter.say(f"Resuming after {used.trained} networks and {readable(used.seconds)}.")
     budget, deadline, numbers = used.budget, used.deadline(request.began), count(history.next_number())
-    problem = Problem(description.preprocessing.image_shape, description.task.output_size, settings.searched_space())
-    genomes = CnnFamily(problem, len(description.train_targets) - len(description.validation_indices))
-    scored, transfer = len(description.validation_indices) + description.test_images, None
+    problem = Problem(manifest.preprocessing.image_shape, manifest.task.output_size, settings.searched_space())
+    genomes = CnnFamily(problem, len(manifest.train_targets) - len(manifest.validation_indices))
+    scored, transfer = len(manifest.validation_indices) + manifest.test_images, None
     pretrained = [history.trials[each.id] for each, _ in history.trained("search") if each.genome.trunk]
 
     with writer.master("search", budget, request.began) as master:
         speed = None if deadline is None else master.measure(Probe.of(run.folder.resolve(), genomes))
         planner = Planner(settings, genomes, genomes.images, slots)
         if settings.may_use_pretrained and problem.dims < 3:
-            pretraining = Pretraining(run, settings, description, problem, master, writer.workers.stop, reporter)
+            pretraining = Pretraining(run, settings, manifest, problem, master, writer.workers.stop, reporter)
             transfer = pretraining.search(history, numbers, planner, speed, used, deadline)
         if deadline is not None and speed:
             limit_at = partial(_time_limit, deadline, scored, used.seconds)
@@ -168,11 +168,11 @@ def _search(
             limit = TimeLimit(max(time_left, 0.001), speed, scored, spent) if speed and time_left is not None else None
             done, others = used.trained - len(pretrained), transfer.started if transfer else 0
             plan = planner.plan(done, budget.networks and max(1, budget.networks - others), limit)
-            plan = replace(plan, refits=settings.refits(len(description.train_targets), description.strata_count))
+            plan = replace(plan, refits=settings.refits(len(manifest.train_targets), manifest.strata_count))
             needed = planner.expected_bytes(plan, done, scored)
             reporter.say(plan_line(plan, settings, planner.workers, needed, genomes.problem.shrink))
             _check_room(request, needed)
-            contributions = _contributions(run, description) if settings.breeds_for_ensemble else None
+            contributions = _contributions(run, manifest) if settings.breeds_for_ensemble else None
             return Search(
                 settings,
                 planner.genomes,
@@ -206,27 +206,27 @@ def _check_room(request: SearchRequest, needed: int) -> None:
         )
 
 
-def _contributions(run: Run, description: Description) -> Contributions:
-    labels = description.validation_targets
+def _contributions(run: Run, manifest: Manifest) -> Contributions:
+    labels = manifest.validation_targets
 
     def logits(network_id: str) -> np.ndarray:
         try:
             return read_logits(run.network(network_id), "validation")
         except DamagedFileError as error:
             warn(f"{error} It counts as adding nothing.")
-            return np.zeros((len(labels), description.task.output_size))
+            return np.zeros((len(labels), manifest.task.output_size))
 
-    return Contributions(description.task, logits, labels)
+    return Contributions(manifest.task, logits, labels)
 
 
-def _open_run(run: Run, dataset: Dataset, new_settings: Settings | None, reporter: Reporter) -> Description:
+def _open_run(run: Run, dataset: Dataset, new_settings: Settings | None, reporter: Reporter) -> Manifest:
     """Create or reopen the run. Nothing is written until the data has passed its checks."""
     if new_settings:
         run.create(new_settings)
     store_dataset(run, dataset)
     for line in (*data_lines(dataset), *dataset.notes):
         (warn if line in dataset.doubts else reporter.say)(printable(line))
-    return read_description(run)
+    return read_manifest(run)
 
 
 def run_retraining(runs: Sequence[Run], copies: int, workers: Workers, reporter: Reporter) -> list[str]:
@@ -236,7 +236,7 @@ def run_retraining(runs: Sequence[Run], copies: int, workers: Workers, reporter:
     run = run_holding(file, runs)
     reporter.say(f"The best network is {winner.id} in {run.folder}. It has {existing} of {copies} copies.")
     if existing < copies:
-        require_sound_cache(run, read_description(run))
+        require_sound_cache(run, read_manifest(run))
         budget = Budget(networks=copies)
         with claiming(run) as claim:
             retraining = Retraining(run.read_settings(), take_over(run), file.stem, copies - existing)

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
-from menndl.data.dataset import Description
+from menndl.data.dataset import Manifest
 from menndl.errors import DamagedFileError, MenndlError, warn
 from menndl.evolution.budget import BudgetAccount
 from menndl.evolution.master import Master
@@ -53,7 +53,7 @@ def check_named_backbone(run: Run, settings: Settings) -> None:
         find_backbone(settings.pretrained)
 
 
-def require_images_for_backbone(settings: Settings, data: Description) -> None:
+def require_images_for_backbone(settings: Settings, data: Manifest) -> None:
     if settings.pretrained not in ("auto", "none") and (dims := data.preprocessing.dims) != 2:
         raise MenndlError(
             f"Pretrained networks take images, and these are {INPUT_NOUNS[dims]}s. Leave out --pretrained."
@@ -77,7 +77,7 @@ class Pretraining:
 
     run: Run
     settings: Settings
-    data: Description
+    data: Manifest
     problem: Problem
     master: Master
     stop: StopRequest

@@ -14,7 +14,7 @@ from menndl.data.values import ValueTally
 
 def with_findings(dataset: Dataset, copies: Copies, hashes: np.ndarray, name: notes.Namer) -> Dataset:
     """Add the notes and doubts. `hashes` and `name` cover the training images and then the test images."""
-    data = dataset.description
+    data = dataset.manifest
     across = copies.across_test + np.array([0, len(data.train_targets)])
     parted = crossing(copies.in_training, data.validation_indices)
     identical = hashes[across[:, 0]] == hashes[across[:, 1]]
@@ -45,7 +45,7 @@ def with_findings(dataset: Dataset, copies: Copies, hashes: np.ndarray, name: no
 
 
 def _value_doubts(dataset: Dataset, name: notes.Namer) -> Iterator[str]:
-    train, test = (ValueTally(dataset.description.preprocessing) for _ in range(2))
+    train, test = (ValueTally(dataset.manifest.preprocessing) for _ in range(2))
     for tally, images in ((train, dataset.train_images), (test, dataset.test_images)):
         for chunk in () if images is None else in_chunks(images):
             tally.add(chunk)

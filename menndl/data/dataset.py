@@ -24,7 +24,7 @@ SplitName = Literal["train", "validation", "test"]
 
 
 @dataclass(frozen=True)
-class Description:
+class Manifest:
     """Everything about a data set but its pixels. `groups` number the training images' groups.
 
     `fingerprint` ignores the order of the training images; `order` does not. `split` is empty unless near copies moved
@@ -70,7 +70,7 @@ class Dataset:
     which say that a result may be wrong.
     """
 
-    description: Description
+    manifest: Manifest
     train_images: np.ndarray
     test_images: np.ndarray | None
     notes: tuple[str, ...] = ()

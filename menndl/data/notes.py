@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from menndl.data.dataset import Description
+from menndl.data.dataset import Manifest
 from menndl.data.decoding.formats import Format
 from menndl.data.decoding.samples import Header
 from menndl.data.decoding.stacks import Source
@@ -97,27 +97,27 @@ def layout_notes(given: object, shape: Shape) -> Iterator[str]:
         yield f"The images are {sides}. If they are signals with {min(size)} channel(s), give --dims 1."
 
 
-def target_notes(description: Description, duplicates: int) -> Iterator[str]:
-    if classifies := description.task.kind == "classification":
-        yield from _class_notes(description)
+def target_notes(manifest: Manifest, duplicates: int) -> Iterator[str]:
+    if classifies := manifest.task.kind == "classification":
+        yield from _class_notes(manifest)
     else:
-        known = [np.ma.masked_invalid(each) for each in (description.train_targets, description.validation_targets)]
+        known = [np.ma.masked_invalid(each) for each in (manifest.train_targets, manifest.validation_targets)]
         varies = [np.ma.ptp(each, axis=0).filled(0) > 0 for each in known]
         for mask, where in ((~varies[0], "the training data"), (varies[0] & ~varies[1], "validation")):
-            if constant := [name for name, flat in zip(description.task.names, mask, strict=True) if flat]:
+            if constant := [name for name, flat in zip(manifest.task.names, mask, strict=True) if flat]:
                 yield f"These targets do not vary in {where}: {listing(constant)}."
-    folded, what = Counter(map(_folded, names := description.task.names)), "classes" if classifies else "targets"
+    folded, what = Counter(map(_folded, names := manifest.task.names)), "classes" if classifies else "targets"
     if alike := [repr(name) for name in names if folded[_folded(name)] > 1]:
         yield f"These are separate {what}, though their names are nearly the same: {listing(alike)}."
-    if description.groups is not None:
-        yield f"Each of the {description.groups.max() + 1:,} groups stays on one side of the validation split."
+    if manifest.groups is not None:
+        yield f"Each of the {manifest.groups.max() + 1:,} groups stays on one side of the validation split."
     if duplicates:
         yield f"{duplicates:,} test image(s) are also training images, which flatters the test accuracy."
 
 
-def _class_notes(description: Description) -> Iterator[str]:
-    names, counts = description.task.names, np.bincount(description.train_targets)
-    if unscored := sorted(set(range(len(names))) - set(description.validation_targets.tolist())):
+def _class_notes(manifest: Manifest) -> Iterator[str]:
+    names, counts = manifest.task.names, np.bincount(manifest.train_targets)
+    if unscored := sorted(set(range(len(names))) - set(manifest.validation_targets.tolist())):
         yield f"These classes have no validation image: {listing([names[each] for each in unscored])}."
     if counts.max() >= _STRONG_IMBALANCE * counts.min():
         yield (

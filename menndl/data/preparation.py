@@ -14,8 +14,8 @@ from menndl.data.copies import Copies, crossing, find_copies, groups_of, is_slig
 from menndl.data.dataset import (
     MOST_IMAGES,
     Dataset,
-    Description,
     LeftOut,
+    Manifest,
     SplitName,
     by_cause,
     require_within,
@@ -82,27 +82,25 @@ def prepare(found: RawDataset, options: DataOptions) -> Dataset:
         )
     elif options.hold_out:
         said.append("The data has a test set of its own, so --test-share is not used.")
-    description, copies, hashes = _described(splits, labels, images, test_images, options.scratch)
+    manifest, copies, hashes = _described(splits, labels, images, test_images, options.scratch)
     resized = any(header.size != image_format.size for header in headers)
     preprocessing = replace(
-        description.preprocessing, white=image_format.white, padded=image_format.padded, resized=resized
+        manifest.preprocessing, white=image_format.white, padded=image_format.padded, resized=resized
     )
 
     names = {"train": [name for split in training for name in splits[split].names()]}
     names |= {"test": splits["test"].names()} if "test" in splits else {}
     # An array that is used whole needs no names.
     whole_arrays = isinstance(sources["train"], Stack) and not (bad or options.hold_out or training[1:])
-    task, guessed = description.task, not options.task
+    task, guessed = manifest.task, not options.task
     dataset = Dataset(
-        replace(description, preprocessing=preprocessing),
+        replace(manifest, preprocessing=preprocessing),
         images,
         test_images,
         tuple(said),
         (*bad, *found.passed_over),
         {} if whole_arrays else names,
-        doubts=tuple(
-            task_doubts(task, description.train_targets) if isinstance(task, Classification) and guessed else ()
-        ),
+        doubts=tuple(task_doubts(task, manifest.train_targets) if isinstance(task, Classification) and guessed else ()),
         layout=found.layout,
     )
     return with_findings(
@@ -164,7 +162,7 @@ def _described(
     images: np.ndarray,
     test_images: np.ndarray | None,
     scratch: Path | None,
-) -> tuple[Description, Copies, np.ndarray]:
+) -> tuple[Manifest, Copies, np.ndarray]:
     """Choose the validation images and describe the data. Also give its copies, and the hashes of all its images."""
     task, targets = labels.encoded({name: split.labels[split.rows] for name, split in splits.items()})
     training = [name for name in list[SplitName](["train", "validation"]) if name in splits]
@@ -191,7 +189,7 @@ def _described(
     digests = fingerprints(values, task, (hashes, train_targets), (test_hashes, test_targets), own_split)
     moved = "" if validation is plain else digest(hashes[validation])
     return (
-        Description(values, task, train_targets, test_targets, validation, *digests, groups, moved, test_groups),
+        Manifest(values, task, train_targets, test_targets, validation, *digests, groups, moved, test_groups),
         copies,
         all_hashes,
     )

@@ -11,13 +11,13 @@ import torch
 
 from ensemble.combination import mean_prediction
 from ensemble.pool import Pool
-from menndl.data.dataset import Description
+from menndl.data.dataset import Manifest
 from menndl.data.folds import deal_out, linked_examples
 from menndl.errors import MenndlError
 from menndl.genome.cnn import CnnFamily
 from menndl.genome.genes import Genome
 from menndl.genome.space import Problem
-from menndl.store.data_file import read_description, read_names
+from menndl.store.data_file import read_manifest, read_names
 from menndl.store.history import best_genomes, load_history
 from menndl.store.image_cache import map_images, require_sound_cache
 from menndl.store.network_file import was_flipped
@@ -38,7 +38,7 @@ _SMALLEST_SHARE, _SHARES_OF_HEADS = 0.25, np.linspace(0, 1, 11)
 
 def audit(run: Run, seconds: float, device: str, say: Callable[[str], None]) -> pd.DataFrame:
     """Give a row for each training image, likeliest first. The frame's index is the image's position in the run."""
-    deadline, pool, data = time.time() + seconds, load_pool([run]), read_description(run)
+    deadline, pool, data = time.time() + seconds, load_pool([run]), read_manifest(run)
     require_sound_cache(run, data)
     task, targets = data.task, data.train_targets
     sources = [
@@ -132,7 +132,7 @@ def _affordable(runner: TrialRunner, run: Run, pool: Pool, seconds: float) -> tu
     return replace(genome, training=training), steps, speed.seconds(problem.cost(genome).macs)
 
 
-def _suspects(data: Description, predictions: np.ndarray) -> pd.DataFrame:
+def _suspects(data: Manifest, predictions: np.ndarray) -> pd.DataFrame:
     """Score each label from 0 to 1, or each number by its error in root mean squares of all the errors."""
     task, targets, names = data.task, data.train_targets, np.array(data.task.names)
     if task.kind == "classification":

@@ -22,7 +22,7 @@ from menndl.data.splits import hashes_of
 from menndl.data.targets import array_name, as_classes, targets_for
 from menndl.errors import DamagedFileError, MenndlError, listing, printable
 from menndl.evaluation.scores import ClassScores, Estimate, Tested
-from menndl.store.data_file import read_description, read_names
+from menndl.store.data_file import read_manifest, read_names
 from menndl.store.image_cache import map_images
 from menndl.store.network_file import read_logits
 from menndl.store.run import Run
@@ -58,7 +58,7 @@ def pictures_in(run: Run, split: str, positions: np.ndarray) -> Pictures:
 
 def from_logits(run: Run, summary: EnsembleReport, split: Split) -> Tested:
     """Give an ensemble's answers for a run's test or validation images, from its members' stored logits."""
-    data = read_description(run)
+    data = read_manifest(run)
     logits = np.stack([read_logits(Path(member.file), split) for member in summary.member_details])
     targets, groups = data.test_targets, data.test_groups
     if split == "validation":
@@ -68,7 +68,7 @@ def from_logits(run: Run, summary: EnsembleReport, split: Split) -> Tested:
 
 
 def on_test_set(models: Sequence["Inference"], run: Run) -> Testing:
-    data = read_description(run)
+    data = read_manifest(run)
     if data.test_targets is None:
         raise MenndlError(f"{run.folder} has no test set. Give labelled DATA, or start a run with --test-share 0.2.")
     if any(

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from menndl.data.dataset import Description
+from menndl.data.dataset import Manifest
 from menndl.genome.backbones import INPUT_NODE, READOUT_NODE
 from menndl.genome.expression import describe, label_of, node_name, to_graph, trunk_label
 from menndl.genome.genes import STAGE, Genome
@@ -46,7 +46,7 @@ class MemberView:
     earlier: int
 
 
-def member_view(network_id: str, history: History, data: Description) -> MemberView:
+def member_view(network_id: str, history: History, data: Manifest) -> MemberView:
     candidate, success = history.candidates[network_id], history.trials[network_id].outcome
     assert isinstance(success, Success)
     line, child = [], candidate
@@ -69,7 +69,7 @@ def member_view(network_id: str, history: History, data: Description) -> MemberV
     return MemberView(success, describe(candidate.genome), blocks, line[:_MOST_ANCESTORS], len(line[_MOST_ANCESTORS:]))
 
 
-def _blocks(genome: Genome, data: Description) -> list[Block]:
+def _blocks(genome: Genome, data: Manifest) -> list[Block]:
     # A plugin's layer keeps its input's shape, so the rest can be drawn without the plugin.
     genome = genome.without(*(gene for gene in genome.genes if gene.kind not in LAYER_TYPES))
     footprints = to_graph(genome, data.preprocessing.image_shape, data.task.output_size).footprints()

@@ -26,7 +26,7 @@ from menndl.report.study import LEGEND, plots, text_tables
 from menndl.report.timeline import Timeline, utilisation_over_time
 from menndl.report.wording import search_methods
 from menndl.store.backbone_file import Origin
-from menndl.store.data_file import read_description, read_versions
+from menndl.store.data_file import read_manifest, read_versions
 from menndl.store.files import reading_hdf5
 from menndl.store.history import History, load_history
 from menndl.store.model_file import member_ids, read_mixture
@@ -63,7 +63,7 @@ def methods_of(runs: Sequence[Run], summary: EnsembleReport) -> str:
             origins += origins_in(file)
     settings, statuses = [run.read_settings() for run in runs], list(map(read_status, runs))
     return search_methods(
-        read_description(runs[0]), settings, statuses, read_versions(runs[0]), len(summary.members), origins
+        read_manifest(runs[0]), settings, statuses, read_versions(runs[0]), len(summary.members), origins
     )
 
 
@@ -87,12 +87,12 @@ def _saved(run: Run, pool: Pool) -> tuple[Ensemble, str] | None:
 
 
 def _search(runs: Sequence[Run], pool: Pool, summary: EnsembleReport) -> dict[str, Any]:
-    description, histories = read_description(runs[0]), [load_history(run) for run in runs]
+    manifest, histories = read_manifest(runs[0]), [load_history(run) for run in runs]
 
     def view_of(source: str) -> MemberView:
         file = Path(source)
         history = next(each for run, each in zip(runs, histories, strict=True) if run.network(file.stem) == file)
-        return member_view(file.stem, history, description)
+        return member_view(file.stem, history, manifest)
 
     members = [view_of(member.file) for member in summary.member_details]
     timelines = [Timeline(*pair) for pair in zip(runs, histories, strict=True)]
@@ -101,9 +101,9 @@ def _search(runs: Sequence[Run], pool: Pool, summary: EnsembleReport) -> dict[st
     model = None if summary.validation_score is None else (macs, summary.validation_score)
     return {
         "runs": [(printable(run.folder.resolve().name), read_status(run)) for run in runs],
-        "data": description,
+        "data": manifest,
         "summary": summary,
-        "noun": INPUT_NOUNS[description.preprocessing.dims],
+        "noun": INPUT_NOUNS[manifest.preprocessing.dims],
         "members": members,
         "macs": macs,
         "single": view_of(summary.best_single.file).success,
@@ -147,7 +147,7 @@ def _studied(study: Study) -> dict[str, Any]:
 
 
 def _measured(run: Run, pool: Pool, summary: EnsembleReport, split: Split) -> dict[str, Any]:
-    data, tested, ranking = read_description(run), from_logits(run, summary, split), pool.ranking()
+    data, tested, ranking = read_manifest(run), from_logits(run, summary, split), pool.ranking()
     single = None
     if summary.members != [ranking[0].id]:
         # Calibrated as the model is, or the comparison would credit the ensemble with the calibration.

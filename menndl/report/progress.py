@@ -90,12 +90,12 @@ def _verdict(outcome: Success | Failure) -> str:
 
 
 def data_lines(dataset: Dataset) -> tuple[str, ...]:
-    description = dataset.description
-    (channels, *size), task = description.preprocessing.image_shape, description.task
+    manifest = dataset.manifest
+    (channels, *size), task = manifest.preprocessing.image_shape, manifest.task
     outputs = {"classification": "classes", "regression": "targets", "multilabel": "labels"}[task.kind]
-    tests = f"{count:,}" if (count := description.test_images) else "no"
+    tests = f"{count:,}" if (count := manifest.test_images) else "no"
     return (
-        f"Data: {len(description.train_targets):,} training and {tests} test {INPUT_NOUNS[len(size)]}s "
+        f"Data: {len(manifest.train_targets):,} training and {tests} test {INPUT_NOUNS[len(size)]}s "
         f"of {readable_shape((*size, channels))}, "
         + (
             f"in {task.output_size} classes." if outputs == "classes" else f"with {task.output_size} {outputs[:-1]}(s)."

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from importlib import metadata
 
 from menndl.analysis.status import RunStatus
-from menndl.data.dataset import Description
+from menndl.data.dataset import Manifest
 from menndl.evaluation.scores import Estimate, Evaluation
 from menndl.settings import Settings
 from menndl.store.backbone_file import Origin
@@ -37,7 +37,7 @@ def interval_method(evaluation: Evaluation) -> str:
 
 
 def search_methods(
-    data: Description,
+    data: Manifest,
     settings: Sequence[Settings],
     statuses: Sequence[RunStatus],
     versions: dict[str, str],

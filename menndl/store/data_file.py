@@ -8,7 +8,7 @@ from importlib import metadata
 import h5py
 import numpy as np
 
-from menndl.data.dataset import Dataset, Description
+from menndl.data.dataset import Dataset, Manifest
 from menndl.data.readers.raw import DataOptions
 from menndl.errors import MenndlError, printable, warn
 from menndl.store.files import read_task, reading_hdf5, write_task, writing_hdf5
@@ -36,22 +36,22 @@ def options_for(run: Run, options: DataOptions) -> DataOptions:
 
 def store_dataset(run: Run, dataset: Dataset) -> None:
     """Write whatever the run lacks, after checking that it is this data's run."""
-    description = dataset.description
+    manifest = dataset.manifest
     if run.data.exists():
-        _require_same(read_description(run), description, run)
+        _require_same(read_manifest(run), manifest, run)
     else:
         if (run.stored_networks() or any(run.folder.glob("checkpoints/*.h5"))) and not _was_trained_on(run, dataset):
             raise MenndlError(
                 f"{run.data} is gone, and nothing else shows that this is the data of the run's networks. "
                 f"Restore that file, or start anew with another --out and --from {run.folder}."
             )
-        _write_description(run, dataset)
+        _write_manifest(run, dataset)
     write_cache(run, dataset)
 
 
 def _was_trained_on(run: Run, dataset: Dataset) -> bool:
     """Tell from the cache and from a stored network whether a run that has lost `data.h5` was made from this data."""
-    data, networks = dataset.description, sorted(run.stored_networks())
+    data, networks = dataset.manifest, sorted(run.stored_networks())
     if not (networks and holds(run, "train", dataset.train_images) and holds(run, "test", dataset.test_images)):
         return False
     with reading_hdf5(path := run.network(networks[0]), "network file") as file:
@@ -62,7 +62,7 @@ def _was_trained_on(run: Run, dataset: Dataset) -> bool:
     return task == data.task and same_split and isinstance(outcome, Success) and score == outcome.score
 
 
-def _require_same(stored: Description, given: Description, run: Run) -> None:
+def _require_same(stored: Manifest, given: Manifest, run: Run) -> None:
     if stored.fingerprint != given.fingerprint:
         raise MenndlError(
             f"{run.folder} is a run on different data. Give the same data and flags for it, or use another --out."
@@ -75,32 +75,32 @@ def _require_same(stored: Description, given: Description, run: Run) -> None:
         )
 
 
-def _write_description(run: Run, dataset: Dataset) -> None:
-    description = dataset.description
+def _write_manifest(run: Run, dataset: Dataset) -> None:
+    manifest = dataset.manifest
     with writing_hdf5(run.data) as file:
-        write_task(file, description.preprocessing, description.task)
+        write_task(file, manifest.preprocessing, manifest.task)
         file.attrs.update(
-            fingerprint=description.fingerprint, order=description.order, given_validation=True, split=description.split
+            fingerprint=manifest.fingerprint, order=manifest.order, given_validation=True, split=manifest.split
         )
-        names = [str(name) for name in description.task.names]
+        names = [str(name) for name in manifest.task.names]
         file.create_dataset("class_names", data=names, dtype=h5py.string_dtype())
-        file["validation_indices"] = description.validation_indices
-        file["labels/train"] = description.train_targets
-        if description.test_targets is not None:
-            file["labels/test"] = description.test_targets
-        if description.groups is not None:
-            file["groups"] = description.groups
-        if description.test_groups is not None:
-            file["test_groups"] = description.test_groups
+        file["validation_indices"] = manifest.validation_indices
+        file["labels/train"] = manifest.train_targets
+        if manifest.test_targets is not None:
+            file["labels/test"] = manifest.test_targets
+        if manifest.groups is not None:
+            file["groups"] = manifest.groups
+        if manifest.test_groups is not None:
+            file["test_groups"] = manifest.test_groups
         file.attrs["versions"] = json.dumps({name: metadata.version(name) for name in ("menndl", "torch", "numpy")})
         for split, files in dataset.names.items():
             if files:
                 file.create_dataset(f"files/{split}", data=list(map(printable, files)), dtype=h5py.string_dtype())
 
 
-def read_description(run: Run) -> Description:
+def read_manifest(run: Run) -> Manifest:
     with reading_hdf5(run.data, "data file") as file:
-        return Description(
+        return Manifest(
             *read_task(file),
             file["labels/train"][:],
             file["labels/test"][:] if "labels/test" in file else None,

@@ -5,7 +5,7 @@ from tokenize import TokenError
 
 import numpy as np
 
-from menndl.data.dataset import Dataset, Description
+from menndl.data.dataset import Dataset, Manifest
 from menndl.data.decoding.spool import in_chunks
 from menndl.data.splits import fingerprints, hashes_of
 from menndl.errors import DamagedFileError, warn
@@ -51,7 +51,7 @@ def write_cache(run: Run, dataset: Dataset) -> None:
             file.write(images.data)
 
 
-def require_sound_cache(run: Run, data: Description) -> None:
+def require_sound_cache(run: Run, data: Manifest) -> None:
     """Check the cache against the data's fingerprints, which runs of every format version have."""
     channels, *size = data.preprocessing.image_shape
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 
-from menndl.data.dataset import Description
+from menndl.data.dataset import Manifest
 from menndl.errors import DamagedFileError, MenndlError
 from menndl.genome.expression import describe
 from menndl.graph.graph import Graph
@@ -48,7 +48,7 @@ class TrainedNetwork:
     origin: Origin | None = None
 
 
-def write_network(path: Path, candidate: Candidate, trial: Trial, trained: TrainedNetwork, data: Description) -> None:
+def write_network(path: Path, candidate: Candidate, trial: Trial, trained: TrainedNetwork, data: Manifest) -> None:
     assert isinstance(trial.outcome, Success)
     with writing_hdf5(path, version_for(trained.graph)) as file:
         # `candidate` and `trial` rebuild the journal. The plain attributes repeat them for readers with h5py alone.

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from ensemble.pool import Entry, Pool
 from menndl.errors import DamagedFileError, MenndlError, warn
-from menndl.store.data_file import read_description
+from menndl.store.data_file import read_manifest
 from menndl.store.history import load_history
 from menndl.store.network_file import read_logits
 from menndl.store.run import Run
@@ -20,20 +20,20 @@ def load_pool(runs: Sequence[Run]) -> Pool:
     if not runs:
         raise MenndlError("Give at least one run.")
     settings = [run.read_settings() for run in runs]
-    descriptions = [read_description(run) for run in runs]
-    for run, description, each in zip(runs, descriptions, settings, strict=True):
-        if description.preprocessing.padded != descriptions[0].preprocessing.padded:
+    manifests = [read_manifest(run) for run in runs]
+    for run, manifest, each in zip(runs, manifests, settings, strict=True):
+        if manifest.preprocessing.padded != manifests[0].preprocessing.padded:
             raise MenndlError(
                 f"Of {runs[0].folder} and {run.folder}, one pads its images and the other stretches them, so they "
                 "cannot be pooled. A run that is given --size stretches."
             )
-        if description.fingerprint != descriptions[0].fingerprint:
+        if manifest.fingerprint != manifests[0].fingerprint:
             raise MenndlError(f"{runs[0].folder} and {run.folder} are runs on different data, and cannot be pooled.")
-        if description.preprocessing.clip != descriptions[0].preprocessing.clip:
+        if manifest.preprocessing.clip != manifests[0].preprocessing.clip:
             raise MenndlError(
                 f"{runs[0].folder} and {run.folder} treat no-data values differently, and cannot be pooled."
             )
-        if description.task != descriptions[0].task:
+        if manifest.task != manifests[0].task:
             raise MenndlError(
                 f"{runs[0].folder} and {run.folder} number their classes differently, and cannot be pooled."
             )
@@ -45,13 +45,13 @@ def load_pool(runs: Sequence[Run]) -> Pool:
     entries = _entries(runs)
     if not any(entry.copy_of is None for entry in entries):
         raise MenndlError(f"No network has finished training in {runs[0].folder}. See `menndl status` for why.")
-    data = descriptions[0]
+    data = manifests[0]
     shared = all(each.shares_validation for each in settings)
-    if shared and len({description.split for description in descriptions}) > 1:
+    if shared and len({manifest.split for manifest in manifests}) > 1:
         warn("These runs hold out different validation images, so they are pooled by each network's own fitness.")
         shared = False
     # Out-of-fold logits are in the order in which a run read its images.
-    all_targets = data.train_targets if shared and len({each.order for each in descriptions}) == 1 else None
+    all_targets = data.train_targets if shared and len({each.order for each in manifests}) == 1 else None
     balanced = any(each.balances_classes for each in settings)
     return Pool(
         data.task, entries, data.validation_targets if shared else None, data.test_targets, all_targets, balanced

@@ -24,7 +24,7 @@ from menndl.graph.operations import tensor_shape
 from menndl.nn.network import Network, built
 from menndl.report.progress import Reporter
 from menndl.store.backbone_file import Origin
-from menndl.store.data_file import read_description
+from menndl.store.data_file import read_manifest
 from menndl.store.history import load_history
 from menndl.store.image_cache import require_sound_cache
 from menndl.store.model_file import Member, StoredModel, read_model, require_replaceable, write_supermodel
@@ -98,7 +98,7 @@ class _Builder:
         files = [Path(entry.source) for entry in pool.ranking()]
         file = next((each for each in files if not read_record(each)[0].genome.trunk), files[0])
         self._origins, self._chosen, self._refitted = list[Origin](), list[Entry](), False
-        require_sound_cache(run := run_holding(file, runs), read_description(run))
+        require_sound_cache(run := run_holding(file, runs), read_manifest(run))
         self._runner = TrialRunner(run, torch.device(device))
         candidate, trial = read_record(file)
         assert isinstance(trial.outcome, Success)

@@ -6,7 +6,7 @@ from functools import cache, partial
 
 import numpy as np
 
-from menndl.data.dataset import Description
+from menndl.data.dataset import Manifest
 from menndl.genome.backbones import shared_readouts, trunk_graph
 from menndl.genome.genes import Trunk
 from menndl.genome.random_filters import has_random_filters
@@ -33,7 +33,7 @@ class OutOfTimeError(Exception):
 class FrozenTrunks:
     """`splits` holds all the labelled images as `train`, and perhaps the `test` images."""
 
-    def __init__(self, run: Run, data: Description, splits: Mapping[str, Examples], importance: np.ndarray) -> None:
+    def __init__(self, run: Run, data: Manifest, splits: Mapping[str, Examples], importance: np.ndarray) -> None:
         self._run, self._data, self._splits = run, data, splits
         self._device = splits["train"].source.device
         self.problem = HeadProblem(

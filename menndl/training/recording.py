@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from menndl.data.dataset import Description
+from menndl.data.dataset import Manifest
 from menndl.genome.random_filters import has_random_filters
 from menndl.settings import Settings
 from menndl.store.backbone_file import backbone_path, read_backbone
@@ -24,7 +24,7 @@ class Recorder:
     """`importance` is the weight of each labelled image in a loss."""
 
     run: Run
-    data: Description
+    data: Manifest
     settings: Settings
     importance: np.ndarray
     device: torch.device

@@ -23,7 +23,7 @@ from menndl.nn.inheritance import inherit
 from menndl.nn.network import Network, built, load_weights
 from menndl.nn.pretrained import load_trunk
 from menndl.store.checkpoint_file import TrainingState, read_checkpoint, write_checkpoint
-from menndl.store.data_file import read_description
+from menndl.store.data_file import read_manifest
 from menndl.store.image_cache import map_images
 from menndl.store.network_file import TrainedNetwork, read_weights, was_flipped
 from menndl.store.run import Run
@@ -61,7 +61,7 @@ class TrialRunner:
         staging: bool = False,
     ) -> None:
         self.run, self.device, self._settings, self._acceleration = run, device, run.read_settings(), acceleration
-        self.data = data = read_description(run)
+        self.data = data = read_manifest(run)
 
         def source(split: str) -> ImageSource:
             images = map_staged_images(run, split, on_batch) if staging else map_images(run, split)

@@ -5,8 +5,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from menndl.data.numbers import are_numbers, bit_of
-from menndl.data.readers.cells import (
+from menndl.data.cells import (
     ROWS_TO_FIND_THE_START,
     NumberedRows,
     Row,
@@ -14,6 +13,7 @@ from menndl.data.readers.cells import (
     is_file_name,
     read_cells,
 )
+from menndl.data.numbers import are_numbers, bit_of
 from menndl.data.readers.raw import DataOptions
 from menndl.data.targets import COLUMN_BREAK
 from menndl.errors import MenndlError, listing

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
+from menndl.data.cells import TABLE_SUFFIXES
 from menndl.data.dataset import LeftOut, SplitName
-from menndl.data.readers.cells import TABLE_SUFFIXES
 from menndl.data.readers.finder import FileFinder
 from menndl.data.readers.names import SPLITS, beside_split, split_named_by, words_of
 from menndl.data.readers.raw import DataOptions, RawDataset, RawSplit

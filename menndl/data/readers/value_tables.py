@@ -11,9 +11,9 @@ from pathlib import Path
 
 import numpy as np
 
+from menndl.data.cells import NumberedRows, Row, is_file_name, sheets_of
 from menndl.data.dataset import SplitName
 from menndl.data.numbers import are_numbers, is_missing, is_number, parse_numbers
-from menndl.data.readers.cells import NumberedRows, Row, is_file_name, sheets_of
 from menndl.data.readers.finder import FileFinder
 from menndl.data.readers.names import SPLITS
 from menndl.data.readers.raw import DataOptions, RawDataset, RawSplit
