@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from menndl.data.decoding.stacks import left_out
-from menndl.data.readers.unlabelled import open_input
+from menndl.data.description import Description
+from menndl.data.readers.raw import DataOptions
 from menndl.errors import DamagedFileError, MenndlError, user_errors
 from menndl.runtime.slots import one_device
 from menndl.store.checksums import file_matches
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 
 
 class Model:
-    """A loaded model. Its methods take a stack of images with the size and value range of the training data."""
+    """A loaded model. Its methods take a stack of examples like the training data's, or a frame of signals."""
 
     def __init__(self, stored: StoredModel, device: str) -> None:
         # Imported here so that `import menndl` does not wait for torch.
@@ -29,6 +30,7 @@ class Model:
         self.members: list[str] = [member.id for member in stored.members]
         self.classes: np.ndarray = np.array(stored.task.names)
         self.task: str = stored.task.kind
+        self.description: Description | None = stored.description
 
     def __reduce__(self) -> tuple[type["Model"], tuple[StoredModel, str]]:
         """Support pickling, with which scikit-learn copies fitted estimators between processes."""
@@ -57,13 +59,7 @@ class Model:
     @user_errors()
     def member_logits(self, images: ArrayLike) -> np.ndarray:
         """Compute every member's logits, shaped (members, images, classes)."""
-        try:
-            array = np.asarray(images)
-        except ValueError:
-            raise MenndlError(
-                "The images differ in size. Give a stack of images of the training data's size."
-            ) from None
-        source = open_input(array, self._inference.stored.preprocessing)
+        source = self._inference.expected.open(images, DataOptions())
         logits = np.concatenate([batch.logits for batch in self._inference.batches(source)], axis=1)
         if bad := left_out(source):
             raise MenndlError(f"{bad[0].name} {bad[0].why}, as do {len(bad) - 1} more. Fill or remove them.")

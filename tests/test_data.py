@@ -10,6 +10,7 @@ from PIL import Image
 
 from menndl import MenndlError
 from menndl.data.decoding import spool
+from menndl.data.decoding.stacks import Rows
 from menndl.data.loading import load_dataset
 from menndl.data.preparation import prepare
 from menndl.data.readers.raw import DataOptions, RawDataset, RawSplit
@@ -235,7 +236,7 @@ def test_a_pickle_is_never_loaded(tmp_path):
 )
 def test_data_past_a_limit_is_refused_before_it_is_read(shape, size, cause, monkeypatch):
     monkeypatch.setattr(spool.shutil, "disk_usage", lambda folder: SimpleNamespace(free=10**11))
-    labelled = RawSplit(np.broadcast_to(np.uint8(0), shape), np.arange(min(shape[0], 30_000)))
+    labelled = RawSplit(Rows(np.broadcast_to(np.uint8(0), shape)), np.arange(min(shape[0], 30_000)))
     with pytest.raises(MenndlError, match=cause):
         prepare(RawDataset({"train": labelled}), DataOptions(size))
 

@@ -14,6 +14,7 @@ from inputs import _arrays, _class_folders, _flat, _pixels, _samples, _save
 from PIL import Image
 
 import menndl
+from menndl.data.decoding.formats import Format
 from menndl.data.loading import load_dataset
 from menndl.data.readers.raw import DataOptions, FileFilter
 
@@ -266,7 +267,7 @@ def test_a_column_is_chosen_by_its_number(tmp_path):
     )
     (tmp_path / "src" / "data" / "labels.csv").write_text("".join(lines))
     _save(tmp_path / "doc" / "overview.png", _pixels(0, 99))
-    with pytest.raises(menndl.MenndlError, match=r"--label-column with one of: 2 \(cat, dog\), 3 \(mono, poly\)"):
+    with pytest.raises(menndl.MenndlError, match=r"--label-column 2 \(cat, dog\), --label-column 3 \(mono, poly\)"):
         load_dataset(tmp_path)
     assert_rightly_labelled(load_dataset(tmp_path, DataOptions(label_column="2")), PETS, (24, 0))
 
@@ -335,11 +336,10 @@ def test_depths_share_one_white(tmp_path):
     assert (deep.dtype, deep.min(), deep.max()) == (np.uint16, 20 * 257, 229 * 257)
 
 
-def test_a_run_of_an_earlier_release_gets_the_pixels_and_tables_that_it_had(tmp_path):
-    earlier = DataOptions(version_1_classes=frozenset(PETS))
+def test_a_run_of_the_first_release_gets_the_pixels_that_it_had(tmp_path):
+    earlier = DataOptions(begun=Format((16, 16), 1, np.dtype("u1"), 255, version=1))
     assert load_dataset(inputs.four_bit_tiff_among_8_bit(tmp_path / "a"), earlier).train_images[12:].max() == 14
     assert load_dataset(inputs.four_channel_tiff_by_default(tmp_path / "b"), earlier).train_images.shape[3] == 3
-    assert len(load_dataset(inputs.train_and_val_tables(tmp_path / "c"), earlier).train_images) == 24
 
 
 def test_whatever_decoding_leaves_out_is_said(tmp_path):

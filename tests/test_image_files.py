@@ -36,7 +36,7 @@ def read_pixels(path):
 def assert_decodes_to(path, expected):
     pixels, expected = read_pixels(path), np.atleast_3d(expected)
     np.testing.assert_array_equal(pixels, expected, strict=True)
-    assert read_header(path) == (expected.shape[:2], expected.shape[2], expected.dtype)
+    assert read_header(path)[:3] == (expected.shape[:2], expected.shape[2], expected.dtype)
 
 
 @pytest.mark.parametrize(("stored", "kept"), [(1, 1), (2, 1), (3, 3), (4, 3)])

@@ -13,14 +13,18 @@ from scipy.io import savemat
 
 import menndl
 from menndl.data.decoding.files import decode
-from menndl.data.decoding.formats import resize
+from menndl.data.decoding.geometry import resize
 from menndl.data.loading import load_dataset
+from menndl.data.new_data import Expected
 from menndl.data.readers.raw import DataOptions
-from menndl.data.readers.unlabelled import open_input
 
 RNG = np.random.default_rng(0)
 VOLUMES, LABELS = RNG.integers(0, 1000, (8, 5, 6, 7)).astype("f4") * 2 - 1024, ["benign"] * 4 + ["malign"] * 4
 SIGNALS = RNG.normal(size=(8, 16)).round(3)
+
+
+def opened(path, dataset):
+    return Expected(dataset.manifest.preprocessing, dataset.manifest.description).open(path, DataOptions())
 
 
 def write_dicom(path, values, series="1.2.3", **tags):
@@ -77,7 +81,7 @@ def test_every_format_gives_the_same_volumes(tmp_path, kind, layout):
     dataset = load_dataset(tmp_path, DataOptions(dims=dims))
     np.testing.assert_array_equal(dataset.train_images, VOLUMES[..., None])
     assert dataset.manifest.task.decode(dataset.manifest.train_targets).tolist() == LABELS
-    assert len(open_input(tmp_path, dataset.manifest.preprocessing)) == 8
+    assert len(opened(tmp_path, dataset)) == 8
 
 
 def test_dicom_is_rescaled_and_inverted_and_a_folder_must_be_one_series(tmp_path):
@@ -142,7 +146,7 @@ def test_a_table_with_a_signal_in_each_row(tmp_path, name, write):
     dataset = load_dataset(tmp_path / name)
     np.testing.assert_array_equal(dataset.train_images[..., 0], SIGNALS)
     assert dataset.manifest.train_targets.tolist() == [0] * 4 + [1] * 4
-    np.testing.assert_array_equal(open_input(tmp_path / name, dataset.manifest.preprocessing).images[..., 0], SIGNALS)
+    np.testing.assert_array_equal(opened(tmp_path / name, dataset).images[..., 0], SIGNALS)
 
 
 def test_a_table_of_files_with_many_measurements_is_no_table_of_signals(tmp_path):

@@ -116,8 +116,12 @@ def test_bad_rows_are_named_together(folder):
     [
         ([], {}, "no column of file names"),
         ([HEADER], {}, "no rows below it"),
-        ([["file", "stain", "grade"], *([*row, 1] for row in ROWS)], {}, "unclear which column.*stain, grade"),
-        ([["file", "patient"], *ROWS], {}, "unclear which column.*file, patient"),
+        (
+            [["file", "stain", "grade"], *([*row, n % 2] for n, row in enumerate(ROWS))],
+            {},
+            "column stain.*column grade",
+        ),
+        ([["file", "patient"], *ROWS], {}, "unclear which column.*Name it with --label-column"),
         ([[*HEADER, "stain"], *([name, "", label] for name, label in ROWS)], {}, "has no label"),
         ([HEADER, *ROWS[1:], [ROWS[0][0], "#N/A"]], {}, r"row 13\) has the error #N/A for its label"),
         ([HEADER, *ROWS], {"group_column": "patient"}, "no column 'patient'"),

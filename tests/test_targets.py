@@ -90,7 +90,7 @@ def test_what_the_release_took_for_classes_stays_so_and_the_flag_is_suggested(re
 
 def test_several_targets_of_which_some_are_missing(read):
     rows = [[area, "x", "" if number % 5 else -number] for number, area in enumerate(AREAS)]
-    with pytest.raises(menndl.MenndlError, match="several columns of numbers: area, depth"):
+    with pytest.raises(menndl.MenndlError, match=r"--label-column area \(1.5, .*--label-column depth"):
         read(["area", "site", "depth"], rows, task="regression")
     for chosen in ("area,depth", ("area", "4")):
         dataset = read(["area", "site", "depth"], rows, label_column=chosen)
@@ -214,7 +214,7 @@ def test_each_task_has_its_own_metrics_and_augmentation():
 
 
 def test_a_stray_cell_among_labels_is_named_and_pictures_outrank_other_files(read, tmp_path):
-    with pytest.raises(menndl.MenndlError, match="'b' holds '-1'"):
-        read(["a", "b", "c"], [[0, -1, 0], *BITS[1:]])
+    with pytest.raises(menndl.MenndlError, match="'b' holds '2'"):
+        read(["a", "b", "c"], [[0, 2, 0], *BITS[1:]])
     (tmp_path / "labels.csv").write_text("scan,png,label\n" + "".join(f"{n}.dcm,{n}.png,{n % 2}\n" for n in range(20)))
     assert load_dataset(tmp_path / "labels.csv").train_images.shape == (20, 6, 6, 1)

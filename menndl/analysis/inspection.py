@@ -6,7 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from menndl.data.dataset import Dataset, LeftOut
+from menndl.data.dataset import Dataset
+from menndl.data.description import Description, LeftOut
 from menndl.data.loading import load_dataset
 from menndl.data.readers.raw import DataOptions
 from menndl.errors import printable
@@ -58,6 +59,7 @@ class DataReport:
     task: str = "classification"
     dims: int = 2
     targets: list[TargetRange] = field(default_factory=list)
+    description: Description | None = None
 
 
 def inspect_data(path: Path, options: DataOptions) -> DataReport:
@@ -73,6 +75,8 @@ def inspect_data(path: Path, options: DataOptions) -> DataReport:
         np.bincount(each, minlength=task.output_size) if each.ndim == 1 else (each == 1).sum(axis=0) for each in splits
     ]
     classes = [ClassCount(name, *each) for name, each in zip(task.names, np.transpose(counts).tolist(), strict=True)]
+    files = [LeftOut(printable(each.name), printable(each.why)) for each in dataset.left_out]
+    assert manifest.description
     return DataReport(
         [] if isinstance(task, Regression) else classes,
         len(splits[0]),
@@ -82,7 +86,7 @@ def inspect_data(path: Path, options: DataOptions) -> DataReport:
         images.dtype.name,
         [images.min().item(), images.max().item()],
         None if manifest.groups is None else int(manifest.groups.max()) + 1,
-        [LeftOut(printable(each.name), printable(each.why)) for each in dataset.left_out],
+        files,
         _named(dataset, dataset.duplicates),
         [printable(note) for note in dataset.notes],
         printable(dataset.layout),
@@ -90,6 +94,7 @@ def inspect_data(path: Path, options: DataOptions) -> DataReport:
         task.kind,
         manifest.preprocessing.dims,
         list(_target_ranges(task, manifest.train_targets)) if isinstance(task, Regression) else [],
+        replace(manifest.description, left_out=(*manifest.description.left_out, *files)),
     )
 
 

@@ -8,14 +8,14 @@ from inspect import signature
 from numbers import Integral
 from pathlib import Path
 from time import time as now
-from typing import TYPE_CHECKING, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Literal, ParamSpec, TypeVar
 
-import numpy as np
 from numpy.typing import ArrayLike
 
+from menndl.data.description import Normalisation
 from menndl.data.folds import HoldOut
 from menndl.data.readers.raw import DataOptions, FileFilter, ImageSize, Patterns, parse_size
-from menndl.errors import MenndlError, require_positive
+from menndl.errors import MenndlError, look_up, require_positive
 from menndl.model import Model, inference_of, load_model
 from menndl.runtime.slots import HANG_SECONDS, Hardware
 from menndl.settings import Augment, Protocol
@@ -31,6 +31,8 @@ PathName = str | os.PathLike[str]
 Parameters = ParamSpec("Parameters")
 Gathered = TypeVar("Gathered")
 Result = TypeVar("Result")
+Normalise = Literal["auto", "each", "set"]
+_NORMALISATIONS: dict[str, Normalisation | None] = {"auto": None, "each": "each", "set": "set"}
 _MOST_FOLDS = 100
 
 
@@ -64,6 +66,9 @@ class _Arguments:
     metric: str | None = None
     task: str = "auto"
     dims: int | None = None
+    array: str | Sequence[str] | None = None
+    id_column: str | None = None
+    normalise: Normalise = "auto"
 
     def parsed(self) -> "SearchRequest":
         require_positive(self.networks, "--networks")
@@ -79,15 +84,7 @@ class _Arguments:
             },
             now(),
             None if self.disk is None else to_bytes(self.disk),
-            data_options(
-                self.size,
-                self.skip_bad,
-                self.label_column,
-                self.group_column,
-                FileFilter.of(self.include, self.exclude),
-                self.task,
-                self.dims,
-            ),
+            data_options(**{name: getattr(self, name) for name in signature(data_options).parameters}),
             hardware(self.workers, self.device, self.debug, self.networks, self.hang_after),
             None if self.from_run is None else Run(as_path(self.from_run)),
         )
@@ -163,8 +160,8 @@ def as_path(name: PathName) -> Path:
     return Path(name).expanduser()
 
 
-def as_input(images: PathName | ArrayLike) -> Path | np.ndarray:
-    return as_path(images) if isinstance(images, str | os.PathLike) else np.asarray(images)
+def as_input(images: PathName | ArrayLike) -> Path | ArrayLike:
+    return as_path(images) if isinstance(images, str | os.PathLike) else images
 
 
 def as_inference(model: PathName | Model, device: str) -> "Inference":
@@ -176,16 +173,30 @@ def as_runs(names: PathName | Sequence[PathName]) -> list[Run]:
 
 
 def data_options(
-    size: ImageSize | None,
-    skip_bad: bool,
-    label_column: str | Sequence[str] | None,
-    group_column: str | None,
-    files: FileFilter,
+    *,
+    size: ImageSize | None = None,
+    skip_bad: bool = False,
+    label_column: str | Sequence[str] | None = None,
+    group_column: str | None = None,
+    id_column: str | None = None,
+    array: str | Sequence[str] | None = None,
+    normalise: Normalise = "auto",
+    include: Patterns | None = None,
+    exclude: Patterns | None = None,
     task: str = "auto",
     dims: int | None = None,
 ) -> DataOptions:
     if dims not in (None, 1, 2, 3):
         raise MenndlError(f"--dims is {dims!r}. Give 1 for signals, 2 for images or 3 for volumes.")
-    sides = None if size is None else parse_size(size)
-    columns = label_column if isinstance(label_column, str) else tuple(label_column or ())
-    return DataOptions(sides, skip_bad, columns, group_column, files=files, task=parse_task(task), dims=dims)
+    return DataOptions(
+        None if size is None else parse_size(size),
+        skip_bad,
+        label_column if isinstance(label_column, str) else tuple(label_column or ()),
+        group_column,
+        id_column,
+        array if isinstance(array, str) else tuple(array or ()),
+        look_up(_NORMALISATIONS, normalise, "value of --normalise"),
+        FileFilter.of(include, exclude),
+        parse_task(task),
+        dims,
+    )

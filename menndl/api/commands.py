@@ -76,8 +76,9 @@ def crossval(arguments: CrossvalArguments) -> CrossValidation:
             summaries.append(_model_and_report(request.run))
         folds, testing = over_folds(runs, summaries)
         found = score(testing.models[0])
+        groups = "each group and " * bool(found.groups)
         methods = (
-            f"The scores are those of {arguments.folds}-fold cross-validation, stratified, with groups and near copies "
+            f"The scores are those of {arguments.folds}-fold cross-validation, stratified, with {groups}near copies "
             f"kept in one fold, and with a whole search for each. In the first fold: "
             f"{methods_of(runs[:1], summaries[0])}"
         )

@@ -14,7 +14,7 @@ from sklearn.utils.multiclass import check_classification_targets, type_of_targe
 from sklearn.utils.validation import check_is_fitted, column_or_1d
 
 from menndl.api import commands
-from menndl.errors import MenndlError
+from menndl.errors import MenndlError, listing
 from menndl.model import load_model
 from menndl.settings import Augment, Protocol
 from menndl.support.units import Duration
@@ -52,6 +52,7 @@ class _Search(BaseEstimator):  # type: ignore[misc]
         self.debug, self.quiet, self.image_shape, self.out = debug, quiet, image_shape, out
 
     def _fit(self, X: ArrayLike, targets: np.ndarray, groups: ArrayLike | None, task: str) -> None:
+        self._columns = list(map(str, getattr(X, "columns", ())))
         arrays = {"x_train": self._images(X), "y_train": targets}
         if groups is not None:
             arrays["groups_train"] = np.unique(np.asarray(groups), return_inverse=True)[1]
@@ -73,7 +74,11 @@ class _Search(BaseEstimator):  # type: ignore[misc]
         return Path(tempfile.mkdtemp(prefix="run-", dir=parent))
 
     def _images(self, X: ArrayLike) -> np.ndarray:
-        images = np.asarray(X)
+        images, columns = np.asarray(X), list(map(str, getattr(X, "columns", ())))
+        if columns and self._columns and columns != self._columns:
+            if missing := [name for name in self._columns if name not in columns]:
+                raise MenndlError(f"X lacks the columns {listing(missing, 5)}, which the training data had.")
+            images = images[:, [columns.index(name) for name in self._columns]]
         if images.dtype.hasobject:
             raise MenndlError("X must be an array of numbers, with all images of one size.")
         if images.ndim != 2 or (self.dims == 1 and not self.image_shape):

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from numpy.typing import ArrayLike
 
 from menndl.api.arguments import PathName, as_inference, as_input, as_path, data_options
-from menndl.data.readers.raw import DataOptions, FileFilter, Patterns
+from menndl.data.readers.raw import DataOptions, Patterns
 from menndl.errors import MenndlError, printable, user_errors
 from menndl.evaluation.scores import Evaluation, score
 from menndl.evaluation.testing import on_data, on_test_set
@@ -40,6 +40,8 @@ def evaluate(
     include: Patterns | None = None,
     exclude: Patterns | None = None,
     device: str = "auto",
+    array: str | Sequence[str] | None = None,
+    id_column: str | None = None,
 ) -> Evaluation:
     """Score a model on the test set of `data`, on all of it if it has none, or without `data` on its run's test set.
 
@@ -48,7 +50,15 @@ def evaluate(
     files = [model_path(each) for each in (model, against) if each is not None]
     run, options = (
         Run(files[0].parent),
-        data_options(None, skip_bad, label_column, group_column, FileFilter.of(include, exclude)),
+        data_options(
+            skip_bad=skip_bad,
+            label_column=label_column,
+            group_column=group_column,
+            id_column=id_column,
+            array=array,
+            include=include,
+            exclude=exclude,
+        ),
     )
     given, page = (None if each is None else as_path(each) for each in (data, out))
     return evaluate_in(run if run.exists() else None, files, given, options, device, page)
@@ -115,6 +125,8 @@ def explain(
     device: str = "auto",
     include: Patterns | None = None,
     exclude: Patterns | None = None,
+    array: str | Sequence[str] | None = None,
+    id_column: str | None = None,
 ) -> "pd.DataFrame":
     """Write a saliency picture and map for each input into the folder `out`, for its likeliest class or for `label`."""
     from menndl.report.explanations import explain as write
@@ -124,6 +136,5 @@ def explain(
         as_input(images),
         as_path(out),
         None if label is None else str(label),
-        skip_bad,
-        FileFilter.of(include, exclude),
+        data_options(skip_bad=skip_bad, id_column=id_column, array=array, include=include, exclude=exclude),
     )

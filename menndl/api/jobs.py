@@ -19,7 +19,6 @@ from ensemble.contribution import Contributions
 from menndl.api.arguments import SearchRequest
 from menndl.api.pretraining import Pretraining, check_named_backbone, require_images_for_backbone, restore_backbones
 from menndl.data.dataset import Dataset, Manifest
-from menndl.data.loading import load_dataset
 from menndl.errors import DamagedFileError, DiskFullError, printable, warn
 from menndl.evolution.budget import BudgetAccount
 from menndl.evolution.calibration import Calibration
@@ -34,13 +33,14 @@ from menndl.genome.space import Problem
 from menndl.report.progress import Reporter, data_lines, plan_line
 from menndl.settings import Settings, resolve_settings
 from menndl.store.claim import Claim, claiming
-from menndl.store.data_file import options_for, read_manifest, store_dataset
+from menndl.store.data_file import read_manifest, store_dataset
 from menndl.store.disk_budget import DiskBudget
 from menndl.store.history import History, best_genomes, load_history
 from menndl.store.image_cache import require_sound_cache
 from menndl.store.journal import Began, Budget, Ended, Event, Journal, Reported, WeightsDropped
 from menndl.store.network_file import read_logits
 from menndl.store.pooling import load_pool
+from menndl.store.resuming import load_for_run
 from menndl.store.run import Run, run_holding
 from menndl.store.trial import Role, Speed
 from menndl.support.signals import Stopped
@@ -112,7 +112,7 @@ def run_search(request: SearchRequest, workers: Workers, reporter: Reporter) -> 
         writer.make_room()
         reading = replace(request.reading, task=settings.task if "task" in settings.model_fields_set else None)
         with workers.stop.at_once():
-            dataset = load_dataset(request.data, options_for(run, reading))
+            dataset = load_for_run(run, request.data, reading)
         found = {"task": dataset.manifest.task.kind, "seed": settings.seed}
         settings = resolve_settings(request.config, {**request.flags, **found}, fixed)
         require_images_for_backbone(settings, dataset.manifest)

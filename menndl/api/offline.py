@@ -11,8 +11,17 @@ from ensemble.draws import REPEATS
 from ensemble.study import Study
 from menndl.analysis.inspection import DataReport, inspect_data
 from menndl.analysis.verification import Verification, verify_path
-from menndl.api.arguments import PathName, as_inference, as_input, as_path, as_runs, data_options, parse_test_share
-from menndl.data.readers.raw import FileFilter, ImageSize, Patterns
+from menndl.api.arguments import (
+    Normalise,
+    PathName,
+    as_inference,
+    as_input,
+    as_path,
+    as_runs,
+    data_options,
+    parse_test_share,
+)
+from menndl.data.readers.raw import ImageSize, Patterns
 from menndl.errors import require_positive, user_errors
 from menndl.model import Model, model_path
 from menndl.store.model_file import read_model
@@ -33,9 +42,23 @@ def inspect(
     task: str = "auto",
     dims: int | None = None,
     test_share: float | None = None,
+    array: str | Sequence[str] | None = None,
+    id_column: str | None = None,
+    normalise: Normalise = "auto",
 ) -> DataReport:
     """Report how `fit` would understand the data. Bad images are listed, and raise no error."""
-    options = data_options(size, True, label_column, group_column, FileFilter.of(include, exclude), task, dims)
+    options = data_options(
+        size=size,
+        label_column=label_column,
+        group_column=group_column,
+        id_column=id_column,
+        array=array,
+        normalise=normalise,
+        include=include,
+        exclude=exclude,
+        task=task,
+        dims=dims,
+    )
     return inspect_data(as_path(data), replace(options, hold_out=parse_test_share(test_share)))
 
 
@@ -50,12 +73,15 @@ def predict(
     include: Patterns | None = None,
     exclude: Patterns | None = None,
     probabilities: bool = False,
+    array: str | Sequence[str] | None = None,
+    id_column: str | None = None,
 ) -> "pd.DataFrame":
     """Predict for the images of a file, folder, table or array. docs/models.md lists each task's columns."""
     from menndl.report.tables import predictions
 
-    table, files = None if out is None else as_path(out), FileFilter.of(include, exclude)
-    return predictions(as_inference(model, device), as_input(images), table, skip_bad, files, probabilities)
+    table = None if out is None else as_path(out)
+    options = data_options(skip_bad=skip_bad, id_column=id_column, array=array, include=include, exclude=exclude)
+    return predictions(as_inference(model, device), as_input(images), table, options, probabilities)
 
 
 @user_errors()

@@ -2,72 +2,34 @@
 
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from ensemble.draws import REPEATS
+from menndl.analysis.inspection import DataReport
 from menndl.api import offline
 from menndl.cli import options
+from menndl.cli.forwarding import forwarding
 from menndl.cli.summaries import data_summary, records, show, study_summary, verification_summary
 from menndl.errors import USER_ERROR_STATUS
 
 
-def inspect(
-    data: options.Data,
-    size: options.Size = None,
-    label_column: options.LabelColumn = None,
-    group_column: options.GroupColumn = None,
-    include: options.Include = None,
-    exclude: options.Exclude = None,
-    task: options.Task = "auto",
-    dims: options.Dims = None,
-    test_share: options.TestShare = None,
-    as_json: options.Json = False,
-) -> None:
+@forwarding(offline.inspect)
+def inspect(found: DataReport, as_json: bool, **_: Any) -> None:
     """Show how some data is understood, and what is left out."""
-    found = offline.inspect(
-        data,
-        size=size,
-        label_column=label_column,
-        group_column=group_column,
-        include=include,
-        exclude=exclude,
-        task=task,
-        dims=dims,
-        test_share=test_share,
-    )
     show(as_json, asdict(found), data_summary(found))
 
 
-def predict(
-    model: options.Model,
-    images: options.Images,
-    out: Annotated[
-        Path | None, typer.Option(metavar="FILE.csv", help="Write the table here, and do not print it.")
-    ] = None,
-    skip_bad: options.SkipBad = False,
-    device: options.Device = "auto",
-    include: options.Include = None,
-    exclude: options.Exclude = None,
-    probabilities: Annotated[
-        bool, typer.Option("--probabilities", help="Add a column p_CLASS for each class.")
-    ] = False,
-    as_json: options.Json = False,
-) -> None:
+@forwarding(
+    offline.predict,
+    out=Annotated[Path | None, typer.Option(metavar="FILE.csv", help="Write the table here, and do not print it.")],
+    probabilities=Annotated[bool, typer.Option("--probabilities", help="Add a column p_CLASS for each class.")],
+)
+def predict(frame: Any, as_json: bool, out: Path | None, **_: Any) -> None:
     """Predict labels with a confidence, or numbers with an interval."""
     from menndl.report.tables import as_csv
 
-    frame = offline.predict(
-        model,
-        images,
-        out=out,
-        skip_bad=skip_bad,
-        device=device,
-        include=include,
-        exclude=exclude,
-        probabilities=probabilities,
-    )
     summary = f"{len(frame):,} prediction(s) are in {out}" if out else as_csv(frame).rstrip()
     show(as_json, {"predictions": records(frame) if as_json else None}, summary)
 

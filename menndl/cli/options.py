@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from menndl import settings
+from menndl.api import arguments
 
 Data = Annotated[
     Path,
@@ -56,9 +57,20 @@ Size = Annotated[
 ]
 SkipBad = Annotated[bool, Option("--skip-bad", help="Leave out images that are missing, damaged or hold NaN.")]
 LabelColumn = Annotated[
-    list[str] | None, Option(help="A table's column of targets, by its heading or its number. May be repeated.")
+    list[str] | None, Option(help="The column or array of targets, by its name or its number. May be repeated.")
 ]
-GroupColumn = Annotated[str | None, Option(help="A table's column whose groups must not be split up, or `none`.")]
+GroupColumn = Annotated[
+    str | None, Option(help="The column whose groups must not be split up, or `none`. By default it is found.")
+]
+IdColumn = Annotated[str | None, Option(help="The column that names each example or its file, if several could.")]
+Array = Annotated[
+    list[str] | None,
+    Option(metavar="NAME", help="The array or extension of a MATLAB, HDF5 or FITS file. Several become channels."),
+]
+Normalise = Annotated[
+    arguments.Normalise,
+    Option(help="Scale `each` example by itself, or the whole `set`. By default it follows the data."),
+]
 Disk = Annotated[
     str | None, Option(help="Keep the networks within this size, such as 50GB, by deleting the worst ones' weights.")
 ]

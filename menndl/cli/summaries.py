@@ -11,7 +11,8 @@ from menndl.analysis.inspection import DataReport
 from menndl.analysis.status import RunStatus
 from menndl.analysis.verification import Verification
 from menndl.data.dataset import by_cause
-from menndl.errors import printable
+from menndl.data.description import Axis, Description
+from menndl.errors import listing, printable
 from menndl.evaluation.scores import Estimate, Evaluation
 from menndl.evaluation.testing import CrossValidation
 from menndl.report.wording import metric_title, metric_value, with_interval
@@ -82,7 +83,7 @@ def data_summary(data: DataReport) -> str:
         "Task": data.task,
         "Shape": f"{INPUT_NOUNS[data.dims]}s of {readable_shape(tuple(size))}, {channels} channel(s)",
         "Pixels": f"{data.pixel_type}, from {data.range[0]:g} to {data.range[1]:g}",
-    }
+    } | (_description_rows(data.description, data.groups) if data.description else {})
     sections = {
         f"{len(data.targets):,} target(s)": [
             f"{each.name}: {each.mean:.6g} ± {each.std:.3g}, from {each.low:.6g} to {each.high:.6g}, "
@@ -102,6 +103,25 @@ def data_summary(data: DataReport) -> str:
         more = [f"and {len(items) - _MOST_LINES:,} more, which --json lists"] if items[_MOST_LINES:] else []
         lines += ["", heading, *(f"  {item}" for item in items[:_MOST_LINES] + more)] if items else []
     return "\n".join(lines)
+
+
+def _description_rows(data: Description, groups: int | None) -> dict[str, str]:
+    def axis(each: Axis) -> str:
+        spacing = f" at {each.spacing:g} mm" if each.spacing else ""
+        ends = f" from {each.coordinates[0]:g} to {each.coordinates[-1]:g}" if each.coordinates else ""
+        return f"{each.name} {each.length:,}{spacing}{ends}"
+
+    rows = {
+        "Depth": f"{data.bits} bits" if data.bits else "",
+        "Scaled": "each example by itself" if data.normalisation == "each" else "over the whole set",
+        "Axes": ", ".join(map(axis, data.axes)),
+        "Channels": listing(list(filter(None, data.channels))),
+        "Array": listing(data.arrays),
+        "Id": data.id,
+        "Unit": f"{data.unit}, with {groups:,} groups" if data.unit else "none found, so each example is its own",
+        "Target": listing(data.targets),
+    }
+    return {name: value for name, value in rows.items() if value}
 
 
 def verification_summary(found: Verification) -> str:

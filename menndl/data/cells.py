@@ -10,15 +10,15 @@ from itertools import islice
 from pathlib import Path
 
 from menndl.data.dataset import MOST_TABLE_BYTES, require_within
-from menndl.data.decoding.files import SUFFIXES
-from menndl.data.decoding.scientific import SAMPLE_ARRAY_SUFFIXES, SCIENTIFIC_SUFFIXES
+from menndl.data.decoding import suffixes
 from menndl.data.targets import LIST_BREAK
+from menndl.data.text import text_of
 from menndl.errors import MenndlError
 
 Row = list[str]
 NumberedRows = list[tuple[int, Row]]
 ROWS_TO_FIND_THE_START = 100
-_FILE_ENDINGS = tuple(sorted(SUFFIXES | SCIENTIFIC_SUFFIXES | SAMPLE_ARRAY_SUFFIXES))
+_FILE_ENDINGS = tuple(sorted(suffixes.PICTURES | suffixes.SCIENTIFIC | suffixes.ARRAYS))
 _WORKBOOKS, _JSON_LINES = {".xlsx", ".xlsm", ".xls", ".ods"}, {".jsonl", ".ndjson"}
 TABLE_SUFFIXES = {".csv", ".tsv", ".txt", ".lst", *_WORKBOOKS, *_JSON_LINES}
 _PATH_THEN_CELLS = re.compile(
@@ -67,14 +67,8 @@ def is_file_name(cell: str) -> bool:
 def columns_of_files(cells: Iterable[tuple[int, str]]) -> list[int]:
     """List the columns in which these cells name pictures, or else those in which they name other files."""
     named = [(column, cell) for column, cell in cells if is_file_name(cell)]
-    pictures = [(column, cell) for column, cell in named if cell.lower().endswith(tuple(SUFFIXES))]
+    pictures = [(column, cell) for column, cell in named if cell.lower().endswith(tuple(suffixes.PICTURES))]
     return sorted({column for column, _ in pictures or named})
-
-
-def _text(path: Path) -> str:
-    import charset_normalizer
-
-    return str(charset_normalizer.from_path(path, threshold=1, cp_isolation=["utf_8", "utf_16", "cp1252"]).best() or "")
 
 
 def _workbook(path: Path) -> list[Iterable[Row]]:
@@ -87,7 +81,7 @@ def _workbook(path: Path) -> list[Iterable[Row]]:
 
 def _records(path: Path) -> Iterable[Row]:
     records: list[dict[str, object]] = [
-        json.loads(line) if line.strip() else {} for line in io.StringIO(_text(path), newline=None)
+        json.loads(line) if line.strip() else {} for line in io.StringIO(text_of(path.read_bytes()), newline=None)
     ]
     keys = list(dict.fromkeys(key for record in records for key in record))
 
@@ -100,7 +94,7 @@ def _records(path: Path) -> Iterable[Row]:
 
 
 def _delimited(path: Path) -> Iterable[Row]:
-    text = _text(path)
+    text = text_of(path.read_bytes())
 
     def rows(separator: str) -> Iterator[Row]:
         lines = io.StringIO(text, newline="")

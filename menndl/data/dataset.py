@@ -7,6 +7,7 @@ from typing import Literal
 
 import numpy as np
 
+from menndl.data.description import Description, LeftOut
 from menndl.errors import MenndlError
 from menndl.task import Task
 from menndl.task.inputs import Preprocessing
@@ -25,10 +26,10 @@ SplitName = Literal["train", "validation", "test"]
 
 @dataclass(frozen=True)
 class Manifest:
-    """Everything about a data set but its pixels. `groups` number the training images' groups.
+    """Everything about a data set but its pixels. `groups` number the training images' units.
 
     `fingerprint` ignores the order of the training images; `order` does not. `split` is empty unless near copies moved
-    the validation images, and then it is a hash of those.
+    the validation images, and then it is a hash of those. Runs that an earlier release began have no `description`.
     """
 
     preprocessing: Preprocessing
@@ -41,6 +42,7 @@ class Manifest:
     groups: np.ndarray | None = None
     split: str = ""
     test_groups: np.ndarray | None = None
+    description: Description | None = None
 
     @property
     def test_images(self) -> int:
@@ -54,12 +56,6 @@ class Manifest:
     @property
     def validation_targets(self) -> np.ndarray:
         return self.train_targets[self.validation_indices]
-
-
-@dataclass(frozen=True)
-class LeftOut:
-    name: str
-    why: str
 
 
 @dataclass(frozen=True)

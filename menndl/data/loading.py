@@ -5,12 +5,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from menndl.data.dataset import Dataset, LeftOut
+from menndl.data.dataset import Dataset
+from menndl.data.decoding import suffixes
 from menndl.data.decoding.files import unread_kind
 from menndl.data.decoding.scientific import is_scientific
+from menndl.data.description import LeftOut
 from menndl.data.preparation import prepare
 from menndl.data.readers.archives import is_archive, unpacked
-from menndl.data.readers.arrays import ARRAY_SUFFIXES, read_named_arrays, read_npy_folder
+from menndl.data.readers.arrays import read_named_arrays, read_npy_folder
 from menndl.data.readers.layout import read_given_table, read_layout
 from menndl.data.readers.names import split_named_by
 from menndl.data.readers.raw import DataOptions, RawDataset
@@ -31,12 +33,12 @@ _DATA_FORMS = (
 def _read_folder(folder: Path, options: DataOptions) -> RawDataset | None:
     if not folder.is_dir():
         return None
-    survey = survey_of(folder, options.files, dims=options.dims)
+    survey = survey_of(folder, options)
     try:
         return read_layout(survey, options) if survey.images else _read_without_images(survey, options)
     except MenndlError:
         # A few pictures may lie beside the arrays.
-        if survey.images and not options.names_a_column and (found := _read_arrays_in(survey, options)):
+        if survey.images and (found := _read_arrays_in(survey, options)):
             return found
         raise
 
@@ -44,7 +46,7 @@ def _read_folder(folder: Path, options: DataOptions) -> RawDataset | None:
 def _read_arrays_in(survey: Survey, options: DataOptions) -> RawDataset | None:
     if found := read_npy_folder(survey.root, options):
         return found
-    arrays = [path for path in survey.others if path.parent == survey.root and path.suffix.lower() in ARRAY_SUFFIXES]
+    arrays = [path for path in survey.others if path.parent == survey.root and path.suffix.lower() in suffixes.ARRAYS]
     return read_named_arrays(arrays[0], options) if len(arrays) == 1 and not survey.images else None
 
 
@@ -63,7 +65,7 @@ def _read_without_images(survey: Survey, options: DataOptions) -> RawDataset | N
     if survey.others:
         [(suffix, _)] = Counter(path.suffix.lower() for path in survey.others).most_common(1)
         example = next(path for path in survey.others if path.suffix.lower() == suffix)
-        if suffix in ARRAY_SUFFIXES:
+        if suffix in suffixes.ARRAYS:
             raise MenndlError(
                 f"Found no labelled images in {survey.root}. Give one file, such as {example}, or stack them into one."
             )
@@ -107,8 +109,6 @@ def read_dataset(path: Path, options: DataOptions) -> RawDataset:
         )
         cause = unread or (f"Found no labelled images in {path}" if path.exists() else f"{path} does not exist")
         raise MenndlError(f"{cause}. {_DATA_FORMS}")
-    if options.group_column not in (None, "none") and found.parts["train"].groups is None:
-        raise MenndlError(f"--group-column needs a table, and {path} is not one. List the images in a CSV file.")
     return found
 
 
@@ -136,7 +136,8 @@ def _load_archives(files: Sequence[Path], options: DataOptions, inside: str = ""
         try:
             dataset = load_dataset(folder / inside, options)
         except MenndlError as error:
-            raise type(error)(renamed(str(error))) from None
+            error.args = (renamed(str(error)),)
+            raise
     return replace(
         dataset,
         notes=tuple(map(renamed, dataset.notes)),

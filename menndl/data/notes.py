@@ -10,7 +10,7 @@ import numpy as np
 from menndl.data.dataset import Manifest
 from menndl.data.decoding.formats import Format
 from menndl.data.decoding.samples import Header
-from menndl.data.decoding.stacks import Source
+from menndl.data.decoding.stacks import Source, Stack
 from menndl.data.numbers import MISSING_MARKS
 from menndl.data.values import ValueTally
 from menndl.errors import listing
@@ -29,9 +29,12 @@ def examples(positions: Sequence[int] | np.ndarray, name: Namer) -> str:
 
 
 def format_notes(headers: Counter[Header], target: Format) -> Iterator[str]:
-    if resized := sum(count for header, count in headers.items() if header.size != target.size):
+    if target.spacing and len({(each.size, each.spacing) for each in headers} | {(target.size, target.spacing)}) > 1:
+        spacing = "×".join(f"{each:.3g}" for each in target.spacing)
+        yield f"The scans keep their physical size, at a spacing of {spacing} mm within {readable_shape(target.size)}."
+    elif resized := sum(count for header, count in headers.items() if header.size != target.size):
         yield f"{resized:,} training image(s) are resized to {readable_shape(target.size)}; see --size."
-    if target.padded:
+    if target.padded and not target.spacing:
         yield "Their shapes differ widely, so they are padded. With --size they would be stretched."
     if len(types := sorted({header.dtype.name for header in headers})) > 1 and target.white:
         yield f"The images mix {' and '.join(types)}. Each type's full brightness is taken as {target.white:g}."
@@ -85,10 +88,10 @@ def leak_notes(pairs: np.ndarray, split: str, count: int, name: Namer) -> Iterat
         )
 
 
-def layout_notes(given: object, shape: Shape) -> Iterator[str]:
+def layout_notes(given: Source, shape: Shape) -> Iterator[str]:
     """Say how the axes were taken, where --dims could take them otherwise. `shape` has the channels last."""
     *size, channels = shape
-    if len(size) == 1 and isinstance(given, np.ndarray):
+    if len(size) == 1 and isinstance(given, Stack) and given.label.startswith("x_") and not given.rows.ids:
         yield f"Each row is taken for a signal of {size[0]:,} values. If it is a flat image, give it two sides."
     elif len(size) == 2 and channels > _MOST_COLOURS:
         yield f"Each image has {channels} channels. If those are the slices of a volume, give --dims 3."
@@ -110,7 +113,8 @@ def target_notes(manifest: Manifest, duplicates: int) -> Iterator[str]:
     if alike := [repr(name) for name in names if folded[_folded(name)] > 1]:
         yield f"These are separate {what}, though their names are nearly the same: {listing(alike)}."
     if manifest.groups is not None:
-        yield f"Each of the {manifest.groups.max() + 1:,} groups stays on one side of the validation split."
+        by = f", by {manifest.description.unit}," if manifest.description else ""
+        yield f"Each of the {manifest.groups.max() + 1:,} groups{by} stays on one side of the validation split."
     if duplicates:
         yield f"{duplicates:,} test image(s) are also training images, which flatters the test accuracy."
 

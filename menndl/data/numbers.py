@@ -9,6 +9,7 @@ import numpy as np
 from menndl.errors import MenndlError
 
 MISSING_MARKS = {"", "na", "n/a", "nan", "null", "?", "-", "#n/a"}
+MISSING_CODES = (-9, -99, -999, -9999, -32767, -32768, -99999, 999, 9999, 99999)
 _NUMBER = re.compile(r"[+-]?(?=[.,]?\d)[\d.,]+(e[+-]?\d+)?", re.ASCII)
 # By the decimal mark: a number that has it, and perhaps the other mark between its thousands.
 _STYLES = {
@@ -25,6 +26,10 @@ def _plain(cell: str) -> str:
 
 def is_number(cell: str) -> bool:
     return bool(_NUMBER.fullmatch(_plain(cell)))
+
+
+def is_fractional(cell: str) -> bool:
+    return bool(re.search(r"[.,]\d*[1-9]", cell)) and is_number(cell)
 
 
 def is_missing(cell: str) -> bool:
@@ -55,9 +60,9 @@ def parse_numbers(cells: Sequence[str], what: str) -> np.ndarray:
 
 
 def bit_of(cell: str) -> float | None:
-    """Read a cell as 0 or 1, as NaN if it is missing, or as None if it is anything else."""
+    """Read a cell as 0, 1 or -1, as NaN if it is missing, or as None if it is anything else."""
     if is_missing(cell):
         return np.nan
     with suppress(ValueError):
-        return value if (value := float(cell.replace(",", "."))) in (0, 1) else None
+        return value if (value := float(cell.replace(",", "."))) in (-1, 0, 1) else None
     return _BITS.get(cell.lower())

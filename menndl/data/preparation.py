@@ -1,7 +1,9 @@
 """Turn what a reader found into a checked, described dataset."""
 
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -11,119 +13,230 @@ import numpy as np
 from menndl.data import notes
 from menndl.data.checks import with_findings
 from menndl.data.copies import Copies, crossing, find_copies, groups_of, is_slight
-from menndl.data.dataset import (
-    MOST_IMAGES,
-    Dataset,
-    LeftOut,
-    Manifest,
-    SplitName,
-    by_cause,
-    require_within,
-)
+from menndl.data.dataset import MOST_IMAGES, Dataset, Manifest, SplitName, by_cause, require_within
+from menndl.data.decoding.formats import Format
+from menndl.data.decoding.samples import Header
 from menndl.data.decoding.spool import spool
-from menndl.data.decoding.stacks import Files, Source, Stack, kept, left_out, stack, stack_for_training
+from menndl.data.decoding.stacks import Files, Rows, Source, Stack, kept, left_out, stack, stack_for_training
+from menndl.data.description import AXIS_NAMES, FILE_ID, POSITION_ID, Axis, Description, LeftOut, Normalisation
 from menndl.data.folds import HoldOut
 from menndl.data.readers.raw import DataOptions, RawDataset, RawSplit
 from menndl.data.splits import digest, fingerprints, hashes_of, shared_split, split_around_copies
-from menndl.data.targets import Labels, array_name, as_classes, guess_task, task_doubts
-from menndl.data.values import measure_values
-from menndl.errors import MenndlError, listing
+from menndl.data.targets import Labels, array_name, guess_task, task_doubts
+from menndl.data.units import Units, facts_of_paths, find_units, join
+from menndl.data.values import choose_normalisation, measure_values, standardised
+from menndl.errors import MenndlError, listing, printable
 from menndl.task.classification import Classification
+from menndl.task.inputs import INPUT_NOUNS
 
 _MOST_LINES = 20
 
 
 @dataclass(frozen=True)
 class _Split:
-    """One split's examples: the `rows` of a source that are in it, and the labels and groups of all that source's."""
+    """One split's examples: the `rows` of a source that are in it, with their labels and their units."""
 
     source: Source
-    labels: np.ndarray
-    groups: np.ndarray | None
     rows: np.ndarray
+    labels: np.ndarray
+    units: np.ndarray | None
+
+    def only(self, mask: np.ndarray) -> "_Split":
+        return _Split(self.source, self.rows[mask], self.labels[mask], None if self.units is None else self.units[mask])
 
     def names(self) -> list[str]:
-        """Name the files, or give the positions in an array. Those in the training array are bare."""
-        bare = isinstance(self.source, Stack) and self.source.label == array_name("x", "train")
-        return [str(row) if bare else self.source.name(row) for row in self.rows.tolist()]
+        """Give the files or the ids, or else the positions in an array. Those in the training array are bare."""
+        source = self.source
+        bare = isinstance(source, Stack) and source.label == array_name("x", "train") and not source.rows.ids
+        return [str(row) if bare else source.name(row) for row in self.rows.tolist()]
 
 
 def prepare(found: RawDataset, options: DataOptions) -> Dataset:
     parts, labels, said = _labelled_parts(found, options)
-    groups, sources = _groups(parts), _sources(parts, options)
     training: list[SplitName] = ["train", "validation"] if "validation" in parts else ["train"]
-    stacked = stack_for_training(
-        [sources[split] for split in training],
-        options.size,
-        options.scratch,
-        options.as_version_1,
-        options.padded,
-        options.dims,
-    )
-    test_images = stack([sources["test"]], stacked[1], options.scratch) if stacked and "test" in sources else None
-    bad = [*found.bad, *(each for source in sources.values() for each in left_out(source))]
-    require_usable(bad, options.skip_bad and stacked is not None)
-    assert stacked
-    images, image_format, headers = stacked
-    said += notes.layout_notes(parts["train"].images, images.shape[1:]) if options.dims is None else ()
-    said += [*notes.format_notes(headers, image_format), *notes.decoding_notes(sources.values())]
+    sources, images, test_images, form, headers = _decoded(found, parts, options)
+    bad = _bad_in(found, sources)
+    said += notes.layout_notes(sources["train"], images.shape[1:]) if options.dims is None else ()
+    said += [*notes.format_notes(headers, form), *notes.decoding_notes(sources.values())]
     said += [f"Left out {len(bad):,} image(s): {listing([each.name for each in bad], 3)}."] * bool(bad)
 
-    splits = {
-        name: _Split(source, labels.values[name], groups.get(name), kept(source)) for name, source in sources.items()
-    }
-    if test_images is not None and not len(test_images):
-        del splits["test"]
-        test_images = None
+    sources = {name: source for name, source in sources.items() if name != "test" or len(kept(source))}
+    splits, units = _with_units(found, parts, sources, labels, options, bad)
     if options.hold_out and test_images is None:
         images, test_images = _hold_out(options.hold_out, splits, labels, images, options.scratch)
-        said.append(
-            f"{len(test_images):,} examples are held out for testing, with groups and near copies kept together."
-        )
+        together = "each group and " * bool(units.source)
+        said.append(f"{len(test_images):,} examples are held out for testing, with {together}near copies on one side.")
     elif options.hold_out:
         said.append("The data has a test set of its own, so --test-share is not used.")
-    manifest, copies, hashes = _described(splits, labels, images, test_images, options.scratch)
-    resized = any(header.size != image_format.size for header in headers)
-    preprocessing = replace(
-        manifest.preprocessing, white=image_format.white, padded=image_format.padded, resized=resized
+
+    normalisation = options.normalise or _normalisation_of(images, splits["train"], labels, headers)
+    if normalisation == "each":
+        images = _standardised(images, options)
+        test_images = None if test_images is None else _standardised(test_images, options)
+        said += ["The scans' units are arbitrary, so each is scaled by itself; see --normalise."] * (
+            not options.normalise
+        )
+    manifest, copies, hashes = _manifest_of(splits, labels, images, test_images, options)
+    resized, white = (
+        any(header.size != form.size for header in headers),
+        None if normalisation == "each" else form.white,
     )
+    manifest = replace(
+        manifest, preprocessing=replace(manifest.preprocessing, white=white, padded=form.padded, resized=resized)
+    )
+    description = _description_of(found, manifest, form, headers, normalisation, units)
 
     names = {"train": [name for split in training for name in splits[split].names()]}
     names |= {"test": splits["test"].names()} if "test" in splits else {}
     # An array that is used whole needs no names.
-    whole_arrays = isinstance(sources["train"], Stack) and not (bad or options.hold_out or training[1:])
-    task, guessed = manifest.task, not options.task
+    unnamed = description.id == POSITION_ID and not (bad or options.hold_out or training[1:])
+    task, unused = manifest.task, [each.name for each in description.left_out]
+    guesses = task_doubts(task, manifest.train_targets) if isinstance(task, Classification) and not options.task else ()
     dataset = Dataset(
-        replace(manifest, preprocessing=preprocessing),
+        replace(manifest, description=description),
         images,
         test_images,
-        tuple(said),
+        (*said, *[f"These columns or arrays are not used: {listing(unused, 30)}."] * bool(unused), *units.notes),
         (*bad, *found.passed_over),
-        {} if whole_arrays else names,
-        doubts=tuple(task_doubts(task, manifest.train_targets) if isinstance(task, Classification) and guessed else ()),
+        {} if unnamed else names,
+        doubts=(*labels.doubts, *units.doubts, *guesses),
         layout=found.layout,
     )
-    return with_findings(
-        dataset, copies, hashes, partial(_name_at, [splits[each] for each in (*training, "test") if each in splits])
+    in_order = [splits[each] for each in list[SplitName]([*training, "test"]) if each in splits]
+    return with_findings(dataset, copies, hashes, partial(_name_at, in_order))
+
+
+def _decoded(
+    found: RawDataset, parts: Mapping[SplitName, RawSplit], options: DataOptions
+) -> tuple[dict[SplitName, Source], np.ndarray, np.ndarray | None, Format, Counter[Header]]:
+    """Give the sources, the training and the test images, their one format, and the training images' own headers."""
+    sources = _sources(parts, options)
+    training = [source for split, source in sources.items() if split != "test"]
+    stacked = stack_for_training(training, options.size, options.dims, options.begun, options.scratch)
+    test_images = stack([sources["test"]], stacked[1], options.scratch) if stacked and "test" in sources else None
+    require_usable(_bad_in(found, sources), options.skip_bad and stacked is not None)
+    assert stacked
+    return sources, stacked[0], test_images if test_images is not None and len(test_images) else None, *stacked[1:]
+
+
+def _bad_in(found: RawDataset, sources: Mapping[SplitName, Source]) -> list[LeftOut]:
+    return [*found.bad, *(each for source in sources.values() for each in left_out(source))]
+
+
+def _with_units(
+    found: RawDataset,
+    parts: Mapping[SplitName, RawSplit],
+    sources: Mapping[SplitName, Source],
+    labels: Labels,
+    options: DataOptions,
+    bad: Sequence[LeftOut],
+) -> tuple[dict[SplitName, _Split], Units]:
+    rows = {name: kept(source) for name, source in sources.items()}
+    own = {name: labels.values[name][each] for name, each in rows.items()}
+    try:
+        targets = labels.encoded(own)[1]["train"]
+    except MenndlError as error:
+        # What is left of the labels may be unusable only because of the bad images.
+        raise (
+            MenndlError(f"{error} That is without those that are bad: {next(by_cause(bad))}.") if bad else error
+        ) from None
+    if found.group and "validation" in parts and found.group not in parts["validation"].facts:
+        raise MenndlError("There are groups, but none for the validation set. Add them.")
+    units = units_of(found, [(parts[name], source) for name, source in sources.items()], targets, options)
+    ends = np.cumsum([len(each) for each in rows.values()])[:-1]
+    numbers = [None] * len(rows) if units.numbers is None else np.split(units.numbers, ends)
+    return {
+        name: _Split(sources[name], rows[name], own[name], each) for name, each in zip(rows, numbers, strict=True)
+    }, units
+
+
+def units_of(
+    found: RawDataset, parts: Sequence[tuple[RawSplit, Source]], targets: np.ndarray, options: DataOptions
+) -> Units:
+    """Find the units of some splits' usable examples from tables, paths and headers. `targets` are the first's."""
+    if options.group_column == "none":
+        return Units()
+    columns, rows = list[dict[str, np.ndarray]](), [kept(source) for _, source in parts]
+    for (part, source), own in zip(parts, rows, strict=True):
+        owners = {
+            tag: np.array([each[row] for row in own.tolist()], object)
+            for tag, each in source.owners.items()
+            if len(each) >= len(own)
+        }
+        columns.append(owners | {name: cells[own] for name, cells in part.facts.items()})
+    facts = {
+        name: np.concatenate(
+            [each.get(name, np.full(len(own), "", object)) for each, own in zip(columns, rows, strict=True)]
+        )
+        for name in columns[0]
+    }
+    facts |= facts_of_paths(
+        [part.files[row] for (part, _), own in zip(parts, rows, strict=True) if part.files for row in own]
+    )
+    sides = np.repeat(np.arange(len(rows)), list(map(len, rows)))
+    return find_units(
+        facts, found.group or options.group_column, options.is_described and not options.group_column, targets, sides
+    )
+
+
+def _normalisation_of(images: np.ndarray, train: _Split, labels: Labels, headers: Counter[Header]) -> Normalisation:
+    task, targets = labels.encoded({"train": train.labels})
+    return choose_normalisation(
+        images[: len(train.rows)], task.strata(targets["train"]), {each.units for each in headers}
+    )
+
+
+def _standardised(images: np.ndarray, options: DataOptions) -> np.ndarray:
+    return spool(map(standardised, images), images.shape, np.dtype("f4"), options.scratch)
+
+
+def _description_of(
+    found: RawDataset,
+    manifest: Manifest,
+    form: Format,
+    headers: Counter[Header],
+    normalisation: Normalisation,
+    units: Units,
+) -> Description:
+    values, task, dims = manifest.preprocessing, manifest.task, len(form.size)
+    arrays, targets = {each.arrays for each in headers}, found.target_names
+    assert values.pixel_type and values.value_range
+    return Description(
+        INPUT_NOUNS[dims],
+        tuple(map(Axis, AXIS_NAMES[dims], form.size, form.spacing or [None] * dims, [form.coordinates] * dims)),
+        form.channel_names or ("",) * form.channels,
+        found.arrays or (arrays.pop() if len(arrays) == 1 else ()),
+        values.pixel_type,
+        round(math.log2(form.white + 1)) if form.white and form.white > 1 else None,
+        values.value_range,
+        normalisation,
+        FILE_ID if found.parts["train"].files else repr(found.id) if found.id else POSITION_ID,
+        units.source,
+        task.kind,
+        targets,
+        task.names,
+        tuple(
+            LeftOut(printable(name), "is not used") for name in found.unused if repr(name) not in (units.source or "")
+        ),
     )
 
 
 def _labelled_parts(found: RawDataset, options: DataOptions) -> tuple[dict[SplitName, RawSplit], Labels, list[str]]:
     """Choose the splits to use and parse their labels, with the notes on that."""
-    parts = {split: part for split, part in found.parts.items() if split == "train" or len(part.images)}
+    parts = {split: part for split, part in found.parts.items() if split == "train" or part.count}
     said = list(found.notes)
     if not options.given_validation:
         parts.pop("validation", None)
     if options.hold_out and options.hold_out.replaces_test and parts.pop("test", None):
         said.append("The folds are made of the training set. The data's own test set is not used.")
-    require_within(sum(len(part.images) for part in parts.values()), MOST_IMAGES, "images", "Use a sample of them.")
+    require_within(sum(part.count for part in parts.values()), MOST_IMAGES, "images", "Use a sample of them.")
     given = {split: part.labels for split, part in parts.items()}
     kind = (
         options.task
         or found.task
-        or guess_task(given["train"], [each for split, each in given.items() if split != "train"])
+        or guess_task(given["train"], [each for split, each in given.items() if split != "train"], found.target_names)
     )
-    labels = Labels.parse(given, {split: len(part.images) for split, part in parts.items()}, kind, found.target_names)
+    labels = Labels.parse(given, {split: part.count for split, part in parts.items()}, kind, found.target_names)
     said += labels.notes + [f"The labels are taken for --task {kind}."] * (
         kind != "classification" and not options.task
     )
@@ -141,13 +254,12 @@ def _hold_out(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Move some of the training split to a new test split, and give the images of both sides."""
     own = splits["train"]
-    task, targets = labels.encoded({"train": own.labels[own.rows]})
-    groups = None if own.groups is None else own.groups[own.rows]
-    if not (mask := hold_out.mask(images[: len(own.rows)], task.strata(targets["train"]), groups, scratch)).any():
+    task, targets = labels.encoded({"train": own.labels})
+    if not (mask := hold_out.mask(images[: len(own.rows)], task.strata(targets["train"]), own.units, scratch)).any():
         raise MenndlError(
             "No example can be held out without taking a whole class from training. Add groups or images."
         )
-    splits["train"], splits["test"] = replace(own, rows=own.rows[~mask]), replace(own, rows=own.rows[mask])
+    splits["train"], splits["test"] = own.only(~mask), own.only(mask)
     tested = np.flatnonzero(mask)
     train, test = (
         spool((images[row] for row in rows), (len(rows), *images.shape[1:]), images.dtype, scratch)
@@ -156,15 +268,15 @@ def _hold_out(
     return train, test
 
 
-def _described(
+def _manifest_of(
     splits: Mapping[SplitName, _Split],
     labels: Labels,
     images: np.ndarray,
     test_images: np.ndarray | None,
-    scratch: Path | None,
+    options: DataOptions,
 ) -> tuple[Manifest, Copies, np.ndarray]:
-    """Choose the validation images and describe the data. Also give its copies, and the hashes of all its images."""
-    task, targets = labels.encoded({name: split.labels[split.rows] for name, split in splits.items()})
+    """Choose the validation images and make the manifest. Also give its copies, and the hashes of all its images."""
+    task, targets = labels.encoded({name: split.labels for name, split in splits.items()})
     training = [name for name in list[SplitName](["train", "validation"]) if name in splits]
     train_targets, test_targets = np.concatenate([targets[name] for name in training]), targets.get("test")
     groups, test_groups = (
@@ -174,15 +286,21 @@ def _described(
 
     hashes, test_hashes = hashes_of(images), None if test_images is None else hashes_of(test_images)
     all_hashes = hashes if test_hashes is None else np.concatenate([hashes, test_hashes])
-    copies, strata = find_copies(images, test_images, all_hashes, scratch), task.strata(train_targets)
+    copies, strata = find_copies(images, test_images, all_hashes, options.scratch), task.strata(train_targets)
     given = np.arange(len(splits["train"].rows), len(images))
     validation = plain = (
         given[np.argsort(hashes[given], kind="stable")] if len(given) else shared_split(strata, hashes, groups)
     )
     own_split = validation if len(given) or groups is not None else None
     # Moving the split for a slight leak would only keep the run from being pooled with those of earlier releases.
-    if own_split is None and len(parted := crossing(copies.in_training, plain)) and not is_slight(parted, len(plain)):
-        validation = split_around_copies(plain, strata, hashes, groups_of(copies.in_training, len(images)))
+    if not len(given) and len(parted := crossing(copies.in_training, plain)) and not is_slight(parted, len(plain)):
+        linked = groups_of(copies.in_training, len(images))
+        if groups is None:
+            validation = split_around_copies(plain, strata, hashes, linked)
+        elif options.is_described:
+            # Copies may link so many groups that none can be held out. A warning then names them.
+            with suppress(MenndlError):
+                validation = own_split = shared_split(strata, hashes, join(groups, linked))
     if np.isnan(train_targets[validation]).all():
         raise MenndlError("None of the validation examples has a target. Leave out the examples that have none.")
     values = measure_values(images, np.argsort(hashes, kind="stable"))
@@ -196,7 +314,7 @@ def _described(
 
 
 def _group_numbers(splits: Sequence[_Split]) -> np.ndarray | None:
-    groups = [each.groups[each.rows] for each in splits if each.groups is not None]
+    groups = [each.units for each in splits if each.units is not None]
     return np.unique(np.concatenate(groups), return_inverse=True)[1] if groups else None
 
 
@@ -220,33 +338,13 @@ def require_usable(bad: Sequence[LeftOut], may_skip: bool) -> None:
 
 
 def _sources(parts: Mapping[SplitName, RawSplit], options: DataOptions) -> dict[SplitName, Source]:
+    """Open the splits, in their order. The other arrays are held to the training array."""
     sources: dict[SplitName, Source] = {}
-    shape = None
-    for split in sorted(parts, key=lambda split: split != "train"):
-        if isinstance(images := parts[split].images, np.ndarray):
-            sources[split] = source = Stack.of(
-                images, array_name("x", split), shape, options.size is not None, options.dims
-            )
-            shape = shape or (source.images.shape[-1], *source.images.shape[1:-1])
+    for split in (each for each in list[SplitName](["train", "validation", "test"]) if each in parts):
+        if not isinstance(rows := parts[split].images, Rows):
+            sources[split] = Files(rows, options.reading)
+        elif isinstance(first := sources.get("train"), Stack):
+            sources[split] = Stack.like(rows, array_name("x", split), first.form, options.size is not None)
         else:
-            sources[split] = Files(images, dims=options.dims)
+            sources[split] = Stack.of(rows, array_name("x", split), options.dims)
     return sources
-
-
-def _groups(parts: Mapping[SplitName, RawSplit]) -> dict[SplitName, np.ndarray]:
-    groups = {
-        split: as_classes(part.groups, array_name("groups", split), len(part.images)).astype(str)
-        for split, part in parts.items()
-        if part.groups is not None
-    }
-    if groups.keys() == {"test"}:
-        return groups
-    if groups and (lacking := parts.keys() - groups.keys() - {"test"}):
-        raise MenndlError(f"There are groups, but none for the {lacking.pop()} set. Add them.")
-    sides = Counter(name for values in groups.values() for name in np.unique(values).tolist())
-    if straddling := [repr(name) for name, count in sides.items() if count > 1]:
-        raise MenndlError(
-            f"These groups have images on both sides of a split: {listing(straddling)}. "
-            "Move each to one side, or give `--group-column none`."
-        )
-    return groups

@@ -4,12 +4,13 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from menndl.data.dataset import MOST_CLASSES, SplitName, require_within
-from menndl.data.numbers import are_numbers, bit_of, is_missing, parse_numbers
+from menndl.data.numbers import MISSING_CODES, are_numbers, bit_of, is_fractional, is_missing, is_number, parse_numbers
+from menndl.data.text import as_text
 from menndl.errors import MenndlError, listing
 from menndl.task import NO_SEGMENTATION, Task
 from menndl.task.classification import Classification, natural_order
@@ -20,6 +21,9 @@ from menndl.task.regression import Regression
 COLUMN_BREAK, LIST_BREAK = "\x1f", "\x1e"
 _LIST_SEPARATORS = (LIST_BREAK, ";", "|", ",", " ")
 _FEWEST_MEASUREMENTS, _MOST_GRADES = 5, 6
+# A target is wild if it lies this many times the range of the middle nine tenths beyond that range.
+_WILD_DISTANCE = 10
+_PLAIN_NAMES = re.compile(r"label|labels|target|y|value|(column )?\d+", re.IGNORECASE)
 _SHORT_NAMES = {"train": "train", "validation": "val", "test": "test"}
 
 
@@ -27,36 +31,52 @@ def array_name(role: str, split: SplitName) -> str:
     return f"{role}_{_SHORT_NAMES[split]}"
 
 
-def guess_task(train: np.ndarray, held_out: Sequence[np.ndarray] = (), may_differ_from_release: bool = False) -> str:
-    """Name the task. Whatever an earlier release took for classes stays classes, unless it could not have read it."""
+def guess_task(
+    train: np.ndarray, held_out: Sequence[np.ndarray] = (), names: Sequence[str] = (), of_signals: bool = False
+) -> str:
+    """Name the task. A few fractions that repeat are grades, and so classes, except in arrays and beside signals."""
+    train = _without_single_axes(train)
     if train.dtype.kind in "buif":
         if train.ndim == 2 and 1 not in train.shape:
-            only_bits = np.isin(train[~np.isnan(train)], (0, 1)).all()
+            only_bits = np.isin(train[~np.isnan(train)], (-1, 0, 1)).all()
             return "classification" if _is_one_hot(train) else "multilabel" if only_bits else "regression"
-        values, distinct, repeats = train.ravel(), np.unique(train), True
-        fractional = bool((values[np.isfinite(values)] % 1).any())
+        values, distinct = train.ravel(), np.unique(train)
+        fractional = are_amounts = bool((values[np.isfinite(values)] % 1).any())
     else:
         texts = set(train.astype(str).ravel().tolist() if train.dtype.kind == "U" else ())
         if any(COLUMN_BREAK in text for text in texts):
             cells = Counter(cell for text in train.tolist() for cell in text.split(COLUMN_BREAK) if cell)
-            # A few other cells, such as -1 for `uncertain`, are named later.
+            # A few other cells are named later.
             others = sum(count for cell, count in cells.items() if bit_of(cell) is None)
             return "regression" if 10 * others > cells.total() else "multilabel"
         if any(LIST_BREAK in text for text in texts):
             return "multilabel"
-        if not are_numbers(texts):
-            return "classification"
         values, distinct = train[train != ""], np.array(sorted(texts - {""}))
-        fractional = any(map(_is_fractional, texts))
+        numbers, fractional = list(filter(is_number, texts)), any(map(is_fractional, texts))
+        are_many = len(numbers) > max(_MOST_GRADES, len(distinct) / 2) and (
+            fractional or 2 * len(numbers) > len(values)
+        )
+        if not are_numbers(texts):
+            if are_many:
+                odd = listing(
+                    [repr(text) for text in distinct.tolist() if not (is_number(text) or is_missing(text))], 3
+                )
+                raise MenndlError(
+                    f"The target {listing(list(map(repr, names)))} holds numbers but for {odd}. For a regression, give "
+                    "those cells a number or empty them. If all are classes, give --task classification."
+                )
+            return "classification"
         unknown = any(not np.isin(each[each != ""], distinct).all() for each in held_out)
-        repeats = may_differ_from_release or unknown or len(distinct) > MOST_CLASSES
+        are_amounts = fractional and (of_signals or unknown or are_many)
     if _FEWEST_MEASUREMENTS <= len(distinct) == len(values):
         return "regression" if fractional or not _count_up(distinct) else "classification"
-    return "regression" if fractional and repeats else "classification"
+    return "regression" if are_amounts else "classification"
 
 
-def _is_fractional(text: str) -> bool:
-    return bool(re.search(r"[.,]\d*[1-9]", text))
+def _without_single_axes(labels: np.ndarray) -> np.ndarray:
+    """Give labels of a shape such as (count, 1, 1, 1) or (count, 1, targets) at most two axes."""
+    rest = [side for side in labels.shape[1:] if side != 1]
+    return labels.reshape(len(labels), *rest) if labels.ndim > 2 and len(rest) < 2 else labels
 
 
 def _count_up(distinct: np.ndarray) -> bool:
@@ -74,7 +94,7 @@ def task_doubts(task: Classification, targets: np.ndarray) -> Iterator[str]:
     names = [str(name) for name in task.class_names]
     if are_numbers(names):
         thin = not _count_up(np.array(names)) or np.bincount(targets).min() <= 2
-        if any(map(_is_fractional, names)) or (len(names) > _MOST_GRADES and thin):
+        if any(map(is_fractional, names)) or (len(names) > _MOST_GRADES and thin):
             yield f"The {len(names):,} classes are numbers. If they are amounts to predict, give --task regression."
     items = [[item.strip() for item in re.split(r"[;|, ]+", name)] for name in names]
     known = set(names)
@@ -95,34 +115,32 @@ class Labels:
     values: Mapping[SplitName, np.ndarray]
     names: tuple[str, ...] = ()
     notes: list[str] = field(default_factory=list)
+    doubts: list[str] = field(default_factory=list)
 
     @classmethod
     def parse(
         cls, given: Mapping[SplitName, np.ndarray], counts: Mapping[SplitName, int], kind: str, names: Sequence[str]
     ) -> "Labels":
         """Parse what a reader found. `counts` are the splits' numbers of examples, and `names` the columns'."""
+        given = {split: _without_single_axes(as_text(array)) for split, array in given.items()}
         for split, array in given.items():
             if array.ndim > 2:
                 raise MenndlError(f"{array_name('y', split)} has shape {array.shape}. {NO_SEGMENTATION}")
         if kind == "classification":
             return cls(
-                kind, {each: as_classes(array, array_name("y", each), counts[each]) for each, array in given.items()}
+                kind, {each: _as_classes(array, array_name("y", each), counts[each]) for each, array in given.items()}
             )
         tables = {split: _as_rows(array, array_name("y", split), counts[split]) for split, array in given.items()}
         if len({each.shape[1] for each in tables.values()}) > 1:
             raise MenndlError("The splits have different numbers of targets. Give each the same columns.")
-        whole, notes = np.concatenate(list(tables.values())), list[str]()
+        whole, notes, doubts = np.concatenate(list(tables.values())), list[str](), list[str]()
         names = list(names) if len(names) == whole.shape[1] else _default_names(whole.shape[1])
         if kind == "regression":
-            values = _numbers(whole, names)
-        elif (
-            whole.shape[1] == 1
-            and whole.dtype.kind == "U"
-            and not {bit_of(cell) for cell in set(whole[:, 0].tolist())} <= {0, 1}
-        ):
+            values = _without_codes(_numbers(whole, names), names, len(tables["train"]), doubts)
+        elif whole.shape[1] == 1 and whole.dtype.kind == "U" and None in map(bit_of, set(whole[:, 0].tolist())):
             values, names = _from_lists(whole[:, 0].tolist(), len(tables["train"]), notes)
         else:
-            values = _bits(whole, names)
+            values = _bits(whole, names, doubts)
         require_within(len(names), MOST_CLASSES, "targets", "Keep fewer.")
         if len(set(names)) < len(names):
             raise MenndlError(f"Two targets have the same name: {listing(names)}. Give each column its own heading.")
@@ -131,7 +149,7 @@ class Labels:
                 f"{missing:,} of {values.size:,} targets are missing. They are left out of every loss and score."
             )
         parts = np.split(values, np.cumsum([len(each) for each in tables.values()])[:-1])
-        return cls(kind, dict(zip(tables, parts, strict=True)), tuple(names), notes)
+        return cls(kind, dict(zip(tables, parts, strict=True)), tuple(names), notes, doubts)
 
     def encoded(self, values: Mapping[SplitName, np.ndarray]) -> tuple[Task, dict[SplitName, np.ndarray]]:
         """Make the task and its targets from some rows of these labels. Only the training split's shape the task."""
@@ -154,7 +172,6 @@ def _default_names(count: int) -> list[str]:
 
 
 def _as_rows(array: np.ndarray, name: str, count: int) -> np.ndarray:
-    array = np.char.decode(array, "utf-8", "replace") if array.dtype.kind == "S" else array
     if array.size == count and (array.ndim < 2 or 1 in array.shape):
         array = array.reshape(count, 1)
         if array.dtype.kind == "U" and count:
@@ -173,8 +190,31 @@ def _numbers(table: np.ndarray, names: Sequence[str]) -> np.ndarray:
     return table.astype(np.float64)
 
 
-def _bits(table: np.ndarray, names: Sequence[str]) -> np.ndarray:
-    """Read 0/1 columns. Where nothing says 0, an empty cell does."""
+def _without_codes(values: np.ndarray, names: Sequence[str], training: int, doubts: list[str]) -> np.ndarray:
+    """Take a code such as -999 for a missing target if it lies far from the training set's, and name wild values."""
+    for name, column in zip(names, values.T, strict=True):
+        known = column[:training][np.isfinite(column[:training])]
+        if len(ordinary := known[~np.isin(known, MISSING_CODES)]) < 2:
+            continue
+        far = (column < ordinary.min() - np.ptp(ordinary)) | (
+            column > ordinary.max() + _WILD_DISTANCE * np.ptp(ordinary)
+        )
+        if (coded := far & np.isin(column, MISSING_CODES)).any() and np.ptp(ordinary):
+            codes = listing([f"{each:g}" for each in np.unique(column[coded])])
+            doubts.append(f"The target {name!r} holds {codes} {coded.sum():,} time(s), which is taken for missing.")
+            column[coded] = np.nan
+        low, high = np.quantile(ordinary, 0.05, method="higher"), np.quantile(ordinary, 0.95, method="lower")
+        wild = column[np.abs(column - (low + high) / 2) > (_WILD_DISTANCE + 0.5) * (high - low)]
+        if len(wild) and high > low:
+            doubts.append(
+                f"The target {name!r} holds {listing([f'{each:g}' for each in wild], 3)}, while most of its values lie "
+                f"in {low:g}..{high:g}. That will rule every score. Check it, or give the target's logarithm."
+            )
+    return values
+
+
+def _bits(table: np.ndarray, names: Sequence[str], doubts: list[str]) -> np.ndarray:
+    """Read 0/1 columns. In one that never says 0, an empty cell does. -1 is absent, or beside 0 it is unknown."""
     cells, places = np.unique(table, return_inverse=True)
     bits = [bit_of(str(cell)) for cell in cells.tolist()]
     if None in bits:
@@ -183,7 +223,12 @@ def _bits(table: np.ndarray, names: Sequence[str]) -> np.ndarray:
             f"The label {names[np.argwhere(places == odd)[0, 1]]!r} holds {cells[odd].item()!r}. "
             "Give 0 or 1, or leave it empty or NaN if it is unknown. For amounts, give --task regression."
         )
-    return np.where((cells.astype(str) == "") & (0 not in bits), 0, np.array(bits, float))[places]
+    values, empty = np.array(bits, float)[places], (cells.astype(str) == "")[places]
+    if (minus := values == -1).any():
+        values[minus] = np.nan if 0 in bits else 0
+        own = listing([name for name, has in zip(names, minus.any(axis=0), strict=True) if has])
+        doubts += [f"These labels hold -1 beside 0 and 1, which is taken for unknown: {own}."] * (0 in bits)
+    return np.where(empty & ~(values == 0).any(axis=0), 0, values)
 
 
 def _from_lists(cells: list[str], training: int, notes: list[str]) -> tuple[np.ndarray, list[str]]:
@@ -218,7 +263,7 @@ def _from_lists(cells: list[str], training: int, notes: list[str]) -> tuple[np.n
     return values, names
 
 
-def as_classes(array: np.ndarray, name: str, images: int) -> np.ndarray:
+def _as_classes(array: np.ndarray, name: str, images: int) -> np.ndarray:
     """Convert to one whole number or string for each image."""
     if array.ndim == 2 and 1 in array.shape and array.size == images:
         array = array.ravel()
@@ -234,8 +279,8 @@ def as_classes(array: np.ndarray, name: str, images: int) -> np.ndarray:
         )
     if array.shape != (images,):
         raise MenndlError(f"{name} has shape {array.shape}, but there are {images} images. Give one label for each.")
-    if array.dtype.kind in "SU":
-        return np.char.decode(array, "utf-8", "replace") if array.dtype.kind == "S" else array
+    if array.dtype.kind == "U":
+        return array
     if array.dtype.kind not in "buif" or not (np.isfinite(array).all() and (array == np.round(array)).all()):
         raise MenndlError(
             f"{name} must hold class labels: whole numbers or text, with none missing. "
@@ -244,21 +289,32 @@ def as_classes(array: np.ndarray, name: str, images: int) -> np.ndarray:
     return array.astype(np.int64)
 
 
-def targets_for(task: Task, given: np.ndarray, count: int, names: Sequence[str]) -> np.ndarray:
-    """Parse new data's labels as positions among a model's classes, 0/1 rows, or numbers in their own units."""
+def targets_for(task: Task, given: np.ndarray, count: int, names: Sequence[str], by_name: bool) -> Labels:
+    """Parse new data's labels as positions among a model's classes, 0/1 rows, or numbers in their own units.
+
+    They are those of the split `test`. Unless `by_name`, as many targets as the model has may have any names.
+    """
     labels = Labels.parse({"train": given}, {"train": count}, task.kind, names)
     values = labels.values["train"]
     if isinstance(task, Classification):
         # A folder's name is text, where an array's label is a number.
-        return Classification(tuple(map(str, task.class_names))).encode(values.astype(str), "new")
-    listed = task.kind == "multilabel" and len(names) < 2 and given.dtype.kind == "U"
-    if set(labels.names) <= set(task.names):
+        known = Classification(tuple(str(name).strip() for name in task.class_names))
+        return replace(labels, values={"test": known.encode(np.char.strip(values.astype(str)), "new")})
+    places = {_folded(name): place for place, name in enumerate(task.names)}
+    # A label that no cell lists is absent, but one without a column is unknown.
+    listed = task.kind == "multilabel" and given.dtype.kind == "U" and list(labels.names) != list(names)
+    if len(places) == task.output_size and all(_folded(name) in places for name in labels.names):
         aligned = np.full((count, task.output_size), 0.0 if listed else np.nan)
-        aligned[:, [task.names.index(name) for name in labels.names]] = values
-        return aligned
-    unnamed = _default_names(task.output_size) in (list(labels.names), list(task.names))
-    if values.shape[1] == task.output_size and (unnamed or task.output_size == 1) and not listed:
-        return values
+        aligned[:, [places[_folded(name)] for name in labels.names]] = values
+        return replace(labels, values={"test": aligned})
+    unnamed = any(all(map(_PLAIN_NAMES.fullmatch, each)) for each in (labels.names, task.names))
+    if values.shape[1] == task.output_size and (unnamed or not by_name or labels.names == task.names) and not listed:
+        return replace(labels, values={"test": values})
     raise MenndlError(
-        f"The data has {listing(labels.names)}, and the model predicts {listing(task.names)}. Name them alike."
+        f"The data has {listing(labels.names)}, and the model predicts {listing(task.names)}. "
+        "Name them alike, or if they are the same, name the columns in the model's order with --label-column."
     )
+
+
+def _folded(name: str) -> str:
+    return " ".join(name.casefold().replace("_", " ").split())

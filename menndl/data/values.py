@@ -1,11 +1,12 @@
-"""Measure the training images' values, and notice other images whose values are on another scale."""
+"""Choose how values are normalised, measure the training images', and notice others that are on another scale."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from menndl.task.inputs import Preprocessing
+from menndl.data.description import Normalisation
+from menndl.task.inputs import FLAT_CONTRAST, Preprocessing
 
 _VALUES_FOR_STATISTICS, _VALUES_TALLIED_AT_ONCE = 16_000_000, 1_000_000
 # A value marks missing data if its gap to the rest is this many times their range. Real peaks are mostly upwards.
@@ -14,6 +15,66 @@ _CUSTOMARY_MARKS, _MOST_MARKS, _HUGE = (-999, -9999, -32767, -32768, -99999), 3,
 # In the training images' standard deviations.
 _FAR_OUT, _LARGEST_SHIFT, _LARGEST_SPREAD, _SMALLEST_SPREAD = 1000, 6, 8, 0.1
 _MOST_OUTSIDE = 0.05
+# Scans are on no common scale if the contrast of most varies this much within a class, or that of any two this much.
+_USUAL_CONTRAST_RATIO, _GREATEST_CONTRAST_RATIO = 3, 100
+_AIR_IN_HOUNSFIELD_UNITS = (-3100, -900)
+# A 16-bit file whose values stay below this share of the training images' may hold 10, 12 or 14 bits.
+_DIMMEST = 1 / 4
+
+
+def choose_normalisation(images: np.ndarray, strata: np.ndarray, units: set[str | None]) -> Normalisation:
+    """Scale each scan by itself where its units are arbitrary. `units` are what the files say of theirs."""
+    if "physical" in units or "arbitrary" in units:
+        return "set" if "physical" in units else "each"
+    if images.ndim < 5 and "unknown" not in units:
+        return "set"
+    lows, highs, deviations = np.array([(scan.min(), scan.max(), scan.std()) for scan in images], float).T
+    if (
+        _AIR_IN_HOUNSFIELD_UNITS[0] < np.median(lows) < _AIR_IN_HOUNSFIELD_UNITS[1]
+        or not (shown := deviations > 0).any()
+    ):
+        return "set"
+
+    def varies(contrasts: np.ndarray) -> bool:
+        logs, classes = np.log(contrasts[shown]), strata[shown]
+        within = np.concatenate([(own := logs[classes == each]) - np.median(own) for each in np.unique(classes)])
+        usual = np.ptp(np.quantile(within, (0.05, 0.95)))
+        return bool(usual > np.log(_USUAL_CONTRAST_RATIO) or np.ptp(logs) > np.log(_GREATEST_CONTRAST_RATIO))
+
+    # A gain changes both. The size of what is shown changes only the deviation, and a hot pixel only the range.
+    return "each" if varies(deviations) and varies(highs - lows) else "set"
+
+
+def _level_and_contrast(example: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Give each channel's mean and deviation without its lowest value, which is the background and any padding."""
+    values = example.reshape(-1, example.shape[-1]).astype(np.float64)
+    inside = values > values.min(axis=0)
+    counts = inside.sum(axis=0).clip(min=1)
+    mean = np.where(inside.any(axis=0), (values * inside).sum(axis=0) / counts, values[0])
+    deviation = np.sqrt((np.square(values - mean) * inside).sum(axis=0) / counts)
+    # An example of two values, such as a mask, has no deviation above its background.
+    height = mean - values.min(axis=0)
+    return mean, np.where(deviation > FLAT_CONTRAST * height, deviation, np.where(height > 0, height, 1))
+
+
+def standardised(example: np.ndarray) -> np.ndarray:
+    """Scale one example to mean 0 and deviation 1 in each channel. Doing so again changes nothing."""
+    mean, deviation = _level_and_contrast(example)
+    return ((example - mean) / deviation).astype(np.float32)
+
+
+def scale_to_training(images: np.ndarray, preprocessing: Preprocessing) -> float:
+    """Give the factor for an array that is plainly of another bit depth than the training images, or in 0..1."""
+    white, (_, brightest) = preprocessing.white, preprocessing.value_range or (0, 0)
+    if not images.size:
+        return 1
+    if images.dtype == np.uint8 and preprocessing.has_unit_range and images.max() > 127:
+        return 1 / 255
+    if not white or brightest <= white / 2:
+        return 1
+    if images.dtype == np.uint8 or (images.dtype == np.uint16 and images.max() > max(white, _DIMMEST * 65535)):
+        return white / np.iinfo(images.dtype).max
+    return white if images.dtype.kind == "f" and 0 <= images.min() < images.max() <= 1 else 1
 
 
 def measure_values(images: np.ndarray, canonical: np.ndarray) -> Preprocessing:
@@ -91,13 +152,22 @@ class ValueTally:
         scores = (values - mean) / std
         self._sums += (scores.size, scores.sum(), np.square(scores).sum(), outside.sum())
 
-    def other_scale(self) -> Iterator[str]:
-        """Describe the two ranges, if the images seem not to be on the training images' scale."""
+    def has_other_depth(self) -> bool:
+        """Tell whether whole numbers reach far beyond the training images', as those of more bits do."""
+        low, high = self.training.value_range or (0, np.inf)
+        return bool(self.training.white) and low >= 0 and _DIMMEST * self._high > high
+
+    def other_scale(self, scaled_down: bool = False) -> Iterator[str]:
+        """Describe the two ranges, if the images seem not to be on the training images' scale.
+
+        Images that were `scaled_down` from 16 bits must also reach a fair share of the training images' brightness.
+        """
         if not self.count:
             return
         shift, squares, outside = self._sums[1:] / self._sums[0]
         spread = max(0, squares - shift**2) ** 0.5
         faint = spread < _SMALLEST_SPREAD and len(self.blank) < self.count
+        faint |= scaled_down and self._high < _DIMMEST * (self.training.value_range or (0, 0))[1]
         if abs(shift) > _LARGEST_SHIFT or spread > _LARGEST_SPREAD or outside > _MOST_OUTSIDE or faint:
             known, mean, std = self.training.value_range, np.mean(self.training.mean), np.mean(self.training.std)
             theirs = f"lie in {known[0]:g}..{known[1]:g}" if known else f"are about {mean:.3g} ± {std:.3g}"

@@ -13,13 +13,14 @@ from ensemble.pool import Split
 from menndl.analysis.ensembles import mixture_of
 from menndl.data.dataset import SplitName
 from menndl.data.decoding.formats import Format
-from menndl.data.decoding.stacks import Files, Source, Stack, kept, left_out
+from menndl.data.decoding.stacks import Files, Rows, Source, Stack, kept, left_out
+from menndl.data.description import FILE_ID
 from menndl.data.loading import read_dataset
-from menndl.data.preparation import require_usable
+from menndl.data.preparation import require_usable, units_of
 from menndl.data.readers.archives import is_archive, unpacked
 from menndl.data.readers.raw import DataOptions, RawDataset
 from menndl.data.splits import hashes_of
-from menndl.data.targets import array_name, as_classes, targets_for
+from menndl.data.targets import array_name, targets_for
 from menndl.errors import DamagedFileError, MenndlError, listing, printable
 from menndl.evaluation.scores import ClassScores, Estimate, Tested
 from menndl.store.data_file import read_manifest, read_names
@@ -76,7 +77,7 @@ def on_test_set(models: Sequence["Inference"], run: Run) -> Testing:
     ):
         raise MenndlError(f"A model was not trained on the data of {run.folder}. Give labelled DATA to test on.")
     images, targets = map_images(run, "test"), in_own_units(data.task, data.test_targets)
-    tested = [Tested(_answers(each, Stack(images, "test"))[0], targets, data.test_groups) for each in models]
+    tested = [Tested(_answers(each, Stack(Rows(images), "test"))[0], targets, data.test_groups) for each in models]
     return Testing(
         tested, pictures_in(run, "test", np.arange(len(targets))), f"the test set of {run.folder.resolve().name}", []
     )
@@ -95,45 +96,46 @@ def on_data(models: Sequence["Inference"], path: Path, options: DataOptions, run
         place = cleanup.enter_context(unpacked([path], None)) / path.name if is_archive(path) else path
         found = _read_for(models[0], place, options)
         split = next(each for each in list[SplitName](["test", "validation", "train"]) if each in found.parts)
-        part, name, count = found.parts[split], array_name("x", split), len(found.parts[split].images)
-        groups = None if part.groups is None else as_classes(part.groups, array_name("groups", split), count)
-        results, sources, hashes = [], list[Source](), []
+        part, results, sources, hashes = found.parts[split], [], list[Source](), []
         for model in models:
-            shape, resized = model.stored.preprocessing.image_shape, model.stored.preprocessing.resized
-            targets = targets_for(model.stored.task, part.labels, count, found.target_names)
-            images = part.images
-            source = (
-                Stack.of(images, name, shape, resized)
-                if isinstance(images, np.ndarray)
-                else Files(images, dims=len(shape) - 1)
+            labels = targets_for(
+                model.stored.task, part.labels, part.count, found.target_names, not options.label_column
             )
+            source = model.expected.source_of(part, array_name("x", split), options)
             answers, own_hashes = _answers(model, source)
             require_usable([*found.bad, *left_out(source)], options.skip_bad and len(own_hashes) > 0)
-            results.append(Tested(answers, targets[kept(source)], None if groups is None else groups[kept(source)]))
+            units = units_of(found, [(part, source)], targets := labels.values["test"][kept(source)], options)
+            results.append(Tested(answers, targets, units.numbers))
             sources.append(source)
             hashes.append(own_hashes)
         usable = np.intersect1d(kept(sources[0]), kept(sources[-1]))
         results = [each.only(np.isin(kept(source), usable)) for each, source in zip(results, sources, strict=True)]
         if np.isnan(results[0].targets).all():
             raise MenndlError(f"No example of {path} has a target.")
-        notes = [*found.notes, *_seen_in_training(run, hashes[0])]
+        notes = [*found.notes, *labels.doubts, *_seen_in_training(run, hashes[0])]
+        notes += [f"The groups are by {units.source}."] * bool(units.source)
         if bad := [*found.bad, *left_out(sources[0])]:
             notes.append(f"Left out {len(bad):,} image(s): {listing([each.name for each in bad], 3)}.")
 
         def pictures(rows: Sequence[int]) -> list[tuple[str, np.ndarray | None]]:
-            return [_picture(sources[0], each, Format.of_model(first.preprocessing)) for each in usable[list(rows)]]
+            return [_picture(sources[0], each, models[0].expected.format) for each in usable[list(rows)]]
 
         where = f"the {split} set of {path.name}" if len(found.parts) > 1 else f"all of {path.name}"
         yield Testing(results, pictures, printable(where), list(map(printable, notes)))
 
 
 def _read_for(model: "Inference", path: Path, options: DataOptions) -> RawDataset:
-    task = model.stored.task
-    options = replace(options, task=task.kind, dims=model.stored.preprocessing.dims)
-    if task.kind != "classification" and not options.label_column:
-        # A table may have more columns than the model's.
+    """Read labelled data, whose columns and folders are told by the model's own names."""
+    task, description = model.stored.task, model.stored.description
+    names, options = tuple(map(str, task.names)), replace(model.expected.options(options), task=task.kind)
+    if task.kind == "classification":
+        options = replace(options, known_classes=frozenset(names))
+    else:
+        options = replace(options, known_targets=(*options.known_targets, *names))
+    if description and description.arrays and description.id != FILE_ID and not options.array:
+        # Of a file's several arrays, the model was trained on one.
         with suppress(MenndlError):
-            return read_dataset(path, replace(options, label_column=tuple(map(str, task.names))))
+            return read_dataset(path, replace(options, array=description.arrays))
     return read_dataset(path, options)
 
 
@@ -148,7 +150,7 @@ def _answers(model: "Inference", source: Source) -> tuple[Answers, np.ndarray]:
 def _picture(source: Source, position: int, target: Format) -> tuple[str, np.ndarray]:
     if isinstance(source, Stack):
         return source.name(position), source.images[position]
-    return printable(source.name(position)), next(Files([source.paths[position]], dims=source.dims).chunks(target))[0]
+    return printable(source.name(position)), next(Files([source.paths[position]], source.reading).chunks(target))[0]
 
 
 def _seen_in_training(run: Run | None, hashes: np.ndarray) -> Iterator[str]:

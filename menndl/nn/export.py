@@ -5,6 +5,7 @@ import logging
 import math
 import warnings
 from collections.abc import Callable
+from dataclasses import asdict
 from pathlib import Path
 
 import torch
@@ -17,7 +18,7 @@ from menndl.errors import MenndlError, look_up, warn
 from menndl.nn.network import sharing_trunks
 from menndl.store.files import replacing
 from menndl.store.model_file import StoredModel
-from menndl.task.inputs import Preprocessing, readable_shape
+from menndl.task.inputs import FLAT_CONTRAST, Preprocessing, readable_shape
 from menndl.task.regression import Regression
 
 OPSET = 20
@@ -44,6 +45,18 @@ _COMBINERS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 }
 
 
+def _standardised(images: Tensor) -> Tensor:
+    """Scale each example by itself, as `data.values.standardised` does."""
+    values = images.flatten(2)
+    values = values - values.amin(2, keepdim=True)
+    inside = (values > 0).float()
+    counts = inside.sum(2, keepdim=True).clamp(min=1)
+    height = values.sum(2, keepdim=True) / counts
+    deviation = (((values - height).square() * inside).sum(2, keepdim=True) / counts).sqrt()
+    deviation = torch.where(deviation > FLAT_CONTRAST * height, deviation, torch.where(height > 0, height, 1))
+    return ((values - height) / deviation).reshape(images.shape)
+
+
 class _Members(nn.Module):
     """From raw pixels to every member's logits."""
 
@@ -56,12 +69,14 @@ class _Members(nn.Module):
         networks, self._places, _ = sharing_trunks(stored)
         self.members, self._mixture, preprocessing = nn.ModuleList(networks), stored.mixture, stored.preprocessing
         self._clip, dtype = preprocessing.clip, torch.float64 if preprocessing.has_large_offset else None
+        self._by_itself = stored.description is not None and stored.description.normalisation == "each"
         by_channel, shares = (-1, *[1] * preprocessing.dims), torch.tensor(stored.mixture.weights)
         self.register_buffer("mean", torch.tensor(preprocessing.mean, dtype=dtype).view(by_channel))
         self.register_buffer("std", torch.tensor(preprocessing.std).view(by_channel))
         self.register_buffer("weights", (shares / shares.sum()).view(-1, 1, 1))
 
     def logits(self, images: Tensor) -> Tensor:
+        images = _standardised(images) if self._by_itself else images
         normalised = ((images.clamp(*self._clip) if self._clip else images) - self.mean).float() / self.std
         normalised = normalised.unsqueeze(2) if images.ndim == 3 else normalised
         outputs = torch.cat([member(normalised) for member in self.members], 1).chunk(len(self._places), 1)
@@ -164,7 +179,13 @@ def export_model(stored: StoredModel, out: Path, resize: bool = False) -> None:
         raise MenndlError(
             "--resize can stretch images, but it cannot pad them, nor resize signals or volumes. Leave it out."
         )
-    if preprocessing.resized and not resize:
+    if stored.description and stored.description.axes[0].spacing:
+        spacing = "×".join(f"{axis.spacing:g}" for axis in stored.description.axes)
+        warn(
+            f"The exported model takes scans at a spacing of {spacing} mm, padded about their centre with their lowest "
+            f"value to {readable_shape(preprocessing.image_shape[1:])}."
+        )
+    elif preprocessing.resized and not resize:
         warn(
             f"The training images were resized to {readable_shape(preprocessing.image_shape[1:])} by a bilinear filter "
             "with antialiasing. Another filter can cost much accuracy, so use that one, or export with --resize."
@@ -174,6 +195,8 @@ def export_model(stored: StoredModel, out: Path, resize: bool = False) -> None:
     facts["resize"] = {"filter": "bilinear", "antialias": True, "padded": preprocessing.padded, "inside": resize}
     if stored.task.kind == "multilabel":
         facts["thresholds"] = stored.mixture.cutoffs.get("thresholds", [0.5] * stored.task.output_size)
+    if stored.description:
+        facts["description"] = asdict(stored.description)
     if stored.pretrained:
         facts["pretrained"] = [vars(origin) for origin in stored.pretrained]
     model, (channels, *size) = _MODELS[stored.task.kind](stored), preprocessing.image_shape

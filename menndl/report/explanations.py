@@ -8,12 +8,12 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from numpy.typing import ArrayLike
 
 from menndl.data.dataset import require_within
 from menndl.data.decoding.stacks import kept, left_out
 from menndl.data.preparation import require_usable
-from menndl.data.readers.raw import FileFilter
-from menndl.data.readers.unlabelled import open_input
+from menndl.data.readers.raw import DataOptions
 from menndl.errors import MenndlError, listing, look_up, printable, warn
 from menndl.evaluation.saliency import Saliency, saliency_of
 from menndl.report.charts import displayable, rendered
@@ -28,10 +28,10 @@ _COLUMNS = ["input", "explained", "picture", "map"]
 
 
 def explain(
-    model: "Inference", images: Path | np.ndarray, out: Path, label: str | None, skip_bad: bool, files: FileFilter
+    model: "Inference", images: Path | ArrayLike, out: Path, label: str | None, options: DataOptions
 ) -> pd.DataFrame:
     source, names, index = (
-        open_input(images, model.stored.preprocessing, files),
+        model.expected.open(images, options),
         model.stored.task.names,
         out / "index.csv",
     )
@@ -58,7 +58,7 @@ def explain(
                 np.save(file, np.stack([found.ensemble, found.disagreement]).astype("f4"))
             rows.append((name, names[found.output], str(out / f"{stem}.png"), str(out / f"{stem}.npy")))
     write_csv(frame := pd.DataFrame(rows, columns=_COLUMNS), index)
-    require_usable(bad := left_out(source), skip_bad)
+    require_usable(bad := left_out(source), options.skip_bad)
     if bad:
         warn(f"Left out {len(bad):,} image(s): {listing([each.name for each in bad], 3)}.")
     return frame

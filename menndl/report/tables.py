@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 
 from ensemble.diversity import disagreement_by_image
 from menndl.data.dataset import by_cause
 from menndl.data.decoding.stacks import kept, left_out
 from menndl.data.preparation import require_usable
-from menndl.data.readers.raw import FileFilter
-from menndl.data.readers.unlabelled import open_input
+from menndl.data.readers.raw import DataOptions
 from menndl.errors import MenndlError, listing, printable, warn
 from menndl.store.files import replacing
 from menndl.task.answers import joined_names
@@ -55,17 +55,16 @@ def require_replaceable_csv(out: Path, columns: Sequence[str] | re.Pattern[bytes
 
 def predictions(
     model: "Inference",
-    images: Path | np.ndarray,
+    images: Path | ArrayLike,
     out: Path | None,
-    skip_bad: bool,
-    files: FileFilter,
+    options: DataOptions,
     probabilities: bool,
 ) -> pd.DataFrame:
     if out:
         require_replaceable_csv(out, _PREDICTIONS, "predictions")
-    source = open_input(images, model.stored.preprocessing, files)
+    source = model.expected.open(images, options)
     batches = [_columns(model, batch, probabilities) for batch in model.batches(source)]
-    require_usable(bad := left_out(source), skip_bad)
+    require_usable(bad := left_out(source), options.skip_bad)
     if bad:
         warn(f"Left out {len(bad):,} image(s): {listing(list(by_cause(bad)))}.")
     names = [printable(source.name(position)) for position in kept(source).tolist()]

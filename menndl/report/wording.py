@@ -53,6 +53,10 @@ def search_methods(
         if own.shares_validation
         else "each network held out a random tenth for validation"
     )
+    by = f", by {data.description.unit}," if data.description else ""
+    grouping = (
+        "" if data.groups is None else f", with each of the {data.groups.max() + 1:,} groups{by} kept on one side"
+    )
     sentences = [
         f"The data were {count + data.test_images:,} {INPUT_NOUNS[len(size)]}s, "
         f"{'resized to' if data.preprocessing.resized else 'of'} "
@@ -60,7 +64,7 @@ def search_methods(
         f"A test set of {data.test_images:,} played no part in training or selection."
         if data.test_images
         else "There was no test set.",
-        f"Of the other {count:,}, {validation}{', with each group kept on one side' * (data.groups is not None)}.",
+        f"Of the other {count:,}, {validation}{grouping}.",
         "Networks were found by an evolutionary search with "
         + (", ".join(f"{name} {version}" for name, version in versions.items()) or "menndl")
         + f" ({own.protocol} protocol, augmentation {own.augment}, "

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
+from menndl.data.decoding.stacks import Rows
 from menndl.data.preparation import prepare
 from menndl.data.readers.raw import DataOptions, RawDataset, RawSplit
 from menndl.errors import MenndlError, user_errors
@@ -113,7 +114,9 @@ def _scratch_run(parent: Path, cleanup: ExitStack) -> Run | str:
             folder = tempfile.TemporaryDirectory(prefix=".doctor-", dir=parent, ignore_cleanup_errors=True)
             run = Run(Path(cleanup.enter_context(folder)))
             run.create(Settings(seed=0))
-            store_dataset(run, prepare(RawDataset({"train": RawSplit(images, np.arange(_IMAGES) % 2)}), DataOptions()))
+            store_dataset(
+                run, prepare(RawDataset({"train": RawSplit(Rows(images), np.arange(_IMAGES) % 2)}), DataOptions())
+            )
     except MenndlError as error:
         return f"{error} Put the run in a folder that you can write to."
     return run

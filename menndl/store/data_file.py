@@ -9,13 +9,16 @@ import h5py
 import numpy as np
 
 from menndl.data.dataset import Dataset, Manifest
+from menndl.data.decoding.formats import Format
+from menndl.data.description import FILE_ID
 from menndl.data.readers.raw import DataOptions
 from menndl.errors import MenndlError, printable, warn
-from menndl.store.files import read_task, reading_hdf5, write_task, writing_hdf5
+from menndl.store.files import read_description, read_task, reading_hdf5, write_task, writing_hdf5
 from menndl.store.image_cache import holds, write_cache
 from menndl.store.network_file import read_logits, read_record, read_validation_indices
 from menndl.store.run import Run
 from menndl.store.trial import Success
+from menndl.task.inputs import readable_shape
 
 
 def options_for(run: Run, options: DataOptions) -> DataOptions:
@@ -24,14 +27,33 @@ def options_for(run: Run, options: DataOptions) -> DataOptions:
     if not run.data.exists():
         return options
     with reading_hdf5(run.data, "data file") as file:
-        preprocessing, task = read_task(file)
+        (preprocessing, task), description = read_task(file), read_description(file)
         given_validation = bool(file.attrs.get("given_validation", False))
-    if options.dims not in (None, preprocessing.dims):
-        raise MenndlError(f"{run.folder} is a run with --dims {preprocessing.dims}. Keep that, or use another --out.")
-    classes = frozenset(() if preprocessing.value_range else map(str, task.names))
-    options = replace(options, size=options.size or preprocessing.image_shape[1:], padded=preprocessing.padded)
-    options = replace(options, task=options.task or task.kind, dims=preprocessing.dims)
-    return replace(options, given_validation=given_validation, version_1_classes=classes)
+    begun, normalisation = (
+        Format.of_model(preprocessing, description),
+        description.normalisation if description else "set",
+    )
+    sides = options.size and options.size * (len(begun.size) // len(options.size))
+    for flag, given, own in (
+        ("dims", options.dims, preprocessing.dims),
+        ("size", sides and readable_shape(sides), readable_shape(begun.size)),
+        ("normalise", options.normalise, normalisation),
+    ):
+        if given not in (None, own):
+            raise MenndlError(
+                f"{run.folder} is a run on different data, with --{flag} {own}. Keep that, or use another --out."
+            )
+    return replace(
+        options,
+        size=begun.size,
+        task=options.task or task.kind,
+        dims=preprocessing.dims,
+        normalise=normalisation,
+        begun=begun,
+        given_validation=given_validation,
+        known_targets=description.targets if description else (),
+        array=options.array or (description.arrays if description and description.id != FILE_ID else ()),
+    )
 
 
 def store_dataset(run: Run, dataset: Dataset) -> None:
@@ -62,11 +84,15 @@ def _was_trained_on(run: Run, dataset: Dataset) -> bool:
     return task == data.task and same_split and isinstance(outcome, Success) and score == outcome.score
 
 
+def different_data(run: Run) -> MenndlError:
+    return MenndlError(
+        f"{run.folder} is a run on different data. Give the same data and flags for it, or use another --out."
+    )
+
+
 def _require_same(stored: Manifest, given: Manifest, run: Run) -> None:
     if stored.fingerprint != given.fingerprint:
-        raise MenndlError(
-            f"{run.folder} is a run on different data. Give the same data and flags for it, or use another --out."
-        )
+        raise different_data(run)
     if stored.order != given.order:
         raise MenndlError(f"{run.folder} is a run on these images in another order. Keep it, or use another --out.")
     if stored.split != given.split:
@@ -78,7 +104,7 @@ def _require_same(stored: Manifest, given: Manifest, run: Run) -> None:
 def _write_manifest(run: Run, dataset: Dataset) -> None:
     manifest = dataset.manifest
     with writing_hdf5(run.data) as file:
-        write_task(file, manifest.preprocessing, manifest.task)
+        write_task(file, manifest.preprocessing, manifest.task, manifest.description)
         file.attrs.update(
             fingerprint=manifest.fingerprint, order=manifest.order, given_validation=True, split=manifest.split
         )
@@ -96,6 +122,8 @@ def _write_manifest(run: Run, dataset: Dataset) -> None:
         for split, files in dataset.names.items():
             if files:
                 file.create_dataset(f"files/{split}", data=list(map(printable, files)), dtype=h5py.string_dtype())
+        if rows := [[printable(each.name), printable(each.why)] for each in dataset.left_out]:
+            file.create_dataset("left_out", data=rows, dtype=h5py.string_dtype())
 
 
 def read_manifest(run: Run) -> Manifest:
@@ -110,6 +138,7 @@ def read_manifest(run: Run) -> Manifest:
             file["groups"][:] if "groups" in file else None,
             file.attrs.get("split", ""),
             file["test_groups"][:] if "test_groups" in file else None,
+            read_description(file),
         )
 
 

@@ -16,6 +16,7 @@ import h5py
 import numpy as np
 from pydantic import TypeAdapter
 
+from menndl.data.description import DESCRIBED_READING, Description
 from menndl.errors import DamagedFileError, MenndlError, needing_room
 from menndl.graph.graph import Graph
 from menndl.store.checksums import USER_BLOCK_BYTES, file_matches, write_checksummed
@@ -25,7 +26,8 @@ from menndl.task.inputs import Preprocessing
 # A file carries the lowest version that can hold it, so that earlier releases read all that they can.
 FORMAT_VERSION = 1
 SUPERMODEL_VERSION = WEIGHTLESS_VERSION = 2
-STAGES_VERSION = LATEST_VERSION = 3
+STAGES_VERSION = 3
+LATEST_VERSION = DESCRIBED_READING
 Arrays = Mapping[str, np.ndarray]
 Stored = TypeVar("Stored")
 
@@ -117,14 +119,20 @@ def from_json(kind: type[Stored], text: str | bytes) -> Stored:
     return _adapter(key).validate_json(text)
 
 
-def write_task(file: h5py.File, preprocessing: Preprocessing, task: Task) -> None:
-    """Store what goes into a network and what comes out."""
+def write_task(file: h5py.File, preprocessing: Preprocessing, task: Task, description: Description | None) -> None:
+    """Store what goes into a network and what comes out. A run that an earlier release began has no description."""
     # Users' programs read the classes' names from `preprocessing`.
     documented = asdict(preprocessing) | {"class_names": task.names}
     file.attrs.update(preprocessing=json.dumps(documented), task=to_json(task))
     is_new = task.kind != "classification" or preprocessing.dims != 2
     if is_new or preprocessing.clip or preprocessing.has_large_offset or preprocessing.padded:
         file.attrs["format_version"] = max(STAGES_VERSION, file.attrs["format_version"])
+    if description:
+        file.attrs.update(data_description=to_json(description), format_version=DESCRIBED_READING)
+
+
+def read_description(file: h5py.File) -> Description | None:
+    return from_json(Description, file.attrs["data_description"]) if "data_description" in file.attrs else None
 
 
 def read_task(file: h5py.File) -> tuple[Preprocessing, Task]:
@@ -138,4 +146,4 @@ def version_for(graph: Graph, least: int = FORMAT_VERSION) -> int:
     operations = {"depthwise_conv", "channel_gate", "drop_path", "mirror_views", "backbone_input"}
     arguments = {"dilation", "padding", "circular"}
     newer = any(node.operation in operations or arguments & node.arguments.keys() for node in graph.nodes)
-    return STAGES_VERSION if newer else least
+    return max(STAGES_VERSION, least) if newer else least

@@ -52,23 +52,28 @@ def write_cache(run: Run, dataset: Dataset) -> None:
 
 
 def require_sound_cache(run: Run, data: Manifest) -> None:
-    """Check the cache against the data's fingerprints, which runs of every format version have."""
+    test = None if data.test_targets is None else map_images(run, "test")
+    if split := split_unlike(data, map_images(run, "train"), test):
+        raise DamagedFileError(f"{run.cache(split)} is damaged. {_REMEDY}", run.cache(split))
+
+
+def split_unlike(data: Manifest, train: np.ndarray, test: np.ndarray | None) -> str | None:
+    """Name a split whose images do not have the data's fingerprints, which runs of every format version store."""
     channels, *size = data.preprocessing.image_shape
-
-    def hashes(split: str, count: int) -> np.ndarray:
-        images, pixel_type = map_images(run, split), data.preprocessing.pixel_type
+    for split, images, count in (("train", train, len(data.train_targets)), ("test", test, data.test_images)):
+        if images is None:
+            if count:
+                return split
+            continue
         # Test images may have a type of their own, but not another byte order.
-        right_type = images.dtype.isnative and (split == "test" or pixel_type in (None, images.dtype.name))
-        require(split, right_type and images.shape == (count, *size, channels) and images.flags.c_contiguous)
-        return hashes_of(images)
-
-    def require(split: str, sound: bool) -> None:
-        if not sound:
-            raise DamagedFileError(f"{run.cache(split)} is damaged. {_REMEDY}", run.cache(split))
-
-    train = hashes("train", len(data.train_targets)), data.train_targets
-    test = None if data.test_targets is None else hashes("test", data.test_images), data.test_targets
-    # The stored fingerprint covers the validation split only if the user gave one.
-    found = [fingerprints(data.preprocessing, data.task, train, test, each) for each in (None, data.validation_indices)]
-    require("train", found[0][1] == data.order)
-    require("train" if data.test_targets is None else "test", data.fingerprint in (each for each, _ in found))
+        has_type = images.dtype.isnative and (
+            split == "test" or data.preprocessing.pixel_type in (None, images.dtype.name)
+        )
+        if not (has_type and images.shape == (count, *size, channels) and images.flags.c_contiguous):
+            return split
+    hashes = (hashes_of(train), data.train_targets), (None if test is None else hashes_of(test), data.test_targets)
+    # The stored fingerprint covers the validation split only if that does not follow from the images.
+    found = [fingerprints(data.preprocessing, data.task, *hashes, each) for each in (None, data.validation_indices)]
+    if found[0][1] != data.order:
+        return "train"
+    return None if data.fingerprint in (each for each, _ in found) else "train" if test is None else "test"

@@ -10,6 +10,7 @@ from typing import Any
 
 import h5py
 
+from menndl.data.description import Description
 from menndl.errors import MenndlError
 from menndl.graph.graph import Graph
 from menndl.store.backbone_file import Origin
@@ -18,6 +19,7 @@ from menndl.store.files import (
     Arrays,
     from_json,
     read_arrays,
+    read_description,
     read_task,
     reading_hdf5,
     to_json,
@@ -62,6 +64,7 @@ class StoredModel:
     selection: Mapping[str, Any] | None = None
     pretrained: tuple[Origin, ...] = ()
     familiarity: Familiarity | None = None
+    description: Description | None = None
 
 
 def require_replaceable(path: Path) -> None:
@@ -81,13 +84,16 @@ def write_model(path: Path, networks: Sequence[Path], mixture: Mixture, familiar
     with writing_hdf5(path, sweep=True) as model:
         _write_calibration(model, mixture, familiarity)
         origins, written = list[Origin](), list[tuple[Arrays, h5py.Group]]()
+        described: Description | None = None
         for position, source in enumerate(networks):
             member = model.create_group(f"members/{position}")
             with reading_hdf5(source, "network file") as network:
                 attributes = {name: network.attrs[name] for name in ("id", "graph", "description")}
                 (preprocessing, task), weights = read_task(network), weights_in(network)
                 origins += origins_in(network)
-            write_task(model, preprocessing, task)
+                # Of pooled runs, one may be an earlier release's, which has none.
+                described = described or read_description(network)
+            write_task(model, preprocessing, task, described)
             model.attrs["format_version"] = version_for(
                 from_json(Graph, attributes["graph"]), model.attrs["format_version"]
             )
@@ -116,7 +122,7 @@ def write_supermodel(path: Path, stored: StoredModel, description: str) -> None:
     (network,) = stored.members
     with writing_hdf5(path, version_for(network.graph, SUPERMODEL_VERSION), sweep=True) as model:
         _write_calibration(model, stored.mixture, stored.familiarity)
-        write_task(model, stored.preprocessing, stored.task)
+        write_task(model, stored.preprocessing, stored.task, stored.description)
         if stored.pretrained:
             model.attrs["pretrained"] = origins_json(stored.pretrained)
         member = model.create_group("members/0")
@@ -164,4 +170,6 @@ def read_model(path: Path) -> StoredModel:
         if group := file.get("familiarity"):
             nodes = tuple(json.loads(group.attrs["nodes"]))
             familiarity = Familiarity(int(group.attrs["member"]), nodes, read_arrays(group))
-        return StoredModel(*read_task(file), members, mixture, selection, origins_in(file), familiarity)
+        return StoredModel(
+            *read_task(file), members, mixture, selection, origins_in(file), familiarity, read_description(file)
+        )

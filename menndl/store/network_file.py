@@ -74,7 +74,7 @@ def write_network(path: Path, candidate: Candidate, trial: Trial, trained: Train
         )
         if trained.origin:
             file.attrs["pretrained"] = origins_json([trained.origin])
-        write_task(file, data.preprocessing, data.task)
+        write_task(file, data.preprocessing, data.task, data.description)
         write_arrays(file, "weights", trained.weights)
         write_arrays(file, "logits", trained.logits)
         for split, logits in trained.logits.items():

@@ -138,7 +138,7 @@ class _Builder:
             data.preprocessing, data.task, (saved,), mixture, vars(merged.selection) if merged.selection else None
         )
         familiarity = fit_familiarity(saved, 0, self._examples, validation)
-        stored = replace(stored, pretrained=tuple(self._origins), familiarity=familiarity)
+        stored = replace(stored, pretrained=tuple(self._origins), familiarity=familiarity, description=data.description)
         write_supermodel(out, stored, f"Supermodel of {' '.join(names)}")
 
         self._say("Measuring.")

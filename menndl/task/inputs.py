@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from menndl.graph.operations import Shape
 
 _LARGEST_OFFSET = 1000
+# An example is flat above its background if its deviation there is less than this share of its height.
+FLAT_CONTRAST = 1e-4
 # By the number of spatial axes.
 INPUT_NOUNS = {1: "signal", 2: "image", 3: "volume"}
 
@@ -31,6 +33,12 @@ class Preprocessing:
     @property
     def dims(self) -> int:
         return len(self.image_shape) - 1
+
+    @property
+    def has_unit_range(self) -> bool:
+        """Whether the training images' values lay in 0..1."""
+        low, high = self.value_range or (0, 0)
+        return 0 <= low < 0.5 < high <= 1
 
     @property
     def has_large_offset(self) -> bool:

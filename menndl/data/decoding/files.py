@@ -1,9 +1,11 @@
 """One file as an upright array of (*sides, channels), in its own type, with remarks on what is lost."""
 
+import math
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from xml.etree import ElementTree
 
 import imagecodecs
 import numpy as np
@@ -13,12 +15,12 @@ from PIL.ImageFile import ImageFile
 from tifffile import PHOTOMETRIC
 
 from menndl.data.dataset import MOST_CHANNELS, MOST_VALUES_IN_A_FILE
-from menndl.data.decoding.samples import BadImageError, Decoded, Header
-from menndl.data.decoding.scientific import SAMPLE_ARRAY_SUFFIXES, decode_scientific, is_scientific
+from menndl.data.decoding import suffixes
+from menndl.data.decoding.samples import BadImageError, Decoded, Header, Reading, require_small
+from menndl.data.decoding.scientific import decode_scientific, is_picture
+from menndl.data.description import DESCRIBED_READING, FIRST_READING
 
-_TIFF_SUFFIXES = {".tif", ".tiff"}
-_JPEG_SUFFIXES = {".jpeg", ".jpg", ".jfif", ".jpe", ".jif"}
-SUFFIXES = {".bmp", ".dib", ".gif", ".pbm", ".pgm", ".png", ".pnm", ".ppm", ".webp", *_JPEG_SUFFIXES, *_TIFF_SUFFIXES}
+_DEFAULT_READING = Reading()
 # Pillow would try every format it knows, and some run other programs.
 _FORMATS = ("PNG", "JPEG", "BMP", "DIB", "GIF", "PPM", "WEBP", "TIFF")
 _GREY_MODES = {"1": "u1", "L": "u1", "LA": "u1", "I;16": "u2", "I;16B": "u2", "I": "i4", "F": "f4"}
@@ -30,46 +32,44 @@ _ALPHA = (tifffile.EXTRASAMPLE.ASSOCALPHA, tifffile.EXTRASAMPLE.UNASSALPHA)
 _SHARE_LOST_WITHOUT_ALPHA = 0.25
 
 
-def read_header(path: Path, as_version_1: bool = False, dims: int | None = None) -> Header:
-    if not _is_picture(path) or dims == 3:
-        return decode(path, dims=dims).header
-    with _opened(path) as image:
-        header = _header(image, as_version_1)
-        # Whether these are channels depends on what they hold.
-        if isinstance(image, tifffile.TiffFile) and (_has_alpha(image) or image.series[1:]):
-            return header._replace(channels=_tiff_pixels(image, None, as_version_1, []).shape[2])
-        return header
+def read_header(path: Path, reading: Reading = _DEFAULT_READING) -> Header:
+    if not is_picture(path):
+        return decode_scientific(path, reading, header_only=True).header
+    with _opened(path, reading) as image:
+        # Whether alpha and further series are channels depends on what they hold.
+        if isinstance(image, tifffile.TiffFile) and (reading.dims == 3 or _has_alpha(image) or image.series[1:]):
+            return _tiff(image, reading).header
+        return _header(image, reading)
 
 
-def decode(path: Path, channels: int | None = None, as_version_1: bool = False, dims: int | None = None) -> Decoded:
-    """Decode a file. Further pages or an alpha channel become channels if that gives the wanted number of `channels`.
-
-    `as_version_1` keeps the values and types that runs and models of format versions 1 and 2 were made with.
-    """
-    if not _is_picture(path):
-        return decode_scientific(path, dims)
-    remarks: list[str] = []
-    with _opened(path) as image:
-        if dims == 3 and isinstance(image, tifffile.TiffFile):
-            return Decoded(_tiff_volume(image, remarks), remarks)
-        header, orientation = _header(image, as_version_1), _orientation(image)
+def decode(path: Path, reading: Reading = _DEFAULT_READING) -> Decoded:
+    if not is_picture(path):
+        return decode_scientific(path, reading)
+    with _opened(path, reading) as image:
         if isinstance(image, tifffile.TiffFile):
-            pixels = _tiff_pixels(image, channels, as_version_1, remarks)
-        else:
-            pixels = np.atleast_3d(_pillow_pixels(image, path, remarks))
-            if pixels.shape[2] > header.channels:
-                pixels = _without_alpha(pixels, as_version_1, remarks)
-            # Pillow turns a TIFF itself.
-            orientation = 1 if image.format == "TIFF" else orientation
-    if orientation != 1:
-        mirror, turns = _ORIENTATIONS[orientation]
-        pixels = np.rot90(pixels[:, :: -1 if mirror else 1], turns)
-    return Decoded(pixels.astype(header.dtype, copy=False), remarks)
+            return _tiff(image, reading)
+        header, remarks = _header(image, reading), list[str]()
+        # Pillow turns a TIFF itself.
+        orientation = 1 if image.format == "TIFF" else _orientation(image)
+        pixels = np.atleast_3d(_pillow_pixels(image, path, header, remarks))
+        if pixels.shape[2] > header.channels:
+            pixels = _without_alpha(pixels, reading, remarks)
+        return Decoded(_upright(pixels, orientation).astype(header.dtype, copy=False), remarks, header.white)
 
 
-def _is_picture(path: Path) -> bool:
-    suffix = path.suffix.lower()
-    return suffix in SUFFIXES or not (suffix in SAMPLE_ARRAY_SUFFIXES or is_scientific(path) or path.is_dir())
+def _tiff(tiff: tifffile.TiffFile, reading: Reading) -> Decoded:
+    remarks: list[str] = []
+    if reading.dims == 3:
+        return Decoded(_tiff_volume(tiff, reading, remarks), remarks, _tiff_white(tiff))
+    header = _header(tiff, reading)
+    pixels = _upright(_tiff_pixels(tiff, reading, remarks), _orientation(tiff)).astype(header.dtype, copy=False)
+    names = header.channel_names if len(header.channel_names) == pixels.shape[2] else ()
+    return Decoded(pixels, remarks, header.white, channel_names=names)
+
+
+def _upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
+    mirror, turns = _ORIENTATIONS.get(orientation, (False, 0))
+    return np.rot90(pixels[:, ::-1] if mirror else pixels, turns) if orientation != 1 else pixels
 
 
 def unread_kind(suffix: str) -> str:
@@ -77,13 +77,15 @@ def unread_kind(suffix: str) -> str:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[ImageFile | tifffile.TiffFile]:
+def _opened(path: Path, reading: Reading) -> Iterator[ImageFile | tifffile.TiffFile]:
     try:
-        if path.suffix.lower() in _TIFF_SUFFIXES:
+        if path.suffix.lower() in suffixes.TIFF:
             with tifffile.TiffFile(path) as tiff:
                 page = tiff.pages.first
-                deep_palette = page.photometric == PHOTOMETRIC.PALETTE and page.bitspersample > 8
-                if deep_palette or (page.photometric in _PLAIN and page.bitspersample != 1):
+                # In a stack or a deep image, a colour table only tints the measured values.
+                is_stack = tiff.series[0].size > page.size and reading.version >= DESCRIBED_READING
+                tinted = page.photometric == PHOTOMETRIC.PALETTE and (page.bitspersample > 8 or is_stack)
+                if tinted or (page.photometric in _PLAIN and page.bitspersample != 1):
                     yield tiff
                     return
         # Given a path, Pillow maps a turned TIFF with its sides swapped, which scrambles it.
@@ -94,7 +96,7 @@ def _opened(path: Path) -> Iterator[ImageFile | tifffile.TiffFile]:
     except UnidentifiedImageError:
         if not path.stat().st_size:
             raise BadImageError("cannot be decoded (it is empty)") from None
-        foreign = path.suffix and path.suffix.lower() not in SUFFIXES
+        foreign = path.suffix and path.suffix.lower() not in suffixes.PICTURES
         raise BadImageError(unread_kind(path.suffix) if foreign else "cannot be decoded (it is no image)") from None
     except (BadImageError, MemoryError):
         raise
@@ -103,16 +105,20 @@ def _opened(path: Path) -> Iterator[ImageFile | tifffile.TiffFile]:
         raise BadImageError(f"cannot be decoded ({error})") from None
 
 
-def _header(image: ImageFile | tifffile.TiffFile, as_version_1: bool) -> Header:
+def _header(image: ImageFile | tifffile.TiffFile, reading: Reading) -> Header:
+    white, names = None, tuple[str, ...]()
     if isinstance(image, tifffile.TiffFile):
         page, series = image.pages.first, image.series[0]
         height, width, dtype = page.imagelength, page.imagewidth, np.dtype(series.dtype).newbyteorder("=")
         channels = sum(each.size for each in _like_series(image)) // (height * width)
+        white, names = _tiff_white(image), _channel_names(image, channels)
     elif _is_deep_colour_png(image):
         (width, height), dtype = image.size, np.dtype("u2")
         channels = 1 if str(image.tile[0].args).startswith("LA") else 3
+    elif reading.version >= DESCRIBED_READING and (white := _deep_ppm_white(image)):
+        (width, height), dtype, channels = image.size, np.dtype("u2"), 3
     else:
-        deep_pgm = image.format == "PPM" and image.mode == "I" and not as_version_1
+        deep_pgm = image.format == "PPM" and image.mode == "I" and reading.version > FIRST_READING
         (width, height), dtype = image.size, np.dtype("u2" if deep_pgm else _GREY_MODES.get(image.mode, "u1"))
         channels = 1 if image.mode in _GREY_MODES else 3
     if dtype.kind not in "uif":
@@ -124,7 +130,30 @@ def _header(image: ImageFile | tifffile.TiffFile, as_version_1: bool) -> Header:
         )
     # Pillow gives a TIFF's size as turned.
     turned = height != width and _orientation(image) > 4 and getattr(image, "format", None) != "TIFF"
-    return Header((width, height) if turned else (height, width), channels, dtype)
+    return Header((width, height) if turned else (height, width), channels, dtype, white, channel_names=names)
+
+
+def _tiff_white(tiff: tifffile.TiffFile) -> float | None:
+    """Give the value of full brightness, if the file declares fewer bits than its type of 16 has."""
+    page = tiff.pages.first
+    return 2.0**page.bitspersample - 1 if page.dtype == np.uint16 and page.bitspersample in range(9, 16) else None
+
+
+def _channel_names(tiff: tifffile.TiffFile, count: int) -> tuple[str, ...]:
+    """Give the channels' names from OME's or ImageJ's metadata, if each has its own."""
+    names = (tiff.imagej_metadata or {}).get("Labels", ()) if "C" in tiff.series[0].axes else ()
+    if tiff.is_ome:
+        names = [each.get("Name") for each in ElementTree.fromstring(tiff.ome_metadata or "").iterfind(".//{*}Channel")]
+    return tuple(names) if all(names) and len(set(names)) == len(names) == count > 1 else ()
+
+
+def _deep_ppm_white(image: ImageFile) -> float | None:
+    """Give the greatest value of a colour PPM file of more than eight bits, which Pillow would cut to eight."""
+    if image.format != "PPM" or image.mode != "RGB" or image.tile[0].codec_name != "ppm":
+        return None
+    arguments = image.tile[0].args
+    assert isinstance(arguments, tuple)
+    return float(arguments[1]) if arguments[1] > 255 else None
 
 
 def _orientation(image: ImageFile | tifffile.TiffFile) -> int:
@@ -141,10 +170,13 @@ def _is_deep_colour_png(image: ImageFile) -> bool:
     return image.format == "PNG" and image.mode in ("RGB", "RGBA") and ";16" in str(image.tile[0].args)
 
 
-def _pillow_pixels(image: ImageFile, path: Path, remarks: list[str]) -> np.ndarray:
+def _pillow_pixels(image: ImageFile, path: Path, header: Header, remarks: list[str]) -> np.ndarray:
     """Read a file's first frame as grey or RGB, followed by its transparency if it has any."""
     if _is_deep_colour_png(image):
         return imagecodecs.png_decode(path.read_bytes())
+    if header.white:
+        shape = (*header.size, header.channels)
+        return np.fromfile(path, ">u2", math.prod(shape), offset=image.tile[0].offset).reshape(shape)
     if image.format == "PPM" and image.mode == "RGB" and image.tile[0].codec_name == "ppm":
         remarks.append("a PPM file's values are scaled to 8 bits")
     if getattr(image, "is_animated", False) and image.format != "MPO":
@@ -157,14 +189,14 @@ def _pillow_pixels(image: ImageFile, path: Path, remarks: list[str]) -> np.ndarr
     return np.asarray(image if mode == image.mode else image.convert(mode))
 
 
-def _without_alpha(pixels: np.ndarray, as_version_1: bool, remarks: list[str]) -> np.ndarray:
+def _without_alpha(pixels: np.ndarray, reading: Reading, remarks: list[str]) -> np.ndarray:
     """Drop the last channel, unless it holds the picture. Then lay that on white, or on black if it is bright."""
     colours, alpha = pixels[..., :-1], pixels[..., -1]
     if (faintest := alpha.min()) == alpha.max():
         return colours
     visible, background = colours[alpha > faintest], np.median(colours[alpha == faintest], axis=0)
     lost = (visible == background).all(axis=1).mean() > _SHARE_LOST_WITHOUT_ALPHA
-    if as_version_1 or not lost or pixels.dtype.kind != "u":
+    if reading.version == FIRST_READING or not lost or pixels.dtype.kind != "u":
         remarks.append("an alpha channel that varies is dropped (if it holds data, save TIFF stacks or arrays)")
         return colours
     white = np.iinfo(pixels.dtype).max
@@ -186,11 +218,11 @@ def _has_alpha(tiff: tifffile.TiffFile) -> bool:
     return channels in (2, 4) and bool(page.extrasamples) and page.extrasamples[-1] in _ALPHA
 
 
-def _tiff_pixels(tiff: tifffile.TiffFile, channels: int | None, as_version_1: bool, remarks: list[str]) -> np.ndarray:
+def _tiff_pixels(tiff: tifffile.TiffFile, reading: Reading, remarks: list[str]) -> np.ndarray:
     """Read a TIFF, with its samples, the planes of a stack and further pages of the same size all as channels."""
-    page, series = tiff.pages.first, _like_series(tiff)
+    page, series, channels = tiff.pages.first, _like_series(tiff), reading.channels
     in_first = series[0].size // (page.imagelength * page.imagewidth)
-    if as_version_1 or channels in (in_first, in_first - _has_alpha(tiff)):
+    if reading.version == FIRST_READING or channels in (in_first, in_first - _has_alpha(tiff)):
         series = series[:1]
     if len(series) < len(tiff.series):
         remarks.append("further pages or series of a TIFF file are not used")
@@ -201,20 +233,19 @@ def _tiff_pixels(tiff: tifffile.TiffFile, channels: int | None, as_version_1: bo
     if page.photometric == PHOTOMETRIC.PALETTE:
         remarks.append("the stored values are used, and not the colour table")
     if pixels.dtype.kind == "u":
-        pixels = _with_white_highest(pixels, page, as_version_1, remarks)
+        pixels = _with_white_highest(pixels, page, reading, remarks)
     if _has_alpha(tiff) and len(series) == 1:
-        if not as_version_1 and (channels == in_first if channels else _holds_data(pixels[..., -1])):
+        if reading.version > FIRST_READING and (channels == in_first if channels else _holds_data(pixels[..., -1])):
             remarks.append("a channel that is marked as alpha is kept as data")
         else:
-            pixels = _without_alpha(pixels, as_version_1, remarks)
+            pixels = _without_alpha(pixels, reading, remarks)
     return pixels
 
 
-def _tiff_volume(tiff: tifffile.TiffFile, remarks: list[str]) -> np.ndarray:
+def _tiff_volume(tiff: tifffile.TiffFile, reading: Reading, remarks: list[str]) -> np.ndarray:
     """Read a TIFF stack as a volume. Its depth is the axis Z, or else its first, and the others are channels."""
     series = _like_series(tiff)
-    if (size := sum(each.size for each in series)) > MOST_VALUES_IN_A_FILE:
-        raise BadImageError(f"holds {size:,} values, and the limit is {MOST_VALUES_IN_A_FILE:,}")
+    require_small((len(series), *series[0].shape))
     if len(series) < len(tiff.series):
         remarks.append("further pages or series of a TIFF file are not used")
     # Pages that were appended one by one are a series each.
@@ -225,16 +256,16 @@ def _tiff_volume(tiff: tifffile.TiffFile, remarks: list[str]) -> np.ndarray:
     depth = next((place for place in planes if axes[place] == "Z"), planes[0])
     stack = np.moveaxis(stack, (depth, axes.index("Y"), axes.index("X")), (0, 1, 2))
     stack = stack.reshape(*stack.shape[:3], -1).astype(stack.dtype.newbyteorder("="))
-    return _with_white_highest(stack, tiff.pages.first, False, remarks) if stack.dtype.kind == "u" else stack
+    return _with_white_highest(stack, tiff.pages.first, reading, remarks) if stack.dtype.kind == "u" else stack
 
 
 def _with_white_highest(
-    pixels: np.ndarray, page: tifffile.TiffPage, as_version_1: bool, remarks: list[str]
+    pixels: np.ndarray, page: tifffile.TiffPage, reading: Reading, remarks: list[str]
 ) -> np.ndarray:
     bits = page.bitspersample
     if page.photometric == PHOTOMETRIC.MINISWHITE:
         pixels = 2**bits - 1 - pixels
-    if isinstance(bits, int) and bits < 8 and not as_version_1:
+    if isinstance(bits, int) and bits < 8 and reading.version > FIRST_READING:
         remarks.append(f"{bits}-bit values are scaled to 0..255")
         return np.rint(pixels * (255 / (2**bits - 1))).astype(pixels.dtype)
     if bits != 8 * pixels.dtype.itemsize:

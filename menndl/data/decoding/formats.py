@@ -1,71 +1,109 @@
-"""Choose one size, channel count and type for a set of images, and bring an image to it."""
+"""Choose one size, geometry, channel count and type for a set of examples, and bring an example to it."""
 
 import math
-import statistics
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 import numpy as np
-from PIL import Image
 
 from menndl.data.dataset import MOST_CHANNELS, MOST_VALUES_FOR_A_NETWORK, require_within
-from menndl.data.decoding.samples import BadImageError, Header
-from menndl.errors import MenndlError
+from menndl.data.decoding.geometry import at_coordinates, letterbox, resample, resize
+from menndl.data.decoding.samples import BadImageError, Decoded, Header
+from menndl.data.description import DESCRIBED_READING, FIRST_READING, UNDESCRIBED_READING, Description
+from menndl.errors import MenndlError, listing
 from menndl.graph.operations import Shape
 from menndl.task.inputs import INPUT_NOUNS, Preprocessing, readable_shape
 
 _WHITES = {np.dtype("u1"): 255.0, np.dtype("u2"): 65535.0}
 # By the number of spatial axes.
-_LONGEST_KEPT_SIDES, _LONGEST_CHOSEN_SIDES = {1: 65_536, 2: 512, 3: 128}, {1: 8192, 2: 128, 3: 64}
+_LONGEST_SIDES = {1: 65_536, 2: 512, 3: 128}
+# Images that are resized anyway shrink further to stay within this many values, but not below what a backbone takes.
+_MOST_RESIZED_VALUES, _SHORTEST_SIDE_OF_MANY = 2**32, 256
+# A scan that is this many times as long as usual is cropped, or all the others would be mostly padding.
+_LONGEST_EXTENT = 2
 # Filtering can push an image that was meant to lie in 0..1 a little outside.
 _LARGEST_UNIT_VALUE = 1.5
-_LARGEST_OFFSET = 10_000
 _PLAIN_STRETCH, _SHARE_STRETCHED = 1.25, 0.25
+# Signals share an axis if their ends are within this share of its length.
+_SHARE_OF_AXIS = 0.1
+
+
+def white_of(header: Header) -> float | None:
+    return header.white or _WHITES.get(header.dtype)
 
 
 @dataclass(frozen=True)
 class Format:
-    """A size and type of image. 8- and 16-bit images are scaled so that full brightness becomes `white`."""
+    """The one form of all examples. Those of a known bit depth are scaled so that full brightness becomes `white`.
+
+    Scans are resampled to the `spacing`, signals are taken at the `coordinates`, and channels are put in the order of
+    their names, as far as both sides have those. `version` is that of the reading.
+    """
 
     size: Shape
     channels: int
     dtype: np.dtype
     white: float | None
-    as_version_1: bool = False
+    version: int = DESCRIBED_READING
     takes_any_floats: bool = False
     padded: bool = False
+    spacing: tuple[float, ...] | None = None
+    coordinates: tuple[float, ...] | None = None
+    channel_names: tuple[str, ...] = ()
 
     @classmethod
-    def of_model(cls, preprocessing: Preprocessing) -> "Format":
+    def of_model(cls, preprocessing: Preprocessing, description: Description | None) -> "Format":
         channels, size = preprocessing.image_shape[0], preprocessing.image_shape[1:]
         dtype, white = np.dtype(preprocessing.pixel_type or "f4"), preprocessing.white
-        unit_floats = white is None and dtype.kind == "f" and _has_unit_range(preprocessing)
-        as_version_1 = preprocessing.value_range is None
-        white = 1.0 if unit_floats else white
-        return cls(size, channels, dtype, white, as_version_1, unit_floats, preprocessing.padded)
+        unit_floats = white is None and dtype.kind == "f" and preprocessing.has_unit_range
+        version = FIRST_READING if preprocessing.value_range is None else UNDESCRIBED_READING
+        own = cls(size, channels, dtype, 1.0 if unit_floats else white, version, unit_floats, preprocessing.padded)
+        if description is None:
+            return own
+        return replace(
+            own,
+            white=None if description.normalisation == "each" else own.white,
+            version=DESCRIBED_READING,
+            spacing=tuple(axis.spacing for axis in description.axes if axis.spacing) or None,
+            coordinates=description.axes[0].coordinates,
+            channel_names=tuple(filter(None, description.channels)),
+        )
 
-    def changes(self, header: Header) -> Iterator[str]:
-        """Say what `conform` does to an image, beside resizing it."""
-        if header.channels > self.channels:
-            yield "colour is turned to grey"
-        if self.white and header.dtype != self.dtype and self.white != (own := _WHITES.get(header.dtype, 1.0)):
-            yield f"{header.dtype.name} values are scaled from 0..{own:g} to 0..{self.white:g}"
+    def matched(
+        self, values: np.ndarray, coordinates: np.ndarray | None, names: tuple[str, ...], remarks: list[str]
+    ) -> np.ndarray:
+        """Match the channels of one example or of a stack by their names, and signals by their coordinates."""
+        if self.channel_names and names and names != self.channel_names:
+            places = {name.casefold(): place for place, name in enumerate(names)}
+            if not all(name.casefold() in places for name in self.channel_names):
+                raise BadImageError(
+                    f"has the channels {listing(names)}, and the training data {listing(self.channel_names)}"
+                )
+            values = values[..., [places[name.casefold()] for name in self.channel_names]]
+            remarks.append("the channels are matched by their names")
+        if self.coordinates and coordinates is not None:
+            values, remark = at_coordinates(values, coordinates, np.array(self.coordinates))
+            remarks += [remark] * bool(remark)
+        return values
 
-    def conform(self, pixels: np.ndarray) -> np.ndarray:
+    def conform(self, decoded: Decoded) -> np.ndarray:
+        """Bring an example to this format, and add what that took to its remarks."""
+        pixels, remarks = decoded.pixels, decoded.remarks
         if pixels.ndim != len(self.size) + 1:
             own, others = INPUT_NOUNS[pixels.ndim - 1], INPUT_NOUNS[len(self.size)]
             raise BadImageError(f"is one {own} among {others}s (see --dims)")
         if pixels.dtype.kind == "f" and not np.abs(pixels).max() <= np.finfo(np.float32).max:
             raise BadImageError("has NaN or infinite pixels")
+        scale = self._scale(decoded)
+        pixels = self.matched(pixels, decoded.coordinates, decoded.channel_names, remarks)
         if pixels.shape[-1] != self.channels and not (pixels.ndim == 3 and {pixels.shape[-1], self.channels} == {1, 3}):
             raise BadImageError(f"has {pixels.shape[-1]} channel(s), and the training images have {self.channels}")
-        scale = self._scale(pixels)
         if pixels.shape[-1] > self.channels:
-            # As Pillow turns colour to grey.
+            remarks.append("colour is turned to grey")
+            # As Pillow does it.
             pixels = pixels @ np.array([[0.299], [0.587], [0.114]], np.float32)
-        if pixels.shape[:-1] != self.size:
-            pixels = (letterbox if self.padded else resize)(pixels, *self.size)
+        pixels = self._sized(pixels, decoded.spacing, remarks)
         if scale != 1:
             pixels = pixels * scale
         if self.dtype.kind != "f" and pixels.dtype.kind == "f":
@@ -73,13 +111,30 @@ class Format:
         pixels = pixels.astype(self.dtype, copy=False)
         return pixels if pixels.shape[-1] == self.channels else pixels.repeat(self.channels, axis=-1)
 
-    def _scale(self, pixels: np.ndarray) -> float:
-        if self.white and pixels.dtype in _WHITES:
-            return self.white / _WHITES[pixels.dtype]
-        if self.white and pixels.dtype.kind == "f" and np.abs(pixels).max() <= _LARGEST_UNIT_VALUE:
-            return self.white
-        if self.white == 1 and pixels.dtype.kind == "f" and self.takes_any_floats:
-            return 1
+    def _sized(self, pixels: np.ndarray, spacing: tuple[float, ...] | None, remarks: list[str]) -> np.ndarray:
+        size = pixels.shape[:-1]
+        if self.spacing and spacing and (size, spacing) != (self.size, self.spacing):
+            zooms = np.divide(spacing, self.spacing)
+            if (np.rint(size * zooms) > self.size).any():
+                remarks.append("the scan reaches beyond the usual field of view, and is cropped about its centre")
+            return resample(pixels, zooms, self.size)
+        if size == self.size:
+            return pixels
+        if self.spacing and len(size) == 3:
+            raise BadImageError(f"has no spacing, and is not {readable_shape(self.size)} as the training volumes are")
+        remarks += ["the spacing is unknown, so the physical size is not kept"] * bool(self.spacing)
+        return (letterbox if self.padded else resize)(pixels, *self.size)
+
+    def _scale(self, decoded: Decoded) -> float:
+        pixels, own = decoded.pixels, white_of(decoded.header)
+        if not own and pixels.dtype.kind == "f" and self.white:
+            is_unit = (self.white == 1 and self.takes_any_floats) or np.abs(pixels).max() <= _LARGEST_UNIT_VALUE
+            own = 1.0 if is_unit else None
+        if self.white and own:
+            if own != self.white:
+                kind = f"{math.log2(own + 1):.0f}-bit" if decoded.white else pixels.dtype.name
+                decoded.remarks.append(f"{kind} values are scaled from 0..{own:g} to 0..{self.white:g}")
+            return self.white / own
         if self.white or (self.dtype.kind != "f" and not np.can_cast(pixels.dtype, self.dtype)):
             raise BadImageError(
                 f"holds {pixels.dtype} values up to {pixels.max():g}, whose scale is unclear beside images of "
@@ -88,95 +143,94 @@ class Format:
         return 1
 
 
-def _has_unit_range(preprocessing: Preprocessing) -> bool:
-    low, high = preprocessing.value_range or (0, 0)
-    return 0 <= low < 0.5 < high <= 1
-
-
-def scale_to_training(images: np.ndarray, preprocessing: Preprocessing) -> float:
-    """Give the factor for an array that is plainly in 0..1 where the training images were in 0..255, or the reverse."""
-    white, (_, brightest) = preprocessing.white, preprocessing.value_range or (0, 0)
-    if not images.size:
-        return 1
-    if images.dtype == np.uint8 and _has_unit_range(preprocessing) and images.max() > 127:
-        return 1 / 255
-    if images.dtype.kind == "f" and white and brightest > white / 2 and 0 <= images.min() < images.max() <= 1:
-        return white
-    return 1
-
-
-def resize(pixels: np.ndarray, *size: int) -> np.ndarray:
-    """Stretch an image without cropping, averaging where it shrinks, into float32 unless that is too coarse."""
-    if (
-        pixels.dtype.itemsize > 2
-        and abs(low := float(pixels.min())) > _LARGEST_OFFSET * (float(pixels.max()) - low) > 0
-    ):
-        return resize(pixels - low, *size).astype(np.float64) + low
-    if len(size) == 1:
-        return resize(pixels[None], 1, *size)[0]
-    if len(size) == 3:
-        slices = np.stack([resize(each, *size[1:]) for each in pixels])
-        return resize(slices.reshape(len(slices), -1, 1), size[0], slices[0].size).reshape(*size, -1)
-    height, width = size
-    planes = (Image.fromarray(np.ascontiguousarray(plane, np.float32)) for plane in np.moveaxis(pixels, 2, 0))
-    return np.stack([np.asarray(plane.resize((width, height), Image.Resampling.BILINEAR)) for plane in planes], axis=2)
-
-
-def letterbox(pixels: np.ndarray, height: int, width: int) -> np.ndarray:
-    """Scale an image to fit without changing its shape, and fill the rest with the median of its border."""
-    scale = min(height / pixels.shape[0], width / pixels.shape[1])
-    rows, columns = (max(1, round(scale * side)) for side in pixels.shape[:2])
-    inner, top, left = resize(pixels, rows, columns), (height - rows) // 2, (width - columns) // 2
-    border = np.concatenate([pixels[0], pixels[-1], pixels[:, 0], pixels[:, -1]])
-    whole = np.full((height, width, pixels.shape[2]), np.median(border, axis=0), inner.dtype)
-    whole[top : top + rows, left : left + columns] = inner
-    return whole
-
-
-def shapes_vary(headers: Counter[Header]) -> bool:
-    """Tell whether stretching all the images to their usual shape would plainly distort many."""
-    shapes = [each.size[0] / each.size[1] for each in headers.elements() if len(each.size) == 2]
-    if 2 * len(shapes) <= headers.total():
-        return False
-    usual = statistics.median_low(shapes)
-    return sum(not 1 / _PLAIN_STRETCH < each / usual < _PLAIN_STRETCH for each in shapes) >= _SHARE_STRETCHED * len(
-        shapes
-    )
-
-
-def choose_format(headers: Counter[Header], size: Shape | None, dims: int | None = None) -> Format:
-    """Choose one format from the training images' headers. A `size` of one number is that of every side."""
+def choose_format(
+    headers: Counter[Header],
+    size: Shape | None,
+    dims: int | None,
+    coordinates_of: Callable[[Header], np.ndarray | None],
+) -> Format:
+    """Choose one format from the training examples' headers. A `size` of one number is that of every side."""
     found = Counter(len(header.size) for header in headers.elements())
     if (dims := dims or found.most_common(1)[0][0]) not in found:
         raise MenndlError(f"--dims is {dims}, but the files hold {INPUT_NOUNS[min(found)]}s. Leave it out.")
-    headers, channels = Counter({each: n for each, n in headers.items() if len(each.size) == dims}), Counter[int]()
+    headers, counts = Counter({each: n for each, n in headers.items() if len(each.size) == dims}), Counter[int]()
     for header, count in headers.items():
-        channels[3 if header.channels == 1 and dims == 2 else header.channels] += count
-    [(usual, _)] = channels.most_common(1)
-    if usual == 3 and not any(header.channels == 3 for header in headers):
-        usual = 1
-    size = size * dims if size and len(size) == 1 else size or _usual_size(headers, dims)
-    if len(size) != dims:
+        counts[3 if header.channels == 1 and dims == 2 else header.channels] += count
+    [(channels, _)] = counts.most_common(1)
+    if channels == 3 and not any(header.channels == 3 for header in headers):
+        channels = 1
+    if (size := size * dims if size and len(size) == 1 else size) and len(size) != dims:
         raise MenndlError(
             f"--size is {readable_shape(size)}, but {INPUT_NOUNS[dims]}s have {dims} side(s). See --dims."
         )
-    require_within(usual, MOST_CHANNELS, "channels", "Check the order of the axes, or keep fewer.")
-    require_within(math.prod(size) * usual, MOST_VALUES_FOR_A_NETWORK, "values in an image", "Give a smaller --size.")
-    types = {header.dtype for header in headers}
-    if types <= _WHITES.keys():
-        widest = np.result_type(*types)
-        return Format(size, usual, widest, _WHITES[widest])
-    if types & _WHITES.keys():
-        return Format(size, usual, np.dtype("f4"), 1.0)
-    return Format(size, usual, np.result_type(*types), None)
+    names = min((each.channel_names for each in headers if each.channel_names), default=())
+    if len(names) != channels or any(set(each.channel_names or names) != set(names) for each in headers):
+        names = ()
+    chosen = Format((), channels, *_type_and_white(headers), channel_names=names)
+    if all(each.spacing for each in headers):
+        chosen = _with_spacing(chosen, headers, size)
+    elif coordinates := _shared_coordinates(headers, coordinates_of):
+        chosen = replace(chosen, size=size or (len(coordinates),), coordinates=coordinates)
+    else:
+        chosen = replace(chosen, size=size or _usual_size(headers, channels), padded=not size and _shapes_vary(headers))
+    require_within(channels, MOST_CHANNELS, "channels", "Check the order of the axes, or keep fewer.")
+    values = math.prod(chosen.size) * channels
+    require_within(values, MOST_VALUES_FOR_A_NETWORK, "values in an image", "Give a smaller --size.")
+    return chosen
 
 
-def _usual_size(headers: Counter[Header], dims: int) -> Shape:
-    size = tuple(statistics.median_low(header.size[axis] for header in headers.elements()) for axis in range(dims))
-    if len({header.size for header in headers}) == 1 and max(size) <= _LONGEST_KEPT_SIDES[dims]:
-        return size
-    scale = min(1, _LONGEST_CHOSEN_SIDES[dims] / max(size))
-    if dims == 3:
-        # A scan often has far fewer slices than rows, and those are kept as far as they fit.
-        return min(size[0], _LONGEST_CHOSEN_SIDES[3]), *(max(1, round(scale * side)) for side in size[1:])
-    return tuple(max(1, round(scale * side)) for side in size)
+def _type_and_white(headers: Counter[Header]) -> tuple[np.dtype, float | None]:
+    types, whites = {each.dtype for each in headers}, [white_of(each) or 0 for each in headers]
+    if all(whites):
+        return np.result_type(*types), max(whites)
+    return (np.dtype("f4"), 1.0) if types & _WHITES.keys() else (np.result_type(*types), None)
+
+
+def _median(rows: np.ndarray) -> np.ndarray:
+    return np.quantile(rows, 0.5, axis=0, method="lower")
+
+
+def _usual_size(headers: Counter[Header], channels: int) -> Shape:
+    size = _median(np.array([each.size for each in headers.elements()]))
+    longest = _LONGEST_SIDES[len(size)]
+    if len(size) != 2:
+        # A volume may have far fewer slices than rows, along any axis, and those are kept.
+        return tuple(np.minimum(size, longest).tolist())
+    scale = min(1, longest / size.max())
+    if scale < 1 or len({each.size for each in headers}) > 1:
+        affordable = math.sqrt(_MOST_RESIZED_VALUES / (headers.total() * size.prod() * channels))
+        scale = min(scale, max(affordable, _SHORTEST_SIDE_OF_MANY / size.max()))
+    return tuple(max(1, round(scale * side)) for side in size.tolist())
+
+
+def _with_spacing(chosen: Format, headers: Counter[Header], size: Shape | None) -> Format:
+    """Give every scan the usual spacing, within a field of view that holds them all. The finest axes coarsen first."""
+    sizes, spacings = (np.array([getattr(each, name) for each in headers.elements()]) for name in ("size", "spacing"))
+    extents, usual = sizes * spacings, _median(spacings)
+    extent = np.where(extents <= _LONGEST_EXTENT * _median(extents), extents, 0).max(axis=0)
+    wanted = extent / size if size else np.maximum(usual, extent.max() / _LONGEST_SIDES[len(extent)])
+    sides = np.ceil(extent / wanted - 1e-3).astype(int)
+    spacing = tuple(float(f"{each:.5g}") for each in wanted)
+    return replace(chosen, size=tuple(sides.tolist()), spacing=spacing, padded=bool(np.ptp(extents, axis=0).any()))
+
+
+def _shared_coordinates(
+    headers: Counter[Header], coordinates_of: Callable[[Header], np.ndarray | None]
+) -> tuple[float, ...] | None:
+    """Give a typical signal's coordinates within the range that the signals share, if most cover about the same."""
+    if not all(each.span for each in headers):
+        return None
+    typical = sorted(headers.elements(), key=lambda each: (each.span, each.size))[headers.total() // 2]
+    spans, coordinates = np.array([each.span for each in headers.elements()]), coordinates_of(typical)
+    assert coordinates is not None
+    alike = spans[np.abs(spans - typical.span).max(axis=1) <= _SHARE_OF_AXIS * np.ptp(coordinates)]
+    slack = np.abs(np.diff(coordinates)).min() / 2
+    inside = (coordinates >= alike[:, 0].max() - slack) & (coordinates <= alike[:, 1].min() + slack)
+    return tuple(coordinates[inside].astype(float).tolist()) if 2 * len(alike) > len(spans) else None
+
+
+def _shapes_vary(headers: Counter[Header]) -> bool:
+    """Tell whether stretching all the images to their usual shape would plainly distort many."""
+    shapes = np.array([each.size[0] / each.size[1] for each in headers.elements() if len(each.size) == 2])
+    stretches = shapes / _median(shapes) if len(shapes) else np.ones(1)
+    return bool(((stretches <= 1 / _PLAIN_STRETCH) | (stretches >= _PLAIN_STRETCH)).mean() >= _SHARE_STRETCHED)

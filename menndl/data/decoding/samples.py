@@ -1,35 +1,109 @@
 """What decoding gives: one signal, image or volume with its channels last, and how an array's axes are told apart."""
 
-from typing import NamedTuple
+import importlib
+import math
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from menndl.data.dataset import MOST_VALUES_IN_A_FILE
+from menndl.data.description import AXIS_NAMES, DESCRIBED_READING
 from menndl.errors import MenndlError
 from menndl.graph.operations import Shape
 from menndl.task.inputs import INPUT_NOUNS, readable_shape
 
-_SIDES = {1: "length", 2: "height, width", 3: "depth, height, width"}
+Units = Literal["physical", "arbitrary", "unknown"]
 
 
 class BadImageError(Exception):
     """An image cannot be used. The message completes a sentence that begins with its name."""
 
 
+class MissingLibraryError(MenndlError):
+    pass
+
+
+class Reading(NamedTuple):
+    """How to decode a file. Further pages or an alpha channel become channels if that gives the wanted `channels`.
+
+    `arrays` were named by the user, and must be there. The `usual_arrays`, a model's, are taken if they are.
+    """
+
+    dims: int | None = None
+    arrays: tuple[str, ...] = ()
+    usual_arrays: tuple[str, ...] = ()
+    channels: int | None = None
+    version: int = DESCRIBED_READING
+
+
 class Header(NamedTuple):
+    """An example's shape and type, and what its file says of its values and axes.
+
+    `white` is the value of full brightness, where the file declares a bit depth. `units` say what the values of a scan
+    mean. `span` has the ends of a signal's coordinates.
+    """
+
     size: Shape
     channels: int
     dtype: np.dtype
+    white: float | None = None
+    units: Units | None = None
+    spacing: tuple[float, ...] | None = None
+    span: tuple[float, float] | None = None
+    channel_names: tuple[str, ...] = ()
+    arrays: tuple[str, ...] = ()
 
 
 class Decoded(NamedTuple):
-    """An image's pixels. Each remark completes a sentence that begins "In 3 image(s), "."""
+    """An example's values, with the facts of its `Header`. Each remark completes "In 3 image(s), ".
+
+    `owners` say whom it belongs to, by such as DICOM's patient and series.
+    """
 
     pixels: np.ndarray
     remarks: list[str]
+    white: float | None = None
+    units: Units | None = None
+    spacing: tuple[float, ...] | None = None
+    coordinates: np.ndarray | None = None
+    channel_names: tuple[str, ...] = ()
+    arrays: tuple[str, ...] = ()
+    owners: tuple[tuple[str, str], ...] = ()
 
     @property
     def header(self) -> Header:
-        return Header(self.pixels.shape[:-1], self.pixels.shape[-1], self.pixels.dtype)
+        *size, channels = self.pixels.shape
+        span = None if self.coordinates is None else (float(self.coordinates.min()), float(self.coordinates.max()))
+        facts = self.white, self.units, self.spacing, span, self.channel_names, self.arrays
+        return Header(tuple(size), channels, self.pixels.dtype, *facts)
+
+
+def require_small(shape: Sequence[int]) -> None:
+    if math.prod(shape) > MOST_VALUES_IN_A_FILE:
+        raise BadImageError(f"has shape {tuple(shape)}, and the limit is {MOST_VALUES_IN_A_FILE:,} values")
+
+
+def library(module: str, extra: str) -> Any:
+    """Import the reader of a format that one of the package's extras provides."""
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        package = module.partition(".")[0]
+        raise MissingLibraryError(
+            f"These files need {package}, which menndl's extra `{extra}` has. Install it with: pip install {package}"
+        ) from None
+
+
+def is_monotonic(values: np.ndarray) -> bool:
+    """Tell whether these numbers only rise or only fall, as an axis's coordinates do."""
+    steps = np.diff(values.astype(np.float64).ravel())
+    return len(steps) > 1 and bool((steps > 0).all() or (steps < 0).all())
+
+
+def counts_up(values: np.ndarray) -> bool:
+    """Tell mere positions, from 0 or from 1 and in any order, from coordinates or measurements."""
+    return values.min() in (0, 1) and bool((np.diff(np.sort(values.astype(np.float64), axis=None)) == 1).all())
 
 
 def channels_last(
@@ -39,7 +113,7 @@ def channels_last(
     if array.dtype.kind not in "buif":
         raise MenndlError(f"{name} holds {array.dtype} values, but pixels must be real numbers.")
     dims = len(shape) - 1 if shape else dims or {2: 1, 5: 3}.get(array.ndim, 2)
-    noun, sides = INPUT_NOUNS[dims], _SIDES[dims]
+    noun, sides = INPUT_NOUNS[dims], ", ".join(AXIS_NAMES[dims])
     if array.ndim - dims not in (1, 2) or 0 in array.shape[1:]:
         raise MenndlError(
             f"{name} has shape {array.shape}. For {noun}s, give (count, {sides}), (count, {sides}, channels) "

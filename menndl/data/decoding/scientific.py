@@ -1,224 +1,188 @@
-"""Decode NIfTI, DICOM, FITS, NumPy and MATLAB files, each of which holds one signal, image or volume."""
+"""Decode the files other than pictures that each hold one signal, image or volume."""
 
-import importlib
-import math
+import glob
+import re
 import warnings
-from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
-import h5py
 import numpy as np
 
-from menndl.data.dataset import MOST_VALUES_IN_A_FILE
-from menndl.data.decoding.samples import BadImageError, Decoded, channels_last
-from menndl.errors import MenndlError
+from menndl.data.cells import read_cells
+from menndl.data.decoding import suffixes
+from menndl.data.decoding.containers import (
+    Arrays,
+    arrays_in,
+    arrays_named,
+    choose_arrays,
+    coordinates_of,
+    own_name,
+)
+from menndl.data.decoding.dicom import decode_dicom, is_dicom, is_series
+from menndl.data.decoding.geometry import along_patient_axes, with_dims
+from menndl.data.decoding.samples import (
+    BadImageError,
+    Decoded,
+    MissingLibraryError,
+    Reading,
+    channels_last,
+    counts_up,
+    is_monotonic,
+    library,
+    require_small,
+)
+from menndl.data.description import DESCRIBED_READING, AmbiguityError
+from menndl.data.numbers import is_number, parse_numbers
+from menndl.errors import listing
 
-_DICOM_SUFFIXES, _NIFTI_SUFFIXES = {".dcm", ".dicom", ".ima"}, {".nii", ".nii.gz"}
-_FITS_SUFFIXES = {".fits", ".fit", ".fts", ".fits.gz", ".fz"}
-SCIENTIFIC_SUFFIXES = _DICOM_SUFFIXES | _NIFTI_SUFFIXES | _FITS_SUFFIXES
-SAMPLE_ARRAY_SUFFIXES = {".npy", ".mat"}
 # A third axis up to this long is taken for bands, and a longer one for depth.
 _MOST_BANDS = 16
-_SPACING_REMARK = "the volume is turned to the patient's axes, and the spacing of its voxels is not used"
-
-
-def suffix_of(path: Path) -> str:
-    """Give a file's ending in lower case, with both parts of one such as `.nii.gz`."""
-    suffix = path.suffix.lower()
-    return path.with_suffix("").suffix.lower() + suffix if suffix == ".gz" else suffix
-
-
-def stem_of(path: Path) -> str:
-    return path.name[: len(path.name) - len(suffix_of(path))]
-
-
-def is_dicom(path: Path) -> bool:
-    """Tell a DICOM file by its ending or, since scanners write names such as IM0001 and 1.2.840, by its first bytes."""
-    if suffix_of(path) in _DICOM_SUFFIXES:
-        return True
-    if (not path.suffix or path.suffix[1:].isdecimal()) and path.name.upper() != "DICOMDIR":
-        with suppress(OSError), path.open("rb") as file:
-            return file.read(132)[128:] == b"DICM"
-    return False
+_SPECTRAL_AXIS = re.compile(r"FREQ|WAVE|AWAV|VRAD|VELO|VOPT|FELO|ENER|WAVN|LAMBDA")
+_MILLIMETRES = {"meter": 1000, "micron": 0.001}
 
 
 def is_scientific(path: Path) -> bool:
-    return suffix_of(path) in SCIENTIFIC_SUFFIXES or is_dicom(path)
+    return suffixes.suffix_of(path) in suffixes.SCIENTIFIC or is_dicom(path)
 
 
-def decode_scientific(path: Path, dims: int | None) -> Decoded:
-    """Decode a file, or a folder of DICOM slices. The values are physical ones, as floats."""
-    remarks, suffix = list[str](), suffix_of(path)
-    readers: dict[str, Callable[[Path, int | None, list[str]], np.ndarray]] = {".npy": _numpy, ".mat": _matlab}
-    readers |= dict.fromkeys(_NIFTI_SUFFIXES, _nifti) | dict.fromkeys(_FITS_SUFFIXES, _fits)
-    if not path.exists():
+def is_picture(path: Path) -> bool:
+    """Tell the files that a decoder of pictures should try, which are also those of unknown kinds."""
+    if (suffix := path.suffix.lower()) in suffixes.PICTURES:
+        return True
+    return not (suffix in suffixes.ARRAYS | suffixes.TEXT_SIGNALS or is_scientific(path) or is_series(path))
+
+
+def channel_files(path: Path) -> list[Path]:
+    """List the files that are the channels of a case, as nnU-Net names them: `case_0000.nii` for `case.nii`."""
+    stem = suffixes.stem_of(path)
+    return sorted(path.parent.glob(f"{glob.escape(stem)}_00[0-9][0-9]{path.name[len(stem) :]}"))
+
+
+def decode_scientific(path: Path, reading: Reading, header_only: bool = False) -> Decoded:
+    """Decode a file or a DICOM series into floats. With `header_only`, the values may be left at zero."""
+    suffix = suffixes.suffix_of(path)
+    files = [path] if path.exists() or is_series(path) else channel_files(path) if suffix in suffixes.NIFTI else []
+    if not files:
         raise BadImageError("is missing")
     try:
         with warnings.catch_warnings(action="ignore"):
-            pixels = (_dicom if path.is_dir() else readers.get(suffix, _dicom))(path, dims, remarks)
-    except (BadImageError, MenndlError, MemoryError):
+            if is_series(path) or is_dicom(path):
+                decoded = decode_dicom(path, reading)
+            elif suffix in suffixes.NIFTI:
+                decoded = _joined([_nifti(each, reading, header_only) for each in files], ())
+            else:
+                decoded = (_text_signal if suffix in suffixes.TEXT_SIGNALS else _from_arrays)(path, reading)
+    except (BadImageError, AmbiguityError, MissingLibraryError, MemoryError):
         raise
     except Exception as error:
         # The libraries raise errors of many kinds on a damaged file.
-        raise BadImageError(f"cannot be decoded ({error})") from None
-    if pixels.dtype.kind not in "buif":
-        raise BadImageError(f"holds {pixels.dtype} values, but pixels must be real numbers")
-    return Decoded(pixels.astype(np.result_type(pixels.dtype, "f4").newbyteorder("=")), remarks)
+        raise BadImageError(f"cannot be decoded ({str(error).rstrip('.')})") from None
+    dtype = np.result_type(decoded.pixels.dtype, "f4").newbyteorder("=")
+    return decoded._replace(pixels=decoded.pixels.astype(dtype, copy=False))
 
 
-def is_dicom_series(files: Sequence[Path]) -> bool:
-    """Tell whether these files are slices of one scan, each at its own position."""
-    pydicom = _library("pydicom", "dicom")
-    with suppress(Exception):
-        slices = [pydicom.dcmread(file, stop_before_pixels=True) for file in files]
-        positions = {tuple(each.ImagePositionPatient) for each in slices}
-        return len({each.SeriesInstanceUID for each in slices}) == 1 < len(positions) == len(slices)
-    return False
+def _joined(parts: list[Decoded], names: tuple[str, ...]) -> Decoded:
+    """Make the channels of one example from several."""
+    if len(parts) == 1:
+        return parts[0]
+    if len({(each.pixels.shape, each.spacing) for each in parts}) > 1:
+        raise BadImageError("has channels that differ in size or spacing")
+    pixels = np.concatenate([each.pixels for each in parts], axis=-1)
+    return parts[0]._replace(pixels=pixels, channel_names=names if len(names) == pixels.shape[-1] else ())
 
 
-def _library(module: str, extra: str) -> Any:
-    try:
-        return importlib.import_module(module)
-    except ImportError:
-        package = module.partition(".")[0]
-        raise MenndlError(
-            f"These files need {package}, which menndl's extra `{extra}` has. Install it with: pip install {package}"
-        ) from None
+def _nifti(path: Path, reading: Reading, header_only: bool) -> Decoded:
+    image = library("nibabel", "nifti").load(path)
+    require_small(image.shape)
+    values = np.broadcast_to(np.float32(0), image.shape) if header_only else image.get_fdata(dtype=np.float32)
+    values = values.reshape(*(*values.shape, 1, 1)[:3], -1)
+    # NIfTI's world runs to the right and the front, and DICOM's to the left and the back.
+    directions = (image.affine[:3, :3] * [[-1], [-1], [1]]).T
+    spacing = np.linalg.norm(directions, axis=1) * _MILLIMETRES.get(image.header.get_xyzt_units()[0], 1)
+    remarks = ["the fourth axis is taken for channels"] * (values.shape[3] > 1)
+    volume = Decoded(values, remarks, units="unknown", spacing=tuple(spacing.tolist()))
+    return with_dims(along_patient_axes(volume, directions), reading.dims)
 
 
-def _require_small(shape: Sequence[int]) -> None:
-    if math.prod(shape) > MOST_VALUES_IN_A_FILE:
-        raise BadImageError(f"has shape {tuple(shape)}, and the limit is {MOST_VALUES_IN_A_FILE:,} values")
+def _from_arrays(path: Path, reading: Reading) -> Decoded:
+    """Decode the array of a file that holds the data. Several that are named become channels."""
+    arrays, is_fits = arrays_in(path, of_one_example=True), suffixes.suffix_of(path) in suffixes.FITS
+    wanted = reading.arrays or [each for each in reading.usual_arrays if arrays_named(arrays, each)]
+    if reading.version < DESCRIBED_READING:
+        wanted = wanted or _first_array(arrays)
+    if not any(each.is_numeric and each.size > 1 for each in arrays.values()):
+        raise BadImageError("holds no array of real numbers")
+    names, parts = choose_arrays(path, arrays, wanted), []
+    for name in names:
+        require_small(arrays[name].shape)
+        values, remarks = arrays[name].values, list[str]()
+        if by_standard := is_fits and reading.version >= DESCRIBED_READING:
+            values = _with_bands_first(path, name, values)
+        parts.append(Decoded(_arranged(values, reading.dims, by_standard, remarks), remarks))
+    decoded = _joined(parts, names)
+    axis = coordinates_of(arrays, names[0], len(decoded.pixels)) if decoded.pixels.ndim == 2 else None
+    if others := [name for name, each in arrays.items() if name not in (*names, axis) and each.size > 1]:
+        decoded.remarks.append(f"the data is {listing(names)}, and not {listing(others, 5)} (see --array)")
+    coordinates = None if axis is None else arrays[axis].values.ravel()
+    return decoded._replace(coordinates=coordinates, arrays=names if len(arrays) > 1 else ())
 
 
-def _arranged(array: np.ndarray, dims: int | None, remarks: list[str]) -> np.ndarray:
-    """Put the channels of an array last, where the format does not say what its axes are."""
+def _first_array(arrays: Arrays) -> list[str]:
+    """Name the array that earlier releases took: the first outside a struct or a table, or else a column `flux`."""
+    usable = [name for name, each in arrays.items() if each.is_numeric and each.size > 1]
+    plain = [name for name in usable if own_name(name) == name.lower()]
+    return (plain or [name for name in usable if own_name(name) == "flux"])[:1]
+
+
+def _with_bands_first(path: Path, name: str, cube: np.ndarray) -> np.ndarray:
+    """Put a FITS cube's spectral axis first. That is NAXIS3's place, unless the header names another."""
+    if cube.ndim == 3 and "." not in name:
+        header = library("astropy.io.fits", "fits").getheader(path, int(name) if name.isdecimal() else name)
+        spectral = [axis for axis in (1, 2) if _SPECTRAL_AXIS.match(str(header.get(f"CTYPE{axis}", "")).upper())]
+        return np.moveaxis(cube, -spectral[0], 0) if spectral else cube
+    return cube
+
+
+def _arranged(array: np.ndarray, dims: int | None, bands_first: bool, remarks: list[str]) -> np.ndarray:
+    """Put the channels of an array last. Unless its format has the `bands_first`, its shape must tell."""
     array = np.squeeze(array)
     if dims is None:
-        dims = 2 if array.ndim == 3 and min(array.shape) <= _MOST_BANDS else min(max(array.ndim, 1), 3)
-        if array.ndim == 3 and min(array.shape) > 4:
+        bands = len(array) if bands_first else min(array.shape, default=0)
+        dims = 2 if array.ndim == 3 and bands <= _MOST_BANDS else min(max(array.ndim, 1), 3)
+        if array.ndim == 3 and bands > 4:
             remarks.append(f"the third axis is taken for {'channels' if dims == 2 else 'depth'} (see --dims)")
     if array.ndim - dims not in (0, 1) or array.dtype.kind not in "buif" or not array.size:
         raise BadImageError(f"holds {array.dtype} values of shape {array.shape}, which do not fit --dims {dims}")
+    if bands_first and array.ndim > dims > 1:
+        return np.moveaxis(array, 0, -1)
     return channels_last(array[None], "", dims=dims)[0]
 
 
-def _numpy(path: Path, dims: int | None, remarks: list[str]) -> np.ndarray:
-    _require_small((array := np.load(path, mmap_mode="r", allow_pickle=False)).shape)
-    return _arranged(array, dims, remarks)
+def is_text_signal(path: Path) -> bool:
+    """Tell a text file whose lines are mostly a few numbers, as an instrument writes a spectrum."""
+    if path.suffix.lower() in suffixes.TEXT_SIGNALS:
+        with suppress(OSError), path.open("rb") as file:
+            lines = file.read(2**14).replace(b"\0", b"").splitlines()[-200:]
+            numeric = sum(bool(re.fullmatch(rb'[-+\d.,;eE\s"]{1,200}', line) and line.strip()) for line in lines)
+            return 2 * numeric > max(14, sum(bool(line.strip()) for line in lines))
+    return False
 
 
-def _matlab(path: Path, dims: int | None, remarks: list[str]) -> np.ndarray:
-    from scipy.io import matlab
-
-    def only(shapes: dict[str, Sequence[int]]) -> str:
-        if len(names := [name for name, shape in shapes.items() if math.prod(shape) > 1]) != 1:
-            raise BadImageError(f"holds {len(names)} arrays, and a file for one example must hold one")
-        _require_small(shapes[names[0]])
-        return names[0]
-
-    if h5py.is_hdf5(path):
-        with h5py.File(path, "r", locking=False) as file:
-            name = only({name: each.shape for name, each in file.items() if isinstance(each, h5py.Dataset)})
-            # MATLAB stores its axes in reverse.
-            return _arranged(file[name][()].T, dims, remarks)
-    name = only({name: shape for name, shape, kind in matlab.whosmat(path) if kind not in ("char", "cell", "struct")})
-    return _arranged(matlab.loadmat(path, variable_names=[name])[name], dims, remarks)
-
-
-def _fits(path: Path, dims: int | None, remarks: list[str]) -> np.ndarray:
-    with _library("astropy.io.fits", "fits").open(path, memmap=False) as units:
-        if images := [unit for unit in units if unit.is_image and unit.shape]:
-            remarks += ["only the first of a FITS file's images is used"] * bool(images[1:])
-            _require_small(images[0].shape)
-            return _arranged(images[0].data, dims, remarks)
-        for table in (unit for unit in units if not unit.is_image and "flux" in map(str.lower, unit.columns.names)):
-            remarks.append("the signal is the column `flux` of a FITS table, and its wavelengths are not used")
-            return _arranged(np.asarray(table.data["flux"]), dims, remarks)
-    raise BadImageError("holds neither an image nor a table with a column `flux`")
-
-
-def _nifti(path: Path, dims: int | None, remarks: list[str]) -> np.ndarray:
-    image = _library("nibabel", "nifti").load(path)
-    _require_small(image.shape)
-    values = image.get_fdata(dtype=np.float32)
-    values = values.reshape(*(*values.shape, 1, 1)[:3], -1)
-    # NIfTI's world runs to the right and the front, and DICOM's to the left and the back.
-    volume = _along_patient_axes(values, (image.affine[:3, :3] * [[-1], [-1], [1]]).T)
-    remarks += ["the fourth axis is taken for channels"] * (volume.shape[3] > 1)
-    return _as_dims(volume, dims, remarks)
-
-
-def _dicom(path: Path, dims: int | None, remarks: list[str]) -> np.ndarray:
-    pydicom, processing = (_library(name, "dicom") for name in ("pydicom", "pydicom.pixels"))
-    files = (
-        [each for each in sorted(path.iterdir()) if each.name[0] != "." and is_dicom(each)] if path.is_dir() else [path]
-    )
-    slices = [pydicom.dcmread(file, defer_size=2**16) for file in files]
-    if (series := len({each.get("SeriesInstanceUID") for each in slices})) != 1:
-        raise BadImageError(f"holds {series} DICOM series, and a folder must hold one")
-    first, directions = slices[0], None
-    _require_small((len(slices), int(first.get("NumberOfFrames") or 1), first.Rows, first.Columns))
-    if slices[1:]:
-        slices, directions = _in_order(slices, remarks)
-    frames = []
-    for each in slices:
-        values = processing.apply_modality_lut(each.pixel_array, _rescaling_of(each)).astype(np.float32)
-        if each.get("PhotometricInterpretation") == "MONOCHROME1":
-            remarks.append("a MONOCHROME1 image is inverted, so that white is highest")
-            ends = np.array([0, 2**each.BitsStored - 1]) - each.PixelRepresentation * 2 ** (each.BitsStored - 1)
-            values = np.float32(processing.apply_modality_lut(ends, _rescaling_of(each)).sum()) - values
-        frames.append(values.reshape(-1, each.Rows, each.Columns, each.SamplesPerPixel))
-    remarks[:] = dict.fromkeys(remarks)
-    if directions is None:
-        return _as_dims(np.concatenate(frames), dims, [])
-    return _as_dims(_along_patient_axes(np.concatenate(frames), directions), dims, remarks)
-
-
-def _rescaling_of(dataset: Any) -> Any:
-    """Find the part of a file that has its slope and intercept. An enhanced one keeps them with its frames."""
-    for groups in (dataset.get(f"{kind}FunctionalGroupsSequence") or () for kind in ("Shared", "PerFrame")):
-        if found := [each for group in groups for each in group.get("PixelValueTransformationSequence") or ()]:
-            if len({(each.RescaleSlope, each.RescaleIntercept) for each in found}) > 1:
-                raise BadImageError("rescales each frame differently, which is not read (convert it to NIfTI)")
-            return found[0]
-    return dataset
-
-
-def _in_order(slices: list[Any], remarks: list[str]) -> tuple[list[Any], np.ndarray | None]:
-    """Sort slices along their normal, and give the directions of the stack's three axes if they are known."""
-    directions = None
-    if all(each.get("ImagePositionPatient") and each.get("ImageOrientationPatient") for each in slices):
-        along_row, along_column = np.array(slices[0].ImageOrientationPatient, float).reshape(2, 3)
-        directions = np.stack([np.cross(along_row, along_column), along_column, along_row])
-        places = np.array([each.ImagePositionPatient for each in slices], float) @ directions[0]
-    else:
-        remarks.append("the slices have no positions, and are sorted by their instance numbers")
-        places = np.array([each.InstanceNumber for each in slices], float)
-    if (gaps := np.diff(np.sort(places))).min() < 1e-4:
-        raise BadImageError("holds several slices at one position")
-    remarks += ["the slices are unevenly spaced, so some may be missing"] * bool(gaps.max() > 1.5 * gaps.min())
-    return [slices[place] for place in np.argsort(places)], directions
-
-
-def _along_patient_axes(volume: np.ndarray, directions: np.ndarray) -> np.ndarray:
-    """Lay a volume out as axial DICOM slices are: upwards, then backwards, then to the left.
-
-    `directions` has a row for each of its axes, in DICOM's coordinates.
-    """
-    from scipy.optimize import linear_sum_assignment
-
-    cosines = directions / np.linalg.norm(directions, axis=1, keepdims=True)
-    axes = linear_sum_assignment(np.abs(cosines.T[::-1]), maximize=True)[1]
-    backwards = [axis for axis, world in zip(axes, (2, 1, 0), strict=True) if cosines[axis, world] < 0]
-    return np.flip(volume, tuple(backwards)).transpose(*axes, 3)
-
-
-def _as_dims(volume: np.ndarray, dims: int | None, remarks: list[str]) -> np.ndarray:
-    """Give a single slice as an image. With `dims` of two, the slices of a volume become channels."""
-    if dims != 3 and 1 in volume.shape[:3]:
-        return volume.squeeze(volume.shape.index(1))
-    remarks.append(_SPACING_REMARK)
-    return np.moveaxis(volume, 0, 2).reshape(*volume.shape[1:3], -1) if dims == 2 else volume
+def _text_signal(path: Path, reading: Reading) -> Decoded:
+    """Decode a column of values or several, of which the first may be their coordinates."""
+    rows = [[cell for cell in row if cell] for _, row in read_cells(path)[0]]
+    if not (places := [place for place, row in enumerate(rows) if all(map(is_number, row))]):
+        raise BadImageError("holds no rows of numbers")
+    width = len(rows[places[len(places) // 2]])
+    places = [place for place in places if len(rows[place]) == width]
+    if odd := [row for row in rows[places[0] : places[-1]] if len(row) != width]:
+        raise BadImageError(f"has the line {' '.join(odd[0])!r} among lines of {width} numbers")
+    cells = [cell for row in rows[places[0] : places[-1] + 1] for cell in row]
+    values = parse_numbers(cells, "it").reshape(-1, width)
+    header = rows[places[0] - 1] if places[0] and len(set(rows[places[0] - 1])) == width else []
+    has_axis = width > 1 and is_monotonic(values[:, 0])
+    is_time = bool(header) and header[0].lower().startswith(("time", "sec"))
+    coordinates = values[:, 0] if has_axis and not (is_time or counts_up(values[:, 0])) else None
+    names = tuple(header[has_axis:]) if width - has_axis > 1 else ()
+    remarks = ["the first column is taken for the axis"] * has_axis
+    return Decoded(values[:, has_axis:], remarks, coordinates=coordinates, channel_names=names)

@@ -7,31 +7,37 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from menndl.data.dataset import LeftOut
 from menndl.data.decoding.files import decode, read_header
-from menndl.data.decoding.formats import Format, choose_format, shapes_vary
-from menndl.data.decoding.samples import BadImageError, Header, channels_last
+from menndl.data.decoding.formats import Format, choose_format
+from menndl.data.decoding.samples import BadImageError, Decoded, Header, Reading, channels_last
 from menndl.data.decoding.spool import in_chunks, spool
+from menndl.data.description import DESCRIBED_READING, LeftOut
+from menndl.errors import MenndlError
 from menndl.graph.operations import Shape
 
+Facts = TypeVar("Facts", Header, Decoded)
+_FILLED = "the signal is shorter than the others and ends in NaN, which is filled with its last value"
 _HEADERS_SAMPLED = 200
 _READ_AHEAD, _BYTES_READ_AHEAD = 64, 2**20
 
 
 @dataclass
 class Files:
-    """Image files to decode. `bad` gives the cause for each position that cannot be used.
+    """Files to decode. `bad` gives the cause for each position that cannot be used.
 
-    `remarks` give the positions that each change in decoding applied to.
+    `remarks` give the positions that each change in decoding applied to, and `owners` each position's patient or
+    series, where its file names them.
     """
 
     paths: Sequence[Path]
+    reading: Reading = field(default_factory=Reading)
     bad: dict[int, str] = field(default_factory=dict)
     remarks: dict[str, list[int]] = field(default_factory=dict)
-    dims: int | None = None
+    owners: dict[str, dict[int, str]] = field(default_factory=dict)
     _headers: dict[int, Header] = field(default_factory=dict)
     _distinct: dict[Header, Header] = field(default_factory=dict)
 
@@ -41,63 +47,112 @@ class Files:
     def name(self, position: int) -> str:
         return str(self.paths[position])
 
-    def headers(self, as_version_1: bool = False, sampled: bool = False) -> Counter[Header]:
+    def headers(self, sampled: bool = False) -> Counter[Header]:
         """Count the usable files' headers, or those of a sample and of the files that have been decoded."""
         for position in range(0, len(self), 1 + sampled * len(self) // _HEADERS_SAMPLED):
             if position not in self._headers and position not in self.bad:
                 try:
-                    self._remember(position, read_header(self.paths[position], as_version_1, self.dims))
+                    self._remember(position, self._as_read(read_header(self.paths[position], self.reading)))
                 except BadImageError as error:
                     self.bad[position] = str(error)
         return Counter(header for position, header in self._headers.items() if position not in self.bad)
 
+    def coordinates_of(self, header: Header) -> np.ndarray | None:
+        paths = (self.paths[position] for position, each in self._headers.items() if each == header)
+        return next((decode(path, self.reading).coordinates for path in paths), None)
+
     def chunks(self, target: Format) -> Iterator[np.ndarray]:
         self.remarks.clear()
+        reading = self.reading._replace(channels=target.channels)
         for position, path in enumerate(self.paths):
             if position % _READ_AHEAD == 0:
                 _read_ahead(self.paths[position + _READ_AHEAD : position + 2 * _READ_AHEAD])
             if position in self.bad:
                 continue
             try:
-                decoded = decode(path, target.channels, target.as_version_1, self.dims)
-                header, pixels = decoded.header, target.conform(decoded.pixels)
+                decoded = self._as_read(decode(path, reading))
+                pixels = target.conform(decoded)
             except BadImageError as error:
                 self.bad[position] = str(error)
                 continue
-            self._remember(position, header)
-            for remark in (*decoded.remarks, *target.changes(header)):
+            self._remember(position, decoded.header)
+            for remark in decoded.remarks:
                 self.remarks.setdefault(remark, []).append(position)
+            for tag, owner in decoded.owners:
+                self.owners.setdefault(tag, {})[position] = owner
             yield pixels[None]
+
+    def _as_read(self, facts: Facts) -> Facts:
+        """Drop the declared bit depth for a run or a model of a release that did not use it."""
+        return facts if self.reading.version >= DESCRIBED_READING else facts._replace(white=None)
 
     def _remember(self, position: int, header: Header) -> None:
         self._headers.setdefault(position, self._distinct.setdefault(header, header))
+
+
+class Rows(NamedTuple):
+    """An array of examples in any layout, with what its table or file says of its rows, columns and channels."""
+
+    values: np.ndarray
+    ids: Sequence[str] = ()
+    coordinates: np.ndarray | None = None
+    channel_names: tuple[str, ...] = ()
 
 
 @dataclass
 class Stack:
     """An array of (count, *sides, channels), whose values are taken as they are."""
 
-    images: np.ndarray
+    rows: Rows
     label: str
     bad: dict[int, str] = field(default_factory=dict)
     remarks: dict[str, list[int]] = field(default_factory=dict)
+    owners: dict[str, dict[int, str]] = field(default_factory=dict)
 
     @classmethod
-    def of(
-        cls, array: np.ndarray, label: str, like: Shape | None = None, any_size: bool = False, dims: int | None = None
-    ) -> "Stack":
-        return cls(channels_last(array, label, like, any_size, dims), label)
+    def of(cls, rows: Rows, label: str, dims: int | None = None) -> "Stack":
+        has_channels_last = rows.channel_names and rows.values.ndim == 3
+        return cls(
+            rows if has_channels_last else rows._replace(values=channels_last(rows.values, label, dims=dims)), label
+        )
+
+    @classmethod
+    def like(cls, rows: Rows, label: str, target: Format, any_size: bool) -> "Stack":
+        """Hold an array to the training data's format. With `any_size`, other sizes are resized as it was."""
+        values, remarks, shape = rows.values, list[str](), (target.channels, *target.size)
+        if rows.coordinates is not None or rows.channel_names:
+            try:
+                values = target.matched(np.atleast_3d(values), rows.coordinates, rows.channel_names, remarks)
+            except BadImageError as error:
+                raise MenndlError(f"{label} {error}. Give data that was measured as the training data was.") from None
+        values = channels_last(values, label, shape, any_size and not target.spacing)
+        return cls(Rows(values, rows.ids), label, remarks={each: list(range(len(values))) for each in remarks})
+
+    @property
+    def images(self) -> np.ndarray:
+        return self.rows.values
+
+    @property
+    def form(self) -> Format:
+        """Give the array's own format, to which other splits are held."""
+        *size, channels = self.images.shape[1:]
+        coordinates = None if self.rows.coordinates is None else tuple(self.rows.coordinates.tolist())
+        own = Format(tuple(size), channels, self.images.dtype, None)
+        return replace(own, coordinates=coordinates, channel_names=self.rows.channel_names)
 
     def __len__(self) -> int:
         return len(self.images)
 
     def name(self, position: int) -> str:
-        return f"{self.label}[{position}]"
+        return (self.rows.ids[position] if self.rows.ids else "") or f"{self.label}[{position}]"
 
-    def headers(self, as_version_1: bool = False, sampled: bool = False) -> Counter[Header]:
-        return +Counter(
-            {Header(self.images.shape[1:-1], self.images.shape[-1], self.images.dtype.newbyteorder("=")): len(self)}
-        )
+    def headers(self, sampled: bool = False) -> Counter[Header]:
+        example = np.broadcast_to(np.zeros((), self.images.dtype.newbyteorder("=")), self.images.shape[1:])
+        facts = Decoded(example, [], coordinates=self.rows.coordinates, channel_names=self.rows.channel_names)
+        return +Counter({facts.header: len(self)})
+
+    def coordinates_of(self, header: Header) -> np.ndarray | None:
+        return self.rows.coordinates
 
     def own_format(self, target: Format) -> Format:
         """Give the target's size in the array's own type, so that resizing rounds as it did in training."""
@@ -106,20 +161,28 @@ class Stack:
 
     def chunks(self, target: Format) -> Iterator[np.ndarray]:
         start, own = 0, self.own_format(target)
+        self.remarks.pop(_FILLED, None)
         for chunk in in_chunks(self.images):
-            good = (
-                np.abs(chunk).max(axis=tuple(range(1, chunk.ndim))) <= np.finfo("f4").max
-                if chunk.dtype.kind == "f"
-                else None
-            )
-            if good is not None:
+            count = len(chunk)
+            if chunk.dtype.kind == "f":
+                chunk = self._filled(chunk, start) if chunk.ndim == 3 and target.version >= DESCRIBED_READING else chunk
+                good = np.abs(chunk).max(axis=tuple(range(1, chunk.ndim))) <= np.finfo("f4").max
                 self.bad |= dict.fromkeys((start + np.flatnonzero(~good)).tolist(), "has NaN or infinite pixels")
-            start += len(chunk)
-            chunk = chunk if good is None or good.all() else chunk[good]
+                chunk = chunk if good.all() else chunk[good]
+            start += count
             if chunk.shape[1:-1] == own.size:
                 yield chunk
             else:
-                yield from (own.conform(image)[None] for image in chunk)
+                yield from (own.conform(Decoded(image, []))[None] for image in chunk)
+
+    def _filled(self, signals: np.ndarray, start: int) -> np.ndarray:
+        """Fill the NaN with which shorter signals are padded, at either end, with the nearest value."""
+        known, length = ~np.isnan(signals).all(axis=2), signals.shape[1]
+        first, last = known.argmax(axis=1), length - 1 - known[:, ::-1].argmax(axis=1)
+        if not len(short := np.flatnonzero(last - first < length - 1)):
+            return signals
+        self.remarks.setdefault(_FILLED, []).extend((start + short).tolist())
+        return np.take_along_axis(signals, np.arange(length).clip(first[:, None], last[:, None])[..., None], axis=1)
 
 
 Source = Files | Stack
@@ -133,24 +196,22 @@ def stack(sources: Sequence[Source], target: Format, scratch: Path | None) -> np
 
 
 def stack_for_training(
-    sources: Sequence[Source],
-    size: Shape | None,
-    scratch: Path | None,
-    as_version_1: bool,
-    padded: bool,
-    dims: int | None,
+    sources: Sequence[Source], size: Shape | None, dims: int | None, begun: Format | None, scratch: Path | None
 ) -> tuple[np.ndarray, Format, Counter[Header]] | None:
     """Stack the images as if the bad ones were not there, or return None if none is usable.
 
-    Images are stretched to a given `size`, unless they are to be `padded`. Without one, that is decided here.
+    A run that has `begun` keeps its geometry. Otherwise that follows from `size` and the images.
     """
 
     def all_headers(sampled: bool) -> Counter[Header]:
-        return sum((source.headers(as_version_1, sampled) for source in sources), Counter[Header]())
+        return sum((source.headers(sampled) for source in sources), Counter[Header]())
+
+    def coordinates_of(header: Header) -> np.ndarray | None:
+        return next((found for each in sources if (found := each.coordinates_of(header)) is not None), None)
 
     def format_for(headers: Counter[Header]) -> Format:
-        pads = padded or (size is None and shapes_vary(headers))
-        return replace(choose_format(headers, size, dims), as_version_1=as_version_1, padded=pads)
+        chosen = choose_format(headers, begun.size if begun else size, dims, coordinates_of)
+        return replace(begun, channels=chosen.channels, dtype=chosen.dtype, white=chosen.white) if begun else chosen
 
     images, target = None, None
     # If a sample is all alike, the rest most likely is too, which spares a pass over every header.

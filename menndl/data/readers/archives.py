@@ -6,8 +6,9 @@ import tarfile
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import accumulate
 from pathlib import Path
 
 from menndl.errors import DiskFullError, MenndlError, needing_room
@@ -39,17 +40,18 @@ def _unpack(archive: Path, folder: Path) -> None:
         with needing_room(folder):
             if archive.suffix.lower() == ".zip":
                 with zipfile.ZipFile(archive) as zipped:
-                    _require_room(archive, sum(each.file_size for each in zipped.infolist()), folder)
+                    _require_room(archive, (each.file_size for each in zipped.infolist()), folder)
                     zipped.extractall(folder)
             else:
                 with tarfile.open(archive) as tar:
-                    for member in tar:
-                        _require_room(archive, member.size, folder)
-                        tar.extract(member, folder, filter="data")
+                    # A tar file has no index, so its headers are read until they end or exceed the room.
+                    _require_room(archive, (member.size for member in tar), folder)
+                    tar.extractall(folder, filter="data")
     except (zipfile.BadZipFile, tarfile.TarError, EOFError, zlib.error, lzma.LZMAError, RuntimeError) as error:
         raise MenndlError(f"Cannot unpack {archive}: {error}. Fetch it again, or unpack it yourself.") from None
 
 
-def _require_room(archive: Path, needed: int, folder: Path) -> None:
-    if needed > (free := shutil.disk_usage(folder).free):
+def _require_room(archive: Path, sizes: Iterable[int], folder: Path) -> None:
+    free = shutil.disk_usage(folder).free
+    if any(needed > free for needed in accumulate(sizes)):
         raise DiskFullError(f"{archive} holds more than the {readable_size(free)} that are free. Unpack it elsewhere.")

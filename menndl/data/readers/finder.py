@@ -10,7 +10,9 @@ from itertools import takewhile
 from pathlib import Path, PurePosixPath
 
 from menndl.data.dataset import SplitName
-from menndl.data.decoding.scientific import stem_of
+from menndl.data.decoding.dicom import is_series
+from menndl.data.decoding.scientific import channel_files
+from menndl.data.decoding.suffixes import stem_of
 from menndl.data.readers.names import split_named_by
 from menndl.data.readers.survey import Survey
 
@@ -28,6 +30,15 @@ class FileFinder:
 
     def names_a_file(self, name: str) -> bool:
         return bool(name) and bool(self._namesakes(_parts(name)))
+
+    def examples_at(self, path: Path) -> list[Path]:
+        """Give the examples in a folder that was found, or else the file itself."""
+        return self._examples_by_folder.get(path, [path]) if path.is_dir() else [path]
+
+    @staticmethod
+    def exists(path: Path) -> bool:
+        """Tell whether an example is there, which a DICOM series or a case of several files is without a file."""
+        return path.exists() or is_series(path) or bool(channel_files(path))
 
     def find(self, table: Path, names: Sequence[str], splits: Sequence[SplitName | None]) -> list[list[Path]]:
         """List the files that each name may mean. `splits` are those that the rows are said to belong to."""
@@ -92,10 +103,21 @@ class FileFinder:
         return next((index[key] for index in self._indices for key in (name, _number(name)) if key in index), [])
 
     @cached_property
+    def _examples_by_folder(self) -> dict[Path, list[Path]]:
+        survey, by_parent, found = self._survey(), defaultdict[Path, list[Path]](list), dict[Path, list[Path]]()
+        for path in survey.images:
+            by_parent[path.parent].append(path)
+        for parent, paths in by_parent.items():
+            for folder in (parent, *parent.parents)[: len(survey.relative(parent))]:
+                found.setdefault(folder, []).extend(paths)
+        return found
+
+    @cached_property
     def _indices(self) -> list[dict[str, list[Path]]]:
-        """Index the images, then those that were set aside, and then other files, so that their kind can be named."""
+        """Index the images, those that were set aside, folders, and then other files, so that their kind is named."""
         survey, indices = self._survey(), []
-        for paths in (survey.images, [Path(each.name) for each in survey.set_aside], survey.others):
+        set_aside = [Path(each.name) for each in survey.set_aside]
+        for paths in (survey.images, set_aside, list(self._examples_by_folder), survey.others):
             indices.append(index := defaultdict[str, list[Path]](list))
             for path in paths:
                 for key in {_folded(path.name), _folded(stem_of(path)), _number(stem_of(path))} - {""}:

@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from menndl.data.dataset import LeftOut, SplitName
-from menndl.data.decoding.scientific import stem_of
+from menndl.data.dataset import SplitName
+from menndl.data.decoding.suffixes import stem_of
+from menndl.data.description import LeftOut
 from menndl.data.readers.names import SPLITS, beside_split, class_in_file_name, is_container, split_named_by
 from menndl.data.readers.raw import DataOptions, RawDataset, RawSplit
 from menndl.data.readers.survey import Survey
@@ -44,9 +45,9 @@ class FolderReading(NamedTuple):
 def read_folders(survey: Survey, options: DataOptions) -> FolderReading:
     shared: dict[tuple[str, ...], tuple[str, ...]] = {}
     entries = [_Entry(path, shared.setdefault(above := survey.relative(path)[:-1], above)) for path in survey.images]
-    inside, wrappers = _unwrapped(entries)
+    inside, wrappers = _unwrapped(entries, options.known_classes)
     by_split, notes = _by_split(inside, survey.root.joinpath(*wrappers), options)
-    training, from_names = _training_labels(by_split.pop("train"), survey.root, notes)
+    training, from_names = _training_labels(by_split.pop("train"), survey.root, options.known_classes, notes)
     labelled = {"train": training} | {
         split: _held_out_labels(each, set(training.values()), from_names) for split, each in by_split.items()
     }
@@ -75,7 +76,7 @@ def _subfolders(entries: list[_Entry]) -> dict[str, set[str]]:
     return below
 
 
-def _unwrapped(entries: list[_Entry]) -> tuple[list[_Entry], list[str]]:
+def _unwrapped(entries: list[_Entry], classes: Collection[str]) -> tuple[list[_Entry], list[str]]:
     """Go down through folders that only wrap the data, and name them."""
     wrappers: list[str] = []
     while counts := Counter(entry.top for entry in entries if entry.folders):
@@ -83,6 +84,8 @@ def _unwrapped(entries: list[_Entry]) -> tuple[list[_Entry], list[str]]:
         below = _subfolders(entries)[top]
         holds_data = (is_container(top) and bool(below)) or "train" in map(split_named_by, below)
         alone = len(counts) == 1 and 2 * count > len(entries)
+        if top in classes and not holds_data:
+            break
         if not alone and (split_named_by(top) or not holds_data or count < _SHARE_IN_WRAPPER * len(entries)):
             break
         entries = [entry.descended() for entry in entries if entry.top == top]
@@ -101,8 +104,7 @@ def _by_split(
         return dict(by_split), []
     inner = {name for names in below.values() for name in names}
     if (
-        not options.as_version_1
-        and all(name.lower() in SPLITS for name in inner)
+        all(name.lower() in SPLITS for name in inner)
         and all("train" in map(split_named_by, names) for names in below.values())
         and all(len(entry.folders) != 1 for entry in entries)
         and below
@@ -113,7 +115,7 @@ def _by_split(
     named = [name for name in below if split_named_by(name) and not beside_split(name)]
     # Beside two classes or more, these are images to predict. A train is also a vehicle, and a signature can be valid.
     unlabelled = {name for name in named if len(below) > 2 and name.lower() not in ("train", "valid", "dev")}
-    unlabelled -= options.version_1_classes
+    unlabelled -= options.known_classes
     # Archives are often unpacked twice, once inside the other.
     unlabelled |= {name for name, names in below.items() if len(below) > 2 and names == below.keys() - {name}}
     notes = [f"The folder {name}/ is taken for a class, not a split." for name in named if name not in unlabelled]
@@ -144,14 +146,16 @@ def _split_folders(below: dict[str, set[str]], root: Path) -> dict[str, SplitNam
     return {}
 
 
-def _training_labels(entries: list[_Entry], root: Path, notes: list[str]) -> tuple[dict[Path, str], bool]:
+def _training_labels(
+    entries: list[_Entry], root: Path, classes: Collection[str], notes: list[str]
+) -> tuple[dict[Path, str], bool]:
     """Label the training images, and say whether that was from their names."""
-    entries = _unwrapped(entries)[0]
+    entries = _unwrapped(entries, classes)[0]
     below = _subfolders(entries)
     while below and all(map(is_container, below)):
         entries = [entry.descended() for entry in entries if entry.folders]
         below = _subfolders(entries)
-    if len(below) > 1:
+    if len(below) > 1 or any(name in classes for name in below):
         if containers := [name for name in below if is_container(name)]:
             notes.append(
                 f"These folders are taken for classes; if they are not, give --exclude: {listing(containers)}."
@@ -161,7 +165,7 @@ def _training_labels(entries: list[_Entry], root: Path, notes: list[str]) -> tup
         return {entry.path: entry.top for entry in entries if entry.folders}, False
     labels = {entry.path: class_in_file_name(stem_of(entry.path)) or "" for entry in entries}
     counts = Counter(labels.values())
-    if "" in counts or len(counts) < 2 or min(counts.values()) < 2:
+    if "" in counts or (not counts.keys() <= set(classes) and (len(counts) < 2 or min(counts.values()) < 2)):
         raise MenndlError(
             f"Found no labels for the images in {root}: at least two classes are needed. "
             "Put each class in a folder of its own, or add a table of files and labels. " + NO_SEGMENTATION

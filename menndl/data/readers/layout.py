@@ -8,7 +8,11 @@ from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 
-from menndl.data.dataset import LeftOut, SplitName
+import numpy as np
+
+from menndl.data.dataset import SplitName
+from menndl.data.description import LeftOut
+from menndl.data.readers.columns import find_columns
 from menndl.data.readers.finder import FileFinder
 from menndl.data.readers.folders import FolderReading, read_folders
 from menndl.data.readers.names import beside_split, is_container, split_named_by
@@ -26,8 +30,8 @@ _BATCH_NAME = re.compile(r"(batch|plate|session|run|set|scan|slide|site|folder|d
 def read_given_table(path: Path, options: DataOptions) -> RawDataset | None:
     if not (path.is_file() and is_table(path)):
         return None
-    finder = FileFinder(cache(partial(survey_of, path.parent, options.files, dims=options.dims)))
-    found, _ = Table.read(path, finder, split_named_by(path.stem)).labelled(options)
+    finder = FileFinder(cache(partial(survey_of, path.parent, options)))
+    found, _ = Table.read(path, finder, options, split_named_by(path.stem)).labelled(options)
     return with_held_out_tables(found, sibling_tables(path) if len(found.parts) == 1 else [], finder, options)
 
 
@@ -38,15 +42,12 @@ def read_layout(survey: Survey, options: DataOptions) -> RawDataset:
         reading = read_folders(survey, options)
     except MenndlError as error:
         refusal = error
-    plain = reading and not (reading.from_names or reading.wrapped or options.names_a_column)
-    if reading and plain and reading.found.classes == options.version_1_classes:
-        return _with_the_rest(reading.found, survey, by_table=False)
-    tables = list(_tables_of_files(paths, finder))
+    tables = list(_tables_of_files(paths, finder, options))
     # The only table of a folder without classes is the training set's, whatever it is called.
     candidates = _training_tables(tables) or (tables if reading is None and len(tables) == 1 else [])
     # A file's name is weaker evidence than any table.
     outranked = reading and (reading.from_names or options.task in ("regression", "multilabel"))
-    rival = None if options.names_a_column or (candidates and outranked) else reading
+    rival = None if options.label_column or (candidates and outranked) else reading
     found = _weigh(rival, candidates, survey.root, options)
     if found is None:
         # Reading the only table again gives its fault.
@@ -74,10 +75,10 @@ def _table_paths(survey: Survey) -> dict[Path, SplitName | None]:
     return {path: split_of(path) for path in sorted(paths, key=lambda path: len(path.parts))[:_MOST_TABLES]}
 
 
-def _tables_of_files(paths: dict[Path, SplitName | None], finder: FileFinder) -> Iterator[Table]:
+def _tables_of_files(paths: dict[Path, SplitName | None], finder: FileFinder, options: DataOptions) -> Iterator[Table]:
     for path, split in paths.items():
         with suppress(MenndlError):
-            if (table := Table.read(path, finder, split, labelled=split in (None, "train"))).found > 1:
+            if (table := Table.read(path, finder, options, split, labelled=split in (None, "train"))).found > 1:
                 yield table
 
 
@@ -114,10 +115,26 @@ def _weigh(folders: FolderReading | None, tables: list[Table], root: Path, optio
             chosen.notes.append(f"The folders {listing(sorted(folders.found.classes), 3)} are not taken for classes.")
         return chosen
     if folders:
-        return replace(folders.found, notes=folders.found.notes + notes)
+        return _with_facts(replace(folders.found, notes=folders.found.notes + notes), tables, options)
     if faults:
         raise faults[0]
     return None
+
+
+def _with_facts(found: RawDataset, tables: list[Table], options: DataOptions) -> RawDataset:
+    """Give images that their folders label the columns of the table that lists the most, which may name patients."""
+    if not tables:
+        return found
+    table = max(tables, key=lambda each: each.found)
+    columns = find_columns(table.sheet, options, labelled=False)
+    row_of = {file: row for row in range(len(table.names)) for file in table.files(row)}
+    padded = replace(columns, facts={name: [*cells, ""] for name, cells in columns.facts.items()})
+    parts = {
+        split: replace(part, facts=padded.facts_of(np.array([row_of.get(file, -1) for file in part.files])))
+        for split, part in found.parts.items()
+    }
+    layout = f"{found.layout}, with further columns from {table.path}"
+    return replace(found, parts=parts, layout=layout, group=columns.group, unused=table.other_columns(columns))
 
 
 def _only_reading(readings: dict[Path, RawDataset]) -> RawDataset | None:
@@ -139,20 +156,20 @@ def _overrules(table: RawDataset, folders: RawDataset) -> bool:
     if 2 * len(pairs) < len(folders.parts["train"].labels) or not 1 < len(table.classes) <= len(listed) / 2:
         return False
     same = len(set(pairs)) == len({label for label, _ in pairs}) == len({name for _, name in pairs})
-    return not same or table.parts["train"].groups is not None or not table.parts.keys() <= folders.parts.keys()
+    return not same or table.group is not None or not table.parts.keys() <= folders.parts.keys()
 
 
 def _labels(found: RawDataset) -> dict[Path, str]:
     return {
         path: label
         for part in found.parts.values()
-        for path, label in zip(part.images, part.labels.tolist(), strict=True)
+        for path, label in zip(part.files, part.labels.tolist(), strict=True)
     }
 
 
 def _fault_of(path: Path, finder: FileFinder, options: DataOptions) -> MenndlError | None:
     try:
-        Table.read(path, finder).labelled(options)
+        Table.read(path, finder, options).labelled(options)
     except MenndlError as error:
         return error
     return None

@@ -1,4 +1,4 @@
-"""What the names of files and folders say: a split, a mask, a mere container, or a class."""
+"""What the names of files, folders and columns say: a split, a mask, a mere container, a class or an id."""
 
 import re
 from functools import lru_cache
@@ -28,6 +28,8 @@ _CONTAINER_WORDS = _ALSO_CLASSES | _word_set(
     "gz tgz xz bz archive download part shard chunk unlabelled unlabeled"
 )
 _CAMERA_WORDS = _word_set("im dsc dscn dscf pxl pic picture frame scan sample file screenshot")
+_SUBJECT_WORDS = _word_set("patient participant subject specimen donor animal person individual case sample lesion")
+_ID_WORDS = _word_set("id ids uid no nr num number code name index")
 _GLUED_SPLIT = re.compile(rf"\b({'|'.join(SPLITS)})(?=(set|data|dataset|images|imgs|labels?|list)\b)")
 _NAME_THEN_NUMBER = re.compile(r"(\D*[^\W\d_])[ ._-]*\(?\d[\d ._()-]*")
 _NUMBER_THEN_NAME = re.compile(r"\d+[ ._-]+([^\W\d_]\D*)")
@@ -54,6 +56,23 @@ def is_container(name: str) -> bool:
     """Tell a name that cannot be a class's, such as `images` or `part_1`."""
     may_be_class = re.sub(r"^v\d+$", "v", name.lower()) in _ALSO_CLASSES
     return bool(words := words_of(name)) and _CONTAINER_WORDS.issuperset(words) and not may_be_class
+
+
+def names_a_table(stem: str) -> bool:
+    """Tell a name such as `train` or `labels`, which a file of one example would not have."""
+    return bool(re.search("label|target|meta|class|submi", stem.lower())) or not (
+        beside_split(stem) or re.search(r"\d", stem)
+    )
+
+
+def names_a_subject(heading: str) -> bool:
+    """Tell a heading such as `participant` or `PatientID`."""
+    words = [word.removesuffix("id") or word for word in words_of(heading)]
+    return len(rest := [word for word in words if word not in _ID_WORDS]) == 1 and rest[0] in _SUBJECT_WORDS
+
+
+def names_an_id(heading: str) -> bool:
+    return names_a_subject(heading) or not _ID_WORDS.isdisjoint(words_of(heading)[-1:])
 
 
 def class_in_file_name(stem: str) -> str | None:

@@ -1,14 +1,18 @@
 """What a reader is given, and what it gives back."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
 
 import numpy as np
 
-from menndl.data.dataset import LeftOut, SplitName
+from menndl.data.dataset import SplitName
+from menndl.data.decoding.formats import Format
+from menndl.data.decoding.samples import Reading
+from menndl.data.decoding.stacks import Rows
+from menndl.data.description import DESCRIBED_READING, LeftOut, Normalisation
 from menndl.data.folds import HoldOut
 from menndl.errors import MenndlError
 
@@ -44,38 +48,56 @@ class FileFilter:
 class DataOptions:
     """How to read data. `size` has every side or one for all, and decoded images go to an unnamed file in `scratch`.
 
-    `version_1_classes` are those of a run that an earlier release began, whose data must be read as it was then.
+    A run that has `begun` keeps its format. The `known_targets` and `known_classes` of a model, or of the training
+    table, settle which columns or folders hold the labels of other data.
     """
 
     size: tuple[int, ...] | None = None
     skip_bad: bool = False
     label_column: str | tuple[str, ...] | None = None
     group_column: str | None = None
-    given_validation: bool = True
-    scratch: Path | None = None
+    id_column: str | None = None
+    array: str | tuple[str, ...] = ()
+    normalise: Normalisation | None = None
     files: FileFilter = FileFilter()
-    version_1_classes: frozenset[str] = frozenset()
-    padded: bool = False
     task: str | None = None
     dims: int | None = None
     hold_out: HoldOut | None = None
+    given_validation: bool = True
+    scratch: Path | None = None
+    begun: Format | None = None
+    known_targets: tuple[str, ...] = ()
+    known_classes: frozenset[str] = frozenset()
 
     @property
-    def as_version_1(self) -> bool:
-        return bool(self.version_1_classes)
+    def arrays(self) -> tuple[str, ...]:
+        return (self.array,) if isinstance(self.array, str) else self.array
 
     @property
-    def names_a_column(self) -> bool:
-        return bool(self.label_column or self.group_column not in (None, "none"))
+    def reading(self) -> Reading:
+        return Reading(self.dims, self.arrays, version=self.begun.version if self.begun else DESCRIBED_READING)
+
+    @property
+    def is_described(self) -> bool:
+        """Whether the data is read as this release reads it, and not as the earlier one that began the run."""
+        return self.reading.version >= DESCRIBED_READING
 
 
 @dataclass(frozen=True)
 class RawSplit:
-    """One split as it was found: files or an array in any layout, with the user's own labels and groups."""
+    """One split as it was found: files or rows, with the user's own labels, and the other columns as text."""
 
-    images: np.ndarray | Sequence[Path]
+    images: Rows | Sequence[Path]
     labels: np.ndarray
-    groups: np.ndarray | None = None
+    facts: Mapping[str, np.ndarray] = field(default_factory=dict)
+
+    @property
+    def count(self) -> int:
+        return len(self.images.values if isinstance(self.images, Rows) else self.images)
+
+    @property
+    def files(self) -> Sequence[Path]:
+        return () if isinstance(self.images, Rows) else self.images
 
 
 @dataclass(frozen=True)
@@ -83,6 +105,8 @@ class RawDataset:
     """What a reader found. `bad` entries stop a run unless skipped; `passed_over` were never meant as images.
 
     `layout` says in a few words how the data was understood. A reader that has had to settle the `task` names it.
+    `group` is the one of the facts that is named for groups, and `id` says what names the examples. `unused` are the
+    columns and arrays that play no part, unless as units.
     """
 
     parts: dict[SplitName, RawSplit]
@@ -92,6 +116,10 @@ class RawDataset:
     layout: str = "arrays"
     task: str | None = None
     target_names: tuple[str, ...] = ()
+    group: str | None = None
+    id: str | None = None
+    unused: tuple[str, ...] = ()
+    arrays: tuple[str, ...] = ()
 
     @property
     def classes(self) -> set[str]:

@@ -1,73 +1,54 @@
-"""Find where a table's data starts, and which column is which."""
+"""Find where a table's data starts, and the column that names its files."""
 
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from functools import cached_property
+from pathlib import Path, PureWindowsPath
 
-from menndl.data.cells import (
-    ROWS_TO_FIND_THE_START,
-    NumberedRows,
-    Row,
-    columns_of_files,
-    is_file_name,
-    read_cells,
-)
-from menndl.data.numbers import are_numbers, bit_of
-from menndl.data.readers.raw import DataOptions
-from menndl.data.targets import COLUMN_BREAK
+from menndl.data.cells import ROWS_TO_FIND_THE_START, NumberedRows, Row, columns_of_files, is_file_name, read_cells
+from menndl.data.description import only
+from menndl.data.readers.names import MASK_WORDS, words_of
 from menndl.errors import MenndlError, listing
-from menndl.task import NO_SEGMENTATION
 
 # Headings in lower case with nothing but letters, the likeliest first.
 _HEADINGS = {
     "file": "filename file filepath path imagepath imagefile imagename image img input name imageid id",
-    "label": "label class classname labels category target y",
+    "label": "label class classname labels target y",
     "group": "group groupid patient patientid specimen specimenid subject subjectid",
     "split": "split subset set",
 }
-_LIKELY_LABELS = {"species", "breed", "diagnosis", "dx", "finding", "classid", "labelid", "labelname", "categoryid"}
-_FREE_TEXT = {"remark", "remarks", "note", "notes", "comment", "comments"}
-_SEVERAL = "#SEVERAL!"
-
-
-class UnclearLabelsError(MenndlError):
-    pass
 
 
 @dataclass(frozen=True)
 class Sheet:
-    """A table's rows, with their line numbers, below a header that may be empty."""
+    """A table's rows, with their line numbers, below a header that may be empty. `id_column` names the examples."""
 
     path: Path
     header: Row
     rows: NumberedRows
-    file_column: int
+    id_column: int | None
+
+    @cached_property
+    def width(self) -> int:
+        return max((len(row) for _, row in self.rows), default=0)
 
     def column(self, position: int) -> list[str]:
         return [row[position] if position < len(row) else "" for _, row in self.rows]
 
     def heading(self, position: int) -> str:
-        return repr(self.header[position]) if position < len(self.header) else f"column {position + 1}"
+        return "".join(self.header[position : position + 1])
+
+    def name(self, position: int) -> str:
+        """Name a column by its heading, or by its number if that is empty or an earlier column's."""
+        heading = self.heading(position)
+        return heading if heading and self.header.index(heading) == position else f"column {position + 1}"
 
     def has_heading(self, word: str) -> bool:
         return word in map(plain_heading, self.header)
 
 
-@dataclass(frozen=True)
-class Columns:
-    """Each role's cells, and where they came from. `sure` says that the labels were not just the one column left.
-
-    Labels from several columns are joined, and `target_names` are those columns' headings.
-    """
-
-    cells: dict[str, list[str]]
-    sources: dict[str, str]
-    sure: bool
-    target_names: tuple[str, ...] = ()
-
-
-def read_sheet(path: Path, names_a_file: Callable[[str], bool], labelled: bool = True) -> Sheet:
+def read_sheet(path: Path, names_a_file: Callable[[str], bool], labelled: bool, id_column: str | None) -> Sheet:
     """Read the one sheet that lists files. Without `labelled`, a bare list will do."""
     usable = []
     for rows in read_cells(path):
@@ -90,16 +71,40 @@ def read_sheet(path: Path, names_a_file: Callable[[str], bool], labelled: bool =
     body = [(line, row) for line, row in rows[first:] if row != header]
     if not body:
         raise MenndlError(f"{path} has a header, and no rows below it.")
-    return Sheet(path, header, body, file_column)
+    sheet = Sheet(path, header, body, file_column)
+    chosen = id_column or _only_column_of_files(sheet, file_column)
+    return Sheet(path, header, body, chosen_column(path, header, sheet.width, "id", chosen))
+
+
+def _only_column_of_files(sheet: Sheet, likeliest: int) -> str:
+    """Name the column of files. Beside one that is headed so, one of masks or of the same files is no rival."""
+    sample = sheet.rows[:ROWS_TO_FIND_THE_START]
+    rivals: dict[tuple[str, ...], int] = {}
+    for column in sorted(columns_of_files(each for _, row in sample for each in enumerate(row)), key=likeliest.__ne__):
+        cells = [row[column] for _, row in sample if row[column:] and is_file_name(row[column])]
+        words = {*words_of(sheet.heading(column)), *words_of(cells[0])}
+        if 2 * len(cells) > len(sample) and MASK_WORDS.isdisjoint(words):
+            rivals.setdefault(tuple(PureWindowsPath(cell).name for cell in cells), column)
+    if len(rivals) < 2 or column_of("file", sheet.header) == likeliest:
+        return f"column {likeliest + 1}"
+    choices = {sheet.name(column).removeprefix("column "): names[0] for names, column in rivals.items()}
+    return only(f"which column of {sheet.path} names the files", "id_column", choices)
 
 
 def plain_heading(cell: str) -> str:
     return re.sub(r"[\W_]", "", cell.casefold())
 
 
-def column_of(role: str, header: Row) -> int | None:
+def columns_headed(role: str, header: Row) -> list[int]:
+    """List the columns whose headings name a role, the likeliest first."""
     headings = [plain_heading(cell) for cell in header]
-    return next((headings.index(word) for word in _HEADINGS[role].split() if word in headings), None)
+    # Beside an `x`, a `y` is a position.
+    words = [word for word in _HEADINGS[role].split() if word != "y" or "x" not in headings]
+    return [headings.index(word) for word in words if word in headings]
+
+
+def column_of(role: str, header: Row) -> int | None:
+    return next(iter(columns_headed(role, header)), None)
 
 
 def chosen_column(path: Path, header: Row, width: int, role: str, chosen: str) -> int:
@@ -108,8 +113,8 @@ def chosen_column(path: Path, header: Row, width: int, role: str, chosen: str) -
         return header.index(chosen)
     if plain_heading(chosen) in (headings := [plain_heading(cell) for cell in header]):
         return headings.index(plain_heading(chosen))
-    if chosen.isdecimal() and 1 <= int(chosen) <= width:
-        return int(chosen) - 1
+    if (number := chosen.removeprefix("column ")).isdecimal() and 1 <= int(number) <= width:
+        return int(number) - 1
     has = listing(header, 20) or f"no header, so give a number from 1 to {width}"
     raise MenndlError(f"{path} has no column {chosen!r} for --{role}-column. It has: {has}.")
 
@@ -154,90 +159,3 @@ def _find_ids(rows: list[Row], fewest: int, names_a_file: Callable[[str], bool])
     header = next((position for position, row in full[:1] if position < best[3]), None)
     same_width = header is not None and len(rows[header]) == len(rows[best[3]])
     return header + 1 if header is not None and same_width else best[3], -best[2]
-
-
-def find_columns(sheet: Sheet, options: DataOptions, classes: Collection[str] = ()) -> Columns:
-    """Find the labels, and the split and group if there are any. Known `classes` can settle which is the label."""
-    header, width = sheet.header, max(len(row) for _, row in sheet.rows)
-    columns, targets = {"file": sheet.file_column}, label_columns(sheet.path, header, width, options.label_column)
-    if options.group_column and options.group_column != "none":
-        columns["group"] = chosen_column(sheet.path, header, width, "group", options.group_column)
-    filled = {column for _, row in sheet.rows for column, cell in enumerate(row) if cell}
-    if not targets and (column := column_of("label", header)) is not None and column not in columns.values():
-        targets = [column]
-    for role in ("split",) if options.group_column else ("split", "group"):
-        if (column := column_of(role, header)) is not None and column in filled - {*columns.values(), *targets}:
-            columns[role] = column
-    others = {column: sheet.column(column) for column in sorted(filled - set(columns.values()))}
-
-    def taking(chosen: Sequence[int], sure: bool = True) -> Columns:
-        if all(map(is_file_name, sheet.column(chosen[0]))):
-            raise MenndlError(f"In {sheet.path}, the labels in {sheet.heading(chosen[0])} are files. {NO_SEGMENTATION}")
-        labels = list(map(COLUMN_BREAK.join, zip(*map(sheet.column, chosen), strict=True)))
-        cells = {role: sheet.column(column) for role, column in columns.items()} | {"label": labels}
-        sources = {"file": "", "label": listing(list(map(sheet.heading, chosen)))}
-        sources |= {role: sheet.heading(column) for role, column in columns.items()}
-        names = (header[column] if header[column:] and header[column] else f"column {column + 1}" for column in chosen)
-        return Columns(cells, sources, sure, tuple(names))
-
-    if targets:
-        return taking(targets)
-    bits = [column for column, values in others.items() if None not in map(bit_of, set(values))]
-    if options.task == "multilabel" and bits:
-        return taking(bits)
-    if options.task == "regression":
-        # A spreadsheet's row numbers have no heading.
-        numbers = [
-            each
-            for each, values in others.items()
-            if are_numbers(set(values)) and "".join(header[each : each + 1] or "1")
-        ]
-        if len(numbers) > 1:
-            names = listing([header[each] if header[each:] else each + 1 for each in numbers], 20)
-            raise UnclearLabelsError(
-                f"{sheet.path} has several columns of numbers: {names}. Give --label-column for each target."
-            )
-        if numbers:
-            return taking(numbers)
-    # Row numbers, hashes and other paths are different in every row.
-    headings = dict(enumerate(map(plain_heading, header)))
-    repeating = {
-        column: values
-        for column, values in others.items()
-        if len(set(values)) < len(values) and headings.get(column) not in _FREE_TEXT
-    }
-    likely = [column for column in others if headings.get(column) in _LIKELY_LABELS]
-    known = [column for column, values in others.items() if set(values) <= set(classes)]
-    for candidates in (list(others), known, likely, list(repeating)):
-        if len(candidates) == 1:
-            return taking(candidates, sure=not header or candidates[0] in (*likely, *known))
-    if len(repeating) > 1 and max(repeating) < len(header) and (labels := _one_hot(header, repeating)):
-        found = taking(list(repeating))
-        if _SEVERAL in labels:
-            return found
-        return Columns(
-            found.cells | {"label": labels}, found.sources | {"label": "the column that holds a 1"}, sure=True
-        )
-    choices = [
-        f"{header[column] if column < len(header) else column + 1} ({listing(list(dict.fromkeys(values)), 3)})"
-        for column, values in repeating.items()
-    ]
-    raise UnclearLabelsError(
-        f"It is unclear which column of {sheet.path} holds the classes: {listing(header, 20) or 'it has no header'}. "
-        "Head it `label`, or give --label-column" + (f" with one of: {listing(choices, 5)}." if choices else ".")
-    )
-
-
-def _one_hot(header: Row, columns: dict[int, list[str]]) -> list[str] | None:
-    """Give each row the heading of its 1, if nearly all cells are 0 or 1. A row with another cell gets an error."""
-    bits = {cell: bit_of(cell) if cell else 0 for values in columns.values() for cell in set(values)}
-    if any(sum(bits[cell] is None for cell in values) > len(values) / 10 for values in columns.values()):
-        return None
-
-    def label(row: tuple[str, ...]) -> str:
-        names = [header[column] for column, cell in zip(columns, row, strict=True) if bits[cell] == 1]
-        if any(bits[cell] not in (0, 1) for cell in row):
-            return "#VALUE!"
-        return names[0] if len(names) == 1 else _SEVERAL * bool(names)
-
-    return list(map(label, zip(*columns.values(), strict=True)))

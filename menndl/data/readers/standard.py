@@ -6,11 +6,17 @@ import re
 import struct
 import zlib
 from dataclasses import replace
+from functools import partial
+from itertools import takewhile
 from pathlib import Path
 
 import numpy as np
 
+from menndl.data.dataset import MOST_IMAGES, MOST_VALUES_IN_A_FILE, require_within
+from menndl.data.decoding.spool import CHUNK_BYTES, spool
+from menndl.data.decoding.stacks import Rows
 from menndl.data.readers.raw import DataOptions, RawDataset, RawSplit
+from menndl.data.text import text_of
 from menndl.errors import MenndlError
 
 _IDX_NAME = re.compile(r"(?:[^.].*-)?(train|t10k|test)-(images|labels)[-.]idx\d-ubyte(?:\.gz)?", re.IGNORECASE)
@@ -31,11 +37,13 @@ def read_idx(folder: Path, options: DataOptions) -> RawDataset | None:
     if not files:
         return None
 
+    read_file = partial(_read_idx_file, scratch=options.scratch)
+
     def read(split: str) -> RawSplit:
         for part in ("images", "labels"):
             if (split, part) not in files:
                 raise MenndlError(f"{folder} holds IDX files, but none with the {split} {part}. Add that file.")
-        return RawSplit(_read_idx_file(files[split, "images"]), _read_idx_file(files[split, "labels"]))
+        return RawSplit(Rows(read_file(files[split, "images"])), read_file(files[split, "labels"]))
 
     has_test = any(split == "test" for split, _ in files)
     found = RawDataset({"train": read("train")}, layout="IDX files")
@@ -43,19 +51,23 @@ def read_idx(folder: Path, options: DataOptions) -> RawDataset | None:
     return found
 
 
-def _read_idx_file(path: Path) -> np.ndarray:
+def _read_idx_file(path: Path, scratch: Path | None) -> np.ndarray:
     try:
-        content = gzip.decompress(path.read_bytes()) if path.suffix.lower() == ".gz" else path.read_bytes()
-        zeros, code, dimensions = struct.unpack_from(">HBB", content)
-        if zeros or code not in _IDX_TYPES:
-            raise ValueError("its header is wrong")
-        shape = struct.unpack_from(f">{dimensions}I", content, 4)
-        values = np.frombuffer(content, _IDX_TYPES[code], offset=4 + 4 * dimensions)
-        if len(values) != math.prod(shape):
-            raise ValueError(f"its header promises {math.prod(shape):,} values, and it holds {len(values):,}")
+        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
+            zeros, code, dimensions = struct.unpack(">HBB", file.read(4))
+            if zeros or code not in _IDX_TYPES or not dimensions:
+                raise ValueError("its header is wrong")
+            shape, dtype = struct.unpack(f">{dimensions}I", file.read(4 * dimensions)), np.dtype(_IDX_TYPES[code])
+            require_within(shape[0], MOST_IMAGES, f"images in {path}", "Use a sample of them.")
+            require_within(math.prod(shape[1:]), MOST_VALUES_IN_A_FILE, f"values in an image of {path}", "Shrink them.")
+            size = math.prod(shape) * dtype.itemsize
+            chunks = (file.read(min(CHUNK_BYTES, size - start)) for start in range(0, size, CHUNK_BYTES))
+            values = spool(takewhile(len, chunks), shape, dtype, scratch)
+            if values.shape != shape or file.read(1):
+                raise ValueError(f"it does not hold the {math.prod(shape):,} values that its header promises")
     except (gzip.BadGzipFile, EOFError, zlib.error, struct.error, ValueError) as error:
         raise MenndlError(f"{path} is not a whole IDX file: {error}. Fetch it again.") from None
-    return values.reshape(shape)
+    return values
 
 
 def read_cifar(folder: Path, options: DataOptions) -> RawDataset | None:
@@ -84,14 +96,11 @@ def _read_batches(paths: list[Path]) -> RawSplit:
         if size == 0 or size % _CIFAR_RECORD.itemsize:
             raise MenndlError(f"{path} is not a whole number of {_CIFAR_RECORD.itemsize}-byte records. Fetch it again.")
     records = np.concatenate([np.fromfile(path, _CIFAR_RECORD) for path in paths])
-    return RawSplit(np.moveaxis(records["image"], 1, -1), records["label"])
+    return RawSplit(Rows(np.moveaxis(records["image"], 1, -1)), records["label"])
 
 
 def _read_names(path: Path, classes: int) -> np.ndarray:
-    try:
-        names = [line.strip() for line in path.read_text(encoding="utf-8-sig").splitlines() if line.strip()]
-    except UnicodeDecodeError:
-        raise MenndlError(f"{path} is not UTF-8 text. Save it with the encoding UTF-8.") from None
+    names = [line.strip() for line in text_of(path.read_bytes()).splitlines() if line.strip()]
     if len(set(names)) < max(classes, len(names)):
         raise MenndlError(f"{path} must give each of the {classes} classes its own name, one to a line.")
     return np.array(names)
@@ -109,5 +118,6 @@ def read_digits(path: Path, options: DataOptions) -> RawDataset | None:
         digits.images.astype(np.uint8), digits.target, test_size=0.2, stratify=digits.target, random_state=0
     )
     return RawDataset(
-        {"train": RawSplit(x_train, y_train), "test": RawSplit(x_test, y_test)}, layout="the built-in digits"
+        {"train": RawSplit(Rows(x_train), y_train), "test": RawSplit(Rows(x_test), y_test)},
+        layout="the built-in digits",
     )

@@ -12,20 +12,17 @@ from pathlib import Path
 
 import numpy as np
 
-from menndl.data.dataset import LeftOut
-from menndl.data.decoding.files import SUFFIXES, decode
+from menndl.data.dataset import by_cause
+from menndl.data.decoding import suffixes
+from menndl.data.decoding.dicom import SERIES_PREFIX, contents_of, is_dicom, volumes_in
+from menndl.data.decoding.files import decode
 from menndl.data.decoding.samples import BadImageError
-from menndl.data.decoding.scientific import (
-    SAMPLE_ARRAY_SUFFIXES,
-    is_dicom,
-    is_dicom_series,
-    is_scientific,
-    stem_of,
-    suffix_of,
-)
-from menndl.data.readers.arrays import role_and_split
-from menndl.data.readers.names import MASK_WORDS, SPLITS, is_container
-from menndl.data.readers.raw import FileFilter
+from menndl.data.decoding.scientific import is_scientific, is_text_signal
+from menndl.data.decoding.suffixes import stem_of, suffix_of
+from menndl.data.description import AmbiguityError, LeftOut
+from menndl.data.readers.arrays import has_a_role
+from menndl.data.readers.names import MASK_WORDS, SPLITS, is_container, names_a_table
+from menndl.data.readers.raw import DataOptions, FileFilter
 from menndl.errors import MenndlError, listing
 from menndl.task import NO_SEGMENTATION
 
@@ -34,6 +31,7 @@ _MARKED_STEM = re.compile(
     r"(?:(?:[ ._-]|(?<=\d))(?P<after>[a-z]+(?:[ _-][a-z]+)?)|[ ._-](?P<numbered>mask)[ _-]?\d+)?",
     re.DOTALL,
 )
+_CHANNEL_FILE = re.compile(r"(.+)_(00\d\d)(\.nii(?:\.gz)?)")
 _PAIRS_COMPARED, _MOST_MASK_LEVELS = 16, 16
 _NO_FILTER = FileFilter()
 # Fewer files of a kind are such as a README's pictures.
@@ -54,11 +52,11 @@ class Survey:
         return path.parts[len(self.root.parts) :]
 
 
-def survey_of(root: Path, files: FileFilter, keep_masks: bool = False, dims: int | None = None) -> Survey:
+def survey_of(root: Path, options: DataOptions, keep_masks: bool = False) -> Survey:
     """List a folder. Masks are set aside unless the user has said which files to include."""
-    survey, paths = Survey(root, [], []), list(files_below(root))
+    survey, paths, files, dims = Survey(root, [], []), list(files_below(root)), options.files, options.dims
     admitted = paths if files == _NO_FILTER else [path for path in paths if files.admits(survey.relative(path))]
-    is_sample, admitted_paths = _kind_of_samples(admitted), set(admitted)
+    is_sample, admitted_paths = _kind_of_samples(admitted, dims), set(admitted)
     for path in paths:
         if not is_sample(path):
             survey.others.extend([] if files.exclude and files.excludes(survey.relative(path)) else [path])
@@ -66,12 +64,12 @@ def survey_of(root: Path, files: FileFilter, keep_masks: bool = False, dims: int
             survey.images.append(path)
         else:
             survey.set_aside.append(LeftOut(str(path), "is left out by --include or --exclude"))
-    if is_sample is is_scientific:
-        _gather_slices(survey, dims)
     if survey.set_aside and not survey.images:
         raise MenndlError(f"--include and --exclude leave none of the {len(survey.set_aside):,} images in {root}.")
     if survey.set_aside:
         survey.notes.append(f"--include and --exclude leave out {len(survey.set_aside):,} image(s).")
+    if is_sample is is_scientific:
+        _gather_slices(survey, dims)
     if not (keep_masks or files.include) and (masks := find_masks(survey)):
         survey.images[:] = [path for path in survey.images if path not in masks]
         survey.set_aside.extend(LeftOut(str(path), "looks like the mask of another image") for path in masks)
@@ -79,51 +77,79 @@ def survey_of(root: Path, files: FileFilter, keep_masks: bool = False, dims: int
             f"{len(masks):,} files look like masks of other images, and are left out: {listing(list(masks), 3)}. "
             f"To choose the files yourself, give --include. {NO_SEGMENTATION}"
         )
+    # Whatever is named as a channel is read, so a pattern that leaves some out makes the rest single files.
+    if options.is_described and not any(_CHANNEL_FILE.fullmatch(each.name) for each in survey.set_aside):
+        _gather_channels(survey)
     return survey
 
 
 def is_image(path: Path) -> bool:
-    return path.suffix.lower() in SUFFIXES
+    return path.suffix.lower() in suffixes.PICTURES
 
 
 def _is_sample_array(path: Path) -> bool:
-    return path.suffix.lower() in SAMPLE_ARRAY_SUFFIXES and not role_and_split(path.stem)
+    return path.suffix.lower() in suffixes.ARRAYS and not has_a_role(path.stem)
 
 
-def _kind_of_samples(paths: Sequence[Path]) -> Callable[[Path], bool]:
-    """Choose pictures if there are several, as earlier releases did, and else scientific files, or else arrays."""
+def _is_sample_text(path: Path) -> bool:
+    return not names_a_table(path.stem) and is_text_signal(path)
+
+
+def _kind_of_samples(paths: Sequence[Path], dims: int | None) -> Callable[[Path], bool]:
+    """Choose the first kind of which there are several: pictures, scientific files, arrays, or signals as text."""
+    kinds = [is_image, is_scientific, _is_sample_array, _is_sample_text]
     counts = {}
-    for kind in (is_image, is_scientific, _is_sample_array):
+    for kind in kinds[dims == 1 :]:
         counts[kind] = len(list(islice(filter(kind, paths), _FEWEST_SAMPLES)))
         if counts[kind] == _FEWEST_SAMPLES:
             return kind
-    return is_scientific if counts[is_scientific] > counts[is_image] else is_image
+    # A few arrays or tables are a whole data set, unless a model's input is wanted.
+    return max(list(counts)[: None if dims else 2], key=counts.__getitem__)
 
 
 def _gather_slices(survey: Survey, dims: int | None) -> None:
-    """Take each folder of DICOM files for one volume, if that is asked for or if a sample of them are single scans."""
-    folders: dict[Path, list[Path]] = defaultdict(list)
-    for path in filter(is_dicom, survey.images):
-        folders[path.parent].append(path)
-    sample = list(folders.values())[:: 1 + len(folders) // _FEWEST_SAMPLES]
-    if dims == 1 or not sample or (dims != 3 and len(folders) < _FEWEST_SAMPLES):
-        return
-    are_scans = 2 * sum(map(is_dicom_series, sample)) > len(sample)
-    if are_scans and dims == 2:
-        survey.notes.append(
-            "The files are slices of scans. Give groups, or one scan will lie on both sides of a split."
-        )
-    elif are_scans or (dims == 3 and _dims_of(sample[0][0]) == 2):
-        survey.images[:] = dict.fromkeys(
-            path.parent if path.parent in folders and is_dicom(path) else path for path in survey.images
-        )
-        survey.notes.append("Each folder of DICOM slices is one volume. With --dims 2, each slice would be an image.")
+    """Take each DICOM series for one volume, if that is asked for or if most files are slices of several scans."""
+    admitted = set(filter(is_dicom, survey.images))
+    folders = {folder: contents_of(folder) for folder in dict.fromkeys(path.parent for path in sorted(admitted))}
+    series = {
+        (folder, uid): each
+        for folder, contents in folders.items()
+        for uid, each in volumes_in(contents).items()
+        if (each.is_scan or (dims == 3 and each.has_single_frames)) and not admitted.isdisjoint(each.files)
+    }
+    are_scans = len(series) >= _FEWEST_SAMPLES and 2 * sum(len(each.files) for each in series.values()) > len(admitted)
+    unused = {path: why for each in folders.values() for path, why in each.passed_over.items() if "pixels" in why}
+    volumes: dict[Path, Path] = {}
+    if series and (dims == 3 or (dims is None and are_scans)):
+        most = max(len(volumes_in(each)) for each in folders.values())
+        for (folder, uid), each in series.items():
+            volumes |= dict.fromkeys(each.files, folder / f"{SERIES_PREFIX}{uid}" if most > 1 else folder)
+            volumes |= dict.fromkeys(folders[folder].damaged if most == 1 else (), folder)
+            others = (path for other in folders[folder].series.values() if not other.is_scan for path in other.files)
+            unused |= (
+                dict.fromkeys(others if each.is_scan else (), "is no slice of a scan") | folders[folder].passed_over
+            )
+        survey.notes.append("Each DICOM series is one volume. With --dims 2, each slice would be an image.")
+        survey.notes.extend([f"A folder holds up to {most} DICOM series, and each is an example."] * (most > 1))
+    if unused := {path: why for path, why in unused.items() if path in admitted}:
+        survey.set_aside.extend(entries := [LeftOut(str(path), why) for path, why in unused.items()])
+        survey.notes.extend(f"Not used: {line}." for line in by_cause(entries))
+    survey.images[:] = dict.fromkeys(volumes.get(path, path) for path in survey.images if path not in unused)
 
 
-def _dims_of(path: Path) -> int | None:
-    with suppress(BadImageError):
-        return len(decode(path).header.size)
-    return None
+def _gather_channels(survey: Survey) -> None:
+    """Take NIfTI files such as `case_0000` and `case_0001` for the channels of `case`, if every case has the same."""
+    cases = defaultdict[Path, list[str]](list)
+    for path in survey.images:
+        if not (match := _CHANNEL_FILE.fullmatch(path.name)):
+            return
+        cases[path.with_name(match[1] + match[3])].append(match[2])
+    channels = {tuple(each) for each in cases.values()}
+    own = channels.pop() if len(channels) == 1 else ()
+    # Many files of a few names are numbered examples.
+    if 1 < len(own) <= max(len(cases), _FEWEST_SAMPLES) and own == tuple(f"{n:04d}" for n in range(len(own))):
+        survey.images[:] = cases
+        survey.notes.append(f"The files of a case that end in {listing(own)} are its channels.")
 
 
 def files_below(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
@@ -198,7 +224,7 @@ def _place(folders: Sequence[str]) -> tuple[str, tuple[str, ...]]:
 
 
 def _is_mask_of(mask: Path, original: Path) -> bool:
-    with suppress(BadImageError):
+    with suppress(BadImageError, AmbiguityError):
         (mask_levels, mask_common), (levels, common) = (_levels(decode(path).pixels) for path in (mask, original))
         few = mask_levels <= _MOST_MASK_LEVELS and levels > 2 * mask_levels
         # Lossy or smoothed masks have many rare levels.

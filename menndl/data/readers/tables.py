@@ -1,7 +1,6 @@
-"""Read a table of file names and labels, with a split and a group if it has them, or with a table for each split."""
+"""Read a table of file names and labels, with a split and groups if it has them, or with a table for each split."""
 
 import re
-import unicodedata
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
@@ -10,31 +9,36 @@ from pathlib import Path
 import numpy as np
 
 from menndl.data.cells import TABLE_SUFFIXES
-from menndl.data.dataset import LeftOut, SplitName
+from menndl.data.dataset import SplitName
+from menndl.data.description import AmbiguityError, LeftOut
+from menndl.data.readers.columns import Columns, find_columns
 from menndl.data.readers.finder import FileFinder
-from menndl.data.readers.names import SPLITS, beside_split, split_named_by, words_of
+from menndl.data.readers.names import SPLITS, beside_split, names_an_id, split_named_by, words_of
 from menndl.data.readers.raw import DataOptions, RawDataset, RawSplit
-from menndl.data.readers.sheets import Sheet, UnclearLabelsError, column_of, find_columns, read_sheet
-from menndl.data.targets import guess_task
+from menndl.data.readers.sheets import Sheet, column_of, read_sheet
 from menndl.errors import MenndlError, listing
 
-_SPREADSHEET_ERROR = re.compile(r"#(N/A|[A-Z/0]{3,}[!?])")
 _WHOLE_WITH_DECIMALS = re.compile(r"(-?[0-9]+)\.0+|(-?[0-9]+),0")
 
 
 @dataclass(frozen=True)
 class Table:
-    """A table that lists files, with the files that each row may mean. `split` is the one that its name gives."""
+    """A table that lists files, with the files or folders that each row may mean. Its name gives its `split`."""
 
     sheet: Sheet
-    files: list[list[Path]]
+    names: list[str]
+    matches: list[list[Path]]
     split: SplitName | None
+    finder: FileFinder
 
     @classmethod
-    def read(cls, path: Path, finder: FileFinder, split: SplitName | None = None, labelled: bool = True) -> "Table":
-        sheet = read_sheet(path, finder.names_a_file, labelled)
-        named = [SPLITS.get(cell.lower(), split) for cell in _split_cells(sheet)]
-        return cls(sheet, finder.find(path, sheet.column(sheet.file_column), named), split)
+    def read(
+        cls, path: Path, finder: FileFinder, options: DataOptions, split: SplitName | None = None, labelled: bool = True
+    ) -> "Table":
+        sheet = read_sheet(path, finder.names_a_file, labelled, options.id_column)
+        names, column = sheet.column(sheet.id_column or 0), column_of("split", sheet.header)
+        splits = [SPLITS.get(cell.lower(), split) for cell in sheet.column(sheet.width if column is None else column)]
+        return cls(sheet, names, finder.find(path, names, splits), split, finder)
 
     @property
     def path(self) -> Path:
@@ -42,53 +46,84 @@ class Table:
 
     @property
     def found(self) -> int:
-        return len({files[0] for files in self.files if files})
+        return len({file for row, matches in enumerate(self.matches) if matches for file in self.files(row)})
 
-    def labelled(self, options: DataOptions, classes: Collection[str] = ()) -> tuple[RawDataset, bool]:
-        """Label the files, and say whether it is sure which column holds the labels."""
-        columns = find_columns(self.sheet, options, classes)
-        cells, sources, notes = dict(columns.cells), dict(columns.sources), list[str]()
-        if "split" not in cells and not options.as_version_1 and (splits := self._splits_of_folders()):
-            cells["split"], sources["split"] = splits, "the files' folders"
-        if (task := options.task or task_of(cells)) == "classification":
-            cells["label"], notes = _with_one_spelling(cells["label"], classes)
-        entries: dict[Path, list[tuple[int, dict[str, str]]]] = defaultdict(list)
-        bad, left_out = [], []
-        for position, ((line, _), files) in enumerate(zip(self.sheet.rows, self.files, strict=True)):
-            row = {role: values[position] for role, values in cells.items()}
-            name = row.pop("file")
-            file = files[0] if files else self.path.parent / name.replace("\\", "/")
-            if name and not options.files.admits(self._below(file)):
-                left_out.append(LeftOut(str(file), "is left out by --include or --exclude"))
-            elif why := fault_in(name, row, task) or ambiguity(files):
+    def files(self, row: int) -> list[Path]:
+        """Give the file that a row names, or the examples in the folder that it names."""
+        if not self.matches[row]:
+            return [self.path.parent / self.names[row].replace("\\", "/")]
+        return self.finder.examples_at(self.matches[row][0])
+
+    def fault_in(self, row: int) -> str | None:
+        if len(self.matches[row]) > 1:
+            return f"could be any of {listing(self.matches[row], 3)}"
+        return None if self.names[row] else "has no file name"
+
+    def labelled(self, options: DataOptions) -> tuple[RawDataset, bool]:
+        """Label the files, and say whether it is sure that the table is meant to."""
+        columns, notes = find_columns(self.sheet, options), list[str]()
+        if "split" not in columns.sources and (splits := self._splits_of_folders()):
+            columns = replace(columns, splits=splits, sources=columns.sources | {"split": "the files' folders"})
+        if (task := columns.task(options)) == "classification":
+            labels, notes = _with_one_spelling(columns.labels, options.known_classes)
+            columns = replace(columns, labels=labels)
+        rows_of, bad, left_out = defaultdict[Path, list[int]](list), [], []
+        for row, (name, (line, _)) in enumerate(zip(self.names, self.sheet.rows, strict=True)):
+            files = [file for file in self.files(row) if not name or options.files.admits(self._below(file))]
+            if not files:
+                left_out.append(LeftOut(name, "is left out by --include or --exclude"))
+            elif why := self.fault_in(row) or columns.fault_in(row, task):
                 bad.append(LeftOut(f"{name or self.path.name} (row {line})", why))
             else:
-                entries[file].append((line, row))
-        by_split: dict[SplitName, list[tuple[Path, dict[str, str]]]] = {"train": []}
-        for file, [(first_line, row), *repeats] in entries.items():
-            if differing := [line for line, others in repeats if others != row]:
-                bad.append(LeftOut(str(file), f"is described differently in rows {listing([first_line, *differing])}"))
-            else:
-                by_split.setdefault(SPLITS[row.get("split", "train").lower()], []).append((file, row))
-        if not by_split["train"]:
+                for file in files:
+                    rows_of[file].append(row)
+        parts = self._parts(rows_of, columns, task == "multilabel" and len(columns.targets) == 1, bad)
+        if "train" not in parts:
             cause = "".join(f"; for one, {each.name} {each.why}" for each in (bad + left_out)[:1])
             raise MenndlError(f"{self.path} lists no usable training image{cause}.")
-        parts = {
-            split: RawSplit(
-                [file for file, _ in rows],
-                np.array([row["label"] for _, row in rows]),
-                np.array([group_name(row["group"]) for _, row in rows]) if "group" in cells else None,
-            )
-            for split, rows in by_split.items()
-        }
-        notes.insert(0, f"Columns: {', '.join(f'{role} from {source}' for role, source in sources.items())}.")
-        if repeated := sum(len(rows) - 1 for rows in entries.values()):
+        if repeated := sum(len(rows) - 1 for rows in rows_of.values()):
             notes.append(f"{repeated:,} row(s) name a file again. Each file counts once.")
         if left_out:
             notes.append(f"--include and --exclude leave out {len(left_out):,} row(s).")
-        return RawDataset(
-            parts, notes, bad, layout=f"the table {self.path}", task=task, target_names=columns.target_names
-        ), columns.sure
+        found = RawDataset(
+            parts,
+            [columns.note.replace("id from", "file from", 1), *notes],
+            bad,
+            layout=f"the table {self.path}",
+            task=task,
+            target_names=columns.targets,
+            group=columns.group,
+            unused=self.other_columns(columns),
+        )
+        # Folders that a table lists by their ids are cases, and no classes.
+        has_ids = names_an_id(self.sheet.name(self.sheet.id_column or 0)) or all(
+            re.search(r"\d", each) for each in self.names
+        )
+        return found, columns.is_sure or (has_ids and len(rows_of) > len(self.names))
+
+    def other_columns(self, columns: Columns) -> tuple[str, ...]:
+        return tuple(name for name in columns.facts if name != self.sheet.name(self.sheet.id_column or 0))
+
+    def _parts(
+        self, rows_of: dict[Path, list[int]], columns: Columns, may_list: bool, bad: list[LeftOut]
+    ) -> dict[SplitName, RawSplit]:
+        """Give each file its row. Where a cell `may_list` labels, a file may have a row for each."""
+        groups = columns.facts[columns.group] if columns.group else columns.splits
+        joint = "|" if any("|" in label for label in set(columns.labels)) else ";"
+        by_split = defaultdict[SplitName, list[tuple[Path, int, str]]](list)
+        for file, rows in rows_of.items():
+            labels = list(dict.fromkeys(columns.labels[row] for row in rows))
+            if len({(columns.splits[row], groups[row]) for row in rows}) > 1 or (labels[1:] and not may_list):
+                lines = listing([self.sheet.rows[row][0] for row in rows])
+                advice = " (for several labels, give --task multilabel)" * (len(labels) > 1)
+                bad.append(LeftOut(str(file), f"is described differently in rows {lines}{advice}"))
+            else:
+                by_split[SPLITS[columns.splits[rows[0]].lower()]].append((file, rows[0], joint.join(labels)))
+        parts = {}
+        for split in sorted(by_split, key=lambda split: split != "train"):
+            files, own_rows, own_labels = map(list, zip(*by_split[split], strict=True))
+            parts[split] = RawSplit(files, np.array(own_labels), columns.facts_of(own_rows))
+        return parts
 
     def _below(self, file: Path) -> tuple[str, ...]:
         above = self.path.parent.parts
@@ -96,28 +131,19 @@ class Table:
 
     def _splits_of_folders(self) -> list[str]:
         """Give each row's split, if all the files lie in folders for training and for another split."""
-        tops = [self._below(files[0])[0] if files else "" for files in self.files]
+        tops = [self._below(files[0])[0] if files else "" for files in self.matches]
         named = {top: "" if beside_split(top) else split_named_by(top) or "" for top in set(tops) - {""}}
         splits = set(named.values())
         is_split = "" not in splits and "train" in splits and len(splits) > 1
         return [named.get(top, "train") for top in tops] if is_split else []
 
 
-def task_of(cells: dict[str, list[str]], may_differ_from_release: bool = False) -> str:
-    """Guess the task from a table's cells, by their roles."""
-    labels = np.array(cells["label"])
-    training = np.array(
-        [SPLITS.get(cell.lower(), "train") == "train" for cell in cells.get("split", [""] * len(labels))]
-    )
-    return guess_task(labels[training], [labels[~training]], may_differ_from_release)
-
-
 def options_for_held_out(found: RawDataset, options: DataOptions) -> DataOptions:
     """Have another split's table read as the training table was."""
     if found.task in (None, "classification"):
-        return replace(options, task="classification")
-    columns = tuple(name.removeprefix("column ") for name in found.target_names)
-    return replace(options, task=found.task, label_column=columns)
+        known = frozenset(found.classes)
+        return replace(options, task="classification", known_targets=found.target_names, known_classes=known)
+    return replace(options, task=found.task, label_column=found.target_names)
 
 
 def is_table(path: Path) -> bool:
@@ -146,26 +172,24 @@ def with_held_out_tables(
     """Add the validation and test sets that the data lacks, from tables of their own. Say why any is not used."""
     for path, split in tables:
         try:
-            if split in found.parts or options.as_version_1:
-                raise MenndlError("the run or the data has its splits already")
-            table = Table.read(path, finder, split, labelled=False)
-            held_out, _ = table.labelled(options_for_held_out(found, options), found.classes)
+            if split in found.parts:
+                raise MenndlError("the data has that split already")
+            table = Table.read(path, finder, options, split, labelled=False)
+            held_out, _ = table.labelled(options_for_held_out(found, options))
             _require_fitting(table, held_out, found, split)
         except MenndlError as error:
-            why = "no column holds its labels" if isinstance(error, UnclearLabelsError) else str(error).rstrip(".")
+            why = "no column holds its labels" if isinstance(error, AmbiguityError) else str(error).rstrip(".")
             found = replace(found, notes=[*found.notes, f"{path} is not used: {why}."])
             continue
         part = held_out.parts["train"]
-        lost = [LeftOut(str(file), "is missing") for file in part.images if not file.exists()] + held_out.bad
-        present = np.array([file.exists() for file in part.images])
-        groups = None if part.groups is None or found.parts["train"].groups is None else part.groups[present]
-        part = RawSplit(
-            [file for file, there in zip(part.images, present, strict=True) if there], part.labels[present], groups
-        )
+        files = dict(zip(part.files, map(finder.exists, part.files), strict=True))
+        lost = [LeftOut(str(file), "is missing") for file, there in files.items() if not there] + held_out.bad
+        present = np.array(list(files.values()))
+        facts = {name: cells[present] for name, cells in part.facts.items()}
         notes = [f"{len(lost):,} row(s) of {path} are not used: {lost[0].name} {lost[0].why}."] if lost else []
         found = replace(
             found,
-            parts=found.parts | {split: part},
+            parts=found.parts | {split: RawSplit(list(filter(files.get, files)), part.labels[present], facts)},
             notes=found.notes + notes,
             passed_over=found.passed_over + lost,
             layout=f"{found.layout}, with {path.name} for {split}",
@@ -174,26 +198,16 @@ def with_held_out_tables(
 
 
 def _require_fitting(table: Table, held_out: RawDataset, found: RawDataset, split: SplitName) -> None:
-    part = held_out.parts["train"]
-    if 2 * table.found < len(table.files):
+    if 2 * table.found < len(table.names):
         raise MenndlError("most of its files are missing")
     if len(held_out.classes) < 2:
         raise MenndlError("all its rows have one label, as a template for predictions has")
     if held_out.task == "classification" and (unknown := sorted(held_out.classes - found.classes)):
         raise MenndlError(f"it has classes that the training set lacks: {listing(unknown, 3)}")
-    if any(not set(part.images).isdisjoint(other.images) for other in found.parts.values()):
+    if any(not set(held_out.parts["train"].files).isdisjoint(other.files) for other in found.parts.values()):
         raise MenndlError("it lists files that another split has")
-    if split == "validation" and part.groups is None and found.parts["train"].groups is not None:
+    if split == "validation" and found.group and found.group not in held_out.parts["train"].facts:
         raise MenndlError("it lacks the training table's column of groups")
-
-
-def ambiguity(files: list[Path]) -> str | None:
-    return f"could be any of {listing(files, 3)}" if len(files) > 1 else None
-
-
-def _split_cells(sheet: Sheet) -> list[str]:
-    column = column_of("split", sheet.header)
-    return [""] * len(sheet.rows) if column is None else sheet.column(column)
 
 
 def _with_one_spelling(labels: list[str], classes: Collection[str]) -> tuple[list[str], list[str]]:
@@ -208,20 +222,3 @@ def _with_one_spelling(labels: list[str], classes: Collection[str]) -> tuple[lis
 
 def _whole(label: str) -> str:
     return match[1] or match[2] if (match := _WHOLE_WITH_DECIMALS.fullmatch(label)) else label
-
-
-def group_name(cell: str) -> str:
-    """Normalise a group's name. One patient taken for two would leak, and two taken for one do no harm."""
-    return unicodedata.normalize("NFKC", cell).upper()
-
-
-def fault_in(name: str, cells: dict[str, str], task: str) -> str | None:
-    """Say why a row cannot be used. Only a class must be there: a number may be missing, and a list empty."""
-    cells = {role: cell for role, cell in cells.items() if role != "label" or task == "classification"}
-    if empty := [role for role, cell in {"file name": name, **cells}.items() if not cell]:
-        return f"has no {empty[0]}"
-    if errors := [role for role, cell in cells.items() if _SPREADSHEET_ERROR.fullmatch(cell)]:
-        return f"has the error {cells[errors[0]]} for its {errors[0]}"
-    if cells.get("split", "train").lower() not in SPLITS:
-        return f"has the split {cells['split']!r}, which is none of train, val and test"
-    return None

@@ -2,8 +2,9 @@
 
 import math
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import chain, groupby, islice
@@ -13,44 +14,54 @@ import numpy as np
 
 from menndl.data.cells import NumberedRows, Row, is_file_name, sheets_of
 from menndl.data.dataset import SplitName
-from menndl.data.numbers import are_numbers, is_missing, is_number, parse_numbers
+from menndl.data.decoding.samples import counts_up, is_monotonic
+from menndl.data.decoding.stacks import Rows
+from menndl.data.description import ambiguity
+from menndl.data.numbers import are_numbers, is_fractional, is_missing, is_number, parse_numbers
+from menndl.data.readers.columns import find_columns
 from menndl.data.readers.finder import FileFinder
-from menndl.data.readers.names import SPLITS
+from menndl.data.readers.names import SPLITS, names_an_id
 from menndl.data.readers.raw import DataOptions, RawDataset, RawSplit
-from menndl.data.readers.sheets import Sheet, column_of, find_columns, label_columns
+from menndl.data.readers.sheets import Sheet, chosen_column, column_of, label_columns
 from menndl.data.readers.survey import survey_of
-from menndl.data.readers.tables import fault_in, group_name, is_table, options_for_held_out, sibling_tables, task_of
-from menndl.errors import MenndlError, listing
+from menndl.data.readers.tables import is_table, options_for_held_out, sibling_tables
+from menndl.errors import MenndlError
 
 _PIXEL_HEADING = re.compile(r"(pixel|pix|px|p)[ _.]?\d+(_\d+)?|\d+x\d+", re.IGNORECASE)
+_NUMBER_IN_HEADING = re.compile(r"(?:(?<![^\W_])-)?\d[\d.,]*(?:[eE][+-]?\d+)?")
 _FEWEST_VALUES, _FEWEST_PIXELS, _ROWS_SAMPLED = 8, 64, 40
 _ROLES = ("label", "split", "group", "file")
+# The columns of each channel, by the word that their headings share.
+Channels = dict[str, list[int]]
 
 
 @dataclass(frozen=True)
 class ValueTable:
-    """The examples, and a sheet of the table's other columns. `span` names the columns that the values came from."""
+    """The examples, and a sheet of the table's other columns, whose places among all are its `columns`."""
 
-    examples: np.ndarray
+    rows: Rows
     sheet: Sheet
-    label_headings: tuple[str, ...]
+    columns: list[int]
+    header: Row
     span: str
 
     @classmethod
-    def read(cls, path: Path, options: DataOptions, length: int | None = None) -> "ValueTable | None":
-        """Read a table's first sheet of values, if it has one. `length` is the number of values that a model takes."""
+    def read(cls, path: Path, options: DataOptions) -> "ValueTable | None":
+        """Read a table's first sheet of values, if it has one."""
         for rows in sheets_of(path) if path.is_file() and is_table(path) else ():
             start = list(islice(rows, _ROWS_SAMPLED))
             width = Counter(len(row) for _, row in start).most_common(1)[0][0] if start else 0
             start = [(line, row) for line, row in start if sum(map(bool, row)) > min(_FEWEST_VALUES, width / 2)]
-            if width < _FEWEST_VALUES or not start or any(is_file_name(cell) for _, row in start[:2] for cell in row):
+            if width < _FEWEST_VALUES or not start:
                 continue
             header = start.pop(0)[1] if _is_header(start[0][1], [row for _, row in start[1:]]) else []
             sample = [[row[column] if row[column:] else "" for _, row in start] for column in range(width)]
-            labels = label_columns(path, header, width, options.label_column) or _unheaded_label(header, sample, length)
-            values = _value_columns(header, sample, labels)
-            if len(values) >= _FEWEST_VALUES and (options.dims == 1 or not _lists_files(path, header, sample, options)):
-                return cls._of(path, header, width, chain(start, rows), values, labels, options.dims)
+            named = label_columns(path, header, width, options.label_column)
+            for role, chosen in (("id", options.id_column), ("group", options.group_column)):
+                named += [chosen_column(path, header, width, role, chosen)] if chosen and chosen != "none" else []
+            channels = _value_columns(header, sample, named, options.is_described)
+            if channels and (options.dims == 1 or not _lists_files(path, header, sample, options)):
+                return cls._of(path, header, width, chain(start, rows), channels, options)
         return None
 
     @classmethod
@@ -59,52 +70,79 @@ class ValueTable:
         path: Path,
         header: Row,
         width: int,
-        rows: Iterator[tuple[int, Row]],
-        values: list[int],
-        labels: list[int],
-        dims: int | None,
+        lines: Iterator[tuple[int, Row]],
+        channels: Channels,
+        options: DataOptions,
     ) -> "ValueTable":
-        others, numbers, rest = sorted(set(range(width)) - set(values)), [], NumberedRows()
-        for line, row in rows:
-            if row != header:
-                if any(row[width:]) or len(row) < width - 1:
-                    raise MenndlError(f"Row {line} of {path} has {len(row):,} cells, and the others have {width:,}.")
-                row += [""] * (width - len(row))
-                numbers.append(_numbers([row[column] for column in values], f"Row {line} of {path}"))
-                rest.append((line, [*(row[column] for column in others), str(line)]))
-        headings = [header[each] if header[each:] else f"column {each + 1}" for each in range(width)]
-        own = [*(headings[column] for column in others), ""]
-        ids = column_of("file", own)
-        sheet = Sheet(path, own, rest, len(others) if ids is None or others[ids] in labels else ids)
-        examples = _shaped(np.stack(numbers), bool(_PIXEL_HEADING.fullmatch(headings[values[0]])), dims, path)
-        span = f"{headings[values[0]]!r} to {headings[values[-1]]!r}"
-        return cls(examples, sheet, tuple(headings[column] for column in labels), span)
+        columns = [column for each in channels.values() for column in each]
+        # Without headings, only all the rows can show whether a column at either end is a value.
+        ends = [] if header else [*columns[:2], columns[-1]]
+        others = sorted({*range(width)} - {*columns} | {*ends})
+        values, rest = _parsed(path, (each for each in lines if each[1] != header), width, columns, others)
+        if ends:
+            apart = [columns[place] for place in _ends_apart(values, options)]
+            values = values[:, ~np.isin(columns, apart)]
+            kept = [place for place, column in enumerate(others) if column in apart or column not in columns]
+            columns = [column for column in columns if column not in apart]
+            others, rest = [others[place] for place in kept], [(line, [row[n] for n in kept]) for line, row in rest]
+        names = [header[each] if header[each:] else f"column {each + 1}" for each in range(width)]
+        sheet = Sheet(path, [names[column] for column in others], rest, None)
+        sheet = replace(sheet, id_column=_id_column(sheet, header, others, options))
+        rows = _shaped(values, [names[column] for column in columns] if header else [], list(channels), options, path)
+        ids = () if sheet.id_column is None else sheet.column(sheet.id_column)
+        return cls(rows._replace(ids=ids), sheet, others, header, f"{names[columns[0]]!r} to {names[columns[-1]]!r}")
 
     def labelled(self, options: DataOptions) -> RawDataset:
-        path, options = self.sheet.path, replace(options, label_column=self.label_headings)
-        if len(self.sheet.header) == 1:
-            raise MenndlError(f"{path} has no column `label`. Give --label-column with its heading or its number.")
-        columns = find_columns(self.sheet, options)
-        cells = {role: values for role, values in columns.cells.items() if role != "file"}
-        task = options.task or task_of(cells, may_differ_from_release=True)
-        for position, (line, _) in enumerate(self.sheet.rows):
-            if why := fault_in("row", {role: values[position] for role, values in cells.items()}, task):
+        path, sheet, width = self.sheet.path, self.sheet, max(self.columns, default=0) + 1
+
+        def own_name(column: int) -> str:
+            return sheet.header[self.columns.index(column)]
+
+        named = tuple(map(own_name, label_columns(path, self.header, width, options.label_column)))
+        if (group := options.group_column) and group != "none":
+            group = own_name(chosen_column(path, self.header, width, "group", group))
+        if not named and not set(range(len(self.columns))) - {sheet.id_column}:
+            ids = {} if sheet.id_column is None else {sheet.header[0].removeprefix("column "): "if these are no ids"}
+            raise ambiguity(f"where the labels are, as {path} has no column `label`", "label_column", ids)
+        columns = find_columns(sheet, replace(options, label_column=named, group_column=group))
+        if not (named or columns.is_sure) and self._is_the_axis(columns.labels):
+            raise MenndlError(
+                f"In {path}, each column seems to be a spectrum along {columns.targets[0]!r}, and there are no labels. "
+                f"Transpose it, and add a column `label`. If {columns.targets[0]!r} is the target, give --label-column."
+            )
+        task = columns.task(options, of_signals=True)
+        for row, (line, _) in enumerate(sheet.rows):
+            if why := columns.fault_in(row, task):
                 raise MenndlError(f"Row {line} of {path} {why}. Mend or remove it.")
-        splits = np.array([SPLITS[cell.lower()] for cell in cells.get("split", ["train"] * len(self.examples))])
-        labels, groups = np.array(cells["label"]), np.array(list(map(group_name, cells.get("group", []))))
-        parts = {
-            split: RawSplit(self.examples[rows], labels[rows], groups[rows] if len(groups) else None)
-            for split in list[SplitName](["train", "validation", "test"])
-            if (rows := splits == split).any() or split == "train"
-        }
-        sources = [f"{role} from {source}" for role, source in columns.sources.items() if role != "file"]
-        notes = [f"Columns: values from {self.span}, {', '.join(sources)}."]
-        if unused := [each for each in self.sheet.header if each and not any(repr(each) in line for line in sources)]:
-            notes.append(f"These columns are not used: {listing(unused)}.")
-        layout = (
-            f"a row of {'pixels for each image' if self.examples.ndim == 3 else 'values for each signal'}, in {path}"
+        splits, parts = np.array([SPLITS[cell.lower()] for cell in columns.splits]), {}
+        for split in list[SplitName](["train", "validation", "test"]):
+            if len(rows := np.flatnonzero(splits == split)) or split == "train":
+                ids_of_rows = [self.rows.ids[row] for row in rows.tolist()] if self.rows.ids else ()
+                own = self.rows._replace(values=self.rows.values[rows], ids=ids_of_rows)
+                parts[split] = RawSplit(own, np.array(columns.labels)[rows], columns.facts_of(rows))
+        are_images = self.rows.values.ndim == 3 and not self.rows.channel_names
+        notes = [columns.note.replace(": ", f": values from {self.span}, ", 1)]
+        notes += ["Each row is taken for a square image. If it is a signal, give --dims 1."] * (
+            are_images and not options.dims
         )
-        return RawDataset(parts, notes, layout=layout, task=task, target_names=columns.target_names)
+        own_id = None if sheet.id_column is None else sheet.name(sheet.id_column)
+        return RawDataset(
+            parts,
+            notes,
+            layout=f"a row of {'pixels for each image' if are_images else 'values for each signal'}, in {path}",
+            task=task,
+            target_names=columns.targets,
+            group=columns.group,
+            id=own_id,
+            unused=tuple(name for name in columns.facts if name != own_id),
+        )
+
+    def _is_the_axis(self, cells: list[str]) -> bool:
+        """Tell a column that runs along the signals, of a table whose other headings are the examples' names."""
+        with suppress(MenndlError):
+            is_alone = len(self.columns) == 1 and bool(self.header)
+            return is_alone and self.rows.coordinates is None and is_monotonic(parse_numbers(cells, ""))
+        return False
 
 
 def read_value_table(path: Path, options: DataOptions) -> RawDataset | None:
@@ -112,14 +150,12 @@ def read_value_table(path: Path, options: DataOptions) -> RawDataset | None:
         return None
     found = table.labelled(options)
     for sibling, split in sibling_tables(path) if len(found.parts) == 1 else ():
+        dims = 1 if table.rows.channel_names else table.rows.values.ndim - 1
+        own = replace(options_for_held_out(found, options), dims=dims)
+        own = own if found.target_names[1:] else replace(own, label_column=found.target_names)
         try:
-            own = replace(options_for_held_out(found, options), dims=table.examples.ndim - 1)
-            own = replace(
-                own,
-                label_column=own.label_column or tuple(each.removeprefix("column ") for each in table.label_headings),
-            )
             if held_out := ValueTable.read(sibling, own):
-                if held_out.span != table.span:
+                if held_out.rows.values.shape[1:] != table.rows.values.shape[1:] and table.rows.coordinates is None:
                     raise MenndlError(f"Its values are in {held_out.span}, and the training table's in {table.span}.")
                 found.parts[split] = held_out.labelled(own).parts["train"]
         except MenndlError as error:
@@ -127,8 +163,22 @@ def read_value_table(path: Path, options: DataOptions) -> RawDataset | None:
     return found
 
 
+def rows_under(headings: Sequence[str], values: Sequence[np.ndarray], options: DataOptions, name: str) -> Rows:
+    """Take the examples from a frame's columns, as from a file's."""
+    numeric = [["0"] if each.dtype.kind in "buif" else ["text"] for each in values]
+    channels = _value_columns(list(headings), numeric, [], options.is_described) or {"": list(range(len(headings)))}
+    columns = [column for each in channels.values() for column in each]
+    own = [headings[column] for column in columns]
+    return _shaped(np.stack([values[column] for column in columns], axis=1), own, list(channels), options, name)
+
+
 def _is_header(first: Row, below: Sequence[Row]) -> bool:
     """Tell a row of headings, which may be numbers such as wavelengths, from a first example."""
+
+    def is_axis(row: Row) -> bool:
+        numbers = [float(cell.replace(",", ".")) for cell in row[1:-1] if re.fullmatch(r"-?\d+([.,]\d+)?", cell)]
+        return len(numbers) >= _FEWEST_VALUES - 2 and is_monotonic(np.array(numbers))
+
     if not below:
         return False
     if any(column_of(role, first) is not None for role in _ROLES):
@@ -136,68 +186,145 @@ def _is_header(first: Row, below: Sequence[Row]) -> bool:
     above_numbers = [cell for cell, lower in zip(first, below[0], strict=False) if is_number(lower)]
     if not all(is_number(cell) or (cell and is_missing(cell)) for cell in above_numbers):
         return True
-    return _is_monotonic(first) and not _is_monotonic(below[0])
+    return is_axis(first) and not is_axis(below[0])
 
 
-def _is_monotonic(row: Row) -> bool:
-    steps = np.diff([float(cell) for cell in row[1:-1] if re.fullmatch(r"-?\d+(\.\d+)?", cell)])
-    return len(steps) >= _FEWEST_VALUES - 3 and bool((steps > 0).all() or (steps < 0).all())
+def _value_columns(header: Row, sample: list[list[str]], named: list[int], may_have_channels: bool) -> Channels:
+    """Find the longest run of numeric columns whose headings differ only in their numbers.
 
-
-def _unheaded_label(header: Row, sample: list[list[str]], length: int | None) -> list[int]:
-    """Find the classes of a table without a header, if a first or last column has whole numbers and the rest not."""
-    if header or len(sample) == length:
-        return []
-    whole = [
-        all(re.fullmatch(r"-?\d+(\.0*(e\+0+)?)?", cell) for cell in cells)
-        for cells in (sample[0], sample[1], sample[-2], sample[-1])
-    ]
-    return [0] if whole[0] and not whole[1] else [len(sample) - 1] if whole[3] and not whole[2] else []
-
-
-def _value_columns(header: Row, sample: list[list[str]], labels: list[int]) -> list[int]:
-    """Find the longest run of numeric columns whose headings differ only in their numbers."""
-    taken = {*labels, *(column_of(role, header) for role in _ROLES)}
+    Other columns whose headings have the same numbers beside another word are further channels.
+    """
+    taken = {*named, *(column_of(role, header) for role in _ROLES)}
 
     def pattern(column: int) -> str | None:
         cells = set(sample[column])
         numeric = are_numbers(cells) or 2 * sum(map(is_number, sample[column])) > len(sample[column])
-        if column in taken or not (numeric or (0 < column < len(sample) - 1 and all(map(is_missing, cells)))):
+        if column in taken or not (
+            numeric or (column > 0 and all(map(is_missing, cells)) and "".join(header[column:] or "-"))
+        ):
             return None
-        return re.sub(r"-?\d[\d.,]*([eE][+-]?\d+)?", "0", header[column]) if header[column:] else ""
+        return _NUMBER_IN_HEADING.sub("0", header[column]) if header[column:] else ""
 
-    runs = [list(columns) for key, columns in groupby(range(len(sample)), pattern) if key is not None]
-    return max(runs, key=len, default=[])
+    patterns, alike = list(map(pattern, range(len(sample)))), defaultdict[str, list[int]](list)
+    for column, each in enumerate(patterns):
+        alike[each or ""] += [column] if each else []
+    numbers = {each: sorted(tuple(_NUMBER_IN_HEADING.findall(header[n])) for n in own) for each, own in alike.items()}
+    longest = max(numbers.values(), key=len)
+    channels = {each: alike[each] for each in alike if numbers[each] == longest}
+    if may_have_channels and len(channels) > 1 and len(set(longest)) == len(longest) >= _FEWEST_VALUES:
+        order = [_NUMBER_IN_HEADING.findall(header[n]) for n in next(iter(channels.values()))]
+        return {
+            each.replace("0", "").strip(" _-.[]()"): sorted(
+                own, key=lambda n: order.index(_NUMBER_IN_HEADING.findall(header[n]))
+            )
+            for each, own in channels.items()
+        }
+    runs = [list(columns) for key, columns in groupby(range(len(sample)), patterns.__getitem__) if key is not None]
+    return {"": run} if len(run := max(runs, key=len, default=[])) >= _FEWEST_VALUES else {}
 
 
 def _lists_files(path: Path, header: Row, sample: list[list[str]], options: DataOptions) -> bool:
     """Tell a table of files that has many columns of numbers, such as measurements or one-hot labels."""
-    finder = FileFinder(cache(partial(survey_of, path.parent, options.files, dims=options.dims)))
+    if any(is_file_name(cell) for cells in sample for cell in cells[:2]):
+        return True
+    finder = FileFinder(cache(partial(survey_of, path.parent, options)))
     ids = [sample[column] for column in {0, column_of("file", header) or 0} if header and column < len(sample)]
     return any(
         2 * len(set(cells)) > len(cells) and 2 * sum(map(finder.names_a_file, cells)) > len(cells) for cells in ids
     )
 
 
-def _numbers(cells: list[str], what: str) -> np.ndarray:
-    try:
-        values = np.array(cells, np.float64)
-    except ValueError:
-        values = parse_numbers(cells, what)
-    # Single precision halves the memory of a large table of pixels.
+def _parsed(
+    path: Path, lines: Iterator[tuple[int, Row]], width: int, columns: list[int], others: list[int]
+) -> tuple[np.ndarray, NumberedRows]:
+    """Give the numbers in `columns`, and the cells of the `others`. All the rows share one decimal mark."""
+    numbers, unparsed, rest = list[np.ndarray](), dict[int, Row](), NumberedRows()
+    for line, row in lines:
+        if any(row[width:]) or len(row) < width - 1:
+            raise MenndlError(f"Row {line} of {path} has {len(row):,} cells, and the others have {width:,}.")
+        row += [""] * (width - len(row))
+        try:
+            values = np.array([row[column] for column in columns], np.float64)
+        except ValueError:
+            values, unparsed[len(rest)] = np.zeros(len(columns)), [row[column] for column in columns]
+            if not all(is_number(cell) or is_missing(cell) for cell in set(unparsed[len(rest)])):
+                parse_numbers(unparsed[len(rest)], f"Row {line} of {path}")
+        numbers.append(_compact(values))
+        rest.append((line, [row[column] for column in others]))
+    later = parse_numbers([cell for cells in unparsed.values() for cell in cells], str(path))
+    for place, values in zip(unparsed, later.reshape(-1, len(columns)), strict=True):
+        numbers[place] = _compact(values)
+    return np.stack(numbers), rest
+
+
+def _compact(values: np.ndarray) -> np.ndarray:
+    """Single precision halves the memory of a large table of pixels."""
     return single if np.array_equal(single := values.astype("f4"), values) else values
 
 
-def _shaped(values: np.ndarray, headed_as_pixels: bool, dims: int | None, path: Path) -> np.ndarray:
-    """Fold the rows into square images, if they are asked for or look like pixels."""
+def _ends_apart(values: np.ndarray, options: DataOptions) -> list[int]:
+    """Find the columns at the ends of a table without a header that hold ids or classes, and no values."""
+    count, width = values.shape
+    wanted = math.prod(options.begun.size) * options.begun.channels if options.begun else None
+    if width == wanted:
+        return []
+    is_whole = ((values % 1 == 0) | np.isnan(values)).all(axis=0) & ~np.isnan(values).all(axis=0)
+    distinct = {place: len(np.unique(values[:, place])) for place in (0, 1, width - 1)}
+    ids = [0] if is_whole[0] and distinct[0] == count > 1 and 2 * is_whole.sum() < width else []
+    classes = [
+        place
+        for place in (len(ids), width - 1)
+        if is_whole[place] and (1 < distinct[place] < count or (wanted and width > wanted + len(ids)))
+    ]
+    if options.label_column:
+        return ids
+    classes = [place for place in classes if f"column {place + 1}" in options.known_targets] or classes
+    # Among counts, the classes are at the end that has far fewer levels.
+    levels = [distinct[place] for place in classes]
+    if levels and is_whole.mean() > 1 / 2 and 2 * min(levels) < max(levels):
+        classes = [min(classes, key=distinct.__getitem__)]
+    if len(classes) > 1:
+        choices = {str(place + 1): f"{distinct[place]} distinct whole numbers" for place in classes}
+        raise ambiguity("which end of a table without a header holds the labels", "label_column", choices)
+    return [*ids, *classes][: width - wanted if wanted and width > wanted else None]
+
+
+def _id_column(sheet: Sheet, header: Row, places: list[int], options: DataOptions) -> int | None:
+    """Find the column that names the examples: by the flag, by its heading, or as the first whose cells all differ."""
+    width = max(places, default=0) + 1
+    if options.id_column:
+        return places.index(chosen_column(sheet.path, header, width, "id", options.id_column))
+    taken = {*label_columns(sheet.path, header, width, options.label_column), column_of("label", header)}
+    free = {own: sheet.column(own) for own, place in enumerate(places) if place not in taken}
+    headed = [own for own in free if own == column_of("file", sheet.header) or names_an_id(sheet.header[own])]
+    unique = [
+        own for own, cells in free.items() if len(set(cells)) == len(cells) and not any(map(is_fractional, cells))
+    ]
+    plain = [own for own in unique if not are_numbers(free[own]) or not "".join(header[places[own] : places[own] + 1])]
+    return next(iter([own for own in headed if own in unique] + plain), None)
+
+
+def _shaped(values: np.ndarray, headings: list[str], channels: list[str], options: DataOptions, source: object) -> Rows:
+    """Give signals with their coordinates and channels, or square images if they are asked for or look like pixels."""
+    values, coordinates = np.moveaxis(values.reshape(len(values), len(channels), -1), 1, 2), None
+    numbers = [_NUMBER_IN_HEADING.findall(each) for each in headings[: values.shape[1]]]
+    if options.is_described and numbers and all(len(each) == 1 for each in numbers):
+        with suppress(MenndlError):
+            coordinates = parse_numbers([each[0].rstrip(".,") for each in numbers], "")
+    if coordinates is not None and (counts_up(coordinates) or len(set(coordinates)) < len(coordinates)):
+        values, coordinates = values[:, np.argsort(coordinates)] if counts_up(coordinates) else values, None
+    if channels[1:]:
+        return Rows(values, (), coordinates, tuple(channels))
+    values, dims = values[..., 0], options.dims
     side, count = math.isqrt(values.shape[1]), values.shape[1]
     whole_bytes = ((values >= 0) & (values <= 255) & (values == values.round())).all()
-    like_pixels = side**2 == count >= _FEWEST_PIXELS and (headed_as_pixels or whole_bytes)
+    headed_as_pixels = bool(headings and _PIXEL_HEADING.fullmatch(headings[0]))
+    like_pixels = side**2 == count >= _FEWEST_PIXELS and (headed_as_pixels or (whole_bytes and coordinates is None))
     if dims == 1 or not (dims or like_pixels):
-        return values
+        return Rows(values, (), coordinates)
     if side**2 != count or dims == 3:
         raise MenndlError(
-            f"{path} holds {count:,} values in a row, which is neither a square grey image nor, with --dims {dims}, "
+            f"{source} holds {count:,} values in a row, which is neither a square grey image nor, with --dims {dims}, "
             "a signal. Save the data as arrays, with np.savez('data.npz', x_train=images, y_train=labels)."
         )
-    return values.astype("u1" if whole_bytes else "f4").reshape(-1, side, side)
+    return Rows(values.astype("u1" if whole_bytes else "f4").reshape(-1, side, side))

@@ -1,0 +1,106 @@
+"""Turn, resize and pad an example, or bring it to other coordinates. Its channels are last."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from PIL import Image
+
+from menndl.data.decoding.samples import BadImageError, Decoded
+from menndl.graph.operations import Shape
+
+_LARGEST_OFFSET = 10_000
+# A signal may lack this share of a model's range at either end, and have steps this many times as wide.
+_SHARE_UNCOVERED, _WIDEST_STEP = 0.02, 2.5
+
+
+def along_patient_axes(volume: Decoded, directions: np.ndarray) -> Decoded:
+    """Lay a volume out as axial DICOM slices are: upwards, then backwards, then to the left.
+
+    `directions` has a row for each of its axes, in DICOM's coordinates.
+    """
+    from scipy.optimize import linear_sum_assignment
+
+    cosines = directions / np.linalg.norm(directions, axis=1, keepdims=True)
+    axes = linear_sum_assignment(np.abs(cosines.T[::-1]), maximize=True)[1]
+    backwards = [axis for axis, world in zip(axes, (2, 1, 0), strict=True) if cosines[axis, world] < 0]
+    pixels = np.flip(volume.pixels, tuple(backwards)).transpose(*axes, 3)
+    return volume._replace(pixels=pixels, spacing=volume.spacing and tuple(volume.spacing[axis] for axis in axes))
+
+
+def with_dims(volume: Decoded, dims: int | None) -> Decoded:
+    """Give a single slice as an image. With `dims` of two, the slices of a volume become channels."""
+    pixels = volume.pixels
+    if dims != 3 and 1 in pixels.shape[:3]:
+        axis, pixels = pixels.shape.index(1), pixels.squeeze(pixels.shape.index(1))
+    elif dims == 2:
+        axis, pixels = 0, np.moveaxis(pixels, 0, 2).reshape(*pixels.shape[1:3], -1)
+    else:
+        axis = 3
+    spacing = [float(f"{each:.5g}") for place, each in enumerate(volume.spacing or ()) if place != axis]
+    return volume._replace(pixels=pixels, spacing=tuple(spacing) if spacing and min(spacing) > 0 else None)
+
+
+def resize(pixels: np.ndarray, *size: int) -> np.ndarray:
+    """Stretch an image without cropping, averaging where it shrinks, into float32 unless that is too coarse."""
+    if (
+        pixels.dtype.itemsize > 2
+        and abs(low := float(pixels.min())) > _LARGEST_OFFSET * (float(pixels.max()) - low) > 0
+    ):
+        return resize(pixels - low, *size).astype(np.float64) + low
+    if len(size) == 1:
+        return resize(pixels[None], 1, *size)[0]
+    if len(size) == 3:
+        slices = np.stack([resize(each, *size[1:]) for each in pixels])
+        return resize(slices.reshape(len(slices), -1, 1), size[0], slices[0].size).reshape(*size, -1)
+    height, width = size
+    planes = (Image.fromarray(np.ascontiguousarray(plane, np.float32)) for plane in np.moveaxis(pixels, 2, 0))
+    return np.stack([np.asarray(plane.resize((width, height), Image.Resampling.BILINEAR)) for plane in planes], axis=2)
+
+
+def letterbox(pixels: np.ndarray, height: int, width: int) -> np.ndarray:
+    """Scale an image to fit without changing its shape, and fill the rest with the median of its border."""
+    scale = min(height / pixels.shape[0], width / pixels.shape[1])
+    inner = resize(pixels, *(max(1, round(scale * side)) for side in pixels.shape[:2]))
+    border = np.concatenate([pixels[0], pixels[-1], pixels[:, 0], pixels[:, -1]])
+    return _padded(inner, (height, width), np.median(border, axis=0))
+
+
+def resample(pixels: np.ndarray, zooms: np.ndarray, size: Shape) -> np.ndarray:
+    """Scale each axis by its zoom, and pad with the lowest value, or crop, about the centre to `size`."""
+    kept = np.minimum(pixels.shape[:-1], np.rint(size / zooms).clip(min=1)).astype(int)
+    pixels = pixels[_centre(pixels.shape[:-1], kept.tolist())]
+    sides, lowest = np.rint(kept * zooms).clip(1, size).astype(int).tolist(), pixels.min(axis=tuple(range(len(size))))
+    # Less its lowest value, a flat background stays exactly flat.
+    inner = pixels if tuple(sides) == pixels.shape[:-1] else resize(pixels - lowest, *sides) + lowest
+    return _padded(inner, size, lowest)
+
+
+def _centre(outer: Sequence[int], inner: Sequence[int]) -> tuple[slice, ...]:
+    return tuple(slice((whole - part) // 2, (whole + part) // 2) for whole, part in zip(outer, inner, strict=True))
+
+
+def _padded(inner: np.ndarray, size: Shape, value: np.ndarray) -> np.ndarray:
+    whole = np.full((*size, inner.shape[-1]), value, inner.dtype)
+    whole[_centre(size, inner.shape[:-1])] = inner
+    return whole
+
+
+def at_coordinates(signals: np.ndarray, own: np.ndarray, wanted: np.ndarray) -> tuple[np.ndarray, str]:
+    """Give signals of (..., length, channels) at other coordinates, with a remark on what that took."""
+    order, steps = np.argsort(own), np.diff(np.sort(wanted))
+    rising = own[order].astype(np.float64)
+    slack = max(_SHARE_UNCOVERED * np.ptp(wanted), steps.min() / 2)
+    ranges = f"covers {rising[0]:g} to {rising[-1]:g}", f"the training signals {wanted.min():g} to {wanted.max():g}"
+    if rising[0] > wanted.min() + slack or rising[-1] < wanted.max() - slack:
+        raise BadImageError(f"{ranges[0]}, and {ranges[1]}")
+    places = np.interp(wanted, rising, np.arange(len(rising)))
+    nearest = np.rint(places).astype(int)
+    if np.abs(rising[nearest] - wanted).max() <= min(steps.min(), np.diff(rising).min()) / 4:
+        same = np.array_equal(order[nearest], np.arange(len(own)))
+        return signals[..., order[nearest], :], "" if same else "the values are matched by their coordinates"
+    below = np.minimum(places.astype(int), len(rising) - 2)
+    if (widest := np.diff(rising)[below].max()) > _WIDEST_STEP * steps.max():
+        raise BadImageError(f"{ranges[0]} in steps of up to {widest:g}, and {ranges[1]} in steps of {steps.max():g}")
+    share = (places - below)[:, None]
+    between = (1 - share) * signals[..., order[below], :] + share * signals[..., order[below + 1], :]
+    return between, "the values are interpolated to the training signals' coordinates"

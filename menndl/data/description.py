@@ -1,0 +1,80 @@
+"""What the data is: the record that reading ends in, and that the run and the model keep."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from menndl.errors import MenndlError, listing
+
+Normalisation = Literal["each", "set"]
+AXIS_NAMES = {1: ("length",), 2: ("height", "width"), 3: ("depth", "height", "width")}
+FILE_ID, POSITION_ID = "the file", "the position"
+# The reading has changed with these versions of the file format. A run or a model keeps the one that it began with.
+FIRST_READING, UNDESCRIBED_READING, DESCRIBED_READING = 1, 3, 4
+
+
+@dataclass(frozen=True)
+class LeftOut:
+    name: str
+    why: str
+
+
+@dataclass(frozen=True)
+class Axis:
+    """One side of an example. `spacing` is in millimetres, and `coordinates` are such as wavelengths."""
+
+    name: str
+    length: int
+    spacing: float | None = None
+    coordinates: tuple[float, ...] | None = None
+
+
+@dataclass(frozen=True)
+class Description:
+    """What one example is, whom it belongs to, and what is predicted from it. New data is held to this.
+
+    `channels` are empty texts where they have no names. `arrays` are those that were read from files of several.
+    `id` and `unit` say where each example's name and its patient or specimen came from. `targets` name the columns
+    or arrays of labels, and `outputs` the classes, labels or numbers. `left_out` are the unused columns and arrays.
+    """
+
+    example: str
+    axes: tuple[Axis, ...]
+    channels: tuple[str, ...]
+    arrays: tuple[str, ...]
+    pixel_type: str
+    bits: int | None
+    range: tuple[float, float]
+    normalisation: Normalisation
+    id: str
+    unit: str | None
+    task: str
+    targets: tuple[str, ...]
+    outputs: tuple[int | str, ...]
+    left_out: tuple[LeftOut, ...]
+
+
+class AmbiguityError(MenndlError):
+    """Several readings fit. `answers` are the values of the flag for the `option` that would each settle it."""
+
+    def __init__(self, message: str, option: str = "", answers: tuple[str, ...] = ()) -> None:
+        super().__init__(message)
+        self.option, self.answers = option, answers
+
+
+def ambiguity(question: str, option: str, candidates: Mapping[str, str], advice: str = "") -> AmbiguityError:
+    """Make the error that names the flag for each candidate, with a few words on what that holds."""
+    flag = "--" + option.replace("_", "-")
+    choices = [
+        f"{flag} {name if name.replace('_', '').replace('.', '').isalnum() else repr(name)}" + f" ({hint})" * bool(hint)
+        for name, hint in candidates.items()
+    ]
+    remedy = f"Give one of: {listing(choices, 20)}." if choices else f"Name it with {flag}."
+    return AmbiguityError(f"It is unclear {question}. {remedy} {advice}".strip(), option, tuple(candidates))
+
+
+def only(question: str, option: str, candidates: Mapping[str, str], advice: str = "") -> str:
+    """Take the one candidate, or else ask."""
+    if len(candidates) != 1:
+        raise ambiguity(question, option, candidates, advice)
+    return next(iter(candidates))

@@ -1,0 +1,198 @@
+"""Open the input of a model, and hold it to what the model records of its training data."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cache, cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from menndl.data.decoding import suffixes
+from menndl.data.decoding.containers import arrays_in, arrays_named
+from menndl.data.decoding.files import unread_kind
+from menndl.data.decoding.formats import Format, white_of
+from menndl.data.decoding.scientific import is_scientific, is_text_signal
+from menndl.data.decoding.stacks import Files, Rows, Source, Stack, kept
+from menndl.data.description import FILE_ID, Description
+from menndl.data.notes import decoding_notes, value_doubts
+from menndl.data.readers.archives import is_archive
+from menndl.data.readers.arrays import examples_in
+from menndl.data.readers.finder import FileFinder
+from menndl.data.readers.layout import kinds_of
+from menndl.data.readers.raw import DataOptions, RawSplit
+from menndl.data.readers.survey import find_masks, is_image, survey_of
+from menndl.data.readers.tables import Table, is_table
+from menndl.data.readers.value_tables import ValueTable, rows_under
+from menndl.data.values import ValueTally, scale_to_training, standardised
+from menndl.errors import MenndlError, listing, printable, warn
+from menndl.task.inputs import Preprocessing, readable_shape
+
+_BATCH_VALUES = 2**23
+_INPUT_FORMS = "Give an image file, a folder of them, a table or list of files, or an array file."
+
+
+@dataclass(frozen=True)
+class Expected:
+    """What a model takes. One of an earlier release has no `description`, and gets its input as it always did."""
+
+    preprocessing: Preprocessing
+    description: Description | None
+
+    @cached_property
+    def format(self) -> Format:
+        return Format.of_model(self.preprocessing, self.description)
+
+    def options(self, given: DataOptions) -> DataOptions:
+        known = self.description.targets if self.description else ()
+        return replace(given, dims=self.preprocessing.dims, begun=self.format, known_targets=known)
+
+    def open(self, given: Any, options: DataOptions) -> Source:
+        """Open a file, a folder, a table, an array, or a frame whose columns have names."""
+        options = self.options(options)
+        if not isinstance(given, Path):
+            return self._stack(self._rows_of(given, options), "input")
+        if not given.exists():
+            raise MenndlError(f"{given} does not exist. {_INPUT_FORMS}")
+        if given.is_dir():
+            return self._files(_in_folder(given, options), options)
+        if is_archive(given):
+            raise MenndlError(f"{given} is an archive. Unpack it, and give the folder.")
+        if given.suffix.lower() in suffixes.ARRAYS:
+            return self._from_arrays(given, options)
+        if options.dims != 3 and (table := ValueTable.read(given, options)):
+            if self.format.coordinates and table.rows.coordinates is None:
+                warn(f"{given} has no coordinates above its values, so they are taken in the training data's order.")
+            return self._stack(table.rows, given.name)
+        if is_image(given) or is_scientific(given) or (options.dims == 1 and is_text_signal(given)):
+            return self._files([given], options)
+        if not is_table(given):
+            raise MenndlError(f"Found no images in {given}: it {unread_kind(given.suffix)}. {_INPUT_FORMS}")
+        return self._files(*_listed(given, options))
+
+    def source_of(self, part: RawSplit, name: str, options: DataOptions) -> Source:
+        """Open the examples of labelled data."""
+        if isinstance(part.images, Rows):
+            return Stack.like(part.images, name, self.format, self.preprocessing.resized)
+        return self._files(list(part.images), self.options(options))
+
+    def batches(self, source: Source) -> Iterator[np.ndarray]:
+        """Decode a source's usable examples as the training data's were. Say what that changed, or is doubtful."""
+        tally, by_itself = ValueTally(self.preprocessing), self.description and self.description.normalisation == "each"
+        scale = (
+            scale_to_training(source.images, self.preprocessing) if isinstance(source, Stack) and not by_itself else 1
+        )
+        if scale != 1:
+            warn(f"The input's values are scaled by {scale:.4g}, to the training images' range.")
+        for chunk in _in_batches(source.chunks(self.format)):
+            pixels = (
+                np.stack(list(map(standardised, chunk)))
+                if by_itself
+                else chunk
+                if scale == 1
+                else chunk * np.float32(scale)
+            )
+            tally.add(pixels)
+            if self.description and not by_itself:
+                self._require_known_depth(source, tally)
+            yield pixels
+        for line in self._doubts(source, tally):
+            warn(printable(line))
+
+    def _require_known_depth(self, source: Source, tally: ValueTally) -> None:
+        """Refuse values that are on another scale than the training data's because they have another bit depth."""
+        white, headers = self.preprocessing.white, source.headers(sampled=True)
+        other_type = any(white_of(each) != white for each in headers)
+        scaled_down = any(white and not each.white and (white_of(each) or 0) > white for each in headers)
+        for ranges in tally.other_scale(scaled_down) if other_type or tally.has_other_depth() else ():
+            after = f" Scaled to 0..{white:g}, its" if scaled_down and isinstance(source, Files) else " Its"
+            raise MenndlError(
+                f"The input seems to have another bit depth than the training images, and does not say which.{after} "
+                f"values {ranges}, so the predictions are likely wrong. Rescale them to the training images' type."
+            )
+
+    def _doubts(self, source: Source, tally: ValueTally) -> Iterator[str]:
+        positions, size = kept(source), self.format.size
+        yield from decoding_notes([source])
+        yield from value_doubts(tally, "input", lambda each: source.name(positions[each]))
+        stretched = sum(
+            n
+            for each, n in source.headers().items()
+            if each.size != size and not (each.spacing and self.format.spacing) and not each.span
+        )
+        if stretched and not self.preprocessing.resized:
+            yield f"{stretched:,} image(s) are resized to {readable_shape(size)}, the size of all the training images."
+        for ranges in tally.other_scale():
+            yield f"The input's values {ranges}, so the predictions are likely wrong. Rescale them."
+
+    def _rows_of(self, given: Any, options: DataOptions) -> Rows:
+        if hasattr(given, "columns") and options.dims != 3:
+            columns = [np.asarray(column) for _, column in given.items()]
+            rows = rows_under(list(map(str, given.columns)), columns, options, "The input")
+            return rows._replace(ids=given.index.tolist()) if given.index.inferred_type == "string" else rows
+        try:
+            return Rows(np.asarray(given))
+        except ValueError:
+            raise MenndlError(
+                "The images differ in size. Give a stack of images of the training data's size."
+            ) from None
+
+    def _from_arrays(self, path: Path, options: DataOptions) -> Source:
+        arrays, usual = arrays_in(path), self.description.arrays if self.description else ()
+        usual = usual if all(arrays_named(arrays, each) for each in usual) else ()
+        trained_on_files = self.description is not None and self.description.id == FILE_ID
+        # A stack's own test set outranks the array that a model was trained on.
+        wanted = options.arrays or (
+            usual if trained_on_files or not any("test" in each.lower() for each in arrays) else ()
+        )
+        name, rows = examples_in(path, arrays, wanted, options.id_column)
+        is_one = np.squeeze(rows.values).ndim <= self.preprocessing.dims + (self.format.channels > len(wanted or "x"))
+        return self._files([path], options) if trained_on_files and is_one else self._stack(rows, name)
+
+    def _stack(self, rows: Rows, name: str) -> Stack:
+        channels, *size = shape = self.preprocessing.image_shape
+        array = rows.values
+        if array.ndim == len(size) or (channels > 1 and array.shape in (shape, (*size, channels)) and not rows.ids):
+            rows = Rows(array[None])
+        return Stack.like(rows, name, self.format, self.preprocessing.resized)
+
+    def _files(self, paths: list[Path], options: DataOptions, bad: dict[int, str] | None = None) -> Files:
+        usual = self.description.arrays if self.description else ()
+        return Files(paths, options.reading._replace(usual_arrays=usual), bad or {})
+
+
+def _in_folder(folder: Path, options: DataOptions) -> list[Path]:
+    survey = survey_of(folder, options, keep_masks=True)
+    unread = f" These kinds of file are not read: {kinds_of(survey.others)}." if survey.others else ""
+    if not survey.images:
+        raise MenndlError(f"Found no images in {folder}.{unread} {_INPUT_FORMS}")
+    for line in filter(None, [unread.strip(), *(note for note in survey.notes if note.startswith("Not used"))]):
+        warn(line)
+    if not options.files.include and (masks := list(find_masks(survey))):
+        warn(f"{len(masks):,} files look like masks of other images: {listing(masks, 3)}. --exclude leaves them out.")
+    return survey.images
+
+
+def _listed(path: Path, options: DataOptions) -> tuple[list[Path], DataOptions, dict[int, str]]:
+    """Take a file for each row, in order. A path that is not found from the table may be from the working folder."""
+    finder = FileFinder(cache(partial(survey_of, path.parent, options)))
+    table, paths, bad = Table.read(path, finder, options, "test", labelled=False), list[Path](), dict[int, str]()
+    for row, ((line, _), name) in enumerate(zip(table.sheet.rows, table.names, strict=True)):
+        for file in table.files(row) if len(table.matches[row]) == 1 else [Path(name or f"{path.name} (row {line})")]:
+            if options.files.admits(file.parts):
+                bad |= {len(paths): why} if (why := table.fault_in(row)) else {}
+                paths.append(file)
+    return paths, options, bad
+
+
+def _in_batches(chunks: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
+    waiting: list[np.ndarray] = []
+    values = 0
+    for chunk in chunks:
+        waiting.append(chunk)
+        values += chunk.size
+        if values >= _BATCH_VALUES:
+            yield np.concatenate(waiting)
+            waiting, values = [], 0
+    if values:
+        yield np.concatenate(waiting)

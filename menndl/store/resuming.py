@@ -1,0 +1,82 @@
+"""Read a run's data. A run that an earlier release began keeps that release's examples, labels and splits."""
+
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from menndl.data.dataset import Dataset, Manifest
+from menndl.data.decoding.stacks import Files, stack
+from menndl.data.description import AmbiguityError
+from menndl.data.loading import load_dataset
+from menndl.data.readers.raw import DataOptions
+from menndl.errors import MenndlError
+from menndl.store.data_file import different_data, options_for, read_manifest, read_names
+from menndl.store.image_cache import split_unlike
+from menndl.store.run import Run
+from menndl.task.answers import in_own_units
+
+_AS_BEGUN = (
+    "{} goes on with the examples and labels that an earlier release read, which differ from what is read now. "
+    "See `menndl inspect`, and start a new run if that is right."
+)
+
+
+def load_for_run(run: Run, path: Path, given: DataOptions) -> Dataset:
+    options = options_for(run, given)
+    if options.is_described:
+        return load_dataset(path, options)
+    stored, refusal = read_manifest(run), None
+    # That release guessed where this one asks, so each answer is tried. It did store the names of numbers and labels.
+    attempts = [options]
+    if stored.task.kind != "classification":
+        names = tuple(map(str, stored.task.names))
+        attempts = [replace(options, known_targets=names), replace(options, label_column=names)]
+    kept: Dataset | None = None
+    for attempt in attempts:
+        try:
+            found = load_dataset(path, attempt)
+        except MenndlError as error:
+            refusal = refusal or error
+            if isinstance(error, AmbiguityError) and not getattr(attempt, error.option):
+                attempts += [replace(attempt, **{error.option: each}) for each in error.answers]  # type: ignore[arg-type]
+            continue
+        if not split_unlike(stored, found.train_images, found.test_images):
+            if (found.manifest.fingerprint, found.manifest.order) == (stored.fingerprint, stored.order):
+                return replace(found, manifest=replace(stored, split=found.manifest.split))
+            if _has_other_labels(stored, found.manifest):
+                refusal = different_data(run)
+                break
+            kept = found
+    else:
+        if kept := kept or _from_stored_files(run, stored, path, options):
+            doubts = (_AS_BEGUN.format(run.folder),)
+            return Dataset(
+                stored, kept.train_images, kept.test_images, doubts, doubts=doubts, layout="as the run began"
+            )
+    raise refusal or different_data(run)
+
+
+def _has_other_labels(stored: Manifest, found: Manifest) -> bool:
+    """Tell labels that the user has changed from those that are only named or found missing otherwise now."""
+    if stored.task.names != found.task.names:
+        return False
+    before, now = (in_own_units(each.task, each.train_targets) for each in (stored, found))
+    return not (np.isclose(before, now, rtol=1e-6) | np.isnan(before) | np.isnan(now)).all()
+
+
+def _from_stored_files(run: Run, stored: Manifest, path: Path, options: DataOptions) -> Dataset | None:
+    """Decode the files that the run lists, if they lie with the given data and are as they were."""
+    assert options.begun
+    counts, folder = (
+        {"train": len(stored.train_targets), "test": stored.test_images},
+        path if path.is_dir() else path.parent,
+    )
+    files = [[Path(name) for name in read_names(run, split, range(count))] for split, count in counts.items() if count]
+    if path.exists() and all(file.exists() and file.resolve().is_relative_to(folder.resolve()) for file in files[0]):
+        with suppress(MenndlError):
+            train, *test = (stack([Files(each, options.reading)], options.begun, run.folder) for each in files)
+            if not split_unlike(stored, train, test_images := next(iter(test), None)):
+                return Dataset(stored, train, test_images)
+    return None
