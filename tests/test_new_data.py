@@ -57,7 +57,7 @@ def test_wavelengths_are_matched_by_name_and_ids_reach_every_output(of_spectra, 
 
 
 def test_a_finer_axis_and_files_are_brought_to_the_models(of_spectra, tmp_path, caplog):
-    finer = _saved(_spectra(20, 200, np.linspace(399.5, 478.5, 120).round(2)), tmp_path / "finer.csv")
+    finer = _saved(_spectra(20, 200, np.linspace(399.5, 478.5, 67).round(2)), tmp_path / "finer.csv")
     assert menndl.predict(of_spectra[0], finer).label.tolist() == NEW_CLASSES
     assert "interpolated" in caplog.text
     np.savetxt(tmp_path / "one.txt", np.c_[np.arange(400, 480, 2), _signal(1, 300)][::-1])

@@ -91,7 +91,13 @@ def leak_notes(pairs: np.ndarray, split: str, count: int, name: Namer) -> Iterat
 def layout_notes(given: Source, shape: Shape) -> Iterator[str]:
     """Say how the axes were taken, where --dims could take them otherwise. `shape` has the channels last."""
     *size, channels = shape
-    if len(size) == 1 and isinstance(given, Stack) and given.label.startswith("x_") and not given.rows.ids:
+    if (
+        len(size) == 1
+        and isinstance(given, Stack)
+        and given.label.startswith("x_")
+        and not given.rows.ids
+        and given.rows.coordinates is None
+    ):
         yield f"Each row is taken for a signal of {size[0]:,} values. If it is a flat image, give it two sides."
     elif len(size) == 2 and channels > _MOST_COLOURS:
         yield f"Each image has {channels} channels. If those are the slices of a volume, give --dims 3."

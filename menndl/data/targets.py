@@ -21,6 +21,8 @@ from menndl.task.regression import Regression
 COLUMN_BREAK, LIST_BREAK = "\x1f", "\x1e"
 _LIST_SEPARATORS = (LIST_BREAK, ";", "|", ",", " ")
 _FEWEST_MEASUREMENTS, _MOST_GRADES = 5, 6
+# Numbers of which this share differ leave most classes a single example, so they are amounts.
+_SHARE_DISTINCT = 2 / 3
 # A target is wild if it lies this many times the range of the middle nine tenths beyond that range.
 _WILD_DISTANCE = 10
 _PLAIN_NAMES = re.compile(r"label|labels|target|y|value|(column )?\d+", re.IGNORECASE)
@@ -68,7 +70,7 @@ def guess_task(
             return "classification"
         unknown = any(not np.isin(each[each != ""], distinct).all() for each in held_out)
         are_amounts = fractional and (of_signals or unknown or are_many)
-    if _FEWEST_MEASUREMENTS <= len(distinct) == len(values):
+    if len(distinct) >= max(_FEWEST_MEASUREMENTS, _SHARE_DISTINCT * len(values)):
         return "regression" if fractional or not _count_up(distinct) else "classification"
     return "regression" if are_amounts else "classification"
 

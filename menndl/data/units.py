@@ -149,7 +149,8 @@ def _evidence(
     if len(values) < 2 or in_whole_classes >= 1 / 2:
         return None
     is_id, in_path = names_an_id(name) or name in OWNER_TAGS, name.startswith((_FOLDER, _NAME))
-    are_numbers, have_digits = all(map(is_number, values)), all(re.search(r"\d", each) for each in values)
+    are_numbers = 2 * sum(map(is_number, values)) > len(values)
+    have_digits = all(re.search(r"\d", each) for each in values)
     are_codes = have_digits and (in_path or not are_numbers)
     if name in OWNER_TAGS or (names_a_subject(name) and len(values) >= (3 if have_digits else _FEWEST_CODES)):
         return Evidence.NAMES_SUBJECTS
@@ -184,7 +185,9 @@ def _joined(candidates: Sequence[_Candidate], training: np.ndarray) -> tuple[np.
             continue
         contains_them = count(joined) == count(other.numbers)
         least = np.clip(_ENOUGH_SHARE * count(numbers), _FEWEST_CODES, _ENOUGH_UNITS)
-        if count(joined) >= (2 if other.evidence == Evidence.NAMES_SUBJECTS else least):
+        # Weaker evidence may only gather whole units. It would otherwise chain them through chance agreements.
+        may_join = contains_them or other.evidence == first.evidence
+        if may_join and count(joined) >= (2 if other.evidence == Evidence.NAMES_SUBJECTS else least):
             numbers, used = joined, [other] if joined.max() == other.numbers.max() else [*used, other]
         elif other.evidence == first.evidence and not contains_them:
             choices = {each.name: f"{count(each.numbers):,} groups, such as {each.cells[0]}" for each in (first, other)}

@@ -28,6 +28,7 @@ from menndl.data.readers.sheets import plain_heading
 from menndl.errors import MenndlError, listing
 
 _ROLE_WORDS = {"x": "x image images imgs data", "y": "y label labels target targets", "groups": "group groups"}
+_FEWEST_EXAMPLES = 5
 _ROLES = {word: role for role, words in _ROLE_WORDS.items() for word in words.split()}
 
 
@@ -139,7 +140,8 @@ def _examples_and_targets(
             name: each
             for name, each in training.items()
             if name != x and len(each.shape) <= 2 and _count(each) in (shape[:1] + shape[-1:] * (len(shape) > 2))
-            if 1 < each.size <= size / FEWEST_VALUES and not (each.is_numeric and counts_up(each.values))
+            if _count(each) >= _FEWEST_EXAMPLES and each.size <= size / FEWEST_VALUES
+            if not (each.is_numeric and counts_up(each.values))
         }
 
     if options.arrays or "x" not in by_role:
