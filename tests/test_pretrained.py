@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import socket
+from dataclasses import replace
 from pathlib import Path
 from random import Random
 
@@ -12,8 +13,8 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
-from helpers import command, stored
-from huggingface_hub import constants, hf_hub_download
+from helpers import command, editing, stored
+from huggingface_hub import constants, get_hf_file_metadata, hf_hub_download, hf_hub_url
 from scipy.special import softmax
 
 import menndl
@@ -25,6 +26,7 @@ from menndl.genome.space import Problem, SearchSpace
 from menndl.genome.transfer import TransferFamily
 from menndl.nn.backbone_modules import PointwiseLinear
 from menndl.nn.pretrained import feature_network, input_weights
+from menndl.store.backbone_file import read_backbone
 from menndl.store.hub import load_pretrained
 from menndl.store.model_file import read_model
 from menndl.task.classification import Classification
@@ -34,6 +36,7 @@ from menndl.training.frozen import FrozenTrunks
 from menndl.training.kernel_head import HeadProblem
 
 SMALL = "timm/convnext_atto.d2_in1k"
+ANOTHER_HASH = "a" * 64
 HERE = {"debug": True, "quiet": True, "device": "cpu", "seed": 3}
 
 
@@ -210,28 +213,81 @@ def test_without_a_connection_the_search_goes_on_from_scratch(few, tmp_path, sil
     server.accept()[0].close()
 
 
-def test_a_damaged_download_is_fetched_again_or_named(backbone, tmp_path, monkeypatch):
-    repository = Path(hf_hub_download(SMALL, "model.safetensors")).parents[2]
-    sound = load_pretrained(SMALL).sha256
+@pytest.fixture
+def weights_file(backbone):
+    return Path(hf_hub_download(SMALL, "model.safetensors", revision=BACKBONES[SMALL].revision))
+
+
+@pytest.fixture
+def cached_as(weights_file, tmp_path, monkeypatch):
+    """Puts the small backbone into an empty cache, under a revision, as the hub's client does."""
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
-    shutil.copytree(repository, tmp_path / repository.name, symlinks=True)
-    [file] = tmp_path.glob("*/snapshots/*/model.safetensors")
-    with file.open("r+b") as weights:
+    repository = tmp_path / weights_file.parents[2].name
+
+    def put(revision, xet):
+        link = repository / "snapshots" / revision / weights_file.name
+        blob = repository / "blobs" / BACKBONES[SMALL].sha256
+        # With Xet storage the blob is a link too, to a file that is named by another hash.
+        content = tmp_path / "blobs" / ANOTHER_HASH[:2] / ANOTHER_HASH if xet else blob
+        for path in (link, blob, content):
+            path.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(weights_file, content)
+        if xet:
+            blob.symlink_to(content)
+        link.symlink_to(blob)
+        return link
+
+    return put
+
+
+@pytest.mark.parametrize("revision", [BACKBONES[SMALL].revision, "1" * 40], ids=["pinned", "another"])
+def test_a_sound_copy_is_found_offline_whatever_its_blob_and_revision_are_called(cached_as, revision):
+    cached_as(revision, xet=True)
+    assert load_pretrained(SMALL, offline=True).sha256 == BACKBONES[SMALL].sha256
+
+
+@pytest.mark.parametrize("xet", [False, True])
+def test_a_damaged_download_is_fetched_again_or_named(cached_as, xet, monkeypatch):
+    with cached_as(BACKBONES[SMALL].revision, xet).open("r+b") as weights:
         weights.seek(5_000_000)
         weights.write(b"\1" * 8)
     with monkeypatch.context() as offline, pytest.raises(MenndlError, match="cache is damaged"):
         offline.setattr(constants, "HF_HUB_OFFLINE", True)
         menndl.download(SMALL)
-    assert load_pretrained(SMALL).sha256 == sound
+    assert load_pretrained(SMALL).sha256 == load_pretrained(SMALL, offline=True).sha256 == BACKBONES[SMALL].sha256
+
+
+def test_a_download_that_is_not_the_pinned_file_is_refused(backbone, tmp_path, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setitem(BACKBONES, SMALL, replace(BACKBONES[SMALL], sha256=ANOTHER_HASH))
+    with pytest.raises(MenndlError, match="does not match its publisher's checksum"):
+        menndl.download(SMALL)
+
+
+def test_the_hub_has_each_backbones_pinned_revision_and_checksum(backbone):
+    for each in BACKBONES.values():
+        found = get_hf_file_metadata(hf_hub_url(each.source, "model.safetensors", revision=each.revision))
+        assert (found.commit_hash, found.etag) == (each.revision, each.sha256)
+
+
+def test_a_run_whose_backbone_was_stored_without_a_revision_goes_on(mixed, few, tmp_path):
+    run = shutil.copytree(mixed[0], tmp_path / "run")
+    [path] = (run / "backbones").iterdir()
+    with editing(path) as file:
+        described = json.loads(file.attrs["backbone"])
+        file.attrs["backbone"] = json.dumps({key: described[key] for key in described.keys() - {"revision", "sha256"}})
+    assert read_backbone(path).origin.sha256 == BACKBONES[SMALL].sha256
+    assert menndl.search(few[0], run, networks=10, **HERE).trained == 10
+    assert not read_backbone(path).backbone.revision
 
 
 @pytest.mark.slow
-def test_a_folder_of_weights_works_and_a_wrong_one_is_refused(backbone, few, tmp_path):
+def test_a_folder_of_weights_works_and_a_wrong_one_is_refused(weights_file, few, tmp_path):
     (folder := tmp_path / "my weights").mkdir()
     arguments = {"networks": 1, "pretrained": folder, **few[1]}
     with pytest.raises(MenndlError, match=r"lacks config\.json and model\.safetensors"):
         menndl.fit(few[0], tmp_path / "run", **arguments)
-    shutil.copy(hf_hub_download(SMALL, "model.safetensors"), folder)
+    shutil.copy(weights_file, folder)
     for architecture, message in (("vit_huge", "menndl can build"), ("resnet18", "is not a resnet18")):
         (folder / "config.json").write_text(json.dumps({"architecture": architecture}))
         with pytest.raises(MenndlError, match=message):

@@ -23,7 +23,8 @@ _MOST_GRID_VALUES = 2**23
 class Backbone:
     """Pretrained weights. They expect red, green and blue from 0 to 1, less `mean` and divided by `std`.
 
-    `source` is a repository of the Hugging Face hub, or the name of a user's folder.
+    `source` is a repository of the Hugging Face hub, or the name of a user's folder. `revision` is the commit to
+    download, and `sha256` the checksum of its weights. Only those in `BACKBONES` are sure to have both.
     """
 
     source: str
@@ -31,6 +32,8 @@ class Backbone:
     licence: str = "Apache-2.0"
     mean: tuple[float, ...] = (0.485, 0.456, 0.406)
     std: tuple[float, ...] = (0.229, 0.224, 0.225)
+    revision: str = ""
+    sha256: str = ""
 
     def whole(self, side: int = PUBLISHED_SIDE) -> Trunk:
         return Trunk(self.source, self.architecture, side, STAGES, STAGES)
@@ -39,14 +42,54 @@ class Backbone:
 BACKBONES = {
     each.source: each
     for each in (
-        Backbone("facebook/dinov2-small", "dinov2_small"),
-        Backbone("facebook/dinov2-base", "dinov2_base"),
-        Backbone("timm/resnet18.a1_in1k", "resnet18"),
-        Backbone("timm/resnet50.a1_in1k", "resnet50"),
-        Backbone("timm/mobilenetv3_large_100.ra_in1k", "mobilenetv3_large_100"),
-        Backbone("timm/efficientnet_b0.ra_in1k", "efficientnet_b0"),
-        Backbone("timm/convnext_atto.d2_in1k", "convnext_atto"),
-        Backbone("timm/convnext_tiny.fb_in22k", "convnext_tiny"),
+        Backbone(
+            "facebook/dinov2-small",
+            "dinov2_small",
+            revision="ed25f3a31f01632728cabb09d1542f84ab7b0056",
+            sha256="ae1e99fcefd534ed978cdeb8326f08030c96e28b7a81ffcbc98a857c84d14be1",
+        ),
+        Backbone(
+            "facebook/dinov2-base",
+            "dinov2_base",
+            revision="f9e44c814b77203eaa57a6bdbbd535f21ede1415",
+            sha256="d73036b56966966d07975d696bde331762f37297e2f095de8cea0040c3aa0841",
+        ),
+        Backbone(
+            "timm/resnet18.a1_in1k",
+            "resnet18",
+            revision="491b427b45c94c7fb0e78b5474cc919aff584bbf",
+            sha256="80c49dee3da4822c009c5a7fe591e9223c5a2cfcf95a4067ca4dfb5a7b89c612",
+        ),
+        Backbone(
+            "timm/resnet50.a1_in1k",
+            "resnet50",
+            revision="767268603ca0cb0bfe326fa87277f19c419566ef",
+            sha256="773525d5821de224f8f30c33377b7a795d7863e08522698200d3217d3f2a41bb",
+        ),
+        Backbone(
+            "timm/mobilenetv3_large_100.ra_in1k",
+            "mobilenetv3_large_100",
+            revision="96f46a1c52932f27492dff66c72378eb99b443a7",
+            sha256="f425af34cc1cead2b5d6211f789a1f30b94835dc32f9c0fcc5a916e4fd2dde85",
+        ),
+        Backbone(
+            "timm/efficientnet_b0.ra_in1k",
+            "efficientnet_b0",
+            revision="1b5383e5f79cc0f7fc067e372f8f26a5fa73f26a",
+            sha256="d569899762ea9b1384ee07f4af64805cf8caa1c55f9253ebb1080dc40e87a2cd",
+        ),
+        Backbone(
+            "timm/convnext_atto.d2_in1k",
+            "convnext_atto",
+            revision="435c0a8d02d5b872e90c8cde36887465982cb399",
+            sha256="0f70bc49f1896c8c15af857d2d1d418abfaf097a62b4e29a35e6e65b752f5953",
+        ),
+        Backbone(
+            "timm/convnext_tiny.fb_in22k",
+            "convnext_tiny",
+            revision="342f2588bb2ea79d793d0712c9be16ec6ae0149a",
+            sha256="2b40f8d53b566a8c08c0c75f93ff5ac6fa33bd213afb27ee40766af7ffe5943b",
+        ),
     )
 }
 

@@ -47,13 +47,13 @@ def load_pretrained(name: str, say: Callable[[str], None] = lambda line: None, o
     backbone = find_backbone(name)
     if backbone.source not in BACKBONES:
         return _read(backbone, Path(name).expanduser() / _WEIGHTS)
-    if cached := _in_cache(backbone):
+    for path in (cached := _in_cache(backbone)):
         with suppress(DamagedFileError):
-            return _read(backbone, cached)
+            return _read(backbone, path)
     if offline:
         raise UnreachableError(f"{backbone.source} is not on disk.")
     say(f"Downloading {backbone.source} ({backbone.licence}) from the Hugging Face hub.")
-    return _read(backbone, _download(backbone, again=cached is not None))
+    return _read(backbone, _download(backbone, again=bool(cached)))
 
 
 def _described_in(folder: Path) -> Backbone:
@@ -74,22 +74,29 @@ def _described_in(folder: Path) -> Backbone:
     return replace(backbone, mean=tuple(mean.tolist()), std=tuple(std.tolist()))
 
 
-def _in_cache(backbone: Backbone) -> Path | None:
+def _snapshots(backbone: Backbone) -> Path:
+    """Give the folder of the hub's cache that has a folder for each downloaded revision."""
     # Imported here because it takes half a second.
-    from huggingface_hub import try_to_load_from_cache
+    from huggingface_hub import constants
 
-    found = try_to_load_from_cache(backbone.source, _WEIGHTS)
-    return Path(found) if isinstance(found, str) else None
+    return Path(constants.HF_HUB_CACHE, f"models--{backbone.source.replace('/', '--')}", "snapshots")
+
+
+def _in_cache(backbone: Backbone) -> list[Path]:
+    """List the cached weights, the pinned revision's first. Another revision often has the same weights."""
+    found = filter(Path.is_file, _snapshots(backbone).glob(f"*/{_WEIGHTS}"))
+    return sorted(found, key=lambda path: path.parent.name != backbone.revision)
 
 
 def _download(backbone: Backbone, again: bool) -> Path:
     from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url
 
+    url = hf_hub_url(backbone.source, _WEIGHTS, revision=backbone.revision)
     answers: list[object] = []
 
     def ask() -> None:
         try:
-            answers.append(get_hf_file_metadata(hf_hub_url(backbone.source, _WEIGHTS), timeout=_SECONDS_TO_CONNECT))
+            answers.append(get_hf_file_metadata(url, timeout=_SECONDS_TO_CONNECT))
         except Exception as error:
             answers.append(error)
 
@@ -99,11 +106,11 @@ def _download(backbone: Backbone, again: bool) -> Path:
     try:
         if isinstance(answer := next(iter(answers), TimeoutError("no answer")), Exception):
             raise answer
-        return Path(hf_hub_download(backbone.source, _WEIGHTS, force_download=again))
+        return Path(hf_hub_download(backbone.source, _WEIGHTS, revision=backbone.revision, force_download=again))
     except Exception as error:
         # The library passes on the errors of whichever HTTP client its version uses.
         cause = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
-        damage = "Its copy in the hub's cache is damaged. " * again
+        damage = "Its copy in the hub's cache is damaged, or is of another version. " * again
         raise UnreachableError(f"{backbone.source} cannot be downloaded: {cause}. {damage}".strip()) from None
 
 
@@ -112,9 +119,8 @@ def _read(backbone: Backbone, path: Path) -> Pretrained:
     from safetensors.numpy import load
 
     content = path.read_bytes()
-    sha256, stated = hashlib.sha256(content).hexdigest(), path.resolve().name
-    # The hub's cache names a large file by its hash.
-    if len(stated) == len(sha256) and stated != sha256:
+    sha256 = hashlib.sha256(content).hexdigest()
+    if backbone.sha256 and sha256 != backbone.sha256:
         raise DamagedFileError(f"{path} is damaged: it does not match its publisher's checksum.", path)
     try:
         tensors = load(content)
