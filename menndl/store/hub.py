@@ -15,7 +15,8 @@ from menndl.genome.architectures import ARCHITECTURES
 from menndl.genome.backbones import BACKBONES, PUBLISHED_SIDE, Backbone, trunk_graph
 from menndl.graph.joining import weights_by_node
 from menndl.store.backbone_file import Pretrained
-from menndl.store.files import Arrays
+from menndl.store.files import Arrays, replacing
+from menndl.store.staging import refuses_locks
 
 _WEIGHTS, _CONFIG = "model.safetensors", "config.json"
 _SECONDS_TO_CONNECT = 5.0
@@ -89,7 +90,7 @@ def _in_cache(backbone: Backbone) -> list[Path]:
 
 
 def _download(backbone: Backbone, again: bool) -> Path:
-    from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url
+    from huggingface_hub import constants, get_hf_file_metadata, hf_hub_download, hf_hub_url
 
     url = hf_hub_url(backbone.source, _WEIGHTS, revision=backbone.revision)
     answers: list[object] = []
@@ -106,12 +107,25 @@ def _download(backbone: Backbone, again: bool) -> Path:
     try:
         if isinstance(answer := next(iter(answers), TimeoutError("no answer")), Exception):
             raise answer
+        # The Xet client has a cache of its own in HF_HOME.
+        if refuses_locks(_snapshots(backbone)) or refuses_locks(Path(constants.HF_HOME)):
+            return _download_without_locks(url, _snapshots(backbone) / backbone.revision / _WEIGHTS)
         return Path(hf_hub_download(backbone.source, _WEIGHTS, revision=backbone.revision, force_download=again))
     except Exception as error:
         # The library passes on the errors of whichever HTTP client its version uses.
         cause = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
         damage = "Its copy in the hub's cache is damaged, or is of another version. " * again
         raise UnreachableError(f"{backbone.source} cannot be downloaded: {cause}. {damage}".strip()) from None
+
+
+def _download_without_locks(url: str, path: Path) -> Path:
+    """Download to where the hub's client would. That client cannot do so without locking its cache."""
+    from huggingface_hub.file_download import http_get
+    from huggingface_hub.utils import build_hf_headers
+
+    with replacing(path) as temporary, temporary.open("wb") as file:
+        http_get(url, file, headers=build_hf_headers())
+    return path
 
 
 def _read(backbone: Backbone, path: Path) -> Pretrained:

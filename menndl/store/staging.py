@@ -32,6 +32,17 @@ def file_system_of(path: Path) -> str:
     return max(mounts, key=lambda each: len(each.mountpoint)).fstype if mounts else ""
 
 
+def refuses_locks(folder: Path) -> bool:
+    """Tell whether `flock` fails in a folder, which need not exist yet. Each file system has its own errno for that."""
+    nearest = next(filter(os.path.isdir, (folder, *folder.parents)))
+    with suppress(OSError), tempfile.TemporaryFile(dir=nearest) as probe:
+        try:
+            fcntl.flock(probe, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError:
+            return True
+    return False
+
+
 def private_folder(parent: Path) -> Path | None:
     """Make this user's folder in one that others may write to. Return None if it cannot be had for them alone."""
     with suppress(OSError):
@@ -65,6 +76,9 @@ def map_staged_images(run: Run, split: str, beat: Callable[[], None]) -> np.ndar
     """Map a split's images from this node's copy, or from the run if there can be none. `beat` reports progress."""
     images, source = map_images(run, split), run.cache(split)
     if not (folder := staging_folder(run.folder)):
+        return images
+    if refuses_locks(folder):
+        warn(f"{folder} has no file locks, which workers need to share a copy there. {source} is read where it is.")
         return images
     version = f"{source.resolve()} {source.stat().st_size} {source.stat().st_mtime_ns}"
     copy = folder / f"{hashlib.sha256(os.fsencode(version)).hexdigest()[:32]}.npy"
