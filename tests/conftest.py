@@ -3,7 +3,6 @@ import json
 import os
 import pickle
 import shutil
-import time
 
 import numpy as np
 import pytest
@@ -20,6 +19,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 QUICK = "epochs = 2\n[space]\nmax_macs = 400_000\n"
+CANNOT_BE_INSTALLED = ("GPU", "the kernel does not permit")
 
 
 def pytest_configure():
@@ -29,14 +29,26 @@ def pytest_configure():
         os.sched_setaffinity(0, cores[int(worker.removeprefix("gw")) :: count] or cores)
 
 
-@pytest.hookimpl(trylast=True)
-def pytest_collection_modifyitems(items):
-    items.sort(key=lambda item: item.get_closest_marker("slow") is not None)
+def pytest_addoption(parser):
+    parser.addoption("--forbid-skips", action="store_true", help="Fail a test that skips for want of an installation.")
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("slow") and time.time() > float(os.environ.get("MENNDL_SLOW_TESTS_UNTIL", "inf")):
-        pytest.skip(f"no time was left for {item.name}")
+def failed_if_forbidden(report, config):
+    if report.skipped and config.getoption("forbid_skips") and not hasattr(report, "wasxfail"):
+        reason = report.longrepr[2]
+        if not any(excuse in reason for excuse in CANNOT_BE_INSTALLED):
+            report.outcome, report.longrepr = "failed", f"{reason} (--forbid-skips makes this a failure)"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    return failed_if_forbidden((yield), item.config)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return failed_if_forbidden((yield), collector.config)
 
 
 @pytest.fixture(scope="session")
@@ -124,10 +136,8 @@ def two_runs(shared, fitted, digits_file, quick):
 
 @pytest.fixture(scope="session")
 def backbone():
-    """The name of a small pretrained network. Without a connection its tests skip, except in CI."""
+    """The name of a small pretrained network. Without a connection its tests skip."""
     try:
         return menndl.download("convnext_atto")[0]
     except menndl.MenndlError as error:
-        if os.environ.get("MENNDL_INSTALLED"):
-            raise
         pytest.skip(str(error))

@@ -210,7 +210,7 @@ def test_a_full_disk_stops_the_run_and_harms_nothing(run, digits_file, quick, tm
     (small := tmp_path / "small").mkdir()
     private = ["unshare", "--map-root-user", "--mount"]
     if subprocess.run([*private, "mount", "-t", "tmpfs", "tmpfs", small], capture_output=True).returncode:
-        pytest.skip("this user cannot mount a small file system")
+        pytest.skip("the kernel does not permit this user to mount a small file system")
     # Enough to decode the images again, and for a few networks.
     room = sum(path.stat().st_size + 4096 for path in run.rglob("*")) + 280_000
     script = f"""

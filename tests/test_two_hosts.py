@@ -55,16 +55,18 @@ def hosts(tmp_path):
     def ip(line):
         return subprocess.run(["ip", *line.split()], capture_output=True).returncode == 0
 
+    if not shutil.which("ip"):
+        pytest.skip("needs iproute2")
     prefix = f"menndl-{secrets.token_hex(3)}"
     with ExitStack() as cleanup:
         made = Hosts(prefix, tmp_path)
         for host in ADDRESSES:
-            if not (shutil.which("ip") and ip(f"netns add {prefix}-{host}")):
-                pytest.skip("needs iproute2, and the right to make network namespaces")
+            if not ip(f"netns add {prefix}-{host}"):
+                pytest.skip("the kernel does not permit this user to make network namespaces")
             cleanup.callback(ip, f"netns delete {prefix}-{host}")
             cleanup.callback(made.kill, host)
         if not ip(f"link add eth0 netns {prefix}-alpha type veth peer name eth0 netns {prefix}-beta"):
-            pytest.skip("this kernel has no veth")
+            pytest.skip("the kernel does not permit a veth pair")
         for host, address in ADDRESSES.items():
             for line in (f"address add {address}/24 dev eth0", "link set eth0 up", "link set lo up"):
                 assert ip(f"-n {prefix}-{host} {line}")
