@@ -109,7 +109,9 @@ def test_a_useless_model_is_called_so_and_a_good_one_is_not(fit, tmp_path, quick
         in capsys.readouterr().err
     )
     assert not caplog.text
-    noise = np.random.default_rng(0).integers(256, size=(300, 8, 8), dtype="u1")
+    # The images are all but equal, or a barely trained network would call some of them rare by chance.
+    rng = np.random.default_rng(0)
+    noise = rng.integers(250, size=(8, 8), dtype="u1") + rng.integers(4, size=(300, 8, 8), dtype="u1")
     np.savez(tmp_path / "noise.npz", x=noise, y=np.where(np.arange(300) < 20, "rare", "usual"))
     fit(tmp_path / "noise.npz", config=quick_config)
     for words in ("no better than always answering the commonest class, 'usual'", "never predicts 'rare'", "too few"):
