@@ -19,6 +19,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 QUICK = "epochs = 2\n[space]\nmax_macs = 400_000\n"
+WITH_LONG_TESTS = ("test_faults", "test_mpi", "test_slurm", "test_stopping", "test_two_hosts")
 CANNOT_BE_INSTALLED = ("GPU", "the kernel does not permit")
 
 
@@ -27,6 +28,12 @@ def pytest_configure():
     if (worker := os.environ.get("PYTEST_XDIST_WORKER")) and hasattr(os, "sched_setaffinity"):
         cores, count = sorted(os.sched_getaffinity(0)), int(os.environ["PYTEST_XDIST_WORKER_COUNT"])
         os.sched_setaffinity(0, cores[int(worker.removeprefix("gw")) :: count] or cores)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """The longest tests go first, so that the test processes end together on short ones."""
+    items.sort(key=lambda item: item.path.stem not in WITH_LONG_TESTS)
 
 
 def pytest_addoption(parser):

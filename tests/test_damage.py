@@ -78,7 +78,6 @@ def test_large_files_have_their_logits_checked_alone(run, monkeypatch, caplog):
     assert "logits do not match" in caplog.text
 
 
-@pytest.mark.slow
 def test_weights_that_do_not_give_their_logits_never_reach_a_model(run, digits, digits_file, quick, caplog):
     first = menndl.ensemble(run, method="greedy").member_details[0]
     with editing(Path(first.file)) as file:

@@ -43,7 +43,6 @@ def test_only_as_many_weights_go_as_must_and_the_least_fit_go_first(run, digits_
     assert menndl.status(run).weights_dropped == 1
 
 
-@pytest.mark.slow
 def test_members_and_the_fittest_stay_and_a_model_can_still_be_made(run, digits_file, quick, caplog):
     members = menndl.ensemble(run, k=3, out=run / "model.h5").members
     report = menndl.fit(digits_file, run, networks=9, disk=1, **quick)

@@ -1,11 +1,9 @@
 import json
 import os
 
-import pytest
 from helpers import command, command_json, mpiexec
 
 
-@pytest.mark.slow
 def test_a_sound_job_passes_and_leaves_nothing(tmp_path):
     found = command_json("doctor", tmp_path / "runs" / "new", "--workers", 1, launcher=mpiexec(2))
     assert (found["problems"], found["mpi_library"].split()[0]) == ([], "MPICH")

@@ -147,7 +147,6 @@ def test_folds_are_stratified_keep_groups_and_copies_whole_and_cover_everything(
     assert menndl.inspect(tmp_path / "a.npz", test_share=0.2, group_column="none").test == 40
 
 
-@pytest.mark.slow
 def test_crossval_runs_under_mpi_and_resumes(digits, quick, quick_config, tmp_path):
     np.savez(data := tmp_path / "a.npz", x=digits["x_train"], y=digits["y_train"])
     line = "crossval", data, "--out", tmp_path / "cv", "--folds", 2, "--networks", 1, "--config", quick_config
@@ -161,7 +160,6 @@ def test_crossval_runs_under_mpi_and_resumes(digits, quick, quick_config, tmp_pa
     assert menndl.networks(tmp_path / "cv" / "fold-1").equals(first)
 
 
-@pytest.mark.slow
 def test_audit_finds_changed_labels_and_shows_them_in_the_report(digits, quick, tmp_path, monkeypatch):
     monkeypatch.setattr("menndl.evaluation.audit._MOST_ROUNDS", 1)
     monkeypatch.setattr("menndl.evaluation.audit._FEWEST_STEPS", 1)
@@ -217,7 +215,6 @@ def test_saliency_finds_a_planted_patch_and_changes_with_random_weights(patches,
     assert np.abs(trained - maps(tmp_path / "model.h5", "random")).max() > 0.5 * np.abs(trained).max()
 
 
-@pytest.mark.slow
 def test_an_export_resizes_as_training_did(patches, tmp_path):
     folder, (images, _) = patches
     session = onnxruntime.InferenceSession(menndl.export(folder / "run", tmp_path / "a.onnx", resize=True))

@@ -30,7 +30,6 @@ def test_evolution_climbs():
     assert max(candidate.generation for candidate in history.candidates.values()) == 9
 
 
-@pytest.mark.slow
 def test_evolution_needs_only_the_genome_interface():
     def ones(genome):
         return genome.count("1")
@@ -115,7 +114,6 @@ def test_the_paper_protocol_keeps_to_the_slides():
     assert sum(each.generation == 0 for each in candidates) == 45
 
 
-@pytest.mark.slow
 def test_augment_none_rules_out_shifts_and_flips():
     candidates = simulate(40, near_six_layers, protocol="fast", augment="none").candidates.values()
     assert {(each.genome.training.shift, each.genome.training.flip) for each in candidates} == {(0, False)}

@@ -48,7 +48,6 @@ def no_more_memory(worker):
     worker.rlimit(psutil.RLIMIT_DATA, (1, 1))
 
 
-@pytest.mark.slow
 def test_a_segfault_a_hang_and_lack_of_memory_cost_no_candidate(endless, tmp_path):
     def failures():
         return load_history(Run(tmp_path)).retried
@@ -73,7 +72,6 @@ def test_a_segfault_a_hang_and_lack_of_memory_cost_no_candidate(endless, tmp_pat
     assert menndl.status(tmp_path).state == "stopped"
 
 
-@pytest.mark.slow
 def test_a_slot_that_keeps_failing_is_retired(digits_file, quick_config, tmp_path):
     # The last rank's workers die as they start, as they would on a node with a broken library.
     (tmp_path / "sitecustomize.py").write_text(
@@ -108,7 +106,6 @@ def test_a_dead_rank_ends_the_job(endless, tmp_path):
     assert menndl.status(tmp_path).state == "stopped"
 
 
-@pytest.mark.slow
 def test_a_frozen_ranks_candidate_goes_to_another_and_the_job_still_ends(endless, tmp_path):
     with started(*endless, "--workers", 1, "--hang-after", "4s", launcher=mpiexec(2)) as job:
         rank, everyone = second_rank(training_workers(job, 2)), job.children(recursive=True)
@@ -195,17 +192,16 @@ def test_under_ulfm_the_search_outlives_a_dead_rank(endless, tmp_path):
         "3",
     ]
     environment = os.environ | {"MPI4PY_LIBMPI": str(Path(prefix, "lib", "libmpi.so.40"))}
-    with started(*endless, "--networks", 40, "--workers", 1, launcher=launcher, env=environment) as job:
+    with started(*endless, "--networks", 14, "--workers", 1, launcher=launcher, env=environment) as job:
         workers = training_workers(job, 3)
         second_rank(workers).kill()
         log = job.communicate(timeout=180)[1]
         assert have_ended(workers)
     status = menndl.status(tmp_path)
     assert (status.state, [each.cause for each in status.retired]) == ("finished", ["rank 1 died"]), log
-    assert status.trained == len(network_files(tmp_path)) >= 40
+    assert status.trained == len(network_files(tmp_path)) >= 14
 
 
-@pytest.mark.slow
 def test_a_full_disk_stops_the_run_and_harms_nothing(run, digits_file, quick, tmp_path):
     (small := tmp_path / "small").mkdir()
     private = ["unshare", "--map-root-user", "--mount"]

@@ -29,7 +29,6 @@ def test_auc_is_that_of_scikit_learn_even_with_ties():
     assert TASK.auc(predictions, targets) == pytest.approx(roc_auc_score(targets, predictions, multi_class="ovr"))
 
 
-@pytest.mark.slow
 def test_a_balanced_metric_keeps_a_class_that_accuracy_drops(quick, tmp_path, caplog):
     rng = np.random.default_rng(0)
     labels = (np.arange(3100) % 31 == 0).astype(int)
@@ -51,7 +50,6 @@ def test_a_balanced_metric_keeps_a_class_that_accuracy_drops(quick, tmp_path, ca
     assert np.mean(predicted == labels[1550:]) == balanced.test_metrics["accuracy"] == balanced.test_accuracy
 
 
-@pytest.mark.slow
 def test_images_of_many_shapes_are_padded_in_training_and_prediction_alike(quick, tmp_path):
     for name, size in {"wide": (24, 8), "tall": (8, 24), "square": (16, 16)}.items():
         (tmp_path / "data" / name).mkdir(parents=True)

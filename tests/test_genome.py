@@ -62,7 +62,6 @@ def descendant(problem, rng):
 
 @settings(max_examples=100)
 @given(problems, rngs)
-@pytest.mark.slow
 def test_every_descendant_trains_traces_and_costs_what_was_computed(problem, rng):
     genome = descendant(problem, rng)
     network, cost = Network(problem.graph(genome)).tuned_for("cpu"), problem.cost(genome)
@@ -114,7 +113,6 @@ def test_layer_map_links_layers_of_one_kind(problem, rng):
     assert vary(parents[:1], 0, problem, rng).layer_map == {gene_id: gene_id for gene_id in before}
 
 
-@pytest.mark.slow
 def test_everything_evolves():
     rng, genome, seen = Random(0), genome_of(conv(16), RELU), []
     large = Problem((1, 48, 48), 10, SearchSpace())

@@ -37,7 +37,6 @@ def search_on(places, data, folder, **given):
         run_search(SearchArguments(data, folder, **given).parsed(), workers, Reporter(quiet=True))
 
 
-@pytest.mark.slow
 def test_an_unusable_gpu_is_retired_at_once_and_its_candidate_goes_elsewhere(digits_file, quick_config, tmp_path):
     search_on([MISSING, Slot("cpu", 1)], digits_file, tmp_path, networks=2, config=quick_config)
     status = menndl.status(tmp_path)
@@ -47,7 +46,6 @@ def test_an_unusable_gpu_is_retired_at_once_and_its_candidate_goes_elsewhere(dig
 
 
 @pytest.mark.parametrize("budget", [{"networks": 2}, {"time": 60}], ids=str)
-@pytest.mark.slow
 def test_a_job_with_no_usable_gpu_names_the_remedy_and_fails_no_candidate(digits_file, tmp_path, budget):
     with pytest.raises(menndl.MenndlError, match=r"cannot run a kernel \(.+\).*suits this driver.*--device cpu"):
         search_on([MISSING], digits_file, tmp_path, **budget)

@@ -32,7 +32,6 @@ def last_children(history):
     return statistics.mean(each.genome.count("1") for each in list(history.candidates.values())[-10:])
 
 
-@pytest.mark.slow
 def test_the_predictor_climbs_through_noise_sooner_than_tournaments_or_chance():
     predictor, tournaments, chance = (
         statistics.mean(last_children(simulate(50, noisy_ones(seed), seed=seed, **BITS, **chosen)) for seed in range(3))
@@ -96,7 +95,6 @@ def phases(history):
     return ([each for each in history.candidates.values() if each.finalist is final] for final in (False, True))
 
 
-@pytest.mark.slow
 def test_a_long_search_explores_and_then_trains_its_leaders_larger_and_longer():
     history = timed(3000, slots=2)
     explored, finalists = phases(history)
@@ -146,7 +144,6 @@ def test_size_depth_and_length_keep_growing_with_the_budget(shape, classes, imag
     assert grown[1][0] > 4.1e9
 
 
-@pytest.mark.slow
 def test_a_trade_off_reaches_the_same_fitness_with_cheaper_networks():
     def cheapest_good(trade_off):
         history = simulate(50, lambda genome: min(0, near_six_layers(genome)), trade_off=trade_off, **FAST)

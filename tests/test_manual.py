@@ -24,7 +24,6 @@ def test_the_merging_example_runs(capsys):
     assert capsys.readouterr().out == "torch.Size([5, 10])\n"
 
 
-@pytest.mark.slow
 def test_the_python_examples_run(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     for page in ("commands.md", "files.md"):
@@ -63,7 +62,6 @@ def run_commands(page, config):
         app(words, standalone_mode=False)
 
 
-@pytest.mark.slow
 def test_the_readmes_commands_run_in_order(folders, quick_config):
     run_commands(ROOT / "README.md", quick_config)
     assert menndl.status("runs/first").trained == 2

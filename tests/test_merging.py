@@ -81,7 +81,6 @@ def test_the_merge_gives_the_mean_logits_at_the_sum_of_the_costs(designs):
 
 @settings(max_examples=10)
 @given(problems, rngs)
-@pytest.mark.slow
 def test_any_genomes_merge_compress_and_become_a_stored_graph(problem, rng):
     members = [Network(problem.graph(descendant(problem, rng))) for _ in range(2)]
     shape = members[0].graph.input_shape

@@ -61,7 +61,6 @@ def test_rank_0_trains_too_and_every_rank_gets_the_result(on_two_ranks):
     assert [event for event in events if event != "heartbeat"][:4] == ["began", *["dispatched"] * 2, "reported"]
 
 
-@pytest.mark.slow
 def test_large_messages_arrive_whole_and_an_idle_rank_sleeps(tmp_path):
     script = """
 import time
@@ -95,7 +94,6 @@ launch(lambda workers: 1 / 0, Hardware(device="cpu"))
     assert "ZeroDivisionError" in done.stderr
 
 
-@pytest.mark.slow
 def test_a_mistake_is_reported_once(tmp_path):
     mistakes = {"--device=cpu": "does not exist", "--debug": "without the MPI launcher", "--tiem=1": "No such option"}
     for flag, cause in mistakes.items():

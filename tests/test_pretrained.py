@@ -111,7 +111,6 @@ def only(run, names, folder):
     return copy
 
 
-@pytest.mark.slow
 def test_a_model_needs_nothing_but_itself_and_names_its_weights(mixed, few, tmp_path, silent_hub):
     found, images = kinds(mixed[0]), few[2]["x_test"]
     run = only(mixed[0], [*found["head"], found["scratch"][0]], tmp_path)
@@ -133,7 +132,6 @@ def test_a_model_needs_nothing_but_itself_and_names_its_weights(mixed, few, tmp_
         silent_hub[0].accept()
 
 
-@pytest.mark.slow
 def test_members_on_one_trunk_merge_at_little_more_than_the_cost_of_one(mixed, few, tmp_path):
     run = only(mixed[0], heads := kinds(mixed[0])["head"], tmp_path)
     report = menndl.supermodel(run, tmp_path / "merged.h5", k=4, quiet=True)
@@ -152,7 +150,6 @@ def test_members_on_one_trunk_merge_at_little_more_than_the_cost_of_one(mixed, f
         menndl.supermodel(run, tmp_path / "small.h5", max_macs=1000, quiet=True)
 
 
-@pytest.mark.slow
 def test_a_mixed_ensemble_is_compressed_around_its_trunk(mixed, tmp_path):
     found = kinds(mixed[0])
     run = only(mixed[0], [found["head"][0], *found["scratch"][:2]], tmp_path)
@@ -164,7 +161,6 @@ def test_a_mixed_ensemble_is_compressed_around_its_trunk(mixed, tmp_path):
     assert report.test_accuracy > 0.8
 
 
-@pytest.mark.slow
 def test_a_stopped_search_keeps_its_features_and_gets_lost_weights_back(mixed, few, tmp_path, monkeypatch, caplog):
     extractor, batches = FrozenTrunks._extractor, []
 
@@ -193,7 +189,6 @@ def test_a_stopped_search_keeps_its_features_and_gets_lost_weights_back(mixed, f
     np.testing.assert_array_equal(resumed["test"], stored(mixed[0])[name]["test"])
 
 
-@pytest.mark.slow
 def test_without_a_connection_the_search_goes_on_from_scratch(few, tmp_path, silent_hub):
     server, environment = silent_hub
     (config := tmp_path / "short.toml").write_text("epochs = 1\n")
@@ -281,7 +276,6 @@ def test_a_run_whose_backbone_was_stored_without_a_revision_goes_on(mixed, few, 
     assert not read_backbone(path).backbone.revision
 
 
-@pytest.mark.slow
 def test_a_folder_of_weights_works_and_a_wrong_one_is_refused(weights_file, few, tmp_path):
     (folder := tmp_path / "my weights").mkdir()
     arguments = {"networks": 1, "pretrained": folder, **few[1]}
@@ -327,7 +321,6 @@ def test_any_bit_depth_and_number_of_channels_reach_a_backbone_as_the_same_pictu
 
 
 @pytest.mark.parametrize("source", ["timm/efficientnet_b0.ra_in1k", "facebook/dinov2-small"])
-@pytest.mark.slow
 def test_other_architectures_have_their_stated_shapes_and_export(backbone, source):
     preprocessing = Preprocessing((1, 30, 50), (0.0,), (1.0,))
     trunk = Trunk(source, BACKBONES[source].architecture, side=56, cut=1, frozen=1, grid=3)

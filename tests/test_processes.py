@@ -19,7 +19,6 @@ from menndl.store.run import Run
 from menndl.support.signals import StopRequest
 
 
-@pytest.mark.slow
 def test_fit_works_with_no_mpi_installed(quick_config, tmp_path):
     (tmp_path / "mpi4py.py").write_text("raise ImportError('not installed')")
     run, environment = tmp_path / "my [red] run", os.environ | {"PYTHONPATH": str(tmp_path), "SLURM_NTASKS": "4"}
@@ -42,7 +41,6 @@ def test_fit_works_with_no_mpi_installed(quick_config, tmp_path):
     assert f"{report['test_accuracy']:.2%}" in command("ensemble", run, "--method", "greedy").stdout
 
 
-@pytest.mark.slow
 def test_a_script_needs_no_main_guard(digits_file, quick_config, tmp_path):
     script = tmp_path / "script.py"
     script.write_text(

@@ -18,7 +18,6 @@ import menndl
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
-@pytest.mark.slow
 def test_the_classifier_works_with_clone_and_cross_validation(digits, quick, tmp_path):
     rows, names = digits["x_train"].reshape(1400, 64), np.array(list("abcdefghij"), object)[digits["y_train"]]
     classifier = menndl.Classifier(networks=1, seed=0, **quick)
@@ -39,7 +38,6 @@ def test_a_runs_networks_as_a_frame(fitted):
         assert frame[column].to_dict() == {name: each[column] for name, each in networks.items()}
 
 
-@pytest.mark.slow
 def test_the_example_of_a_custom_layer_and_metric(tmp_path):
     done = subprocess.run([sys.executable, EXAMPLES / "extending.py"], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

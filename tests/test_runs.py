@@ -27,7 +27,6 @@ def test_a_seeded_run_repeats_and_test_labels_change_no_choice(fitted, digits, q
     assert report.test_accuracy < 0.2 < 0.85 < original.test_accuracy
 
 
-@pytest.mark.slow
 def test_a_rerun_does_nothing_and_a_larger_budget_extends(run, digits_file, quick):
     before = {path: path.stat().st_mtime_ns for path in network_files(run)}
     assert menndl.search(digits_file, run, **quick).trained == 6
@@ -68,7 +67,6 @@ def test_a_folder_of_other_things_is_not_written_over(digits_file, quick, tmp_pa
     assert (tmp_path / "model.h5").read_text() == "mine"
 
 
-@pytest.mark.slow
 def test_the_paper_protocol(digits_file, quick, tmp_path):
     report = menndl.fit(digits_file, tmp_path, networks=3, seed=0, protocol="paper", **quick)
     networks = stored(tmp_path)
@@ -80,7 +78,6 @@ def test_the_paper_protocol(digits_file, quick, tmp_path):
         menndl.ensemble(tmp_path, method="greedy")
 
 
-@pytest.mark.slow
 def test_children_can_inherit_weights_and_be_bred_for_the_ensemble(digits_file, quick, tmp_path):
     config = tmp_path / "settings.toml"
     config.write_text("inherit = 'always'\nbreed_for = 'ensemble'\npopulation = 2\n" + quick["config"].read_text())

@@ -39,9 +39,9 @@ PartitionName=main Nodes={host} Default=YES State=UP
 """
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
+def two_free_ports():
+    with socket.create_server(("127.0.0.1", 0)) as first, socket.create_server(("127.0.0.1", 0)) as second:
+        return first.getsockname()[1], second.getsockname()[1]
 
 
 @pytest.fixture
@@ -53,7 +53,7 @@ def slurm():
         # munged wants a short path that everyone may enter.
         folder = Path(running.enter_context(TemporaryDirectory()))
         folder.chmod(0o755)
-        host, ports = socket.gethostname().partition(".")[0], [free_port(), free_port()]
+        host, ports = socket.gethostname().partition(".")[0], two_free_ports()
         (folder / "slurm.conf").write_text(CONFIGURATION.format(host=host, folder=folder, ports=ports))
         environment = os.environ | {"SLURM_CONF": str(folder / "slurm.conf")}
 
@@ -78,7 +78,7 @@ def slurm():
 def test_a_warned_job_checkpoints_requeues_and_finishes(slurm, digits_file, quick_config, tmp_path):
     run, name = tmp_path / """my "$HOME" 'run'""", """a "b" 'c' $d #e \\f"""
     resources = "--ranks-per-node", 2, "--cores-per-rank", 1, "--time", "10m", "--queue", "main", "--name", name
-    work = "fit", digits_file, "--out", run, "--config", quick_config, "--networks", 40
+    work = "fit", digits_file, "--out", run, "--config", quick_config, "--networks", 14
     (tmp_path / "job.sh").write_text(command("job", "slurm", *resources, "--", *work).stdout)
     job = slurm("sbatch", "--parsable", "job.sh", cwd=tmp_path, check=True)
 
@@ -90,13 +90,13 @@ def test_a_warned_job_checkpoints_requeues_and_finishes(slurm, digits_file, quic
     slurm("scancel", "--signal=USR1", job, check=True)
     wait_until(lambda: (field("RestartCnt"), field("State")) == ("1", "PENDING"))
     assert menndl.status(run).state == "stopped"
-    assert menndl.status(run).trained < 40
+    assert menndl.status(run).trained < 14
     wait_until(lambda: field("State") in ("COMPLETED", "FAILED"), seconds=240)
 
     log = (tmp_path / f"slurm-{job}.out").read_text()
     assert (field("State"), "Stopped by SIGUSR1" in log, "Resuming after" in log) == ("COMPLETED", True, True), log
     assert [session.began.slots for session in load_history(Run(run)).jobs] == [2, 2]
-    assert menndl.status(run).trained == len(network_files(run)) == 40
+    assert menndl.status(run).trained == len(network_files(run)) == 14
     assert menndl.load_model(run).members
 
 

@@ -31,7 +31,6 @@ def checkpointed_steps(run):
     return steps
 
 
-@pytest.mark.slow
 def test_each_signal_checkpoints_and_any_number_of_ranks_goes_on_from_there(digits_file, quick, tmp_path):
     (tmp_path / "slow.toml").write_text(SLOW)
     run, before = tmp_path / "run", {}
@@ -57,7 +56,6 @@ def test_each_signal_checkpoints_and_any_number_of_ranks_goes_on_from_there(digi
         before = steps
 
 
-@pytest.mark.slow
 def test_a_seeded_search_that_is_stopped_and_resumed_ends_as_if_it_never_was(fitted, digits_file, quick, tmp_path):
     def interrupt_the_third_network():
         while not (tmp_path / "journal.jsonl").exists() or menndl.status(tmp_path).trained < 2:
@@ -76,7 +74,6 @@ def test_a_seeded_search_that_is_stopped_and_resumed_ends_as_if_it_never_was(fit
     assert resumed == whole
 
 
-@pytest.mark.slow
 def test_random_kills_lose_nothing(tmp_path):
     script = Path(__file__).parents[1] / "benchmarks" / "kills.py"
     done = subprocess.run(

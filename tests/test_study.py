@@ -78,7 +78,6 @@ def test_draws_are_seeded_and_distinct(runs, size, repeats, seed):
     assert pools == draw_pools(runs, size, repeats, seed)
 
 
-@pytest.mark.slow
 def test_the_command_on_two_small_searches(two_runs, digits, tmp_path):
     def accuracy_of_top_two(runs):
         networks = [each for run in runs for each in stored(run).values()]

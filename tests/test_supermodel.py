@@ -31,7 +31,6 @@ def test_the_command_keeps_to_a_budget(compressed, digits):
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
-@pytest.mark.slow
 def test_the_papers_method_gives_a_model_that_predicts_as_reported(device, fitted, digits, tmp_path):
     if device == "cuda" and not torch.cuda.is_available():
         pytest.skip("needs a GPU")

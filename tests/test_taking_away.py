@@ -66,7 +66,6 @@ def untidy(digits, quick, tmp_path_factory):
     return root, run, report
 
 
-@pytest.mark.slow
 def test_predict_needs_only_the_model_and_scores_what_fit_reported(untidy, tmp_path):
     root, run, report = untidy
     (tmp_path / "mpi4py.py").write_text("raise ImportError('not installed')")
@@ -114,7 +113,6 @@ def test_onnx_runtime_agrees_with_predict(untidy, tmp_path):
     assert run_onnx(tmp_path / "model.onnx", images[:1])[1].shape == (1, len(NAMES))
 
 
-@pytest.mark.slow
 def test_a_supermodel_exports(compressed, digits, tmp_path):
     _, probabilities = run_onnx(menndl.export(compressed[0], tmp_path / "a.onnx"), digits["x_test"][:, None])
     np.testing.assert_allclose(
@@ -141,7 +139,6 @@ def test_inspect_on_the_command_line(untidy):
     assert [each["name"] for each in found["classes"]][:2] == ["2", "10"]
 
 
-@pytest.mark.slow
 def test_a_browser_opens_the_report_offline_and_names_stay_text(untidy):
     if not (chromium := shutil.which("chromium") or shutil.which("google-chrome")):
         pytest.skip("needs chromium on the path")
@@ -168,7 +165,6 @@ def test_a_browser_opens_the_report_offline_and_names_stay_text(untidy):
     assert all(name in text for name in [*NAMES, *report.members, "<script>console.error(2)"])
 
 
-@pytest.mark.slow
 def test_reports_of_many_classes_of_no_test_set_and_of_several_runs(run, fitted, digits, quick, tmp_path):
     np.savez(tmp_path / "many.npz", x_train=digits["x_train"], y_train=digits["y_train"] * 10 + np.arange(1400) % 10)
     for protocol, expected in (("fast", "Commonest confusions"), ("paper", "Not measured")):
@@ -183,7 +179,6 @@ def test_reports_of_many_classes_of_no_test_set_and_of_several_runs(run, fitted,
         menndl.report(run, out=tmp_path / "mine.html")
 
 
-@pytest.mark.slow
 def test_watching_ends_with_the_run(digits_file, quick, tmp_path):
     with ThreadPoolExecutor() as background:
         background.submit(menndl.search, digits_file, tmp_path, networks=8, **quick)
@@ -193,7 +188,6 @@ def test_watching_ends_with_the_run(digits_file, quick, tmp_path):
     assert (json.loads(done.stdout)["state"], json.loads(done.stdout)["trained"]) == ("finished", 8)
 
 
-@pytest.mark.slow
 def test_a_network_with_every_newer_operation_is_stored_as_version_3_and_exports(run, digits, tmp_path):
     stage = {
         "block": "inverted",

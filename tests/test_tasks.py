@@ -20,9 +20,8 @@ from menndl.cli.app import app
 
 SHAPES = {1: (32,), 2: (10, 12), 3: (3, 8, 10)}
 # Each list covers every task and every number of axes once.
-QUICK_CASES = [("regression", 2), ("multilabel", 3), ("classification", 1)]
-SLOW_CASES = [("regression", 1), ("multilabel", 2), ("classification", 3)]
-CASES = [*QUICK_CASES, *(pytest.param(case, marks=pytest.mark.slow) for case in SLOW_CASES)]
+PT2_CASES = [("regression", 2), ("multilabel", 3), ("classification", 1)]
+ONNX_CASES = [("regression", 1), ("multilabel", 2), ("classification", 3)]
 GOOD = {"regression": 0.7, "multilabel": 0.9, "classification": 0.9}
 SETTINGS = "epochs = 5\n[space]\nmax_macs = 900_000\n"
 
@@ -40,7 +39,7 @@ def problem(task, dims, count=640, seed=0):
     return x, strengths if task == "multilabel" else np.array(["none", "dark", "bright", "both"])[strengths @ (2, 1)]
 
 
-@pytest.fixture(scope="module", params=CASES, ids=lambda case: f"{case[0]}-{case[1]}d")
+@pytest.fixture(scope="module", params=PT2_CASES + ONNX_CASES, ids=lambda case: f"{case[0]}-{case[1]}d")
 def case(request, shared):
     task, dims = request.param
     x, y = problem(task, dims)
@@ -120,7 +119,6 @@ def test_every_command_prints_and_the_page_has_the_tasks_charts(case, tmp_path):
     assert menndl.verify(case.run).damaged == []
 
 
-@pytest.mark.slow
 def test_a_run_extends_retrains_and_pools(case, tmp_path):
     run, options = shutil.copytree(case.run, tmp_path / "run"), case.options | {"dims": None}
     assert menndl.search(case.data, run, networks=3, **options).trained == 3
@@ -133,7 +131,6 @@ def test_a_run_extends_retrains_and_pools(case, tmp_path):
         menndl.search(case.data, run, task="multilabel" if case.task != "multilabel" else "regression", **options)
 
 
-@pytest.mark.slow
 def test_a_supermodel_is_the_members_mean_and_can_be_compressed(case, tmp_path):
     out, flags = tmp_path / "merged.h5", {"k": 2, "tau": 0, "quiet": True, "device": "cpu"}
     whole = menndl.supermodel(case.run, out, **flags)
@@ -163,7 +160,7 @@ def test_the_table_of_predictions_and_the_exported_model_agree_with_the_model(ca
     if case.task == "multilabel":
         assert table.label.str.contains("bright").tolist() == model.predict(case.x)[:, 0].tolist()
     # ONNX takes seconds longer, so it gets one case of each task and of each shape.
-    if (case.task, case.dims) in SLOW_CASES:
+    if (case.task, case.dims) in ONNX_CASES:
         session = onnxruntime.InferenceSession(menndl.export(case.run, tmp_path / "model.onnx"))
         outputs = session.run(None, {"images": case.x[:, None]})
     else:
@@ -186,7 +183,6 @@ def test_evaluate_audit_and_explain(case, tmp_path):
 
 
 @pytest.mark.parametrize("task", ["regression", "multilabel"])
-@pytest.mark.slow
 def test_scikit_learn(task, tmp_path):
     (config := tmp_path / "quick.toml").write_text(SETTINGS)
     x, y = problem(task, 1)
@@ -197,7 +193,6 @@ def test_scikit_learn(task, tmp_path):
 
 
 @pytest.mark.parametrize("task", ["regression", "multilabel"])
-@pytest.mark.slow
 def test_heads_on_a_pretrained_trunk(task, backbone, tmp_path):
     x, y = problem(task, 2, count=100)
     y = y.astype(float)
@@ -217,7 +212,6 @@ def test_heads_on_a_pretrained_trunk(task, backbone, tmp_path):
     assert report.test_score > GOOD[task] - 0.1
 
 
-@pytest.mark.slow
 def test_a_few_signals_are_learnt_through_random_filters(tmp_path):
     rng, y = np.random.default_rng(0), np.arange(120) % 3
     # The class is the frequency of a wave of any phase, in the second of two noisy channels.
@@ -242,7 +236,6 @@ def test_a_few_signals_are_learnt_through_random_filters(tmp_path):
     assert menndl.supermodel(run, tmp_path / "merged.h5", k=3, quiet=True, device="cpu").test_score > 0.9
 
 
-@pytest.mark.slow
 def test_hundreds_of_noisy_channels_are_learnt_by_the_first_founder(tmp_path):
     rng = np.random.default_rng(0)
     spectra, y = rng.normal(size=(4, 200)).cumsum(axis=1) / 40, rng.integers(4, size=400)
