@@ -121,7 +121,7 @@ def _download(backbone: Backbone, again: bool) -> Path:
 def _download_without_locks(url: str, path: Path) -> Path:
     """Download to where the hub's client would. That client cannot do so without locking its cache."""
     from huggingface_hub.file_download import http_get
-    from huggingface_hub.utils import build_hf_headers
+    from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
     with replacing(path) as temporary, temporary.open("wb") as file:
         http_get(url, file, headers=build_hf_headers())
