@@ -31,6 +31,10 @@ def convolve(
         if subsamples:
             steps = (slice(None), slice(None), *(slice(None, None, step) for step in stride))
             images, stride = images[steps], (1,) * len(stride)
+        # With AMX, a stride along a last axis that has room for one window gives wrong gradients too.
+        window = dilation[-1] * (weight.shape[-1] - 1) + 1
+        if solid and stride[-1] > 1 and images.shape[-1] + 2 * padding[-1] < window + stride[-1]:
+            images, padding, stride = zero_padded(images, padding)[..., :window], (0, 0, 0), (*stride[:2], 1)
     return (functional.conv3d if solid else functional.conv2d)(images, weight, bias, stride, padding, dilation, groups)
 
 

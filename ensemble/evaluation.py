@@ -1,5 +1,6 @@
 """Measure a chosen ensemble. This is the only place that reads test labels."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -48,18 +49,24 @@ class EnsembleReport:
     test_score: float | None = None
     test_metrics_by_output: dict[str, dict[str, float]] = field(default_factory=dict)
     cutoffs: Cutoffs = field(default_factory=dict)
-    # For a caller to fill: each metric's `value`, `low`, `high` and `baseline`, on `measured_on`.
+    # For a caller to fill: each metric's `value`, `low`, `high` and `baseline`, free of the bias of choosing.
     estimates: dict[str, dict[str, float]] = field(default_factory=dict)
+    # The test examples that are copies of training examples, which no other score includes, and the metrics with them.
+    test_copies: int = 0
+    test_metrics_with_copies: dict[str, float] = field(default_factory=dict)
 
 
-def evaluate(pool: Pool, chosen: Ensemble, combine: str) -> EnsembleReport:
+def evaluate(
+    pool: Pool, chosen: Ensemble, combine: str, cutoffs_at: Callable[[float], Cutoffs] | None = None
+) -> EnsembleReport:
+    """Calibrate and measure an ensemble. `cutoffs_at` fits its thresholds or intervals, given its temperature."""
     task, splits = pool.task, list[Split](["test", "validation"])
     labels = {split: values for split in splits if (values := pool.targets(split)) is not None}
     logits = {split: chosen.logits(split) for split in labels}
     combined = {split: COMBINERS[combine](task, logits[split], chosen.weights) for split in labels}
     scores = {split: task.score(combined[split], labels[split]) for split in labels}
     temperature = task.fit_temperature(combined["validation"], labels["validation"]) if "validation" in labels else 1.0
-    cutoffs, measured_on = _cutoffs(pool, chosen, combine, temperature), next(iter(labels), None)
+    cutoffs, measured_on = cutoffs_at(temperature) if cutoffs_at else {}, next(iter(labels), None)
     calibrated = (task.calibrate(combined[measured_on], temperature), labels[measured_on]) if measured_on else None
     decisions = np.stack([task.decide(task.link(each)) for each in logits[measured_on]]) if measured_on else None
     matrix = None if decisions is None else disagreement_matrix(decisions)
@@ -98,14 +105,3 @@ def evaluate(pool: Pool, chosen: Ensemble, combine: str) -> EnsembleReport:
         test_metrics_by_output=task.metrics_by_output(*tested) if tested else {},
         cutoffs=cutoffs,
     )
-
-
-def _cutoffs(pool: Pool, chosen: Ensemble, combine: str, temperature: float) -> Cutoffs:
-    """Fit thresholds or intervals on every labelled image if all members have held each out, or else on validation."""
-    crossed = pool.out_of_fold_targets is not None and all(member.out_of_fold for member in chosen.members)
-    split: Split = "out_of_fold" if crossed else "validation"
-    if (targets := pool.targets(split)) is None:
-        return {}
-    logits = chosen.logits(split)
-    predictions = pool.task.calibrate(COMBINERS[combine](pool.task, logits, chosen.weights), temperature)
-    return pool.task.fit_cutoffs(predictions, targets, spread_of(logits, chosen.weights))

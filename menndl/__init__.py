@@ -20,8 +20,8 @@ with collector_paused():
     from menndl.api.evidence import audit, evaluate, explain
     from menndl.api.offline import download, export, inspect, networks, predict, report, study, verify
     from menndl.errors import MenndlError
+    from menndl.evaluation.folds import CrossValidation
     from menndl.evaluation.scores import Evaluation
-    from menndl.evaluation.testing import CrossValidation
     from menndl.model import Model, load_model
     from menndl.runtime.doctor import Diagnosis
     from menndl.runtime.plugins import register_layer, register_metric

@@ -108,7 +108,7 @@ class Study:
 
     def row(self, method: str, count: int, scores: np.ndarray, parts: Sequence[Layers], cost: float) -> Row:
         sizes = sum(map(macs, parts)), sum(map(nonzero_weights, parts))
-        return method, count, self.task.accuracy(scores, self.test.targets), *sizes, cost
+        return method, count, self.task.score(scores, self.test.targets), *sizes, cost
 
     def supermodels(
         self, method: str, members: Sequence[nn.Module], cost: float, select: bool, literal: bool
@@ -181,7 +181,7 @@ class Study:
         yield (
             "MC-dropout",
             1,
-            self.task.accuracy(scores, self.test.targets),
+            self.task.score(scores, self.test.targets),
             DROPOUT_PASSES * macs(layers),
             nonzero_weights(layers),
             1,

@@ -97,6 +97,6 @@ def test_temperature_undoes_overconfidence():
         < TASK.calibration_error(TASK.link(2 * logits), labels)
     )
     assert TASK.losses(TASK.link(logits), labels).mean() == pytest.approx(reference.log_loss(labels, TASK.link(logits)))
-    assert TASK.balanced_accuracy(logits, labels) == pytest.approx(
+    assert TASK.metric("balanced_accuracy")(logits, labels) == pytest.approx(
         reference.balanced_accuracy_score(labels, logits.argmax(1))
     )

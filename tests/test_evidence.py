@@ -9,6 +9,7 @@ import onnxruntime
 import pandas as pd
 import pytest
 from helpers import command_json, editing, mpiexec
+from menndl.evaluation.metrics import measure
 from PIL import Image
 from scipy.special import expit, softmax
 from sklearn import metrics
@@ -18,7 +19,6 @@ from menndl.data.folds import HoldOut
 from menndl.data.loading import load_dataset
 from menndl.data.readers.raw import DataOptions
 from menndl.evaluation import scores
-from menndl.evaluation.metrics import measure
 from menndl.task.answers import Answers, Mixture
 from menndl.task.classification import Classification
 from menndl.task.multilabel import MultiLabel

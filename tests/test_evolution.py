@@ -173,7 +173,7 @@ def test_breeding_for_the_ensemble_prefers_a_weaker_network_with_other_mistakes(
         population, rng = Population(4, 1, contributions), Random(0)
         for name, values in logits.items():
             population.born(Individual(name, genome_of(conv(8))))
-            population.report(name, TASK.accuracy(values, labels))
+            population.report(name, TASK.score(values, labels))
         return statistics.mode(population.choose(rng).id for _ in range(200))
 
     assert (favourite(None), favourite(Contributions(TASK, logits.get, labels))) == ("a", "other")

@@ -26,7 +26,9 @@ from menndl.training.trials import TrialRunner
 def test_auc_is_that_of_scikit_learn_even_with_ties():
     rng = np.random.default_rng(0)
     predictions, targets = TASK.link(rng.integers(2, size=(200, 4)).astype(float)), rng.integers(4, size=200)
-    assert TASK.auc(predictions, targets) == pytest.approx(roc_auc_score(targets, predictions, multi_class="ovr"))
+    assert TASK.measured(predictions, targets).value("auc") == pytest.approx(
+        roc_auc_score(targets, predictions, multi_class="ovr")
+    )
 
 
 def test_a_balanced_metric_keeps_a_class_that_accuracy_drops(quick, tmp_path, caplog):
@@ -165,7 +167,7 @@ def test_heads_are_chosen_on_every_image_and_weighed_against_the_rest_on_validat
         loss = TASK.losses(TASK.link(logits), targets).mean()
         splits = {"validation": logits[:50], "out_of_fold": logits}
         return Entry(
-            name, TASK.accuracy(logits[:50], targets[:50]), name, name, splits.get, loss=loss, out_of_fold=crossed
+            name, TASK.score(logits[:50], targets[:50]), name, name, splits.get, loss=loss, out_of_fold=crossed
         )
 
     def chosen(*entries, k=2):

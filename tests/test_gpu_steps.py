@@ -83,7 +83,7 @@ def test_a_network_that_cannot_be_recorded_trains_without_graphs(digits, device,
     trainer.network.classifier.register_forward_hook(lambda *given: given[2].sum().item() and None)
     trainer.train(60)
     assert caplog.text.count("could not be recorded") == 1
-    assert TASK.accuracy(source.logits(trainer.network), source.targets) > 0.93
+    assert TASK.score(source.logits(trainer.network), source.targets) > 0.93
 
 
 def test_batched_muon_moves_weights_as_muon_does_in_a_fixed_number_of_operations():

@@ -55,7 +55,7 @@ def test_each_optimiser_learns(digits, optimiser, device):
     _, validation = data = split(digits["x_train"], digits["y_train"], device)
     trainer = trainer_for(data, optimiser=optimiser)
     trainer.train(100)
-    assert TASK.accuracy(validation.logits(trainer.network), validation.targets) > 0.93
+    assert TASK.score(validation.logits(trainer.network), validation.targets) > 0.93
     assert [step for step, _ in trainer.state.learning_curve] == [18, 36, 54, 72, 90, 100]
 
 
@@ -77,7 +77,7 @@ def test_the_loop_trains_any_module_on_any_loss_and_calls_its_hooks(data):
 def test_each_recipe_learns(data, recipe):
     trainer = trainer_for(data, **recipe)
     trainer.train(150)
-    assert TASK.accuracy(data[1].logits(trainer.network), data[1].targets) > 0.93
+    assert TASK.score(data[1].logits(trainer.network), data[1].targets) > 0.93
 
 
 def test_focus_sees_every_image_at_both_ends_and_mostly_the_hard_ones_between(data):

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import cast
 
@@ -11,8 +11,10 @@ import numpy as np
 from ensemble.combination import COMBINERS
 from ensemble.evaluation import EnsembleReport, evaluate
 from ensemble.pool import Ensemble, Pool
+from ensemble.resampling import Choice
 from ensemble.selection import SELECTORS
 from ensemble.study import Study, run_study
+from menndl.analysis.held_out import HeldOut, hold_out
 from menndl.analysis.verification import require_reproducible
 from menndl.errors import DamagedFileError, MenndlError, look_up, require_positive, warn
 from menndl.store.data_file import read_manifest
@@ -21,15 +23,24 @@ from menndl.store.model_file import Familiarity, read_model, require_replaceable
 from menndl.store.network_file import read_record, read_validation_indices
 from menndl.store.pooling import load_pool, skipping_damaged
 from menndl.store.run import Run, run_holding
+from menndl.store.seen import manifest_with_copies
 from menndl.store.trial import Success
 from menndl.task.answers import Mixture
 
 DEFAULT_MEMBERS = 8
 
 
+@dataclass(frozen=True)
+class Built:
+    """An ensemble's report, and its choice repeated without each example, if there is a shared validation set."""
+
+    report: EnsembleReport
+    held_out: HeldOut | None
+
+
 def build_ensemble(
     runs: Sequence[Run], method: str | None, k: int | None, combine: str, out: Path | None, network: str | None = None
-) -> EnsembleReport:
+) -> Built:
     """Choose, measure and perhaps save an ensemble. With no `method`, use the best that the pool allows."""
     require_positive(k, "-k")
     look_up(COMBINERS, combine, "way to combine")
@@ -47,7 +58,7 @@ def build_ensemble(
     return skipping_damaged(whole, lambda pool: _build(runs, pool, method, k, combine, out))
 
 
-def choose(pool: Pool, method: str | None, k: int | None) -> Ensemble:
+def choose(pool: Pool, method: str | None, k: int | None, quietly: bool = False) -> Ensemble:
     method = method or ("top-k" if pool.validation_targets is None else "greedy")
     ranking = pool.ranking()
     if (
@@ -56,25 +67,48 @@ def choose(pool: Pool, method: str | None, k: int | None) -> Ensemble:
         and k > len(ranking)
         and k <= len((wider := pool.with_relatives(k - len(ranking))).ranking())
     ):
-        warn(f"Only {len(ranking)} networks were trained independently. The rest of the {k} share weights with those.")
+        if not quietly:
+            warn(
+                f"Only {len(ranking)} networks were trained independently. The rest of the {k} share weights with those."
+            )
         pool = wider
     available = len(pool.copies_of(ranking[0]) if method == "top1x" else ranking)
     return look_up(SELECTORS, method, "method")(pool, k or min(DEFAULT_MEMBERS, available) or DEFAULT_MEMBERS)
 
 
-def _build(
-    runs: Sequence[Run], pool: Pool, method: str | None, k: int | None, combine: str, out: Path | None
-) -> EnsembleReport:
+def _build(runs: Sequence[Run], pool: Pool, method: str | None, k: int | None, combine: str, out: Path | None) -> Built:
     chosen = choose(pool, method, k)
     if out and (dropped := [member.id for member in chosen.members if not member.has_weights]):
         warn(f"--disk has dropped the weights of {', '.join(dropped)}. The model is chosen from the others.")
         return _build(runs, pool.only(lambda entry: entry.has_weights), method, k, combine, out)
-    report = evaluate(pool, chosen, combine)
+    built = measure(runs[0], pool, chosen, choice_like(chosen, method, k), combine)
     if out:
         files = [Path(member.source) for member in chosen.members]
         require_reproducible(files, runs)
-        write_model(out, files, mixture_of(report), _familiarity(files, runs))
-    return report
+        write_model(out, files, mixture_of(built.report), _familiarity(files, runs))
+    return built
+
+
+def choice_like(chosen: Ensemble, method: str | None, k: int | None) -> Choice:
+    """Give the choice to repeat on other examples. Another winner has no retrained copies, and stands for them."""
+    if method == "top1x":
+        return lambda pool: (
+            choose(pool, method, len(chosen.members))
+            if pool.ranking()[0].id == chosen.members[0].copy_of
+            else choose(pool, "top-k", 1)
+        )
+    return lambda pool: choose(
+        pool, method, k and min(k, sum(each.copy_of is None for each in pool.entries)), quietly=True
+    )
+
+
+def measure(run: Run, pool: Pool, chosen: Ensemble, choice: Choice, combine: str) -> Built:
+    """Measure an ensemble. Its thresholds and intervals come from examples that played no part in its `choice`."""
+    if pool.validation_targets is None:
+        return Built(evaluate(pool, chosen, combine), None)
+    on_all = pool.out_of_fold_targets is not None and all(member.out_of_fold for member in chosen.members)
+    held_out = hold_out(pool, manifest_with_copies(run), run.read_settings().metric, choice, combine, on_all)
+    return Built(evaluate(pool, chosen, combine, held_out.cutoffs), held_out)
 
 
 def mixture_of(report: EnsembleReport) -> Mixture:

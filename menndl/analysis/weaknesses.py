@@ -5,8 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ensemble.combination import COMBINERS
-from ensemble.evaluation import EnsembleReport
+from menndl.analysis.ensembles import Built
 from menndl.errors import listing
 from menndl.store.data_file import read_manifest
 from menndl.store.network_file import read_logits, read_record, read_validation_indices
@@ -21,13 +20,15 @@ _FEWEST_TO_MISS = 2
 _ADVICE = "Check the labels with `menndl inspect`, and give more --time, a larger --size or more images."
 
 
-def weaknesses(run: Run, report: EnsembleReport) -> Iterator[str]:
-    """Judge a run's model on validation images. Where its members share none, judge the first on its own."""
-    data, shared = read_manifest(run), report.validation_score is not None
-    task, files = data.task, [Path(each.file) for each in report.member_details[: None if shared else 1]]
-    logits = np.stack([read_logits(file, "validation") for file in files])
-    predictions = COMBINERS[report.combine](task, logits, tuple(report.weights) if shared else (1.0,))
-    targets = data.train_targets[read_validation_indices(files[0])]
+def weaknesses(run: Run, built: Built) -> Iterator[str]:
+    """Judge a run's model on examples that did not choose it. Where its members share none, judge the first alone."""
+    data, report = read_manifest(run), built.report
+    task, files = data.task, [Path(each.file) for each in report.member_details]
+    if built.held_out:
+        predictions, targets = built.held_out.rounds[0].predictions, built.held_out.targets
+    else:
+        predictions = task.link(read_logits(files[0], "validation"))
+        targets = data.train_targets[read_validation_indices(files[0])]
     score = task.score(predictions, targets)
     if isinstance(task, Classification):
         yield from _class_weaknesses(task, task.decide(predictions), targets)
@@ -53,7 +54,7 @@ def weaknesses(run: Run, report: EnsembleReport) -> Iterator[str]:
 def _class_weaknesses(task: Classification, decisions: np.ndarray, targets: np.ndarray) -> Iterator[str]:
     counts, accuracy = np.bincount(targets, minlength=task.output_size), float((decisions == targets).mean())
     commonest = counts.max() / len(targets)
-    # The best of several networks beats guessing by about a standard error, with luck alone.
+    # A lead of a standard error is often luck.
     if accuracy < 1 and accuracy <= commonest + np.sqrt(commonest * (1 - commonest) / len(targets)):
         yield (
             f"The model is no better than always answering the commonest class, {task.class_names[counts.argmax()]!r}: "

@@ -102,6 +102,7 @@ class SearchArguments(_Arguments):
 @dataclass(frozen=True, kw_only=True)
 class CrossvalArguments(_Arguments):
     folds: int = 5
+    by: str | None = None
 
     def __post_init__(self) -> None:
         if not (isinstance(self.folds, Integral) and 2 <= self.folds <= _MOST_FOLDS):
@@ -110,7 +111,7 @@ class CrossvalArguments(_Arguments):
     def of_fold(self, fold: int) -> "SearchRequest":
         """Give one fold's search, whose clock starts now."""
         request = self.parsed()
-        reading = replace(request.reading, hold_out=HoldOut.of_fold(fold, self.folds))
+        reading = replace(request.reading, hold_out=HoldOut.of_fold(fold, self.folds), by=self.by)
         return replace(request, run=Run(request.run.folder / f"fold-{fold + 1}"), reading=reading)
 
 

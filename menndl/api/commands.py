@@ -3,7 +3,6 @@
 import os
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Literal
 
 from ensemble.evaluation import EnsembleReport
@@ -25,8 +24,8 @@ from menndl.batch.request import JobRequest, Launcher
 from menndl.batch.script import SchedulerName, write_script
 from menndl.data.readers.raw import DataOptions
 from menndl.errors import MenndlError, printable, require_positive, user_errors, warn
-from menndl.evaluation.scores import score
-from menndl.evaluation.testing import CrossValidation, over_folds
+from menndl.evaluation.estimates import with_estimates
+from menndl.evaluation.folds import CrossValidation, over_folds
 from menndl.evolution.workers import Workers
 from menndl.report.progress import Reporter
 from menndl.runtime.doctor import Diagnosis, diagnose
@@ -58,8 +57,9 @@ def search(arguments: SearchArguments) -> RunStatus:
 def crossval(arguments: CrossvalArguments) -> CrossValidation:
     """Run a whole `fit` for each fold, in `out/fold-N`, and score their held-out answers together. Each gets `time`."""
     from menndl.api.jobs import run_search
-    from menndl.report.page import methods_of
+    from menndl.report.methods import methods_of
     from menndl.report.rendering import require_replaceable_page, write_evaluation_page
+    from menndl.report.tables import FOLDS_HEADING, fold_predictions, require_replaceable_csv, write_csv
 
     whole, reporter = arguments.parsed(), Reporter(arguments.quiet)
 
@@ -68,22 +68,23 @@ def crossval(arguments: CrossvalArguments) -> CrossValidation:
         if whole.run.exists():
             raise MenndlError(f"{whole.run.folder} is a run. Give another folder for --out.")
         require_replaceable_page(whole.run.report)
+        require_replaceable_csv(table := whole.run.folder / "predictions.csv", FOLDS_HEADING, "the folds' predictions")
         runs, summaries = [], []
         for fold in range(arguments.folds):
             reporter.say(f"Fold {fold + 1} of {arguments.folds}.")
             run_search(request := arguments.of_fold(fold), workers, reporter)
             runs.append(request.run)
             summaries.append(_model_and_report(request.run))
-        folds, testing = over_folds(runs, summaries)
-        found = score(testing.models[0])
-        groups = "each group and " * bool(found.groups)
+        folds, answers = over_folds(runs, summaries)
+        write_csv(fold_predictions(answers), table)
+        testing, found = answers.scored(arguments.by)
+        together = "each group and near copies" if found.groups else "near copies"
         methods = (
-            f"The scores are those of {arguments.folds}-fold cross-validation, stratified, with {groups}near copies "
-            f"kept in one fold, and with a whole search for each. In the first fold: "
-            f"{methods_of(runs[:1], summaries[0])}"
+            f"The scores are those of {arguments.folds}-fold cross-validation, stratified, with {together} kept in one "
+            f"fold, and with a whole search for each. In the first fold: {methods_of(runs[:1], summaries[0])}"
         )
         write_evaluation_page(whole.run.report, printable(whole.run.folder.resolve().name), testing, found, methods)
-        return CrossValidation(folds, **{name: value for name, value in vars(found).items() if name != "difference"})
+        return CrossValidation(**vars(found), folds=folds)
 
     return launch(work, whole.hardware)
 
@@ -130,7 +131,8 @@ def ensemble(
 
     `k` is 8 by default, or as many as there are. `network` is the id of one network to take alone.
     """
-    return build_ensemble(as_runs(runs), method, k, combine, None if out is None else as_path(out), network)
+    built = build_ensemble(as_runs(runs), method, k, combine, None if out is None else as_path(out), network)
+    return with_estimates(as_runs(runs)[0], built)
 
 
 @user_errors()
@@ -230,23 +232,18 @@ def job(
 
 
 def _model_and_report(run: Run) -> EnsembleReport:
-    summary = build_ensemble([run], None, None, "softmax", run.model)
+    built, evaluation = build_ensemble([run], None, None, "softmax", run.model), None
     # Imported here so that `status` does not wait for matplotlib.
     from menndl.report.page import write_report
 
     try:
         with user_errors():
-            _, scores = write_report([run], None)
-        if scores:
-            baselines = {name: {"baseline": value} for name, value in scores.baseline.items()}
-            summary = replace(
-                summary, estimates={name: vars(each) | baselines.get(name, {}) for name, each in scores.metrics.items()}
-            )
+            _, evaluation = write_report([run], None, built)
     except MenndlError as error:
         warn(f"The model is written, but not the report: {error}")
-    for weakness in weaknesses(run, summary):
+    for weakness in weaknesses(run, built):
         warn(weakness)
-    return summary
+    return with_estimates(run, built, evaluation)
 
 
 def _search_then(finish: Callable[[Run], Result], arguments: SearchArguments) -> Result:

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from menndl.api.arguments import PathName, as_inference, as_input, as_path, data_options
 from menndl.data.readers.raw import DataOptions, Patterns
 from menndl.errors import MenndlError, printable, user_errors
-from menndl.evaluation.scores import Evaluation, score
+from menndl.evaluation.scores import Evaluation
 from menndl.evaluation.testing import on_data, on_test_set
 from menndl.model import Model, inference_of, load_model, model_path
 from menndl.report.progress import Reporter
@@ -42,10 +42,13 @@ def evaluate(
     device: str = "auto",
     array: str | Sequence[str] | None = None,
     id_column: str | None = None,
+    by: str | None = None,
+    with_seen: bool = False,
 ) -> Evaluation:
     """Score a model on the test set of `data`, on all of it if it has none, or without `data` on its run's test set.
 
-    `against` is a second model, for a paired comparison. `out` is an HTML page.
+    `against` is a second model, for a paired comparison. `out` is an HTML page. `by` is a column by which to divide
+    the scores. Examples that a model was trained on are left out, unless `with_seen`.
     """
     files = [model_path(each) for each in (model, against) if each is not None]
     run, options = (
@@ -61,27 +64,34 @@ def evaluate(
         ),
     )
     given, page = (None if each is None else as_path(each) for each in (data, out))
-    return evaluate_in(run if run.exists() else None, files, given, options, device, page)
+    return evaluate_in(run if run.exists() else None, files, given, replace(options, by=by), device, page, with_seen)
 
 
 def evaluate_in(
-    run: Run | None, files: Sequence[Path], data: Path | None, options: DataOptions, device: str, page: Path | None
+    run: Run | None,
+    files: Sequence[Path],
+    data: Path | None,
+    options: DataOptions,
+    device: str,
+    page: Path | None,
+    with_seen: bool = False,
 ) -> Evaluation:
+    from menndl.report.methods import model_methods
     from menndl.report.rendering import require_replaceable_page, write_evaluation_page
-    from menndl.report.wording import model_methods
 
     if page:
         require_replaceable_page(page)
     models = [inference_of(load_model(file, device=device)) for file in files]
+    # A model lies in its run's folder, and a network two folders below that.
+    runs = [own for file in files for folder in file.resolve().parents[:3] if (own := Run(folder)).exists()]
     with ExitStack() as cleanup:
         if data:
-            testing = cleanup.enter_context(on_data(models, data, options, run))
+            testing = cleanup.enter_context(on_data(models, data, options, runs))
         elif run:
             testing = on_test_set(models, run)
         else:
             raise MenndlError(f"{files[0]} is not in a run, so it has no test set. Give labelled DATA.")
-        found = score(*testing.models)
-        found = replace(found, notes=testing.notes + found.notes)
+        testing, found = testing.scored(options.by, with_seen)
         if page:
             title, rival = (printable("/".join(file.resolve().parts[-2:])) for file in (files[0], files[-1]))
             write_evaluation_page(page, title, testing, found, model_methods(models[0].stored, testing.where), rival)

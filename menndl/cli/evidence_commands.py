@@ -10,8 +10,8 @@ from menndl.api import commands, evidence
 from menndl.cli import options
 from menndl.cli.forwarding import forwarding
 from menndl.cli.summaries import records, scores_summary, show
+from menndl.evaluation.folds import CrossValidation
 from menndl.evaluation.scores import Evaluation
-from menndl.evaluation.testing import CrossValidation
 from menndl.report.wording import metric_title, metric_value
 
 _SUSPECTS_PRINTED = 10
@@ -41,7 +41,7 @@ def crossval(found: CrossValidation, as_json: bool, out: Path, **_: Any) -> None
     name = next(iter(found.metrics))
     folds = ", ".join(metric_value(fold.metrics[name], name) for fold in found.folds if name in fold.metrics)
     summary = f"{scores_summary(found)}\n{metric_title(name)} by fold: {folds}\nThe report is {out / 'report.html'}"
-    show(as_json, asdict(found), summary)
+    show(as_json, asdict(found), f"{summary}\nThe predictions are in {out / 'predictions.csv'}")
 
 
 @forwarding(

@@ -89,6 +89,10 @@ Exclude = Annotated[
 FromRun = Annotated[
     Path | None, Option("--from", metavar="RUN", help="Start from the best genomes of an earlier run, on any data.")
 ]
+By = Annotated[
+    str | None, Option(metavar="COLUMN", help="Also score the examples of each value of this column, such as a site.")
+]
+WithSeen = Annotated[bool, Option("--with-seen", help="Also score the examples that the model was trained on.")]
 TestShare = Annotated[
     float | None,
     Option(help="Hold out this share, such as 0.2, as a test set if the data has none. Groups stay whole."),

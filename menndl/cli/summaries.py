@@ -13,8 +13,8 @@ from menndl.analysis.verification import Verification
 from menndl.data.dataset import by_cause
 from menndl.data.description import Axis, Description
 from menndl.errors import listing, printable
-from menndl.evaluation.scores import Estimate, Evaluation
-from menndl.evaluation.testing import CrossValidation
+from menndl.evaluation.intervals import Estimate
+from menndl.evaluation.scores import Evaluation
 from menndl.report.wording import metric_title, metric_value, with_interval
 from menndl.runtime.doctor import Diagnosis
 from menndl.supermodel.request import Measures, SupermodelReport
@@ -47,13 +47,26 @@ def records(frame: Any) -> list[dict[str, Any]]:
     return frame.astype(object).where(frame.notna(), None).to_dict("records")
 
 
-def scores_summary(found: Evaluation | CrossValidation) -> str:
-    difference = found.difference if isinstance(found, Evaluation) else {}
-    overall = [["", "The model (95% interval)", "By guessing", "Less the other model" * bool(difference)]]
-    for name, estimate in found.metrics.items():
-        guessing = metric_value(found.baseline[name], name) if name in found.baseline else ""
-        less = with_interval(difference[name], name, "+") if name in difference else ""
-        overall.append([metric_title(name), with_interval(estimate, name), guessing, less])
+def scores_summary(found: Evaluation) -> str:
+    columns = {
+        "The model (95% interval)": found.metrics,
+        "Each group pooled": found.per_unit,
+        f"With the {found.seen:,} seen": found.with_seen,
+        "Less the other model": found.difference,
+    }
+    columns = {title: each for title, each in columns.items() if each}
+    overall = [["", *columns, "By guessing"]] + [
+        [
+            metric_title(name),
+            *(_cell(each, name, "+" * (each is found.difference)) for each in columns.values()),
+            metric_value(found.baseline[name], name) if name in found.baseline else "",
+        ]
+        for name in found.metrics
+    ]
+    main = [name for name in _MAIN_METRICS if name in found.metrics][:3]
+    parts = [["", "Examples", *map(metric_title, main)]] + [
+        [value, f"{part.count:,}", *(_cell(part.metrics, name) for name in main)] for value, part in found.by.items()
+    ]
     names = ("rmse", "mae", "r2") if found.task == "regression" else ("recall", "precision", "specificity", "auc")
     each = [["", "Examples", *map(metric_title, names)]] + [
         [
@@ -67,7 +80,13 @@ def scores_summary(found: Evaluation | CrossValidation) -> str:
     more = [f"and {len(found.per_class) - _MOST_LINES:,} more, which --json lists"] * bool(
         found.per_class[_MOST_LINES:]
     )
-    return "\n".join([scope, *_columns(overall), "", *_columns(each), *more, *found.notes])
+    return "\n".join(
+        [scope, *_columns(overall), "", *_columns(each), *more, *["", *_columns(parts)] * bool(found.by), *found.notes]
+    )
+
+
+def _cell(estimates: dict[str, Estimate], name: str, sign: str = "") -> str:
+    return with_interval(estimates[name], name, sign) if name in estimates else ""
 
 
 def _columns(rows: list[list[str]]) -> list[str]:
@@ -134,19 +153,29 @@ def verification_summary(found: Verification) -> str:
 
 
 def fit_summary(report: EnsembleReport, run: Path) -> str:
-    rows = [["", f"On the {report.measured_on} set (95% interval)", "By guessing"]] + [
+    return f"{ensemble_summary(report)}\nThe model is {run / 'model.h5'}\nThe report is {run / 'report.html'}"
+
+
+def _estimate_lines(report: EnsembleReport) -> list[str]:
+    where = "On the test set" if report.measured_on == "test" else "Held out, and corrected for the choice"
+    with_copies = report.test_metrics_with_copies
+    rows = [
         [
-            metric_title(name),
-            with_interval(Estimate(each["value"], each["low"], each["high"]), name),
-            metric_value(each["baseline"], name),
+            "",
+            f"{where} (95% interval)",
+            "By guessing",
+            f"With the {report.test_copies:,} test copies" * bool(with_copies),
         ]
-        for name, each in report.estimates.items()
-        if name in _MAIN_METRICS
     ]
-    estimates = "\n" + "\n".join(_columns(rows)) + "\n\n" if rows[1:] else ""
-    return (
-        f"{ensemble_summary(report)}\n{estimates}The model is {run / 'model.h5'}\nThe report is {run / 'report.html'}"
-    )
+    for name, each in report.estimates.items():
+        if name in _MAIN_METRICS:
+            others = (
+                "" if own is None else metric_value(own, name) for own in (each.get("baseline"), with_copies.get(name))
+            )
+            rows.append(
+                [metric_title(name), with_interval(Estimate(each["value"], each["low"], each["high"]), name), *others]
+            )
+    return [*_columns(rows), ""] if rows[1:] else []
 
 
 def status_summary(status: RunStatus) -> str:
@@ -209,9 +238,12 @@ def ensemble_summary(report: EnsembleReport) -> str:
     }
     rows["Best single network"] = f"{best.id}, fitness {best.fitness:.4f}{_on_test(report.score_name, best.test_score)}"
     classifies = report.task == "classification"
-    for name, value in (("Validation", report.validation_score), ("Test", report.test_score)):
+    for name, value, remark in (
+        ("Validation", report.validation_score, ", which chose the members and so flatters them"),
+        ("Test", report.test_score, ""),
+    ):
         if value is not None:
-            rows[f"{name} {score_title(report.score_name)}"] = f"{value:.2%}" if classifies else f"{value:.4f}"
+            rows[f"{name} {score_title(report.score_name)}"] = f"{value:{'.2%' if classifies else '.4f'}}{remark}"
     if classifies and (metrics := report.test_metrics):
         rows["Balanced accuracy (test)"] = f"{metrics['balanced_accuracy']:.2%}; AUC {metrics['auc']:.4f}"
     for name, metrics in list(report.test_metrics_by_output.items())[:_MOST_OUTPUTS_SHOWN]:
@@ -223,7 +255,7 @@ def ensemble_summary(report: EnsembleReport) -> str:
         rows[f"Diversity ({split})"] = f"{report.diversity:.4f}; over distinct pairs {report.pairwise_diversity:.4f}"
         if report.log_loss is not None:
             rows[f"Log loss ({split})"] = f"{report.log_loss:.4f}; calibration error {report.calibration_error:.4f}"
-    return _table(rows)
+    return "\n".join([*_estimate_lines(report), _table(rows)])
 
 
 def supermodel_summary(report: SupermodelReport) -> str:

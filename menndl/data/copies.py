@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
+from menndl.data.dataset import CopiedRows
 from menndl.data.decoding.spool import spool
 
 _THUMBNAIL_SIDE, _SMOOTHING = 32, 1.5
@@ -56,6 +57,11 @@ def crossing(pairs: np.ndarray, held_out: np.ndarray) -> np.ndarray:
     """Pick the pairs that have one image among `held_out`, and put that one second."""
     inside = np.isin(pairs, held_out)
     return np.where(inside[:, :1], pairs[:, ::-1], pairs)[inside[:, 0] != inside[:, 1]]
+
+
+def copied_rows(copies: Copies, validation: np.ndarray) -> CopiedRows:
+    crossed = np.isin(validation, crossing(copies.in_training, validation)[:, 1])
+    return CopiedRows(np.flatnonzero(crossed), np.unique(copies.across_test[:, 1]))
 
 
 def is_slight(pairs: np.ndarray, held_out: int) -> bool:

@@ -25,11 +25,20 @@ SplitName = Literal["train", "validation", "test"]
 
 
 @dataclass(frozen=True)
+class CopiedRows:
+    """The positions, in the validation set and in the test set, of copies and near copies of training examples."""
+
+    validation: np.ndarray
+    test: np.ndarray
+
+
+@dataclass(frozen=True)
 class Manifest:
     """Everything about a data set but its pixels. `groups` number the training images' units.
 
     `fingerprint` ignores the order of the training images; `order` does not. `split` is empty unless near copies moved
-    the validation images, and then it is a hash of those. Runs that an earlier release began have no `description`.
+    the validation images, and then it is a hash of those.
+    Runs that an earlier release began have no `description` or `copies`.
     """
 
     preprocessing: Preprocessing
@@ -43,10 +52,16 @@ class Manifest:
     split: str = ""
     test_groups: np.ndarray | None = None
     description: Description | None = None
+    copies: CopiedRows | None = None
 
     @property
     def test_images(self) -> int:
         return 0 if self.test_targets is None else len(self.test_targets)
+
+    @property
+    def fresh_test_rows(self) -> np.ndarray:
+        """Mark the test examples that are no copies of training examples."""
+        return ~np.isin(np.arange(self.test_images), self.copies.test if self.copies else ())
 
     @property
     def strata_count(self) -> int:
@@ -63,7 +78,7 @@ class Dataset:
     """Decoded images of (count, *sides, channels), mapped from disk. `train` includes validation.
 
     `duplicates` and `near_copies` are pairs of positions, in the training and the test images. `doubts` are the notes
-    which say that a result may be wrong.
+    which say that a result may be wrong. `test_facts` are the test examples' columns, with their `unit`.
     """
 
     manifest: Manifest
@@ -76,6 +91,7 @@ class Dataset:
     near_copies: Sequence[tuple[int, int]] = ()
     doubts: tuple[str, ...] = ()
     layout: str = ""
+    test_facts: Mapping[str, np.ndarray] = field(default_factory=dict)
 
 
 def by_cause(entries: Sequence[LeftOut]) -> Iterator[str]:

@@ -82,8 +82,8 @@ def leak_notes(pairs: np.ndarray, split: str, count: int, name: Namer) -> Iterat
     if len(pairs):
         held_out = pairs[np.unique(pairs[:, 1], return_index=True)[1], ::-1]
         yield (
-            f"{len(held_out):,} {split} image(s) look like copies or near copies of training images, which inflates "
-            f"the {split} accuracy by up to {100 * len(held_out) / count:.3g} points: {_pairs(held_out, name, 'and')}. "
+            f"{len(held_out):,} {split} image(s) look like copies or near copies of training images, so "
+            f"{len(held_out) / count:.2%} of that set is not scored: {_pairs(held_out, name, 'and')}. "
             "Keep all images of a specimen on one side."
         )
 
@@ -122,7 +122,7 @@ def target_notes(manifest: Manifest, duplicates: int) -> Iterator[str]:
         by = f", by {manifest.description.unit}," if manifest.description else ""
         yield f"Each of the {manifest.groups.max() + 1:,} groups{by} stays on one side of the validation split."
     if duplicates:
-        yield f"{duplicates:,} test image(s) are also training images, which flatters the test accuracy."
+        yield f"{duplicates:,} test image(s) are also training images."
 
 
 def _class_notes(manifest: Manifest) -> Iterator[str]:

@@ -12,7 +12,7 @@ import numpy as np
 
 from menndl.data import notes
 from menndl.data.checks import with_findings
-from menndl.data.copies import Copies, crossing, find_copies, groups_of, is_slight
+from menndl.data.copies import Copies, copied_rows, crossing, find_copies, groups_of, is_slight
 from menndl.data.dataset import MOST_IMAGES, Dataset, Manifest, SplitName, by_cause, require_within
 from menndl.data.decoding.formats import Format
 from menndl.data.decoding.samples import Header
@@ -23,7 +23,7 @@ from menndl.data.folds import HoldOut
 from menndl.data.readers.raw import DataOptions, RawDataset, RawSplit
 from menndl.data.splits import digest, fingerprints, hashes_of, shared_split, split_around_copies
 from menndl.data.targets import Labels, array_name, guess_task, task_doubts
-from menndl.data.units import Units, facts_of_paths, find_units, join
+from menndl.data.units import MOST_PARTS, Units, column_for_parts, facts_of, join, units_of
 from menndl.data.values import choose_normalisation, measure_values, standardised
 from menndl.errors import MenndlError, listing, printable
 from menndl.task.classification import Classification
@@ -34,15 +34,19 @@ _MOST_LINES = 20
 
 @dataclass(frozen=True)
 class _Split:
-    """One split's examples: the `rows` of a source that are in it, with their labels and their units."""
+    """One split's examples: the `rows` of a source that are in it, with their labels, units and columns."""
 
     source: Source
     rows: np.ndarray
     labels: np.ndarray
     units: np.ndarray | None
+    facts: Mapping[str, np.ndarray]
 
     def only(self, mask: np.ndarray) -> "_Split":
-        return _Split(self.source, self.rows[mask], self.labels[mask], None if self.units is None else self.units[mask])
+        facts = {name: cells[mask] for name, cells in self.facts.items()}
+        return _Split(
+            self.source, self.rows[mask], self.labels[mask], None if self.units is None else self.units[mask], facts
+        )
 
     def names(self) -> list[str]:
         """Give the files or the ids, or else the positions in an array. Those in the training array are bare."""
@@ -93,7 +97,7 @@ def prepare(found: RawDataset, options: DataOptions) -> Dataset:
     task, unused = manifest.task, [each.name for each in description.left_out]
     guesses = task_doubts(task, manifest.train_targets) if isinstance(task, Classification) and not options.task else ()
     dataset = Dataset(
-        replace(manifest, description=description),
+        replace(manifest, description=description, copies=copied_rows(copies, manifest.validation_indices)),
         images,
         test_images,
         (*said, *[f"These columns or arrays are not used: {listing(unused, 30)}."] * bool(unused), *units.notes),
@@ -101,6 +105,7 @@ def prepare(found: RawDataset, options: DataOptions) -> Dataset:
         {} if unnamed else names,
         doubts=(*labels.doubts, *units.doubts, *guesses),
         layout=found.layout,
+        test_facts=splits["test"].facts if "test" in splits else {},
     )
     in_order = [splits[each] for each in list[SplitName]([*training, "test"]) if each in splits]
     return with_findings(dataset, copies, hashes, partial(_name_at, in_order))
@@ -142,41 +147,20 @@ def _with_units(
         ) from None
     if found.group and "validation" in parts and found.group not in parts["validation"].facts:
         raise MenndlError("There are groups, but none for the validation set. Add them.")
-    units = units_of(found, [(parts[name], source) for name, source in sources.items()], targets, options)
-    ends = np.cumsum([len(each) for each in rows.values()])[:-1]
-    numbers = [None] * len(rows) if units.numbers is None else np.split(units.numbers, ends)
-    return {
-        name: _Split(sources[name], rows[name], own[name], each) for name, each in zip(rows, numbers, strict=True)
-    }, units
-
-
-def units_of(
-    found: RawDataset, parts: Sequence[tuple[RawSplit, Source]], targets: np.ndarray, options: DataOptions
-) -> Units:
-    """Find the units of some splits' usable examples from tables, paths and headers. `targets` are the first's."""
-    if options.group_column == "none":
-        return Units()
-    columns, rows = list[dict[str, np.ndarray]](), [kept(source) for _, source in parts]
-    for (part, source), own in zip(parts, rows, strict=True):
-        owners = {
-            tag: np.array([each[row] for row in own.tolist()], object)
-            for tag, each in source.owners.items()
-            if len(each) >= len(own)
-        }
-        columns.append(owners | {name: cells[own] for name, cells in part.facts.items()})
-    facts = {
-        name: np.concatenate(
-            [each.get(name, np.full(len(own), "", object)) for each, own in zip(columns, rows, strict=True)]
+    facts = facts_of([(parts[name], source) for name, source in sources.items()])
+    sides = np.repeat(np.arange(len(rows)), list(map(len, rows.values())))
+    units = units_of(found, facts, targets, sides, options)
+    if options.by:
+        column_for_parts(facts, options.by)
+    facts = {name: cells for name, cells in facts.items() if len(set(cells.tolist())) <= MOST_PARTS}
+    facts |= {} if units.names is None else {"unit": units.names}
+    splits = {}
+    for side, (name, source) in enumerate(sources.items()):
+        numbers = None if units.numbers is None else units.numbers[sides == side]
+        splits[name] = _Split(
+            source, rows[name], own[name], numbers, {key: each[sides == side] for key, each in facts.items()}
         )
-        for name in columns[0]
-    }
-    facts |= facts_of_paths(
-        [part.files[row] for (part, _), own in zip(parts, rows, strict=True) if part.files for row in own]
-    )
-    sides = np.repeat(np.arange(len(rows)), list(map(len, rows)))
-    return find_units(
-        facts, found.group or options.group_column, options.is_described and not options.group_column, targets, sides
-    )
+    return splits, units
 
 
 def _normalisation_of(images: np.ndarray, train: _Split, labels: Labels, headers: Counter[Header]) -> Normalisation:

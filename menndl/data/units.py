@@ -11,10 +11,13 @@ from pathlib import Path
 import numpy as np
 
 from menndl.data.decoding.dicom import OWNER_TAGS
+from menndl.data.decoding.stacks import Source, kept
 from menndl.data.decoding.suffixes import stem_of
 from menndl.data.description import ambiguity
 from menndl.data.numbers import is_fractional, is_missing, is_number
 from menndl.data.readers.names import names_a_subject, names_an_id
+from menndl.data.readers.raw import DataOptions, RawDataset, RawSplit
+from menndl.data.readers.sheets import plain_heading
 from menndl.errors import MenndlError, listing
 
 # Fewer values are as likely to be categories, such as sites or visits. Plain words and numbers need more than codes.
@@ -23,6 +26,7 @@ _FEWEST_CODES, _FEWEST_WORDS, _LARGEST_SHARE = 5, 10, 1 / 3
 _EXCEPTIONS_BY_CHANCE, _SHARE_OF_CHANCE = 2.5, 0.1
 # Coarser units replace finer ones as long as this many remain, or this share of them.
 _ENOUGH_UNITS, _ENOUGH_SHARE = 10, 1 / 3
+MOST_PARTS = 200
 _NAME_PARTS, _FOLDER_LEVELS = 3, 6
 _FOLDER, _NAME = "folder-", "name-"
 _NO_GROUPS = "or give `--group-column none`."
@@ -38,10 +42,11 @@ class Evidence(IntEnum):
 
 @dataclass(frozen=True)
 class Units:
-    """A number for each example, and the columns that those came from."""
+    """A number for each example, the columns that those came from, and the name of each example's unit."""
 
     numbers: np.ndarray | None = None
     source: str | None = None
+    names: np.ndarray | None = None
     notes: tuple[str, ...] = ()
     doubts: tuple[str, ...] = ()
 
@@ -65,7 +70,34 @@ class _Candidate:
         return f"DICOM's {self.name}" if self.name in OWNER_TAGS else repr(self.name)
 
 
-def facts_of_paths(paths: Sequence[Path]) -> dict[str, np.ndarray]:
+def facts_of(parts: Sequence[tuple[RawSplit, Source]]) -> dict[str, np.ndarray]:
+    """Gather what tables, headers and paths say of some splits' usable examples, as columns of text."""
+    columns, rows = list[dict[str, np.ndarray]](), [kept(source) for _, source in parts]
+    for (part, source), own in zip(parts, rows, strict=True):
+        owners = {
+            tag: np.array([each.get(row, "") for row in own.tolist()], object) for tag, each in source.owners.items()
+        }
+        columns.append(owners | {name: cells[own] for name, cells in part.facts.items()})
+    facts = {
+        name: np.concatenate(
+            [each.get(name, np.full(len(own), "", object)) for each, own in zip(columns, rows, strict=True)]
+        )
+        for name in columns[0]
+    }
+    paths = [part.files[row] for (part, _), own in zip(parts, rows, strict=True) if part.files for row in own]
+    return facts | _facts_of_paths(paths)
+
+
+def column_for_parts(facts: Mapping[str, np.ndarray], wanted: str) -> str:
+    """Find the column that `--by` names."""
+    usable = [name for name, cells in facts.items() if len(set(cells.tolist())) <= MOST_PARTS]
+    if not (found := [name for name in usable if plain_heading(name) == plain_heading(wanted)]):
+        has = listing(usable, 20) or "none, so list the examples in a table with one"
+        raise MenndlError(f"--by is {wanted!r}, which is no column of up to {MOST_PARTS} values. The data has: {has}.")
+    return found[0]
+
+
+def _facts_of_paths(paths: Sequence[Path]) -> dict[str, np.ndarray]:
     """Give each level of folders below the common one, and each start of the files' names, as a column."""
     folders = {folder: folder.absolute().parts for folder in {path.parent for path in paths}}
     shared = len(Path(commonpath([Path(*parts) for parts in folders.values()])).parts) if paths else 0
@@ -84,13 +116,16 @@ def facts_of_paths(paths: Sequence[Path]) -> dict[str, np.ndarray]:
     return facts
 
 
-def find_units(
-    facts: Mapping[str, np.ndarray], named: str | None, infer: bool, targets: np.ndarray, sides: np.ndarray
+def units_of(
+    found: RawDataset, facts: Mapping[str, np.ndarray], targets: np.ndarray, sides: np.ndarray, options: DataOptions
 ) -> Units:
-    """Weigh the columns of `facts`, and join those that name units. A column that is `named` for that is one.
+    """Weigh the columns of `facts`, and join those that name units. A column that is named for that is one.
 
     `sides` number the splits that the user made. Side 0 is the training set, whose `targets` alone are evidence.
     """
+    if options.group_column == "none":
+        return Units()
+    named, infer = found.group or options.group_column, options.is_described and not options.group_column
     if named is not None and named not in facts:
         has = listing(list(facts), 20) or "none, so list the examples in a table with one"
         raise MenndlError(f"There is no column {named!r} for --group-column. The data has: {has}.")
@@ -108,7 +143,10 @@ def find_units(
         return Units()
     candidates.sort(key=lambda each: (each.name != named, -each.evidence, each.in_path, -each.numbers.max()))
     numbers, used, notes = _joined(candidates, training)
-    return Units(numbers, " and ".join(each.title for each in used), tuple(notes), tuple(_straddling(used, sides)))
+    names = used[0].cells[np.unique(numbers, return_index=True)[1]][np.unique(numbers, return_inverse=True)[1]]
+    return Units(
+        numbers, " and ".join(each.title for each in used), names, tuple(notes), tuple(_straddling(used, sides))
+    )
 
 
 def join(first: np.ndarray, second: np.ndarray) -> np.ndarray:

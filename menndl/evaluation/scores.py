@@ -1,28 +1,22 @@
-"""Score a model's answers, with 95% intervals from a bootstrap that resamples whole groups."""
+"""Score a model's answers with 95% intervals: overall, for each class, for each unit, and beside another model."""
 
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
+from menndl.evaluation import intervals
+from menndl.evaluation.intervals import Estimate, Support
 from menndl.task.answers import Answers
 from menndl.task.classification import ClassName
-from menndl.task.scoring import COVERAGE
+from menndl.task.metrics import Metrics, OfClasses, OfLabels
 
-# The work of a bootstrap is held to this many examples × outputs × resamples, within these numbers of resamples.
-_WORK, _FEWEST_RESAMPLES, _MOST_RESAMPLES = 10**8, 200, 1000
-_WEIGHTS_AT_ONCE, _FEW_GROUPS = 10**7, 20
-# These have one bound, and the other metrics lie between 0 and 1.
-_ERRORS = ("log_loss", "rmse", "mae", "r2", "interval_width")
-_PROPORTIONS = ("precision", "recall", "specificity")
-
-
-@dataclass(frozen=True)
-class Estimate:
-    """A value and the ends of its 95% interval."""
-
-    value: float
-    low: float
-    high: float
+_WEIGHTS_AT_ONCE, _FEW_UNITS = 10**7, 5
+# The other metrics are shares between 0 and 1.
+_SIZES = ("log_loss", "rmse", "mae", "interval_width")
+# Answers of models that were chosen on one another's examples are not independent, which widens their intervals.
+_WIDENING_FOR_A_CHOICE = 1.1
+_UNSEEN_MISTAKES, _LOSS_OF_A_MISTAKE = 1.5, 2.0
 
 
 @dataclass(frozen=True)
@@ -35,10 +29,21 @@ class ClassScores:
 
 
 @dataclass(frozen=True)
+class PartScores:
+    """The scores of some of the examples, such as those of one site."""
+
+    count: int
+    groups: int | None
+    metrics: dict[str, Estimate]
+
+
+@dataclass(frozen=True)
 class Evaluation:
-    """A model's scores on `count` examples, whose intervals resample `groups` if there are any.
+    """A model's scores on `count` examples, whose intervals count `groups` if there are any.
 
     `baseline` is for always answering the commonest class or the mean. `difference` is this model less another.
+    `per_unit` scores each group's pooled answer, and `by` the examples with each value of a column. `seen` counts the
+    examples that the model was trained on, which only `with_seen` includes.
     """
 
     task: str
@@ -49,81 +54,109 @@ class Evaluation:
     per_class: list[ClassScores]
     difference: dict[str, Estimate] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    per_unit: dict[str, Estimate] = field(default_factory=dict)
+    by: dict[str, PartScores] = field(default_factory=dict)
+    seen: int = 0
+    with_seen: dict[str, Estimate] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Tested:
-    """A model's answers beside the truth, which is given as the answers' decisions are."""
+    """A model's answers beside the truth, which is given as the answers' decisions are.
+
+    Where the model was chosen anew without each example, `repeats` are the answers of further such rounds.
+    """
 
     answers: Answers
     targets: np.ndarray
     groups: np.ndarray | None = None
+    repeats: tuple[Answers, ...] = ()
 
     def only(self, rows: np.ndarray) -> "Tested":
-        return Tested(self.answers.only(rows), self.targets[rows], None if self.groups is None else self.groups[rows])
+        groups, repeats = None if self.groups is None else self.groups[rows], (each.only(rows) for each in self.repeats)
+        return Tested(self.answers.only(rows), self.targets[rows], groups, tuple(repeats))
 
-    def by_guessing(self) -> Answers:
+    def by_guessing(self) -> "Tested":
         task, guesses = self.answers.task, self.answers.task.baseline(self.targets)
-        return replace(
-            self.answers, predictions=guesses, decisions=task.decide(guesses), margins=self.answers.margins * np.nan
-        )
+        guessed = Answers(task, guesses, task.decide(guesses), self.answers.margins * np.nan, self.answers.spread)
+        return Tested(guessed, self.targets)
+
+    def by_unit(self) -> tuple["Tested | None", int]:
+        """Pool each group's answers and targets. Also count the groups that have several labels, which are left out."""
+        if self.groups is None:
+            return None, 0
+        units, task = np.unique(self.groups, return_inverse=True)[1], self.answers.task
+        rows = np.split(np.argsort(units, kind="stable"), np.cumsum(np.bincount(units))[:-1])
+        targets = [np.ma.masked_invalid(self.targets[each]) for each in rows]
+        are_numbers = task.kind == "regression"
+        alike = np.array([are_numbers or not np.ma.filled(np.ma.ptp(each, axis=0), 0).any() for each in targets])
+        means = np.array([np.ma.filled(each.mean(axis=0), np.nan) for each in targets]).astype(self.targets.dtype)
+        pooled = Tested(self.answers.pooled(units), means, None, tuple(each.pooled(units) for each in self.repeats))
+        return pooled.only(alike) if alike.sum() > 1 else None, int((~alike).sum())
+
+    def value(self, name: str) -> float:
+        return float(np.mean([each.measured(self.targets).value(name) for each in (self.answers, *self.repeats)]))
+
+    def measure(self, weights: np.ndarray) -> tuple[Metrics, Metrics]:
+        """Give the overall metrics, with the calibration's `gaps`, and each output's, as means over the rounds."""
+        rounds = [each.measured(self.targets, weights) for each in (self.answers, *self.repeats)]
+        overall = [
+            each.overall | ({"gaps": each.gaps} if isinstance(each, OfClasses | OfLabels) else {}) for each in rounds
+        ]
+        return _mean_of(overall), _mean_of([each.by_output for each in rounds])
 
 
 def score(tested: Tested, other: Tested | None = None) -> Evaluation:
-    """Score the answers, and compare them with an `other` model's for the same examples, in the same resamples."""
-    # Imported here so that `import menndl` does not wait for scipy.
-    from menndl.evaluation.metrics import measure, side_by_side
-
-    task, targets, count = tested.answers.task, tested.targets, len(tested.targets)
+    """Score the answers, and compare them with an `other` model's for the same examples."""
+    task, count = tested.answers.task, len(tested.targets)
     grouped = tested.groups is not None and len(np.unique(tested.groups)) > 1
     units = (
         np.unique(tested.groups, return_inverse=True)[1] if tested.groups is not None and grouped else np.arange(count)
     )
-    unit_count, rng, ones = int(units.max()) + 1, np.random.default_rng(0), np.ones((count, 1))
-    resamples = int(np.clip(_WORK / (count * task.output_size), _FEWEST_RESAMPLES, _MOST_RESAMPLES))
-    observed, draws, rivals = measure(tested.answers, targets, ones), [], []
-    for chunk in np.array_split(np.arange(resamples), min(resamples, 1 + count * resamples // _WEIGHTS_AT_ONCE)):
-        drawn = [np.bincount(rng.integers(unit_count, size=unit_count), minlength=unit_count) for _ in chunk]
-        weights = np.stack(drawn, axis=1, dtype=float)[units]
-        draws.append(measure(tested.answers, targets, weights))
-        rivals += [measure(other.answers, other.targets, weights).overall] if other else []
-    overall, by_output = (side_by_side([getattr(each, part) for each in draws]) for part in ("overall", "by_output"))
-    tail = _tail(unit_count)
+    unit_count, blocks = int(units.max()) + 1, intervals.blocks_of(units, task.output_size * (1 + len(tested.repeats)))
+    (overall, by_output), supports = _jackknife(tested, blocks), _Supports(tested, units)
+    changed = [(each.predictions != tested.answers.predictions).any() for each in tested.repeats]
+    widening = _WIDENING_FOR_A_CHOICE if any(changed) else 1
 
-    metrics = {
-        name: _estimate(value[0], overall[name], tail, name)
-        for name, value in observed.overall.items()
-        if np.isfinite(value[0])
-    }
-    if task.kind == "classification":
-        metrics["accuracy"] = _with_wilson(metrics["accuracy"], count)
-    if observed.gaps is not None:
-        # Resampling only ever adds to this error, so its interval comes from how far the bins' gaps move.
-        moves = np.concatenate(
-            [np.abs(each.gaps - observed.gaps).sum(axis=0) for each in draws if each.gaps is not None]
+    def trials(name: str, values: np.ndarray, output: int | None = None) -> float:
+        return intervals.trials_of(float(values[0]), values[1:], supports.of(name, output)) / widening**2
+
+    # The share of the answers that could be wrong in ways that this sample does not show.
+    unseen = _UNSEEN_MISTAKES / trials("accuracy", overall["accuracy"]) if "accuracy" in overall else 0
+
+    def estimate(name: str, values: np.ndarray, output: int | None = None) -> Estimate:
+        value, without_each = float(values[0]), values[1:]
+        if name == "calibration_error":
+            return intervals.of_calibration(value, overall["gaps"][:, 1:], widening, unseen)
+        if name == "r2":
+            unexplained = intervals.of_size(1 - value, 1 - without_each, widening)
+            return Estimate(value, min(value, 1 - unexplained.high), max(value, 1 - unexplained.low))
+        if name in _SIZES:
+            return intervals.of_size(value, without_each, widening, _LOSS_OF_A_MISTAKE * unseen)
+        return intervals.of_share(value, trials(name, values, output))
+
+    metrics = {name: estimate(name, each) for name, each in overall.items() if name != "gaps" and np.isfinite(each[0])}
+    per_class = [
+        ClassScores(
+            name,
+            int(supports.examples["present"][output]),
+            {
+                key: estimate(key, each[output], output)
+                for key, each in by_output.items()
+                if np.isfinite(each[output, 0])
+            },
         )
-        value, reach = metrics["calibration_error"].value, float(np.quantile(moves, 1 - 2 * tail))
-        metrics["calibration_error"] = Estimate(value, max(0.0, value - reach), value + reach)
-
-    counts, per_class = _counts(tested), []
-    for output, name in enumerate(task.names):
-        values = {key: each[output, 0] for key, each in observed.by_output.items() if np.isfinite(each[output, 0])}
-        own = {key: _estimate(value, by_output[key][output], tail, key) for key, value in values.items()}
-        own |= {key: _with_wilson(own[key], counts[key][output]) for key in _PROPORTIONS if key in own}
-        per_class.append(ClassScores(name, int(counts["recall"][output]), own))
-
-    difference = {}
-    if other:
-        theirs, their_draws = measure(other.answers, other.targets, ones).overall, side_by_side(rivals)
-        shared = [name for name in metrics if name != "calibration_error" and np.isfinite(theirs[name][0])]
-        difference = {
-            name: _estimate(metrics[name].value - theirs[name][0], overall[name] - their_draws[name], tail)
-            for name in shared
-        }
-    guessed = measure(tested.by_guessing(), targets, ones).overall
-    baseline = {name: float(guessed[name][0]) for name in metrics if np.isfinite(guessed[name][0])}
-    notes = [f"With only {unit_count} {'groups' if grouped else 'examples'}, the intervals may be too narrow."] * (
-        unit_count < _FEW_GROUPS
+        for output, name in enumerate(task.names)
+    ]
+    theirs, difference = _jackknife(other, blocks)[0] if other else {}, {}
+    for name in (name for name in metrics if name in theirs and name != "calibration_error"):
+        if np.isfinite((gains := overall[name] - theirs[name])[0]):
+            support = None if name in (*_SIZES, "r2") else supports.of(name, None)
+            difference[name] = intervals.of_difference(float(gains[0]), gains[1:], support)
+    guessed = tested.by_guessing()
+    baseline = {name: value for name in metrics if np.isfinite(value := guessed.value(name))}
+    notes = [f"With only {unit_count} {'groups' if grouped else 'examples'}, the intervals say little."] * (
+        unit_count < _FEW_UNITS
     )
     notes += ["All examples are of one group, so the intervals hold for that group alone."] * (
         tested.groups is not None and not grouped
@@ -133,50 +166,70 @@ def score(tested: Tested, other: Tested | None = None) -> Evaluation:
     )
 
 
-def _counts(tested: Tested) -> dict[str, np.ndarray]:
-    """Count the examples of which each proportion is taken, for each output."""
-    targets, decisions, outputs = tested.targets, tested.answers.decisions, tested.answers.task.output_size
-    if targets.ndim == 1:
-        present, called = (np.bincount(each, minlength=outputs) for each in (targets, decisions))
-        return {"recall": present, "precision": called, "specificity": len(targets) - present}
-    known = ~np.isnan(targets)
-    present = known if tested.answers.task.kind == "regression" else targets == 1
-    return {
-        "recall": present.sum(axis=0),
-        "precision": ((decisions == 1) & known).sum(axis=0),
-        "specificity": (targets == 0).sum(axis=0),
-    }
+def _jackknife(tested: Tested, blocks: np.ndarray) -> tuple[Metrics, Metrics]:
+    """Measure all the examples, and then those without each block. Those are the metrics' last axis."""
+    chosen = np.arange(-1, blocks.max() + 1)
+    chunks = np.array_split(chosen, min(len(chosen), 1 + len(blocks) * len(chosen) // _WEIGHTS_AT_ONCE))
+    overall, by_output = zip(*(tested.measure(intervals.leaving_out(blocks, each)) for each in chunks), strict=True)
+    return _side_by_side(overall), _side_by_side(by_output)
 
 
-def _tail(units: int) -> float:
-    """Give the share of resamples beyond each end. With few units it is less than 2.5% (Hesterberg, 2015)."""
-    from scipy.stats import norm, t
-
-    freedom = max(1, units - 1)
-    return float(norm.sf(np.sqrt(units / freedom) * t.ppf((1 + COVERAGE) / 2, freedom)))
+def _side_by_side(parts: Sequence[Metrics]) -> Metrics:
+    return {name: np.concatenate([part[name] for part in parts], axis=-1) for name in parts[0]}
 
 
-def _estimate(value: float, draws: np.ndarray, tail: float, name: str = "") -> Estimate:
-    """Span the resamples' percentiles, and a normal interval from their spread on the scale that suits this metric.
-
-    Percentiles alone lie too near to a lucky sample's own value, as its errors are both fewer and less varied.
-    """
-    from scipy.special import expit, logit, ndtri
-
-    if not len(defined := draws[np.isfinite(draws)]):
-        return Estimate(float(value), float(value), float(value))
-    normal = value + (reach := ndtri(tail) * defined.std() * np.array([1, -1]))
-    if name in _ERRORS and (size := 1 - value if name == "r2" else value) > 0:
-        normal = 1 - size * np.exp(reach / size) if name == "r2" else size * np.exp(reach / size)
-    elif name:
-        normal = expit(logit(value) + reach / (value * (1 - value))) if 0 < value < 1 else defined
-    ends = [value, *np.quantile(defined, (tail, 1 - tail)), *normal]
-    return Estimate(float(value), float(min(ends)), float(max(ends)))
+def _mean_of(parts: Sequence[Mapping[str, np.ndarray]]) -> Metrics:
+    return {name: np.mean([part[name] for part in parts], axis=0) for name in parts[0]}
 
 
-def _with_wilson(estimate: Estimate, count: int) -> Estimate:
-    """Widen a proportion's interval to Wilson's. Resampling cannot show a mistake that the sample lacks."""
-    from scipy.stats import binomtest
+class _Supports:
+    """Count the examples and the units that have each output, that lack it, and that are said to have it."""
 
-    low, high = binomtest(round(estimate.value * count), int(count)).proportion_ci(COVERAGE, "wilson")
-    return Estimate(estimate.value, min(estimate.low, float(low)), max(estimate.high, float(high)))
+    def __init__(self, tested: Tested, units: np.ndarray) -> None:
+        targets, decisions, task = tested.targets, tested.answers.decisions, tested.answers.task
+        self._are_classes, outputs = targets.ndim == 1, np.arange(task.output_size)
+        known = np.ones((len(targets), len(outputs)), bool) if self._are_classes else ~np.isnan(targets)
+        if self._are_classes:
+            present, called = targets[:, None] == outputs, decisions[:, None] == outputs
+        else:
+            present, called = (known,) * 2 if task.kind == "regression" else (targets == 1, (decisions == 1) & known)
+        masks = {
+            "known": known,
+            "present": present,
+            "absent": known & ~present,
+            "called": called,
+            "either": present | called,
+        }
+        order = np.argsort(units, kind="stable")
+        starts = np.flatnonzero(np.diff(units[order], prepend=-1))
+        self.examples = {name: mask.sum(axis=0) for name, mask in masks.items()}
+        self.units = {name: np.logical_or.reduceat(mask[order], starts).sum(axis=0) for name, mask in masks.items()}
+
+    def of(self, metric: str, output: int | None) -> Support:
+        examples, units = (self._trials(counts, metric) for counts in (self.examples, self.units))
+        # The variance of these rests on the units that have the rarer side.
+        rarer = np.minimum(self.units["present"], self.units["absent"])
+        informed = rarer if metric in ("balanced_accuracy", "auc", "average_precision", "f1") else units
+        if output is not None or (self._are_classes and metric == "accuracy"):
+            return Support(*(max(1.0, float(each[output or 0])) for each in (examples, units, informed)))
+        if not (has := (units > 0) & (informed > 0)).any():
+            return Support(1, 1, 1)
+        # A mean over the outputs is more certain than each, but one class's errors are another's too.
+        outputs = has.sum()
+        independent = max(1, outputs - (self._are_classes and metric != "balanced_accuracy"))
+        of_examples, of_units = (max(1.0, float(independent / (1 / each[has]).mean())) for each in (examples, units))
+        return Support(of_examples, of_units, float((1 / informed[has]).sum() / (1 / informed[has] ** 2).sum()))
+
+    def _trials(self, counts: Mapping[str, np.ndarray], metric: str) -> np.ndarray:
+        """Count, for each output, the trials of a proportion that would be as uncertain as this metric."""
+        present, absent = counts["present"], counts["absent"]
+        pairs = present * absent / (present + absent).clip(min=1)
+        return {
+            "recall": present,
+            "precision": counts["called"],
+            "specificity": absent,
+            "balanced_accuracy": present if self._are_classes else 4 * pairs,
+            "auc": 3 * pairs,
+            "average_precision": 1.8 * present,
+            "f1": 1.2 * counts["either"],
+        }.get(metric, counts["known"])

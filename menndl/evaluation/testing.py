@@ -1,32 +1,34 @@
-"""Get a model's answers for labelled examples: new data, a run's own held-out images, or all the folds of runs."""
+"""Get a model's answers for labelled examples, and score them without those that it was trained on."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ensemble.evaluation import EnsembleReport
-from ensemble.pool import Split
 from menndl.analysis.ensembles import mixture_of
-from menndl.data.dataset import SplitName
+from menndl.analysis.held_out import HeldOut
+from menndl.data.dataset import Manifest, SplitName
 from menndl.data.decoding.formats import Format
+from menndl.data.decoding.spool import spool
 from menndl.data.decoding.stacks import Files, Rows, Source, Stack, kept, left_out
 from menndl.data.description import FILE_ID
 from menndl.data.loading import read_dataset
-from menndl.data.preparation import require_usable, units_of
+from menndl.data.preparation import require_usable
 from menndl.data.readers.archives import is_archive, unpacked
 from menndl.data.readers.raw import DataOptions, RawDataset
-from menndl.data.splits import hashes_of
 from menndl.data.targets import array_name, targets_for
+from menndl.data.units import column_for_parts, facts_of, units_of
 from menndl.errors import DamagedFileError, MenndlError, listing, printable
-from menndl.evaluation.scores import ClassScores, Estimate, Tested
-from menndl.store.data_file import read_manifest, read_names
-from menndl.store.image_cache import map_images
+from menndl.evaluation.scores import Evaluation, PartScores, Tested, score
+from menndl.store.data_file import read_names, read_test_facts
+from menndl.store.image_cache import map_images, require_sound_cache
 from menndl.store.network_file import read_logits
 from menndl.store.run import Run
+from menndl.store.seen import copies_among, in_filter, manifest_with_copies
 from menndl.task.answers import Answers, in_own_units
 
 if TYPE_CHECKING:
@@ -38,12 +40,54 @@ Pictures = Callable[[Sequence[int]], list[tuple[str, np.ndarray | None]]]
 
 @dataclass(frozen=True)
 class Testing:
-    """Each model's answers for the same examples. `where` says in a few words which those are."""
+    """Each model's answers for the same examples. `where` says in a few words which those are.
+
+    `seen` marks the copies of training examples, and `facts` are the columns by which the scores can be divided.
+    """
 
     models: list[Tested]
     pictures: Pictures
     where: str
     notes: list[str]
+    seen: np.ndarray
+    facts: Mapping[str, np.ndarray] = field(default_factory=dict)
+
+    def unseen(self) -> "Testing":
+        rows = np.flatnonzero(~self.seen)
+        return Testing(
+            [each.only(rows) for each in self.models],
+            lambda chosen: self.pictures(rows[list(chosen)].tolist()),
+            self.where,
+            self.notes,
+            self.seen[rows],
+            {name: cells[rows] for name, cells in self.facts.items()},
+        )
+
+    def scored(self, by: str | None = None, with_seen: bool = False) -> tuple["Testing", Evaluation]:
+        """Score the first model, and give the examples that were scored."""
+        count, seen, notes = len(self.seen), int(self.seen.sum()), list(self.notes)
+        if seen == count and not with_seen:
+            raise MenndlError(
+                f"All {count:,} examples of {self.where} are training images or copies of them, so their scores would "
+                "say nothing of new data. Give other data, or --with-seen to score them anyway."
+            )
+        own = self if with_seen else self.unseen()
+        found, everything = score(*own.models), score(self.models[0]).metrics if seen else {}
+        if seen:
+            effect = "so the scores are too good" if with_seen else "and are not scored"
+            notes.insert(0, f"{seen:,} of these {count:,} examples are training images or near copies, {effect}.")
+        pooled, mixed = own.models[0].by_unit()
+        notes += [f"{mixed:,} groups hold several labels, and have no score for each unit."] * bool(mixed)
+        parts = {}
+        if by:
+            cells = own.facts[column_for_parts(own.facts, by)]
+            for value in sorted(set(cells.tolist())):
+                part = score(own.models[0].only(cells == value))
+                parts[printable(value)] = PartScores(part.count, part.groups, part.metrics)
+        per_unit = score(pooled).metrics if pooled else {}
+        return own, replace(
+            found, notes=notes + found.notes, per_unit=per_unit, by=parts, seen=seen, with_seen=everything
+        )
 
 
 def pictures_in(run: Run, split: str, positions: np.ndarray) -> Pictures:
@@ -57,35 +101,50 @@ def pictures_in(run: Run, split: str, positions: np.ndarray) -> Pictures:
     return pictures
 
 
-def from_logits(run: Run, summary: EnsembleReport, split: Split) -> Tested:
-    """Give an ensemble's answers for a run's test or validation images, from its members' stored logits."""
-    data = read_manifest(run)
-    logits = np.stack([read_logits(Path(member.file), split) for member in summary.member_details])
-    targets, groups = data.test_targets, data.test_groups
-    if split == "validation":
-        targets, groups = data.validation_targets, None if data.groups is None else data.groups[data.validation_indices]
-    assert targets is not None
-    return Tested(Answers.of(data.task, logits, mixture_of(summary)), in_own_units(data.task, targets), groups)
+def from_logits(run: Run, summaries: Sequence[EnsembleReport]) -> Testing:
+    """Give some ensembles' answers for a run's test set, from their members' stored logits."""
+    data, answers = manifest_with_copies(run), []
+    for summary in summaries:
+        logits = np.stack([read_logits(Path(member.file), "test") for member in summary.member_details])
+        answers.append(Answers.of(data.task, logits, mixture_of(summary)))
+    return _of_test_set(run, data, answers, "the test set")
+
+
+def from_held_out(run: Run, choices: Sequence[HeldOut]) -> Testing:
+    """Give the answers for training examples of ensembles that were chosen without them."""
+    first, models = choices[0], []
+    for each in choices:
+        answers, *repeats = each.answers()
+        models.append(Tested(answers, in_own_units(each.task, each.targets), each.groups, tuple(repeats)))
+    pictures, unseen = pictures_in(run, "train", first.positions), np.zeros(len(first.positions), bool)
+    return Testing(models, pictures, "held-out training examples", list(first.notes), unseen)
 
 
 def on_test_set(models: Sequence["Inference"], run: Run) -> Testing:
-    data = read_manifest(run)
+    data = manifest_with_copies(run)
     if data.test_targets is None:
         raise MenndlError(f"{run.folder} has no test set. Give labelled DATA, or start a run with --test-share 0.2.")
-    if any(
-        (each.stored.task, each.stored.preprocessing.mean) != (data.task, data.preprocessing.mean) for each in models
-    ):
+    if not all(_was_trained_on(each, data) for each in models):
         raise MenndlError(f"A model was not trained on the data of {run.folder}. Give labelled DATA to test on.")
-    images, targets = map_images(run, "test"), in_own_units(data.task, data.test_targets)
-    tested = [Tested(_answers(each, Stack(Rows(images), "test"))[0], targets, data.test_groups) for each in models]
-    return Testing(
-        tested, pictures_in(run, "test", np.arange(len(targets))), f"the test set of {run.folder.resolve().name}", []
-    )
+    require_sound_cache(run, data)
+    answers = [_answers(each, Stack(Rows(map_images(run, "test")), "test"))[0] for each in models]
+    return _of_test_set(run, data, answers, f"the test set of {run.folder.resolve().name}")
+
+
+def _was_trained_on(model: "Inference", data: Manifest) -> bool:
+    return (model.stored.task, model.stored.preprocessing.mean) == (data.task, data.preprocessing.mean)
+
+
+def _of_test_set(run: Run, data: Manifest, answers: Sequence[Answers], where: str) -> Testing:
+    assert data.test_targets is not None
+    rows, targets = np.arange(data.test_images), in_own_units(data.task, data.test_targets)
+    tested, seen = [Tested(each, targets, data.test_groups) for each in answers], ~data.fresh_test_rows
+    return Testing(tested, pictures_in(run, "test", rows), where, [], seen, read_test_facts(run))
 
 
 @contextmanager
-def on_data(models: Sequence["Inference"], path: Path, options: DataOptions, run: Run | None) -> Iterator[Testing]:
-    """Test on the data's test set, or on all of it. If the first model's `run` is at hand, its images are noticed."""
+def on_data(models: Sequence["Inference"], path: Path, options: DataOptions, runs: Sequence[Run]) -> Iterator[Testing]:
+    """Test on the data's test set, or on all of it. With the models' own `runs`, near copies are noticed too."""
     first = models[0].stored
     if any(
         (each.stored.task.kind, set(each.stored.task.names)) != (first.task.kind, set(first.task.names))
@@ -96,24 +155,26 @@ def on_data(models: Sequence["Inference"], path: Path, options: DataOptions, run
         place = cleanup.enter_context(unpacked([path], None)) / path.name if is_archive(path) else path
         found = _read_for(models[0], place, options)
         split = next(each for each in list[SplitName](["test", "validation", "train"]) if each in found.parts)
-        part, results, sources, hashes = found.parts[split], [], list[Source](), []
+        part, results, sources, notes = found.parts[split], list[Tested](), list[Source](), list(found.notes)
+        seen, by_name = np.zeros(part.count, bool), not options.label_column
         for model in models:
-            labels = targets_for(
-                model.stored.task, part.labels, part.count, found.target_names, not options.label_column
-            )
-            source = model.expected.source_of(part, array_name("x", split), options)
-            answers, own_hashes = _answers(model, source)
-            require_usable([*found.bad, *left_out(source)], options.skip_bad and len(own_hashes) > 0)
-            units = units_of(found, [(part, source)], targets := labels.values["test"][kept(source)], options)
-            results.append(Tested(answers, targets, units.numbers))
-            sources.append(source)
-            hashes.append(own_hashes)
+            labels = targets_for(model.stored.task, part.labels, part.count, found.target_names, by_name)
+            sources.append(source := model.expected.source_of(part, array_name("x", split), options))
+            answers, images = _answers(model, source)
+            require_usable([*found.bad, *left_out(source)], options.skip_bad and len(images) > 0)
+            results.append(Tested(answers, labels.values["test"][kept(source)]))
+            seen[kept(source)] |= _seen_by(model, images, runs, notes)
         usable = np.intersect1d(kept(sources[0]), kept(sources[-1]))
-        results = [each.only(np.isin(kept(source), usable)) for each, source in zip(results, sources, strict=True)]
         if np.isnan(results[0].targets).all():
             raise MenndlError(f"No example of {path} has a target.")
-        notes = [*found.notes, *labels.doubts, *_seen_in_training(run, hashes[0])]
-        notes += [f"The groups are by {units.source}."] * bool(units.source)
+        facts, own = facts_of([(part, sources[0])]), np.isin(kept(sources[0]), usable)
+        units = units_of(found, facts, results[0].targets, np.zeros(len(own), int), options)
+        groups = None if units.numbers is None else units.numbers[own]
+        results = [
+            replace(each.only(np.isin(kept(source), usable)), groups=groups)
+            for each, source in zip(results, sources, strict=True)
+        ]
+        notes += [*labels.doubts, *[f"The groups are by {units.source}."] * bool(units.source)]
         if bad := [*found.bad, *left_out(sources[0])]:
             notes.append(f"Left out {len(bad):,} image(s): {listing([each.name for each in bad], 3)}.")
 
@@ -121,7 +182,10 @@ def on_data(models: Sequence["Inference"], path: Path, options: DataOptions, run
             return [_picture(sources[0], each, models[0].expected.format) for each in usable[list(rows)]]
 
         where = f"the {split} set of {path.name}" if len(found.parts) > 1 else f"all of {path.name}"
-        yield Testing(results, pictures, printable(where), list(map(printable, notes)))
+        facts = {name: cells[own] for name, cells in facts.items()}
+        yield Testing(
+            results, pictures, printable(where), list(map(printable, dict.fromkeys(notes))), seen[usable], facts
+        )
 
 
 def _read_for(model: "Inference", path: Path, options: DataOptions) -> RawDataset:
@@ -140,11 +204,16 @@ def _read_for(model: "Inference", path: Path, options: DataOptions) -> RawDatase
 
 
 def _answers(model: "Inference", source: Source) -> tuple[Answers, np.ndarray]:
-    """Give the answers for a source's usable images, and their hashes."""
-    batches = [
-        (model.answers(each.logits), hashes_of(np.ascontiguousarray(each.pixels))) for each in model.batches(source)
-    ]
-    return Answers.joined([answers for answers, _ in batches]), np.concatenate([hashes for _, hashes in batches])
+    """Give the answers for a source's usable images, and those images in the training images' own type."""
+    answers, form = list[Answers](), model.expected.format
+
+    def chunks() -> Iterator[np.ndarray]:
+        for batch in model.batches(source):
+            answers.append(model.answers(batch.logits))
+            yield np.rint(batch.pixels) if form.dtype.kind in "ui" and batch.pixels.dtype.kind == "f" else batch.pixels
+
+    images = spool(chunks(), (len(source), *form.size, form.channels), form.dtype, None)
+    return Answers.joined(answers), images
 
 
 def _picture(source: Source, position: int, target: Format) -> tuple[str, np.ndarray]:
@@ -153,49 +222,13 @@ def _picture(source: Source, position: int, target: Format) -> tuple[str, np.nda
     return printable(source.name(position)), next(Files([source.paths[position]], source.reading).chunks(target))[0]
 
 
-def _seen_in_training(run: Run | None, hashes: np.ndarray) -> Iterator[str]:
-    with suppress(DamagedFileError):
-        if run and (seen := int(np.isin(hashes, hashes_of(map_images(run, "train"))).sum())):
-            yield f"{seen:,} of these {len(hashes):,} examples are training images, so the scores are too good."
-
-
-@dataclass(frozen=True)
-class Fold:
-    run: str
-    count: int
-    metrics: dict[str, float]
-
-
-@dataclass(frozen=True)
-class CrossValidation:
-    """The scores of each fold, and those of all folds' held-out answers together, as an `Evaluation` has them."""
-
-    folds: list[Fold]
-    task: str
-    count: int
-    groups: int | None
-    metrics: dict[str, Estimate]
-    baseline: dict[str, float]
-    per_class: list[ClassScores]
-    notes: list[str]
-
-
-def over_folds(runs: Sequence[Run], summaries: Sequence[EnsembleReport]) -> tuple[list[Fold], Testing]:
-    parts = [from_logits(run, summary, "test") for run, summary in zip(runs, summaries, strict=True)]
-    folds = [
-        Fold(str(run.folder), len(part.targets), summary.test_metrics)
-        for run, part, summary in zip(runs, parts, summaries, strict=True)
-    ]
-    # A group lies in one fold, and each fold numbers its own.
-    groups = [part.groups * len(parts) + number for number, part in enumerate(parts) if part.groups is not None]
-    answers, targets = (
-        Answers.joined([part.answers for part in parts]),
-        np.concatenate([part.targets for part in parts]),
-    )
-    places = [(run, row) for run, part in zip(runs, parts, strict=True) for row in range(len(part.targets))]
-
-    def pictures(rows: Sequence[int]) -> list[tuple[str, np.ndarray | None]]:
-        return [pictures_in(run, "test", np.array([row]))([0])[0] for run, row in (places[each] for each in rows)]
-
-    tested = Tested(answers, targets, np.concatenate(groups) if groups else None)
-    return folds, Testing([tested], pictures, f"{len(runs)} folds, each held out from a search of its own", [])
+def _seen_by(model: "Inference", images: np.ndarray, runs: Sequence[Run], notes: list[str]) -> np.ndarray:
+    """Mark the images that a model was trained on. Its run's images show near copies, and its own filter exact ones."""
+    known = None if model.seen is None else in_filter(images, model.seen)
+    for run in runs:
+        with suppress(DamagedFileError):
+            if _was_trained_on(model, manifest_with_copies(run)):
+                return copies_among(images, run) | (False if known is None else known)
+    if known is None:
+        notes.append("This model does not record its training examples, so make sure that none is among these.")
+    return np.zeros(len(images), bool) if known is None else known

@@ -7,16 +7,17 @@ from typing import Any
 import numpy as np
 
 from menndl.evaluation.scores import Evaluation, Tested
-from menndl.evaluation.testing import Pictures
+from menndl.evaluation.testing import Pictures, Testing
 from menndl.report import charts
-from menndl.task.scoring import confidence_bins
+from menndl.task.metrics import confidence_bins
 
 _MOST_CLASSES_IN_A_MATRIX, _MOST_LISTED, _MOST_CHARTED, _MISTAKES = 20, 15, 10, 24
 Chart = tuple[str, str, str]
 
 
-def evidence(tested: Tested, evaluation: Evaluation, pictures: Pictures, where: str) -> dict[str, Any]:
+def evidence(testing: Testing, evaluation: Evaluation) -> dict[str, Any]:
     """Gather what `evidence.html` shows."""
+    tested, pictures, where = testing.models[0], testing.pictures, testing.where
     task, key = tested.answers.task, "r2" if evaluation.task == "regression" else "auc"
     ranked = [number for number, each in enumerate(evaluation.per_class) if key in each.metrics]
     weakest = sorted(sorted(ranked, key=lambda number: evaluation.per_class[number].metrics[key].value)[:_MOST_CHARTED])

@@ -44,6 +44,7 @@ def explain(
     require_replaceable_csv(index, _COLUMNS, "a list of explanations")
     # Written first too, so that a folder which was left half done is still known as ours.
     write_csv(pd.DataFrame(columns=_COLUMNS), index)
+    unit = "fall in value" if model.stored.task.kind == "regression" else "fall in log odds"
     rows: list[tuple[object, ...]] = []
     for batch in model.batches(source):
         for pixels, logits in zip(batch.pixels, batch.logits.swapaxes(0, 1), strict=True):
@@ -53,7 +54,7 @@ def explain(
             )
             stem = f"{position:04d}-{re.sub(r'[^A-Za-z0-9]+', '-', Path(name).stem).strip('-')[:60]}"
             with replacing(out / f"{stem}.png") as path:
-                path.write_bytes(_picture(pixels, found, str(names[found.output])))
+                path.write_bytes(_picture(pixels, found, str(names[found.output]), unit))
             with replacing(out / f"{stem}.npy") as path, path.open("wb") as file:
                 np.save(file, np.stack([found.ensemble, found.disagreement]).astype("f4"))
             rows.append((name, names[found.output], str(out / f"{stem}.png"), str(out / f"{stem}.npy")))
@@ -64,7 +65,7 @@ def explain(
     return frame
 
 
-def _picture(pixels: np.ndarray, found: Saliency, name: str) -> bytes:
+def _picture(pixels: np.ndarray, found: Saliency, name: str, unit: str) -> bytes:
     maps, reach, flat = (
         (found.ensemble, found.disagreement),
         float(np.abs(found.ensemble).max()) or 1.0,
@@ -74,9 +75,9 @@ def _picture(pixels: np.ndarray, found: Saliency, name: str) -> bytes:
         # A volume shows the slice that matters most.
         depth = int(np.abs(found.ensemble).max(axis=(1, 2)).argmax())
         pixels, maps, name = pixels[depth], (maps[0][depth], maps[1][depth]), f"{name}, slice {depth}"
-    figure = Figure(figsize=(6, 4.2) if flat else (7.2, 2.7))
+    figure = Figure(figsize=(6, 4.2) if flat else (8.4, 2.7))
     panels: list[Axes] = list(figure.subplots(*((3, 1) if flat else (1, 3))))
-    figure.subplots_adjust(0.02, 0.02, 0.98, 0.88, 0.05, 0.45)
+    figure.subplots_adjust(0.02, 0.04, 0.88 if flat else 0.92, 0.88, 0.38, 0.45)
     for axes, title in zip(panels, ("Input", f"Red speaks for {name[:24]}", "Where members differ"), strict=True):
         axes.set_title(title, fontsize=10, parse_math=False)
         axes.set_axis_off()
@@ -86,5 +87,8 @@ def _picture(pixels: np.ndarray, found: Saliency, name: str) -> bytes:
             axes.imshow(displayable(pixels), cmap="gray")
     for axes, values, colours, low in zip(panels[1:], maps, ("bwr", "viridis"), (-reach, 0), strict=True):
         where = {"extent": (-0.5, len(pixels) - 0.5, *axes.get_ylim()), "aspect": "auto"} if flat else {}
-        axes.imshow(np.atleast_2d(values), colours, vmin=low, vmax=reach, alpha=0.55, **where)  # type: ignore[arg-type]
+        shown = axes.imshow(np.atleast_2d(values), colours, vmin=low, vmax=reach, alpha=0.55, **where)  # type: ignore[arg-type]
+        bar = figure.colorbar(shown, cax=axes.inset_axes((1.02, 0, 0.02 if flat else 0.05, 1)))
+        bar.ax.tick_params(labelsize=7)
+        bar.set_label(unit, size=7)
     return rendered(figure)

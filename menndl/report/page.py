@@ -3,6 +3,8 @@
 import json
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -10,27 +12,26 @@ import numpy as np
 
 from ensemble.draws import REPEATS
 from ensemble.errors import EnsembleError
-from ensemble.evaluation import EnsembleReport, evaluate
 from ensemble.pool import Ensemble, Pool, Split
+from ensemble.resampling import Choice
 from ensemble.study import Study
-from menndl.analysis.ensembles import choose, study_pool
+from menndl.analysis.ensembles import Built, choice_like, choose, measure, study_pool
+from menndl.analysis.held_out import HeldOut
 from menndl.analysis.status import read_status
 from menndl.errors import DamagedFileError, MenndlError, printable, warn
-from menndl.evaluation.scores import Evaluation, score
-from menndl.evaluation.testing import from_logits, pictures_in
+from menndl.evaluation.estimates import testing_of
+from menndl.evaluation.scores import Evaluation
+from menndl.evaluation.testing import pictures_in
 from menndl.report import charts
 from menndl.report.evidence import evidence, thumbnails
 from menndl.report.members import MemberView, member_view
+from menndl.report.methods import methods_of
 from menndl.report.rendering import require_replaceable_page, write_page
 from menndl.report.study import LEGEND, plots, text_tables
 from menndl.report.timeline import Timeline, utilisation_over_time
-from menndl.report.wording import search_methods
-from menndl.store.backbone_file import Origin
-from menndl.store.data_file import read_manifest, read_versions
-from menndl.store.files import reading_hdf5
+from menndl.store.data_file import read_manifest
 from menndl.store.history import History, load_history
 from menndl.store.model_file import member_ids, read_mixture
-from menndl.store.network_file import origins_in
 from menndl.store.pooling import load_pool, skipping_damaged
 from menndl.store.run import Run
 from menndl.task.inputs import INPUT_NOUNS
@@ -38,33 +39,21 @@ from menndl.task.inputs import INPUT_NOUNS
 _LARGEST_TOP = 16
 
 
-def write_report(runs: Sequence[Run], out: Path | None) -> tuple[Path, Evaluation | None]:
-    """Write the page, and give its path and the scores at its top."""
+def write_report(runs: Sequence[Run], out: Path | None, built: Built | None = None) -> tuple[Path, Evaluation | None]:
+    """Write the page, and give its path and the scores at its top. The model need not be measured again if `built`."""
     whole, page = load_pool(runs), out or (runs[0].report if len(runs) == 1 else Path("report.html"))
     require_replaceable_page(page)
 
     def write(pool: Pool) -> Evaluation | None:
-        chosen, combine = (len(runs) == 1 and _saved(runs[0], pool)) or (choose(pool, None, None), "softmax")
-        summary = evaluate(pool, chosen, combine)
-        context: dict[str, Any] = _search(runs, pool, summary) | {"evaluation": None, "suspects": _suspects(runs[0])}
-        if summary.measured_on:
-            context |= _measured(runs[0], pool, summary, summary.measured_on)
+        model = built or measure(runs[0], pool, *_model_of(runs, pool))
+        context: dict[str, Any] = _search(runs, pool, model) | {"evaluation": None, "suspects": _suspects(runs[0])}
+        if model.report.measured_on:
+            context |= _measured(runs[0], pool, model, model.report.measured_on)
         study = _study(runs, pool) if runs[1:] else None
         write_page(page, "run.html", context | {"study": study and _studied(study)})
         return context["evaluation"]
 
     return page, skipping_damaged(whole, write)
-
-
-def methods_of(runs: Sequence[Run], summary: EnsembleReport) -> str:
-    origins = list[Origin]()
-    for member in summary.member_details:
-        with reading_hdf5(Path(member.file), "network file", check=False) as file:
-            origins += origins_in(file)
-    settings, statuses = [run.read_settings() for run in runs], list(map(read_status, runs))
-    return search_methods(
-        read_manifest(runs[0]), settings, statuses, read_versions(runs[0]), len(summary.members), origins
-    )
 
 
 def _study(runs: Sequence[Run], pool: Pool) -> Study | None:
@@ -77,16 +66,27 @@ def _study(runs: Sequence[Run], pool: Pool) -> Study | None:
         return None
 
 
-def _saved(run: Run, pool: Pool) -> tuple[Ensemble, str] | None:
-    """Read the run's model as an ensemble, if it is made of the run's networks."""
-    entries = {entry.id: entry for entry in pool.entries}
+def _model_of(runs: Sequence[Run], pool: Pool) -> tuple[Ensemble, Choice, str]:
+    """Give a run's own model, if that is made of its networks, or else `fit`'s, with the choice that leads to it."""
+    entries, usual = {entry.id: entry for entry in pool.entries}, choose(pool, None, None)
     with suppress(MenndlError, KeyError):
-        mixture = read_mixture(run.model)
-        return Ensemble(tuple(entries[name] for name in member_ids(run.model)), mixture.weights), mixture.combine
-    return None
+        if len(runs) == 1:
+            mixture = read_mixture(runs[0].model)
+            saved = Ensemble(tuple(entries[name] for name in member_ids(runs[0].model)), mixture.weights)
+            method = None if len(set(saved.weights)) > 1 else "top1x" if saved.members[0].copy_of else "top-k"
+            same = saved.members == usual.members
+            return saved, choice_like(saved, *((None, None) if same else (method, len(saved.members)))), mixture.combine
+    return usual, choice_like(usual, None, None), "softmax"
 
 
-def _search(runs: Sequence[Run], pool: Pool, summary: EnsembleReport) -> dict[str, Any]:
+def _best_alone(run: Run, pool: Pool, combine: str = "softmax") -> Built:
+    """Measure the pool's fittest network, calibrated as a model is, so that an ensemble gets no credit for that."""
+    best = Ensemble.uniform(pool.ranking()[:1])
+    return measure(run, pool, best, choice_like(best, "top-k", 1), combine)
+
+
+def _search(runs: Sequence[Run], pool: Pool, model: Built) -> dict[str, Any]:
+    summary = model.report
     manifest, histories = read_manifest(runs[0]), [load_history(run) for run in runs]
 
     def view_of(source: str) -> MemberView:
@@ -98,7 +98,7 @@ def _search(runs: Sequence[Run], pool: Pool, summary: EnsembleReport) -> dict[st
     timelines = [Timeline(*pair) for pair in zip(runs, histories, strict=True)]
     points = [point for each in timelines for point in each.points({member.file for member in summary.member_details})]
     macs, busy = sum(each.success.cost.macs for each in members), utilisation_over_time(timelines)
-    model = None if summary.validation_score is None else (macs, summary.validation_score)
+    point = None if summary.validation_score is None else (macs, summary.validation_score)
     return {
         "runs": [(printable(run.folder.resolve().name), read_status(run)) for run in runs],
         "data": manifest,
@@ -107,38 +107,41 @@ def _search(runs: Sequence[Run], pool: Pool, summary: EnsembleReport) -> dict[st
         "members": members,
         "macs": macs,
         "single": view_of(summary.best_single.file).success,
-        "gains": _gains(runs, histories, pool, summary),
+        "gains": _gains(runs, histories, pool, model),
         "fitness_chart": charts.fitness_over_time(points),
-        "cost_chart": charts.score_against_cost(points, model, summary.score_name),
+        "cost_chart": charts.score_against_cost(points, point, summary.score_name),
         "utilisation_chart": busy and charts.utilisation(*busy),
         "methods": methods_of(runs, summary),
     }
 
 
-def _gains(
-    runs: Sequence[Run], histories: Sequence[History], pool: Pool, summary: EnsembleReport
-) -> list[tuple[Any, ...]]:
-    """Give the validation and test scores of the best founder, of the best descendant and of the model."""
-    trained = [
-        (run, *pair)
+def _gains(runs: Sequence[Run], histories: Sequence[History], pool: Pool, model: Built) -> list[tuple[Any, ...]]:
+    """Give the held-out and the test scores of the best founder, of the best descendant and of the model."""
+    bred = {
+        str(run.network(each.id)): bool(each.parents)
         for run, history in zip(runs, histories, strict=True)
-        for pair in history.trained_in_outline("search")
+        for each, _ in history.trained_in_outline("search")
+    }
+    # All are scored on the validation examples, which every network has held out.
+    pool, validation = replace(pool, out_of_fold_targets=None), read_manifest(runs[0]).validation_indices
+    kinds = {
+        "The best founder": pool.only(lambda entry: bred.get(entry.source) is False),
+        "The best descendant": pool.only(lambda entry: bred.get(entry.source) is True),
+    }
+    rows = {
+        f"{title}, of {len(own.entries):,}": _best_alone(runs[0], own) for title, own in kinds.items() if own.entries
+    }
+
+    def held_out_score(held_out: HeldOut) -> float:
+        own = np.isin(held_out.positions, validation)
+        return float(
+            np.mean([pool.task.score(each.predictions[own], held_out.targets[own]) for each in held_out.rounds])
+        )
+
+    return [
+        (title, each.held_out and held_out_score(each.held_out), each.report.test_score)
+        for title, each in (rows | {"The model": model}).items()
     ]
-    entries, rows = {entry.source: entry for entry in pool.entries}, list[tuple[Any, ...]]()
-    for title, bred in (("The best founder", False), ("The best descendant", True)):
-        if own := [
-            (entries[path], success)
-            for run, each, success in trained
-            if bool(each.parents) == bred and (path := str(run.network(each.id))) in entries
-        ]:
-            entry, success = max(own, key=lambda pair: pair[1].fitness)
-            test = (
-                None
-                if pool.test_targets is None
-                else pool.task.score(pool.task.link(entry.logits("test")), pool.test_targets)
-            )
-            rows.append((f"{title}, of {len(own):,}", success.score, test))
-    return [*rows, ("The model", summary.validation_score, summary.test_score)]
 
 
 def _studied(study: Study) -> dict[str, Any]:
@@ -146,24 +149,18 @@ def _studied(study: Study) -> dict[str, Any]:
     return {"tables": text_tables(study), "notes": [LEGEND, *study.notes], **pictures}
 
 
-def _measured(run: Run, pool: Pool, summary: EnsembleReport, split: Split) -> dict[str, Any]:
-    data, tested, ranking = read_manifest(run), from_logits(run, summary, split), pool.ranking()
-    single = None
-    if summary.members != [ranking[0].id]:
-        # Calibrated as the model is, or the comparison would credit the ensemble with the calibration.
-        single = from_logits(run, evaluate(pool, Ensemble.uniform(ranking[:1]), summary.combine), split)
-    pictures = pictures_in(
-        run, *(("test", np.arange(data.test_images)) if split == "test" else ("train", data.validation_indices))
-    )
-    total, scores, targets = np.zeros_like(tested.answers.predictions), [], pool.targets(split)
-    assert targets is not None
-    for size, entry in enumerate(ranking[:_LARGEST_TOP], start=1):
-        total += pool.task.link(entry.logits(split))
-        scores.append(pool.task.score(total / size, targets))
-    model = len(summary.members), getattr(summary, f"{split}_score")
-    found = evidence(tested, score(tested, single), pictures, f"the {split} set")
+def _measured(run: Run, pool: Pool, model: Built, split: Split) -> dict[str, Any]:
+    summary, ranking = model.report, pool.ranking()
+    rivals = [_best_alone(run, pool, summary.combine)] if summary.members != [ranking[0].id] else []
+    whole, targets = testing_of(run, [model, *rivals]), pool.targets(split)
+    assert whole and targets is not None
+    totals = accumulate(pool.task.link(entry.logits(split)) for entry in ranking[:_LARGEST_TOP])
+    scores = [pool.task.score(total / size, targets) for size, total in enumerate(totals, start=1)]
+    found = evidence(*whole.scored())
     return found | {
-        "size_chart": charts.score_by_size(scores, model, summary.score_name),
+        "size_chart": charts.score_by_size(
+            scores, (len(summary.members), getattr(summary, f"{split}_score")), summary.score_name
+        ),
         "rival": "the best single network",
     }
 

@@ -43,5 +43,5 @@ def write_page(out: Path, template: str, context: Mapping[str, Any]) -> None:
 def write_evaluation_page(
     out: Path, title: str, testing: Testing, evaluation: Evaluation, methods: str, rival: str = ""
 ) -> None:
-    context = evidence(testing.models[0], evaluation, testing.pictures, testing.where)
+    context = evidence(testing, evaluation)
     write_page(out, "evaluation.html", context | {"title": title, "methods": methods, "rival": rival})

@@ -15,14 +15,19 @@ from menndl.data.decoding.stacks import kept, left_out
 from menndl.data.preparation import require_usable
 from menndl.data.readers.raw import DataOptions
 from menndl.errors import MenndlError, listing, printable, warn
+from menndl.evaluation.testing import Testing
 from menndl.store.files import replacing
 from menndl.task.answers import joined_names
 
 if TYPE_CHECKING:
     from menndl.inference import Batch, Inference
 
-_PREDICTIONS = re.compile(rb"input,(label,confidence,disagreement|\"?value.*spread).*", re.DOTALL)
-AUDIT_HEADING = re.compile(rb"input,label,suggested,score")
+_PREDICTIONS = re.compile(
+    rb'input,label,confidence,disagreement(,unfamiliarity,?)?(label_set)?(,?p_[^,]*|,?"p_([^"]|"")*")*+'
+    rb'|input(,(value|low|high|spread)(_[^,]*)?|,"(value|low|high|spread)_([^"]|"")*"){4,}+(,unfamiliarity)?'
+)
+AUDIT_HEADING = re.compile(rb"input,label,suggested,score(,target)?")
+FOLDS_HEADING = re.compile(rb'id,unit,fold,"?true.*')
 _FORMULA = re.compile(r"(?![+-][0-9]*\.?[0-9]+\Z)(\s*[=+@-]|[\t\r])")
 
 
@@ -30,9 +35,7 @@ def as_csv(frame: pd.DataFrame) -> str:
     """Format a table, with an apostrophe before text that a spreadsheet would take for a formula."""
     as_text = frame.map(lambda cell: f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell)
     # With CRLF, as in RFC 4180, a cell that holds either character is quoted.
-    # A measured value may have an offset that is large beside its error.
-    digits = 10 if any(name.startswith(("value", "suggested")) for name in frame) else 6
-    return as_text.to_csv(index=False, float_format=f"%.{digits}g", lineterminator="\r\n")
+    return as_text.to_csv(index=False, lineterminator="\r\n")
 
 
 def write_csv(frame: pd.DataFrame, out: Path) -> None:
@@ -44,13 +47,36 @@ def require_replaceable_csv(out: Path, columns: Sequence[str] | re.Pattern[bytes
     """Refuse to overwrite anything but an earlier result, such as the user's table of labels."""
     if out.suffix.lower() != ".csv":
         raise MenndlError(f"--out is {out}. Give a file whose name ends in .csv.")
-    if out.exists():
+    if out.exists() and out.stat().st_size:
         with out.open("rb") as file:
-            line = file.readline(100_000).strip()
-            if line and not (
-                columns.match(line) if isinstance(columns, re.Pattern) else line == ",".join(columns).encode()
-            ):
-                raise MenndlError(f"{out} exists, and does not hold {what}. Give another --out.")
+            line = file.readline(10**7).rstrip(b"\r\n")
+        if not (columns.fullmatch(line) if isinstance(columns, re.Pattern) else line == ",".join(columns).encode()):
+            raise MenndlError(f"{out} exists, and does not hold {what}. Give another --out.")
+
+
+def fold_predictions(testing: Testing) -> pd.DataFrame:
+    """Tabulate every example's out-of-fold prediction beside its true label."""
+    [tested], facts = testing.models, testing.facts
+    answers, targets, names = tested.answers, tested.targets, np.array(tested.answers.task.names)
+    columns = {"id": facts["id"], "unit": facts.get("unit", facts["id"]), "fold": facts["fold"].astype(int)}
+    if answers.task.kind == "regression":
+        values = answers.predictions
+        columns |= _by_target(
+            names, true=targets, value=values, low=values - answers.margins, high=values + answers.margins
+        )
+    else:
+        true, label = (
+            names[each] if each.ndim == 1 else joined_names(names, each) for each in (targets, answers.decisions)
+        )
+        columns |= {"true": true, "label": label} | {
+            f"p_{name}": each for name, each in zip(names, answers.predictions.T, strict=True)
+        }
+    return pd.DataFrame(columns)
+
+
+def _by_target(names: np.ndarray, **arrays: np.ndarray) -> dict[str, np.ndarray]:
+    endings = [f"_{name}" for name in names] if len(names) > 1 else [""]
+    return {key + end: each[:, place] for place, end in enumerate(endings) for key, each in arrays.items()}
 
 
 def predictions(
@@ -62,6 +88,8 @@ def predictions(
 ) -> pd.DataFrame:
     if out:
         require_replaceable_csv(out, _PREDICTIONS, "predictions")
+        if isinstance(images, Path) and out.exists() and images.exists() and out.samefile(images):
+            raise MenndlError(f"{out} is the input. Give another --out.")
     source = model.expected.open(images, options)
     batches = [_columns(model, batch, probabilities) for batch in model.batches(source)]
     require_usable(bad := left_out(source), options.skip_bad)
@@ -80,14 +108,8 @@ def _columns(model: "Inference", batch: "Batch", with_probabilities: bool) -> di
     answers, task = model.answers(batch.logits), model.stored.task
     names, predicted = np.array(task.names), answers.predictions
     if task.kind == "regression":
-        arrays = {
-            "value": predicted,
-            "low": predicted - answers.margins,
-            "high": predicted + answers.margins,
-            "spread": answers.spread,
-        }
-        endings = [f"_{name}" for name in names] if len(names) > 1 else [""]
-        numbers = {key + end: each[:, place] for place, end in enumerate(endings) for key, each in arrays.items()}
+        low, high = predicted - answers.margins, predicted + answers.margins
+        numbers = _by_target(names, value=predicted, low=low, high=high, spread=answers.spread)
         return numbers | {"unfamiliarity": batch.unfamiliarity}
     if several := task.kind == "multilabel":
         labels, confidence = (

@@ -1,6 +1,7 @@
 """`data.h5`, and the checks that a run is given the data that it began with."""
 
 import json
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from importlib import metadata
@@ -8,12 +9,20 @@ from importlib import metadata
 import h5py
 import numpy as np
 
-from menndl.data.dataset import Dataset, Manifest
+from menndl.data.dataset import CopiedRows, Dataset, Manifest
 from menndl.data.decoding.formats import Format
 from menndl.data.description import FILE_ID
 from menndl.data.readers.raw import DataOptions
 from menndl.errors import MenndlError, printable, warn
-from menndl.store.files import read_description, read_task, reading_hdf5, write_task, writing_hdf5
+from menndl.store.files import (
+    read_arrays,
+    read_description,
+    read_task,
+    reading_hdf5,
+    write_arrays,
+    write_task,
+    writing_hdf5,
+)
 from menndl.store.image_cache import holds, write_cache
 from menndl.store.network_file import read_logits, read_record, read_validation_indices
 from menndl.store.run import Run
@@ -81,7 +90,12 @@ def _was_trained_on(run: Run, dataset: Dataset) -> bool:
     held_out, outcome = read_validation_indices(path), read_record(path)[1].outcome
     score = task.score(task.link(read_logits(path, "validation")), data.train_targets[held_out])
     same_split = not run.read_settings().shares_validation or np.array_equal(held_out, data.validation_indices)
-    return task == data.task and same_split and isinstance(outcome, Success) and score == outcome.score
+    return (
+        task == data.task
+        and same_split
+        and isinstance(outcome, Success)
+        and math.isclose(score, outcome.score, abs_tol=1e-6)
+    )
 
 
 def different_data(run: Run) -> MenndlError:
@@ -122,6 +136,11 @@ def _write_manifest(run: Run, dataset: Dataset) -> None:
         for split, files in dataset.names.items():
             if files:
                 file.create_dataset(f"files/{split}", data=list(map(printable, files)), dtype=h5py.string_dtype())
+        if manifest.copies:
+            write_arrays(file, "copies", vars(manifest.copies))
+        if facts := dataset.test_facts:
+            cells = [[printable(name), *map(printable, each)] for name, each in facts.items()]
+            file.create_dataset("test_columns", data=cells, dtype=h5py.string_dtype())
         if rows := [[printable(each.name), printable(each.why)] for each in dataset.left_out]:
             file.create_dataset("left_out", data=rows, dtype=h5py.string_dtype())
 
@@ -139,7 +158,14 @@ def read_manifest(run: Run) -> Manifest:
             file.attrs.get("split", ""),
             file["test_groups"][:] if "test_groups" in file else None,
             read_description(file),
+            CopiedRows(**read_arrays(file["copies"])) if "copies" in file else None,
         )
+
+
+def read_test_facts(run: Run) -> dict[str, np.ndarray]:
+    """Read the test examples' columns, such as their site and their `unit`."""
+    with reading_hdf5(run.data, "data file") as file:
+        return {row[0]: row[1:] for row in file["test_columns"].asstr()[:]} if "test_columns" in file else {}
 
 
 def read_versions(run: Run) -> dict[str, str]:

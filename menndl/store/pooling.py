@@ -2,7 +2,10 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from pathlib import Path
 from typing import TypeVar
+
+import numpy as np
 
 from ensemble.pool import Entry, Pool
 from menndl.errors import DamagedFileError, MenndlError, warn
@@ -10,6 +13,7 @@ from menndl.store.data_file import read_manifest
 from menndl.store.history import load_history
 from menndl.store.network_file import read_logits
 from menndl.store.run import Run
+from menndl.store.seen import manifest_with_copies
 from menndl.support.collector import collector_paused
 
 Result = TypeVar("Result")
@@ -20,7 +24,7 @@ def load_pool(runs: Sequence[Run]) -> Pool:
     if not runs:
         raise MenndlError("Give at least one run.")
     settings = [run.read_settings() for run in runs]
-    manifests = [read_manifest(run) for run in runs]
+    manifests = [manifest_with_copies(runs[0]), *map(read_manifest, runs[1:])]
     for run, manifest, each in zip(runs, manifests, settings, strict=True):
         if manifest.preprocessing.padded != manifests[0].preprocessing.padded:
             raise MenndlError(
@@ -42,10 +46,10 @@ def load_pool(runs: Sequence[Run]) -> Pool:
                 f"{runs[0].folder} ranks by {settings[0].metric} and {run.folder} by {each.metric}, "
                 "so their fitnesses cannot be compared. Pool runs with the same metric."
             )
-    entries = _entries(runs)
+    data = manifests[0]
+    entries = _entries(runs, fresh := data.fresh_test_rows)
     if not any(entry.copy_of is None for entry in entries):
         raise MenndlError(f"No network has finished training in {runs[0].folder}. See `menndl status` for why.")
-    data = manifests[0]
     shared = all(each.shares_validation for each in settings)
     if shared and len({manifest.split for manifest in manifests}) > 1:
         warn("These runs hold out different validation images, so they are pooled by each network's own fitness.")
@@ -53,9 +57,8 @@ def load_pool(runs: Sequence[Run]) -> Pool:
     # Out-of-fold logits are in the order in which a run read its images.
     all_targets = data.train_targets if shared and len({each.order for each in manifests}) == 1 else None
     balanced = any(each.balances_classes for each in settings)
-    return Pool(
-        data.task, entries, data.validation_targets if shared else None, data.test_targets, all_targets, balanced
-    )
+    test_targets = data.test_targets[fresh] if data.test_targets is not None and fresh.any() else None
+    return Pool(data.task, entries, data.validation_targets if shared else None, test_targets, all_targets, balanced)
 
 
 def skipping_damaged(pool: Pool, action: Callable[[Pool], Result]) -> Result:
@@ -75,7 +78,12 @@ def _without_file(pool: Pool, source: str) -> Pool:
     return pool.only(lambda entry: entry.source != source)
 
 
-def _entries(runs: Sequence[Run]) -> tuple[Entry, ...]:
+def _logits(path: Path, fresh_test_rows: np.ndarray, split: str) -> np.ndarray:
+    """Read a network's logits, without those for the test examples that are copies of training examples."""
+    return read_logits(path, split)[fresh_test_rows if split == "test" else slice(None)]
+
+
+def _entries(runs: Sequence[Run], fresh_test_rows: np.ndarray) -> tuple[Entry, ...]:
     """List the runs' networks. One in two runs counts once, and two with one id get their run's position."""
     entries: dict[str, Entry] = {}
     earlier_runs: dict[str, str] = {}
@@ -94,7 +102,7 @@ def _entries(runs: Sequence[Run]) -> tuple[Entry, ...]:
                 success.fitness,
                 str(path),
                 names.get(lineage := lineages.get(candidate.id, candidate.id), lineage),
-                partial(read_logits, path),
+                partial(_logits, path, fresh_test_rows),
                 original and names.get(original, original),
                 has_weights=candidate.id not in history.weightless,
                 loss=success.loss,

@@ -9,6 +9,7 @@ from ensemble.combination import COMBINERS, spread_of
 from ensemble.pool import Cutoffs
 from menndl.errors import look_up
 from menndl.task import Task
+from menndl.task.metrics import Measured, OfClasses, OfLabels, OfNumbers
 from menndl.task.multilabel import MultiLabel
 from menndl.task.regression import Regression
 
@@ -40,18 +41,41 @@ class Answers:
     @classmethod
     def of(cls, task: Task, logits: np.ndarray, mixture: Mixture) -> "Answers":
         combined = look_up(COMBINERS, mixture.combine, "way to combine")(task, logits, mixture.weights)
-        predictions = task.calibrate(combined, mixture.temperature)
+        spread = spread_of(logits, mixture.weights) if isinstance(task, Regression) else combined[:, :0]
+        return cls.of_combined(task, combined, spread, mixture.temperature, mixture.cutoffs)
+
+    @classmethod
+    def of_combined(
+        cls, task: Task, combined: np.ndarray, spread: np.ndarray, temperature: float, cutoffs: Cutoffs
+    ) -> "Answers":
+        predictions = task.calibrate(combined, temperature)
         if isinstance(task, Regression):
-            values, spread = task.decode(predictions), spread_of(logits, mixture.weights)
-            return cls(task, values, values, task.margins(spread, mixture.cutoffs) * task.scale, spread * task.scale)
-        decisions = (
-            task.decide(predictions, mixture.cutoffs) if isinstance(task, MultiLabel) else task.decide(predictions)
-        )
+            values = task.decode(predictions)
+            return cls(task, values, values, task.margins(spread, cutoffs) * task.scale, spread * task.scale)
+        decisions = task.decide(predictions, cutoffs) if isinstance(task, MultiLabel) else task.decide(predictions)
         return cls(task, predictions, decisions, predictions[:, :0], predictions[:, :0])
 
     @classmethod
     def joined(cls, parts: Sequence["Answers"]) -> "Answers":
         return cls(parts[0].task, *map(np.concatenate, zip(*(each._arrays().values() for each in parts), strict=True)))
+
+    def pooled(self, members: np.ndarray) -> "Answers":
+        """Average the predictions of the examples that share a number. A label takes the majority of its decisions."""
+
+        def mean(values: np.ndarray) -> np.ndarray:
+            np.add.at(sums := np.zeros((members.max() + 1, values.shape[1])), members, values)
+            return sums / np.bincount(members)[:, None]
+
+        predictions = mean(self.predictions)
+        decisions = self.task.decide(mean(self.decisions) if isinstance(self.task, MultiLabel) else predictions)
+        # An example's interval says nothing of a mean's.
+        return Answers(self.task, predictions, decisions, mean(self.margins) * np.nan, mean(self.spread))
+
+    def measured(self, targets: np.ndarray, weights: np.ndarray | None = None) -> Measured:
+        """Set these answers beside the truth, under `weights` that are shaped (examples, weightings)."""
+        kind = {"classification": OfClasses, "multilabel": OfLabels, "regression": OfNumbers}[self.task.kind]
+        weights = np.ones((len(targets), 1)) if weights is None else weights
+        return kind(self.predictions, self.decisions, targets, weights, self.margins)
 
     def only(self, rows: np.ndarray) -> "Answers":
         return replace(self, task=self.task, **{name: array[rows] for name, array in self._arrays().items()})

@@ -9,14 +9,16 @@ import numpy as np
 
 from ensemble.pool import Cutoffs
 from menndl.errors import MenndlError, listing
+from menndl.task.metrics import OfClasses
 from menndl.task.scoring import (
-    COVERAGE,
     CUSTOM_METRICS,
     LEAST_PROBABILITY,
     Metric,
-    area_under_roc,
     best_temperature,
-    calibration_gap,
+    conformal_rank,
+    defined,
+    effective_count,
+    fitness,
 )
 
 ClassName = int | str
@@ -72,8 +74,7 @@ class Classification:
 
     @staticmethod
     def link(outputs: np.ndarray) -> np.ndarray:
-        exponentials = np.exp(outputs - outputs.max(axis=-1, keepdims=True), dtype=np.float64)
-        return exponentials / exponentials.sum(axis=-1, keepdims=True)
+        return _softmax(outputs.astype(np.float64))
 
     @staticmethod
     def decide(predictions: np.ndarray) -> np.ndarray:
@@ -97,29 +98,17 @@ class Classification:
         shares = np.bincount(targets, minlength=self.output_size) / len(targets)
         return np.broadcast_to(shares, (len(targets), len(shares)))
 
+    @staticmethod
+    def measured(predictions: np.ndarray, targets: np.ndarray) -> OfClasses:
+        return OfClasses(predictions, Classification.decide(predictions), targets, np.ones((len(targets), 1)))
+
     def score(self, predictions: np.ndarray, targets: np.ndarray) -> float:
-        return self.accuracy(predictions, targets)
-
-    @staticmethod
-    def accuracy(predictions: np.ndarray, targets: np.ndarray) -> float:
-        return float((Classification.decide(predictions) == targets).mean())
-
-    @staticmethod
-    def balanced_accuracy(predictions: np.ndarray, targets: np.ndarray) -> float:
-        """Compute the mean recall of the classes that occur."""
-        counts = np.bincount(targets)
-        right = np.bincount(targets, weights=Classification.decide(predictions) == targets)
-        return float((right[counts > 0] / counts[counts > 0]).mean())
-
-    @staticmethod
-    def auc(predictions: np.ndarray, targets: np.ndarray) -> float:
-        """Compute the area under the ROC curve of each class against the rest, and the mean over those that occur."""
-        return float(np.mean([area_under_roc(predictions[:, each], targets == each) for each in np.unique(targets)]))
+        return self.measured(predictions, targets).value("accuracy")
 
     def metrics(
         self, predictions: np.ndarray, targets: np.ndarray, cutoffs: Cutoffs, spread: np.ndarray
     ) -> dict[str, float]:
-        return {name: getattr(self, name)(predictions, targets) for name in ("accuracy", "balanced_accuracy", "auc")}
+        return defined(self.measured(predictions, targets), ("accuracy", "balanced_accuracy", "auc"))
 
     @staticmethod
     def metrics_by_output(
@@ -128,10 +117,13 @@ class Classification:
         return {}
 
     @staticmethod
-    def fit_cutoffs(predictions: np.ndarray, targets: np.ndarray, spread: np.ndarray) -> Cutoffs:
+    def fit_cutoffs(
+        predictions: np.ndarray, targets: np.ndarray, spread: np.ndarray, units: np.ndarray | None = None
+    ) -> Cutoffs:
         """Find the probability that a new image's true class reaches in 95 cases of 100, by conformal prediction."""
-        own, missed = np.sort(predictions[np.arange(len(targets)), targets]), int((1 - COVERAGE) * (len(targets) + 1))
-        return {"set_threshold": [float(own[missed - 1]) if missed else 0.0]}
+        own = predictions[np.arange(len(targets)), targets]
+        missed = conformal_rank(count := effective_count(own, units))
+        return {"set_threshold": [float(np.quantile(own, (missed - 0.5) / count, method="hazen")) if missed else 0.0]}
 
     @staticmethod
     def importance(targets: np.ndarray) -> np.ndarray:
@@ -151,17 +143,16 @@ class Classification:
 
         return min((strength * rarity for strength in _BALANCING_STRENGTHS), key=loss)
 
-    @staticmethod
-    def metric(name: str) -> Metric:
+    def metric(self, name: str) -> Metric:
         """Look up a fitness: a function of outputs and targets, of which more is better."""
-        return CUSTOM_METRICS.get(name) or FITNESS_METRICS[name]
+        return CUSTOM_METRICS.get(name) or (
+            lambda outputs, targets: fitness(self.measured(self.link(outputs), targets), name)
+        )
 
     @staticmethod
     def calibrate(predictions: np.ndarray, temperature: float) -> np.ndarray:
         """Soften or sharpen probabilities, in their own precision. The likeliest class never changes."""
-        logits = np.log(predictions.clip(min=np.finfo(predictions.dtype).tiny)) / temperature
-        exponentials = np.exp(logits - logits.max(axis=-1, keepdims=True))
-        return exponentials / exponentials.sum(axis=-1, keepdims=True)
+        return _softmax(np.log(predictions.clip(min=np.finfo(predictions.dtype).tiny)) / temperature)
 
     @staticmethod
     def fit_temperature(predictions: np.ndarray, targets: np.ndarray) -> float:
@@ -176,15 +167,14 @@ class Classification:
 
     @staticmethod
     def calibration_error(predictions: np.ndarray, targets: np.ndarray) -> float:
-        return calibration_gap(predictions.max(axis=-1), Classification.decide(predictions) == targets)
+        return Classification.measured(predictions, targets).value("calibration_error")
 
 
-FITNESS_METRICS: dict[str, Metric] = {
-    "accuracy": Classification.accuracy,
-    "balanced_accuracy": Classification.balanced_accuracy,
-    "auc": lambda outputs, targets: Classification.auc(Classification.link(outputs), targets),
-    "log_loss": lambda outputs, targets: -float(Classification.losses(Classification.link(outputs), targets).mean()),
-}
+def _softmax(logits: np.ndarray) -> np.ndarray:
+    # Imported here so that `status` does not wait for it.
+    from scipy.special import softmax
+
+    return softmax(logits, axis=-1)
 
 
 def _spelling(name: int | str) -> int | str:

@@ -6,14 +6,8 @@ from typing import ClassVar, Literal
 import numpy as np
 
 from ensemble.pool import Cutoffs
-from menndl.task.scoring import (
-    CUSTOM_METRICS,
-    Metric,
-    SeparateOutputs,
-    area_under_roc,
-    best_temperature,
-    calibration_gap,
-)
+from menndl.task.metrics import OfLabels
+from menndl.task.scoring import CUSTOM_METRICS, Metric, SeparateOutputs, best_temperature, fitness
 
 # Probabilities stay this far from 0 and 1, which float32 can still tell from them.
 _NEAREST = 1e-7
@@ -28,6 +22,7 @@ class MultiLabel(SeparateOutputs):
     loss: ClassVar[str] = "binary_cross_entropy"
     score_name: ClassVar[str] = "auc"
     fitness_metrics: ClassVar[tuple[str, ...]] = ("auc", "average_precision", "log_loss")
+    reported_metrics: ClassVar[tuple[str, ...]] = ("accuracy", "balanced_accuracy", "auc", "average_precision", "f1")
 
     @staticmethod
     def strata(targets: np.ndarray) -> np.ndarray:
@@ -38,7 +33,10 @@ class MultiLabel(SeparateOutputs):
 
     @staticmethod
     def link(outputs: np.ndarray) -> np.ndarray:
-        return np.exp(-np.logaddexp(0, -outputs.astype(np.float64)))
+        # Imported here so that `status` does not wait for it.
+        from scipy.special import expit
+
+        return expit(outputs.astype(np.float64))
 
     @staticmethod
     def decide(predictions: np.ndarray, cutoffs: Cutoffs | None = None) -> np.ndarray:
@@ -52,47 +50,29 @@ class MultiLabel(SeparateOutputs):
     def log_likelihood(losses: np.ndarray) -> float:
         return -float(losses.sum())
 
+    def measured(
+        self, predictions: np.ndarray, targets: np.ndarray, cutoffs: Cutoffs | None = None, spread: object = None
+    ) -> OfLabels:
+        return OfLabels(predictions, self.decide(predictions, cutoffs), targets, np.ones((len(targets), 1)))
+
     def score(self, predictions: np.ndarray, targets: np.ndarray) -> float:
         """Compute the mean AUC of the labels that are both present and absent."""
-        areas = [area_under_roc(own, true == 1) for _, (true, own) in self.known(targets, predictions) if np.ptp(true)]
-        return float(np.mean(areas or [0.5]))
+        return fitness(self.measured(predictions, targets), "auc")
 
     def metric(self, name: str) -> Metric:
         """Give a fitness, of which more is better."""
-
-        def fitness(outputs: np.ndarray, targets: np.ndarray) -> float:
-            if name == "log_loss":
-                return -float(self.losses(self.link(outputs), targets).mean())
-            if name == "auc":
-                return self.score(outputs, targets)
-            return self.metrics(self.link(outputs), targets, {}, outputs).get(name, 0.0)
-
-        return fitness if name in self.fitness_metrics else CUSTOM_METRICS[name]
-
-    def metrics_by_output(
-        self, predictions: np.ndarray, targets: np.ndarray, cutoffs: Cutoffs, spread: np.ndarray
-    ) -> dict[str, dict[str, float]]:
-        # Imported here because it takes a second, which other commands need not pay.
-        from sklearn.metrics import average_precision_score
-
-        found = {}
-        for output, (true, own, decided) in self.known(targets, predictions, self.decide(predictions, cutoffs)):
-            right, present = decided == true, true == 1
-            found[self.names[output]] = row = {"accuracy": float(right.mean())}
-            if np.ptp(true):
-                row["balanced_accuracy"] = float(right[present].mean() + right[~present].mean()) / 2
-                row["auc"] = area_under_roc(own, present)
-                row["average_precision"] = float(average_precision_score(present, own))
-                row["f1"] = float(2 * right[present].sum() / (present.sum() + decided.sum()))
-        return found
+        return CUSTOM_METRICS.get(name) or (
+            lambda outputs, targets: fitness(self.measured(self.link(outputs), targets), name)
+        )
 
     def calibrate(self, predictions: np.ndarray, temperature: float) -> np.ndarray:
         return self.link(self.logits(predictions) / temperature)
 
     @staticmethod
     def logits(predictions: np.ndarray) -> np.ndarray:
-        held = predictions.astype(np.float64).clip(_NEAREST, 1 - _NEAREST)
-        return np.log(held / (1 - held))
+        from scipy.special import logit
+
+        return logit(predictions.astype(np.float64).clip(_NEAREST, 1 - _NEAREST))
 
     def fit_temperature(self, predictions: np.ndarray, targets: np.ndarray) -> float:
         """Find the temperature of least log loss. It allows for one unseen mistake, lest a small set give certainty."""
@@ -102,11 +82,12 @@ class MultiLabel(SeparateOutputs):
             lambda sharpness: (np.logaddexp(0, sharpness * logits) - sharpness * logits * wanted).sum()
         )
 
-    @staticmethod
-    def calibration_error(predictions: np.ndarray, targets: np.ndarray) -> float:
-        return calibration_gap(predictions[known := ~np.isnan(targets)], targets[known])
+    def calibration_error(self, predictions: np.ndarray, targets: np.ndarray) -> float:
+        return self.measured(predictions, targets).value("calibration_error")
 
-    def fit_cutoffs(self, predictions: np.ndarray, targets: np.ndarray, spread: np.ndarray) -> Cutoffs:
+    def fit_cutoffs(
+        self, predictions: np.ndarray, targets: np.ndarray, spread: np.ndarray, units: np.ndarray | None = None
+    ) -> Cutoffs:
         """Choose each label's threshold: that of the best F1, and of those the nearest to a half."""
         thresholds = [0.5] * self.output_size
         for output, (true, own) in self.known(targets, predictions):

@@ -8,7 +8,16 @@ import numpy as np
 
 from ensemble.pool import Cutoffs
 from menndl.errors import MenndlError
-from menndl.task.scoring import COVERAGE, CUSTOM_METRICS, Metric, SeparateOutputs, mean_of_each
+from menndl.task.metrics import OfNumbers
+from menndl.task.scoring import (
+    COVERAGE,
+    CUSTOM_METRICS,
+    Metric,
+    SeparateOutputs,
+    conformal_rank,
+    effective_count,
+    fitness,
+)
 
 _MOST_STRATA, _EXAMPLES_IN_A_STRATUM = 10, 10
 # The share of the usual error that an interval allows for even where the members agree.
@@ -26,6 +35,7 @@ class Regression(SeparateOutputs):
     loss: ClassVar[str] = "squared_error"
     score_name: ClassVar[str] = "r2"
     fitness_metrics: ClassVar[tuple[str, ...]] = ("rmse", "mae", "r2")
+    reported_metrics: ClassVar[tuple[str, ...]] = (*fitness_metrics, "interval_coverage", "interval_width")
 
     @classmethod
     def from_values(cls, values: np.ndarray, names: tuple[str, ...]) -> "Regression":
@@ -68,31 +78,21 @@ class Regression(SeparateOutputs):
         """Take the errors to be Gaussian, with the variance that they have."""
         return -len(losses) / 2 * math.log(losses.mean() + 1e-30)
 
+    def measured(self, predictions: np.ndarray, targets: np.ndarray, cutoffs: Cutoffs, spread: np.ndarray) -> OfNumbers:
+        values, margins = self.decode(predictions), self.margins(spread, cutoffs) * self.scale
+        return OfNumbers(values, values, self.decode(targets), np.ones((len(targets), 1)), margins)
+
     def score(self, predictions: np.ndarray, targets: np.ndarray) -> float:
-        return self.metrics(predictions, targets, {}, predictions)["r2"]
+        return self.metric("r2")(predictions, targets)
 
     def metric(self, name: str) -> Metric:
         """Give a fitness, of which more is better. Errors of several targets are each in its standard deviations."""
+        unit = self.scale[0] if self.output_size == 1 and name != "r2" else 1
 
-        def fitness(outputs: np.ndarray, targets: np.ndarray) -> float:
-            rows = [_errors(*pair) for _, pair in self.known(targets, outputs)]
-            value = mean_of_each(rows)[name]
-            return value if name == "r2" else -value * (self.scale[0] if self.output_size == 1 else 1)
+        def of(outputs: np.ndarray, targets: np.ndarray) -> float:
+            return unit * fitness(OfNumbers(outputs, outputs, targets, np.ones((len(targets), 1))), name)
 
-        return fitness if name in self.fitness_metrics else CUSTOM_METRICS[name]
-
-    def metrics_by_output(
-        self, predictions: np.ndarray, targets: np.ndarray, cutoffs: Cutoffs, spread: np.ndarray
-    ) -> dict[str, dict[str, float]]:
-        found, margins = {}, self.margins(spread, cutoffs)
-        for output, (true, predicted, margin) in self.known(targets, predictions, margins):
-            row, scale = _errors(true, predicted), self.scale[output]
-            row |= {name: scale * row[name] for name in ("rmse", "mae")}
-            if np.isfinite(margin).all():
-                row["interval_coverage"] = float((np.abs(predicted - true) <= margin).mean())
-                row["interval_width"] = float(2 * scale * margin.mean())
-            found[self.names[output]] = row
-        return found
+        return of if name in self.fitness_metrics else CUSTOM_METRICS[name]
 
     @staticmethod
     def calibrate(predictions: np.ndarray, temperature: float) -> np.ndarray:
@@ -106,7 +106,9 @@ class Regression(SeparateOutputs):
     def calibration_error(predictions: np.ndarray, targets: np.ndarray) -> None:
         return None
 
-    def fit_cutoffs(self, predictions: np.ndarray, targets: np.ndarray, spread: np.ndarray) -> Cutoffs:
+    def fit_cutoffs(
+        self, predictions: np.ndarray, targets: np.ndarray, spread: np.ndarray, units: np.ndarray | None = None
+    ) -> Cutoffs:
         """Fit intervals by split conformal prediction, on held-out errors in units of the members' spread and a floor.
 
         A target with fewer than two held-out values gets no interval.
@@ -115,7 +117,8 @@ class Regression(SeparateOutputs):
         for output, (true, predicted, own_spread) in self.known(targets, predictions, spread):
             if len(errors := np.abs(predicted - true)) > 1:
                 floors[output] = _FLOOR_SHARE * float(np.sqrt(np.square(errors).mean())) + 1e-9
-                factors[output] = _conformal_bound(errors / np.hypot(floors[output], own_spread))
+                own_units = None if units is None else units[~np.isnan(targets[:, output])]
+                factors[output] = _conformal_bound(errors / np.hypot(floors[output], own_spread), own_units)
         return {"interval_floor": floors, "interval_factor": factors}
 
     @staticmethod
@@ -125,17 +128,12 @@ class Regression(SeparateOutputs):
         return np.where(floors > 0, factors * np.hypot(floors, spread), np.nan)
 
 
-def _errors(true: np.ndarray, predicted: np.ndarray) -> dict[str, float]:
-    squared, variance = float(np.square(predicted - true).mean()), float(true.var())
-    r2 = 1 - squared / variance if variance > 0 else 0.0
-    return {"rmse": math.sqrt(squared), "mae": float(np.abs(predicted - true).mean()), "r2": r2}
-
-
-def _conformal_bound(errors: np.ndarray) -> float:
+def _conformal_bound(errors: np.ndarray, units: np.ndarray | None) -> float:
     """Find the size that a new error stays under with the chance `COVERAGE`. With too few, take them to be Gaussian."""
-    if (count := len(errors)) >= COVERAGE * (count + 1):
-        return float(np.quantile(errors, COVERAGE, method="weibull"))
+    if conformal_rank(count := effective_count(errors, units)):
+        return float(np.quantile(errors, min(1, (COVERAGE * (count + 1) - 0.5) / count), method="hazen"))
     # Imported here so that `status` does not wait for it.
     from scipy.stats import t
 
-    return float(max(errors.max(), t.ppf((1 + COVERAGE) / 2, count) * np.sqrt(np.square(errors).mean())))
+    largest = np.quantile(errors, 1 - 0.5 / count, method="hazen")
+    return float(max(largest, t.ppf((1 + COVERAGE) / 2, count) * np.sqrt(np.square(errors).mean())))

@@ -1,19 +1,19 @@
 """What the tasks share in scoring, and the base of those that have one target for each output."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import ClassVar
 
 import numpy as np
 
 from ensemble.pool import Cutoffs
+from menndl.task.metrics import Measured
 
 Metric = Callable[[np.ndarray, np.ndarray], float]
 CUSTOM_METRICS: dict[str, Metric] = {}
 LEAST_PROBABILITY = 1e-15
 # Of every interval and set.
 COVERAGE = 0.95
-CALIBRATION_BINS = 15
 # The temperature stays within this factor of one.
 _LARGEST_TEMPERATURE = 5.0
 _TITLES = {"accuracy": "accuracy", "r2": "R²", "auc": "mean AUC"}
@@ -28,24 +28,27 @@ def readable_score(name: str, value: float) -> str:
     return f"{value:.2%}" if name == "accuracy" else f"{score_title(name)} {value:.4f}"
 
 
-def area_under_roc(scores: np.ndarray, positive: np.ndarray) -> float:
-    own, others = scores[positive], np.sort(scores[~positive])
-    if not (len(own) and len(others)):
-        return 0.5
-    return float(
-        (np.searchsorted(others, own, "left") + np.searchsorted(others, own, "right")).mean() / 2 / len(others)
-    )
+def fitness(measured: Measured, name: str) -> float:
+    """Give a metric so that more is better. One that the examples leave undefined is at the level of chance."""
+    return measured.value(name, 0.5 * (name == "auc")) * (-1 if name in ("log_loss", "rmse", "mae") else 1)
 
 
-def confidence_bins(confidence: np.ndarray) -> np.ndarray:
-    return np.minimum((confidence * CALIBRATION_BINS).astype(int), CALIBRATION_BINS - 1)
+def conformal_rank(count: float) -> int:
+    """Count how many of this many independent held-out scores a new one may exceed, and keep the promised coverage."""
+    return int((1 - COVERAGE) * (count + 1))
 
 
-def calibration_gap(confidence: np.ndarray, came_true: np.ndarray) -> float:
-    """Compute the mean gap between confidence and outcome, over equally wide bins of confidence."""
-    return float(
-        np.abs(np.bincount(confidence_bins(confidence), weights=confidence - came_true)).sum() / len(confidence)
-    )
+def effective_count(scores: np.ndarray, units: np.ndarray | None) -> float:
+    """Count the independent examples that these scores are worth, by how much those of one unit agree (Kish, 1965)."""
+    if units is None or len(sizes := np.unique(units, return_counts=True)[1]) == len(scores):
+        return len(scores)
+    ranks = np.searchsorted(np.sort(scores), scores) + np.searchsorted(np.sort(scores), scores, "right")
+    centred = ranks - ranks.mean()
+    sums = np.bincount(np.unique(units, return_inverse=True)[1], centred)
+    if len(sizes) < 2 or not centred.any():
+        return len(sizes)
+    design_effect = np.square(sums).sum() / np.square(centred).sum() * len(sizes) / (len(sizes) - 1)
+    return float(np.clip(len(scores) / max(design_effect, 1), len(sizes), len(scores)))
 
 
 def best_temperature(loss_at_sharpness: Callable[[float], float]) -> float:
@@ -64,6 +67,7 @@ class SeparateOutputs:
 
     names: tuple[str, ...]
     fitness_metrics: ClassVar[Sequence[str]]
+    reported_metrics: ClassVar[Sequence[str]]
 
     @property
     def output_size(self) -> int:
@@ -73,10 +77,20 @@ class SeparateOutputs:
         """Compute the loss of each example and output, which is NaN where the target is."""
         raise NotImplementedError
 
+    def measured(self, predictions: np.ndarray, targets: np.ndarray, cutoffs: Cutoffs, spread: np.ndarray) -> Measured:
+        """Set predictions beside their targets, in the user's own units."""
+        raise NotImplementedError
+
     def metrics_by_output(
         self, predictions: np.ndarray, targets: np.ndarray, cutoffs: Cutoffs, spread: np.ndarray
     ) -> dict[str, dict[str, float]]:
-        raise NotImplementedError
+        measured = self.measured(predictions, targets, cutoffs, spread)
+        values = {name: measured.of_outputs(name)[:, 0] for name in self.reported_metrics}
+        rows = (
+            {name: float(each[n]) for name, each in values.items() if np.isfinite(each[n])}
+            for n in range(self.output_size)
+        )
+        return {name: row for name, row in zip(self.names, rows, strict=True) if row}
 
     def losses(self, predictions: np.ndarray, targets: np.ndarray) -> np.ndarray:
         return np.nan_to_num(self.output_losses(predictions, targets)).mean(axis=-1)
@@ -85,7 +99,7 @@ class SeparateOutputs:
         self, predictions: np.ndarray, targets: np.ndarray, cutoffs: Cutoffs, spread: np.ndarray
     ) -> dict[str, float]:
         """Average each metric over the outputs that have it."""
-        return mean_of_each(list(self.metrics_by_output(predictions, targets, cutoffs, spread).values()))
+        return defined(self.measured(predictions, targets, cutoffs, spread), self.reported_metrics)
 
     @staticmethod
     def importance(targets: np.ndarray) -> np.ndarray:
@@ -105,6 +119,5 @@ class SeparateOutputs:
                 yield output, [each[rows, output] for each in (targets, *arrays)]
 
 
-def mean_of_each(rows: Sequence[Mapping[str, float]]) -> dict[str, float]:
-    names = dict.fromkeys(name for row in rows for name in row)
-    return {name: float(np.mean([row[name] for row in rows if name in row])) for name in names}
+def defined(measured: Measured, names: Sequence[str]) -> dict[str, float]:
+    return {name: value for name in names if math.isfinite(value := measured.value(name))}

@@ -49,7 +49,7 @@ class DataOptions:
     """How to read data. `size` has every side or one for all, and decoded images go to an unnamed file in `scratch`.
 
     A run that has `begun` keeps its format. The `known_targets` and `known_classes` of a model, or of the training
-    table, settle which columns or folders hold the labels of other data.
+    table, settle which columns or folders hold the labels of other data. The scores are to be divided `by` a column.
     """
 
     size: tuple[int, ...] | None = None
@@ -68,6 +68,7 @@ class DataOptions:
     begun: Format | None = None
     known_targets: tuple[str, ...] = ()
     known_classes: frozenset[str] = frozenset()
+    by: str | None = None
 
     @property
     def arrays(self) -> tuple[str, ...]:

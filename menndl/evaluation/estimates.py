@@ -1,0 +1,37 @@
+"""Estimate how good a run's ensemble is: on the test set, or else on examples that played no part in choosing it."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ensemble.evaluation import EnsembleReport
+from menndl.analysis.ensembles import Built
+from menndl.evaluation.scores import Evaluation, score
+from menndl.evaluation.testing import Testing, from_held_out, from_logits
+from menndl.store.run import Run
+from menndl.store.seen import manifest_with_copies
+
+
+def testing_of(run: Run, ensembles: Sequence[Built]) -> Testing | None:
+    """Give the answers by which the first ensemble is judged, and the others' for the same examples."""
+    if ensembles[0].report.measured_on == "test":
+        return from_logits(run, [each.report for each in ensembles])
+    if not (first := ensembles[0].held_out):
+        return None
+    held_out = (each.held_out for each in ensembles if each.held_out)
+    return from_held_out(run, [each for each in held_out if len(each.positions) == len(first.positions)])
+
+
+def with_estimates(run: Run, built: Built, evaluation: Evaluation | None = None) -> EnsembleReport:
+    """Add the estimates to a report, from the ensemble's `evaluation` if that has been made."""
+    if not evaluation and (testing := testing_of(run, [built])):
+        evaluation = score(testing.unseen().models[0])
+    report = built.report
+    if evaluation:
+        baselines = {name: {"baseline": value} for name, value in evaluation.baseline.items()}
+        estimates = {name: vars(each) | baselines.get(name, {}) for name, each in evaluation.metrics.items()}
+        report = replace(report, estimates=estimates)
+    if copies := int((~manifest_with_copies(run).fresh_test_rows).sum()):
+        [whole] = from_logits(run, [report]).models
+        with_copies = {name: whole.value(name) for name in report.test_metrics or [report.score_name]}
+        report = replace(report, test_copies=copies, test_metrics_with_copies=with_copies)
+    return report

@@ -1,0 +1,68 @@
+"""Gather the held-out answers of all the folds of a cross-validation."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from ensemble.evaluation import EnsembleReport
+from menndl.errors import listing
+from menndl.evaluation.scores import Evaluation, Tested
+from menndl.evaluation.testing import Testing, from_logits, pictures_in
+from menndl.store.data_file import read_manifest, read_names
+from menndl.store.run import Run
+from menndl.task.answers import Answers
+
+
+@dataclass(frozen=True)
+class Fold:
+    run: str
+    count: int
+    metrics: dict[str, float]
+
+
+@dataclass(frozen=True)
+class CrossValidation(Evaluation):
+    """The scores of all folds' held-out answers together, and those of each fold."""
+
+    folds: list[Fold] = field(default_factory=list)
+
+
+def over_folds(runs: Sequence[Run], summaries: Sequence[EnsembleReport]) -> tuple[list[Fold], Testing]:
+    """Join the folds' answers. Among the facts are each example's `id` and `fold`."""
+    parts = [from_logits(run, [summary]) for run, summary in zip(runs, summaries, strict=True)]
+    folds = [
+        Fold(str(run.folder), int((~part.seen).sum()), summary.test_metrics)
+        for run, part, summary in zip(runs, parts, summaries, strict=True)
+    ]
+    tested = [part.models[0] for part in parts]
+    # A group lies in one fold, and each fold numbers its own.
+    groups = [each.groups * len(parts) + number for number, each in enumerate(tested) if each.groups is not None]
+    answers, targets = (
+        Answers.joined([each.answers for each in tested]),
+        np.concatenate([each.targets for each in tested]),
+    )
+    places = [(run, row) for run, each in zip(runs, tested, strict=True) for row in range(len(each.targets))]
+
+    def pictures(rows: Sequence[int]) -> list[tuple[str, np.ndarray | None]]:
+        return [pictures_in(run, "test", np.array([row]))([0])[0] for run, row in (places[each] for each in rows)]
+
+    ids = [read_names(run, "test", range(len(each.targets))) for run, each in zip(runs, tested, strict=True)]
+    shared = [name for name in parts[0].facts if all(name in part.facts for part in parts)]
+    facts = {name: np.concatenate([part.facts[name] for part in parts]) for name in shared}
+    facts["id"] = np.array([name for names in ids for name in names], object)
+    facts["fold"] = np.repeat(np.arange(1, len(runs) + 1), list(map(len, ids))).astype(str).astype(object)
+    trained = read_names(runs[0], "train", range(len(read_manifest(runs[0]).train_targets)))
+    untested = list((Counter(trained + ids[0]) - Counter(facts["id"].tolist())).elements())
+    notes = [
+        f"{len(untested):,} example(s) are in no fold, as they are your own validation set or a class would be left "
+        f"with nothing to train on: {listing(untested, 3)}."
+    ] * bool(untested)
+    where, seen = (
+        f"{len(runs)} folds, each held out from a search of its own",
+        np.concatenate([part.seen for part in parts]),
+    )
+    return folds, Testing(
+        [Tested(answers, targets, np.concatenate(groups) if groups else None)], pictures, where, notes, seen, facts
+    )

@@ -1,0 +1,143 @@
+"""The paragraph of methods for a paper, from what a run's journal and its members' files record."""
+
+import json
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+
+from ensemble.evaluation import EnsembleReport
+from menndl.analysis.status import read_status
+from menndl.data.dataset import Manifest
+from menndl.genome.random_filters import has_random_filters
+from menndl.store.backbone_file import Origin
+from menndl.store.data_file import read_versions
+from menndl.store.files import reading_hdf5
+from menndl.store.history import load_history
+from menndl.store.model_file import StoredModel
+from menndl.store.network_file import origins_in, read_record, was_refitted
+from menndl.store.run import Run
+from menndl.store.seen import manifest_with_copies
+from menndl.store.trial import Success
+from menndl.support.units import readable
+from menndl.task.inputs import INPUT_NOUNS, readable_shape
+
+# By the setting of a training. A check on validation may have turned the first four off.
+_AUGMENTATIONS = {
+    "flip": "horizontal flips",
+    "flip_vertical": "vertical flips",
+    "quarter_turns": "quarter turns",
+    "shift": "shifts",
+    "rotate": "rotation",
+    "zoom": "zoom",
+    "brightness": "changes of brightness",
+    "erase": "random erasing",
+    "mix": "mixing of examples",
+}
+
+
+@dataclass(frozen=True)
+class _Member:
+    kind: str
+    saw_validation: bool
+    augmentations: tuple[str, ...]
+    origins: tuple[Origin, ...]
+
+    @classmethod
+    def read(cls, file: Path) -> "_Member":
+        candidate, trial = read_record(file)
+        assert isinstance(trial.outcome, Success)
+        with reading_hdf5(file, "network file", check=False) as stored:
+            origins, genome = tuple(origins_in(stored)), candidate.genome
+            decided = json.loads(stored.attrs.get("symmetries", "{}")) | {"flip": stored.attrs["flipped"]}
+        if not (trunk := genome.trunk):
+            kind = "convolutional network(s) trained from scratch"
+        elif has_random_filters(trunk):
+            kind = "head(s) fitted on random convolutional filters"
+        else:
+            kind = f"head(s) fitted on frozen {trunk.source}" if genome.is_frozen else f"fine-tuned {trunk.source}"
+        used = [name for name in _AUGMENTATIONS if getattr(genome.training, name) and decided.get(name, True)]
+        saw_validation = trial.outcome.out_of_fold or was_refitted(file)
+        return cls(kind, saw_validation, () if genome.is_frozen else tuple(used), origins)
+
+
+def methods_of(runs: Sequence[Run], summary: EnsembleReport) -> str:
+    """Describe the data, the split, the search and the model, in sentences that a paper can take."""
+    data, members = manifest_with_copies(runs[0]), [_Member.read(Path(each.file)) for each in summary.member_details]
+    sentences = [*_data(data, summary.validation_score is not None), *_search(runs), *_model(members)]
+    if summary.measured_on == "validation":
+        sentences.append(
+            "To estimate its scores, the choice and calibration of the members were repeated on stored predictions "
+            "without each third of the held-out examples, and scored on that third."
+        )
+    return " ".join(sentences)
+
+
+def _data(data: Manifest, shares_validation: bool) -> Iterator[str]:
+    (channels, *size), task, described = data.preprocessing.image_shape, data.task, data.description
+    outputs = {"classification": "classes", "multilabel": "labels", "regression": "numeric target(s)"}[task.kind]
+    count, sides = len(data.train_targets), readable_shape(tuple(size))
+    form = f"{'resized to' if data.preprocessing.resized else 'of'} {sides}"
+    if described and described.axes[0].spacing:
+        form = f"of {sides} at a spacing of {'×'.join(f'{axis.spacing:.3g}' for axis in described.axes)} mm"
+    yield (
+        f"The data were {count + data.test_images:,} {INPUT_NOUNS[len(size)]}s {form}, with {channels} channel(s), "
+        f"and had {task.output_size} {outputs}."
+    )
+    if described and described.normalisation == "each":
+        yield "Each was scaled to mean 0 and deviation 1 by itself."
+    if not data.test_images:
+        yield "There was no test set."
+    elif copies := int((~data.fresh_test_rows).sum()):
+        yield (
+            f"Of a test set of {data.test_images:,}, {copies:,} were copies or near copies of training examples, "
+            "and were not scored."
+        )
+    else:
+        yield f"A test set of {data.test_images:,} played no part in training or selection."
+    held_out = len(data.validation_indices)
+    validation = f"{held_out:,} were held out" if shares_validation else "each network held out a random tenth"
+    yield f"Of the {count:,} training examples, {validation} for validation."
+    if data.groups is None:
+        yield "Every example was taken to be independent."
+    else:
+        by = f", by {described.unit}," if described else ""
+        yield f"Each of their {data.groups.max() + 1:,} groups{by} was kept on one side."
+
+
+def _search(runs: Sequence[Run]) -> Iterator[str]:
+    settings, statuses = [run.read_settings() for run in runs], list(map(read_status, runs))
+    trained = [each for run in runs for each, _ in load_history(run, skim=True).trained_in_outline("search")]
+    bred, own = sum(bool(each.parents) for each in trained), settings[0]
+    versions = ", ".join(f"{name} {version}" for name, version in read_versions(runs[0]).items()) or "menndl"
+    yield (
+        f"A search with {versions} ({own.protocol} protocol, seed {', '.join(str(each.seed) for each in settings)}) "
+        f"trained {len(trained):,} network(s) in {readable(sum(each.seconds for each in statuses))}, and ranked them "
+        f"by {own.metric.replace('_', ' ')} on validation."
+    )
+    yield f"Of those, {bred:,} were bred from others by evolution." if bred else "None was bred from another."
+
+
+def _model(members: Sequence[_Member]) -> Iterator[str]:
+    kinds = ", ".join(f"{count} {kind}" for kind, count in Counter(each.kind for each in members).items())
+    yield f"The model is an ensemble of {kinds}." if members[1:] else f"The model is {kinds}."
+    if refitted := sum(each.saw_validation for each in members):
+        yield f"After they were scored, {refitted} member(s) were fitted on the validation examples too."
+    used = Counter(name for each in members for name in each.augmentations)
+    listed = ", ".join(f"{words} (in {used[name]})" for name, words in _AUGMENTATIONS.items() if used[name])
+    yield f"The members' training was augmented by {listed}." if used else "No augmentation was used."
+    yield _weights([origin for each in members for origin in each.origins])
+
+
+def model_methods(model: StoredModel, where: str) -> str:
+    macs = sum(member.graph.cost().macs for member in model.members)
+    return (
+        f"A model of {len(model.members)} network(s), with {macs:,} multiply-adds for one input, was scored on {where} "
+        f"with menndl {metadata.version('menndl')}. {_weights(model.pretrained)}"
+    )
+
+
+def _weights(pretrained: Sequence[Origin]) -> str:
+    sources = "; ".join(f"{each.source} ({each.licence})" for each in dict.fromkeys(pretrained))
+    return f"It uses the pretrained weights {sources}." if sources else "It uses no pretrained weights."

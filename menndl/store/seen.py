@@ -1,0 +1,58 @@
+"""Tell the examples that a model was trained on, from its run's images or from a filter in the model."""
+
+from contextlib import suppress
+from dataclasses import replace
+from functools import lru_cache
+
+import numpy as np
+
+from menndl.data.copies import copied_rows, find_copies
+from menndl.data.dataset import CopiedRows, Manifest
+from menndl.data.splits import hashes_of
+from menndl.errors import DamagedFileError
+from menndl.store.data_file import read_manifest
+from menndl.store.image_cache import map_images
+from menndl.store.run import Run
+
+# A Bloom filter of this size takes one new example in a million for a seen one.
+_BITS_FOR_AN_EXAMPLE, _PROBES = 29, 20
+
+
+def manifest_with_copies(run: Run) -> Manifest:
+    """Read the manifest. Earlier releases did not list the copies across the splits, so the cache is searched."""
+    data = read_manifest(run)
+    with suppress(DamagedFileError):
+        return replace(data, copies=data.copies or _copies_in_cache(run, data.fingerprint))
+    return data
+
+
+@lru_cache(maxsize=16)
+def _copies_in_cache(run: Run, fingerprint: str) -> CopiedRows:
+    data = read_manifest(run)
+    train, test = map_images(run, "train"), map_images(run, "test") if data.test_images else None
+    hashes = np.concatenate([hashes_of(each) for each in (train, test) if each is not None])
+    return copied_rows(find_copies(train, test, hashes, None), data.validation_indices)
+
+
+def copies_among(images: np.ndarray, run: Run) -> np.ndarray:
+    """Mark the images that are copies or near copies of the run's training images."""
+    train = map_images(run, "train")
+    pairs = find_copies(train, images, np.concatenate([hashes_of(train), hashes_of(images)]), None).across_test
+    return np.isin(np.arange(len(images)), pairs[:, 1])
+
+
+def filter_of(images: np.ndarray) -> np.ndarray:
+    """Make a Bloom filter, which tells whether an image is one of these and holds nothing of any."""
+    bits = np.zeros(8 * (_BITS_FOR_AN_EXAMPLE * len(images) // 8 + 64), bool)
+    bits[_probes(hashes_of(images), len(bits))] = True
+    return np.packbits(bits)
+
+
+def in_filter(images: np.ndarray, packed: np.ndarray) -> np.ndarray:
+    return np.unpackbits(packed)[_probes(hashes_of(images), 8 * len(packed))].all(axis=1)
+
+
+def _probes(hashes: np.ndarray, size: int) -> np.ndarray:
+    """Give each hash's places in the filter, by multiplying it with fixed odd numbers. This is part of the format."""
+    odd = np.array([pow(0x9E3779B97F4A7C15, power, 2**64) for power in range(1, _PROBES + 1)], np.uint64)
+    return (hashes[:, None] * odd >> np.uint64(24)) % np.uint64(size)
