@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 from sklearn.datasets import load_digits
+from threadpoolctl import threadpool_limits
 from typer.testing import CliRunner
 
 import menndl
@@ -28,6 +29,8 @@ def pytest_configure():
     if (worker := os.environ.get("PYTEST_XDIST_WORKER")) and hasattr(os, "sched_setaffinity"):
         cores, count = sorted(os.sched_getaffinity(0)), int(os.environ["PYTEST_XDIST_WORKER_COUNT"])
         os.sched_setaffinity(0, cores[int(worker.removeprefix("gw")) :: count] or cores)
+        # NumPy and SciPy have sized their pools of threads for the whole machine already.
+        threadpool_limits(len(os.sched_getaffinity(0)))
 
 
 @pytest.hookimpl(trylast=True)

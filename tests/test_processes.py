@@ -57,7 +57,7 @@ def test_a_script_needs_no_main_guard(digits_file, quick_config, tmp_path):
 def test_a_candidate_that_raises_is_a_failure_with_its_traceback(run):
     (run / "cache" / "train.npy").write_bytes(b"")
     candidate = next(iter(load_history(Run(run)).candidates.values()))
-    failure = Executor(Slot("cpu", 2)).execute(Assignment(run, candidate, None), 0).outcome
+    failure = Executor(Slot("cpu", 1)).execute(Assignment(run, candidate, None), 0).outcome
     assert failure.cause.startswith("DamagedFileError")
     assert "map_images" in failure.traceback
 
