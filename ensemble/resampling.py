@@ -25,10 +25,9 @@ class Round:
     folds: np.ndarray
     predictions: np.ndarray
     spread: np.ndarray
-    temperatures: Mapping[int, float]
 
     def only(self, rows: np.ndarray) -> "Round":
-        return Round(self.folds[rows], self.predictions[rows], self.spread[rows], self.temperatures)
+        return Round(self.folds[rows], self.predictions[rows], self.spread[rows])
 
 
 def choose_without_each_fold(
@@ -72,27 +71,19 @@ def choose_without_each_fold(
     found = []
     for folds in rounds:
         first = next(iter(entries.values())).logits(split)
-        predictions, spread, temperatures = np.empty(first.shape), np.empty(first.shape), {}
+        predictions, spread = np.empty(first.shape), np.empty(first.shape)
         for fold in np.unique(folds[split]).tolist():
             kept, held_out = {name: each != fold for name, each in folds.items()}, folds[split] == fold
             if kept[split].any():
-                chosen = choose(rest := restricted(kept))
-                temperatures[fold] = _temperature(task, chosen, combine, rest.validation_targets)
+                chosen = choose(restricted(kept))
             else:
                 # Nothing is left to choose by.
                 chosen = Ensemble.uniform([entries[name] for name in sorted(entries)[:_UNCHOSEN_MEMBERS]])
-                temperatures[fold] = 1.0
             logits = np.stack([entries[member.id].logits(split)[held_out] for member in chosen.members])
             predictions[held_out] = COMBINERS[combine](task, logits, chosen.weights)
             spread[held_out] = spread_of(logits, chosen.weights)
-        found.append(Round(folds[split], predictions, spread, temperatures))
+        found.append(Round(folds[split], predictions, spread))
     return found
-
-
-def _temperature(task: Scoring, chosen: Ensemble, combine: str, targets: np.ndarray | None) -> float:
-    if targets is None or not len(targets):
-        return 1.0
-    return task.fit_temperature(COMBINERS[combine](task, chosen.logits("validation"), chosen.weights), targets)
 
 
 def cutoffs_from(

@@ -109,7 +109,7 @@ def choice_trial(population, count, rng, networks=12):
     data = Manifest(None, task, targets, None, np.arange(len(targets)), "", "", groups)
     held_out = hold_out(pool := Pool(task, entries, targets, None), data, metric, choose, "softmax")
     report = evaluate(pool, chosen := choose(pool), "softmax", held_out.cutoffs)
-    answers, *repeats = held_out.answers()
+    answers, *repeats = held_out.answers(report.temperature)
     estimates = score(Tested(answers, targets, groups, tuple(repeats))).metrics
 
     fresh, truth, _ = population.draw(NEW_EXAMPLES, rng, len(chosen.members))

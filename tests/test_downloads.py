@@ -398,7 +398,7 @@ def test_a_slight_leak_is_noted_and_leaves_the_split_as_earlier_releases_had_it(
     np.savez(tmp_path / "data.npz", x=images, y=np.arange(12_000) % 2)
     dataset = load_dataset(tmp_path / "data.npz")
     assert (dataset.manifest.split, dataset.doubts) == ("", ())
-    assert "inflates the validation accuracy by up to 0." in dataset.notes[-1]
+    assert "% of that set is not scored" in dataset.notes[-1]
 
 
 def test_images_that_merely_share_a_class_are_no_copies(tmp_path):

@@ -9,7 +9,6 @@ import onnxruntime
 import pandas as pd
 import pytest
 from helpers import command_json, editing, mpiexec
-from menndl.evaluation.metrics import measure
 from PIL import Image
 from scipy.special import expit, softmax
 from sklearn import metrics
@@ -28,7 +27,7 @@ CLASSES = Classification(("a", "b", "c"))
 
 
 def measured(task, logits, targets, weights):
-    found = measure(answers := Answers.of(task, logits[None], Mixture()), targets, weights[:, None])
+    found = (answers := Answers.of(task, logits[None], Mixture())).measured(targets, weights[:, None])
     return answers, *({name: each[..., 0] for name, each in part.items()} for part in (found.overall, found.by_output))
 
 
@@ -84,11 +83,10 @@ def patients(count, rng):
     return scores.Tested(Answers.of(CLASSES, logits[None], Mixture()), y, np.arange(count).repeat(8))
 
 
-def test_intervals_cover_the_truth_when_images_come_in_groups(monkeypatch):
-    monkeypatch.setattr(scores, "_MOST_RESAMPLES", 300)
+def test_intervals_cover_the_truth_when_images_come_in_groups():
     rng = np.random.default_rng(0)
     everyone = patients(30_000, rng)
-    truth = measure(everyone.answers, everyone.targets, np.ones((len(everyone.targets), 1))).overall
+    truth = everyone.answers.measured(everyone.targets).overall
     found = [scores.score(patients(40, rng)).metrics for _ in range(300)]
     coverage = {
         name: np.mean([each[name].low <= truth[name][0] <= each[name].high for each in found]) for name in truth
@@ -120,7 +118,9 @@ def test_evaluate_scores_a_test_set_a_folder_and_a_pair_of_models(fitted, digits
     for number, (grey, label) in enumerate(zip(digits["x_train"][:40], digits["y_train"], strict=False)):
         (tmp_path / "site" / str(label)).mkdir(parents=True, exist_ok=True)
         Image.fromarray(grey).save(tmp_path / "site" / str(label) / f"{number}.png")
-    seen = menndl.evaluate(run, tmp_path / "site")
+    with pytest.raises(menndl.MenndlError, match=r"All 40 examples .* are training images.*--with-seen"):
+        menndl.evaluate(run, tmp_path / "site")
+    seen = menndl.evaluate(run, tmp_path / "site", with_seen=True)
     assert (seen.count, "40 of these 40 examples are training images" in seen.notes[0]) == (40, True)
     assert (
         seen.metrics["accuracy"].value

@@ -63,6 +63,8 @@ def test_a_run_opens_whole_and_gives_the_results_that_it_gave(run, release):
     if (run, release) == ("heirs", "a567ae5"):
         # Its top two were a parent and its own heir, which a test below corrects.
         del then["top"]
+    # Those of 1b64030 were fitted on the examples that chose the members, and covered too little.
+    then.get("top", {}).pop("cutoffs", None)
     assert_keeps(now, then)
     images = np.load("data.npz")["x_test"]
     for network in stored(Path(run)).values():

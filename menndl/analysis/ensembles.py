@@ -69,7 +69,8 @@ def choose(pool: Pool, method: str | None, k: int | None, quietly: bool = False)
     ):
         if not quietly:
             warn(
-                f"Only {len(ranking)} networks were trained independently. The rest of the {k} share weights with those."
+                f"Only {len(ranking)} networks were trained independently. "
+                f"The rest of the {k} share weights with those."
             )
         pool = wider
     available = len(pool.copies_of(ranking[0]) if method == "top1x" else ranking)

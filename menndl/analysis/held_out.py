@@ -34,18 +34,21 @@ class HeldOut:
     def cutoffs(self, temperature: float) -> Cutoffs:
         return cutoffs_from(self.task, self.rounds, self.targets, self.groups, temperature)
 
-    def answers(self) -> list[Answers]:
-        """Give each round's answers. A fold's thresholds and intervals are fitted on the other folds."""
-        return list(map(self._answers, self.rounds))
+    def answers(self, temperature: float) -> list[Answers]:
+        """Give each round's answers at the model's temperature. One for each fold would sharpen the unlucky folds."""
+        if self.task.kind == "multilabel":
+            return [self._with_thresholds(each, temperature) for each in self.rounds]
+        cutoffs = self.cutoffs(temperature)
+        return [
+            Answers.of_combined(self.task, each.predictions, each.spread, temperature, cutoffs) for each in self.rounds
+        ]
 
-    def _answers(self, own: Round) -> Answers:
+    def _with_thresholds(self, own: Round, temperature: float) -> Answers:
+        """Decide each fold's labels by thresholds that are fitted on the other folds."""
         parts, order = [], []
-        for fold in np.unique(own.folds).tolist():
-            rows, rest, temperature = own.folds == fold, own.folds != fold, own.temperatures[fold]
-            groups = None if self.groups is None else self.groups[rest]
-            cutoffs = (
-                cutoffs_from(self.task, [own.only(rest)], self.targets[rest], groups, temperature) if rest.any() else {}
-            )
+        for fold in np.unique(own.folds):
+            rows, rest = own.folds == fold, own.folds != fold
+            cutoffs = cutoffs_from(self.task, [own.only(rest)], self.targets[rest], None, temperature)
             parts.append(Answers.of_combined(self.task, own.predictions[rows], own.spread[rows], temperature, cutoffs))
             order.append(np.flatnonzero(rows))
         return Answers.joined(parts).only(np.argsort(np.concatenate(order)))

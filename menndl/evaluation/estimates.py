@@ -17,8 +17,8 @@ def testing_of(run: Run, ensembles: Sequence[Built]) -> Testing | None:
         return from_logits(run, [each.report for each in ensembles])
     if not (first := ensembles[0].held_out):
         return None
-    held_out = (each.held_out for each in ensembles if each.held_out)
-    return from_held_out(run, [each for each in held_out if len(each.positions) == len(first.positions)])
+    choices = ((each.held_out, each.report.temperature) for each in ensembles if each.held_out)
+    return from_held_out(run, [each for each in choices if len(each[0].positions) == len(first.positions)])
 
 
 def with_estimates(run: Run, built: Built, evaluation: Evaluation | None = None) -> EnsembleReport:

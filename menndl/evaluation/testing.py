@@ -110,11 +110,11 @@ def from_logits(run: Run, summaries: Sequence[EnsembleReport]) -> Testing:
     return _of_test_set(run, data, answers, "the test set")
 
 
-def from_held_out(run: Run, choices: Sequence[HeldOut]) -> Testing:
-    """Give the answers for training examples of ensembles that were chosen without them."""
-    first, models = choices[0], []
-    for each in choices:
-        answers, *repeats = each.answers()
+def from_held_out(run: Run, choices: Sequence[tuple[HeldOut, float]]) -> Testing:
+    """Give the answers for training examples of ensembles that were chosen without them, at their temperatures."""
+    (first, _), models = choices[0], []
+    for each, temperature in choices:
+        answers, *repeats = each.answers(temperature)
         models.append(Tested(answers, in_own_units(each.task, each.targets), each.groups, tuple(repeats)))
     pictures, unseen = pictures_in(run, "train", first.positions), np.zeros(len(first.positions), bool)
     return Testing(models, pictures, "held-out training examples", list(first.notes), unseen)

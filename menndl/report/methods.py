@@ -68,7 +68,7 @@ def methods_of(runs: Sequence[Run], summary: EnsembleReport) -> str:
     sentences = [*_data(data, summary.validation_score is not None), *_search(runs), *_model(members)]
     if summary.measured_on == "validation":
         sentences.append(
-            "To estimate its scores, the choice and calibration of the members were repeated on stored predictions "
+            "To estimate its scores, the choice of the members was repeated on stored predictions "
             "without each third of the held-out examples, and scored on that third."
         )
     return " ".join(sentences)

@@ -23,8 +23,8 @@ if TYPE_CHECKING:
     from menndl.inference import Batch, Inference
 
 _PREDICTIONS = re.compile(
-    rb'input,label,confidence,disagreement(,unfamiliarity,?)?(label_set)?(,?p_[^,]*|,?"p_([^"]|"")*")*+'
-    rb'|input(,(value|low|high|spread)(_[^,]*)?|,"(value|low|high|spread)_([^"]|"")*"){4,}+(,unfamiliarity)?'
+    rb'input,label,confidence,disagreement(,unfamiliarity)?(,label_set)?(,p_[^,]*|,"p_([^"]|"")*")*'
+    rb'|input(,(value|low|high|spread)(_[^,]*)?|,"(value|low|high|spread)_([^"]|"")*"){4,}(,unfamiliarity)?'
 )
 AUDIT_HEADING = re.compile(rb"input,label,suggested,score(,target)?")
 FOLDS_HEADING = re.compile(rb'id,unit,fold,"?true.*')
