@@ -45,7 +45,8 @@ def on_every_core(work: Work, program: tuple[object, ...], settings: str, augmen
         top_k = menndl.ensemble(run)
     return {
         "wall_seconds": wall_seconds,
-        "test_accuracy": report["test_accuracy"],
+        # The rivals are scored on the whole test set.
+        "test_accuracy": report["test_metrics_with_copies"].get("accuracy", report["test_accuracy"]),
         "best_single": report["best_single"]["test_accuracy"],
         "top_k": top_k.test_accuracy,
         "validation_accuracy": report["validation_accuracy"],

@@ -50,7 +50,7 @@ def main() -> None:
     parser.add_argument("--draws", type=int, default=200)
     parser.add_argument("--counts", nargs="+", type=int, default=[30, 300, 3000])
     parser.add_argument("--populations", nargs="+", choices=POPULATIONS, default=list(POPULATIONS))
-    parser.add_argument("--seed", type=int, default=2)
+    parser.add_argument("--seed", type=int, default=3)
     parser.add_argument("--table", type=Path)
     arguments, rows = parser.parse_args(), []
     measure = on_a_test_set if arguments.mode == "test" else after_a_choice

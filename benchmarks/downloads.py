@@ -65,7 +65,9 @@ def main() -> None:
             run = Path(folder, "run")
             report = menndl.fit(data, run, time=arguments.seconds, test_share=0.2, seed=seed, quiet=True, **flags)
             metric = "r2" if report.task == "regression" else "balanced_accuracy"
-            scores = f"menndl {report.test_metrics[metric]:.3f}, linear {linear_score(run):.3f}"
+            # The linear model is scored on the whole test set.
+            own = report.test_metrics_with_copies or report.test_metrics
+            scores = f"menndl {own[metric]:.3f}, linear {linear_score(run):.3f}"
             print(f"{processor()}, {arguments.name}, seed {seed}, test {metric}: {scores}", flush=True)
 
 

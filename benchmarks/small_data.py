@@ -30,7 +30,9 @@ def fit(data: Path, seconds: int, seed: int, *flags: str, source: Path | None = 
         line = ["fit", data.resolve(), "--out", "run", "--time", seconds, "--seed", seed, "--json", *flags]
         output = subprocess.check_output([sys.executable, "-m", "menndl", *map(str, line)], cwd=folder, env=environment)
     report = json.loads(output)
-    return round(report["test_accuracy"], 4), round(report["validation_accuracy"], 4), round(time.monotonic() - began)
+    # The rivals are scored on the whole test set.
+    accuracy = report.get("test_metrics_with_copies", {}).get("accuracy", report["test_accuracy"])
+    return round(accuracy, 4), round(report["validation_accuracy"], 4), round(time.monotonic() - began)
 
 
 def rival(script: str, *arguments: object) -> tuple[float, None, float]:

@@ -32,7 +32,11 @@ def measure(contender: str, data: Path, seed: int, arguments: argparse.Namespace
         output, took = timed(
             sys.executable, "-m", "menndl", "fit", data, "--out", run, "--seed", seed, "--json", *flags
         )
-    metrics = {name: round(value, 5) for name, value in json.loads(output)["test_metrics"].items()}
+    # The rivals are scored on the whole test set.
+    report = json.loads(output)
+    metrics = {
+        name: round(value, 5) for name, value in (report["test_metrics_with_copies"] or report["test_metrics"]).items()
+    }
     return metrics[MEASURES[task]], metrics.get("interval_coverage"), took
 
 

@@ -94,6 +94,7 @@ def test_a_target_that_is_in_doubt_is_asked_for(tmp_path, case, flags, cause):
         ({"label": CLASSES * 12, "dose": cases._amounts()}, {"task": "regression"}, "dose"),
         ({"outcome": CLASSES * 12, "dose": cases._amounts()}, {"task": "classification"}, "outcome"),
         ({"outcome": CLASSES * 12, "dose": cases._amounts()}, {}, None),
+        ({"participant_id": np.arange(24) % 8}, {}, None),
         ({"label": CLASSES * 12, "class": np.arange(24) % 3}, {}, None),
         ({"mass": [f"{n} mg" for n in range(24)], "age": 30 + np.arange(24)}, {"task": "regression"}, None),
     ],
@@ -137,6 +138,22 @@ def test_without_a_header_ids_and_classes_are_no_values(tmp_path):
     assert dataset.names["train"][:2] == ["1000", "1007"]
     beats = load(cases.beats_padded_with_zeros_before_their_class(tmp_path), label_column="41")
     assert (beats.train_images.shape, beats.manifest.train_targets.tolist()) == ((24, 40, 1), LABELS.tolist())
+
+
+def test_whole_numbers_without_a_header_are_labelled_by_their_text_or_asked_about(tmp_path):
+    counts = pd.DataFrame((20 * SIGNALS[..., 0]).astype(int))
+    assert load(_saved(counts.assign(label=CLASSES * 12), tmp_path / "a.csv", header=False)).train_images.shape[1] == 40
+    with pytest.raises(menndl.MenndlError, match="which end"):
+        load(_saved(counts.assign(label=np.arange(24) % 6), tmp_path / "a.csv", header=False))
+
+
+@pytest.mark.parametrize("name", ["spectra.npz", "Toy_TRAIN.tsv"])
+def test_a_folder_with_one_data_set_is_no_folder_of_examples(tmp_path, name):
+    if name.endswith(".npz"):
+        np.savez(tmp_path / name, x=SIGNALS[:, :12, 0], y=LABELS)
+    else:
+        np.savetxt(tmp_path / name, np.c_[LABELS, SIGNALS[:, :12, 0]], "%g", "\t")
+    assert_holds(load(tmp_path, dims=1), SIGNALS[:, :12], ("0", "1"))
 
 
 def test_several_columns_of_files_are_asked_about(tmp_path):

@@ -1,6 +1,7 @@
 """Values out of scale and useless models, through real training and prediction."""
 
 import logging
+from contextlib import nullcontext
 from dataclasses import replace
 
 import inputs
@@ -11,6 +12,7 @@ from helpers import editing
 from inputs import _arrays
 
 import menndl
+from menndl.data.new_data import Expected
 from menndl.store.data_file import read_manifest
 from menndl.store.run import Run
 
@@ -48,13 +50,14 @@ def test_unit_floats_are_scaled_for_a_model_of_files(pets, caplog):
 
 @pytest.mark.parametrize("released", [False, True])
 @pytest.mark.parametrize(("factor", "offset"), [(65535, 0), (4, -2), (255, -1000), (255, 0)])
-def test_any_other_scale_is_warned_of(pets, caplog, factor, offset, released):
+def test_any_other_scale_is_refused_or_by_a_released_model_warned_of(pets, caplog, factor, offset, released):
     model = menndl.load_model(pets[0], device="cpu")
     if released:
-        stored = model._inference.stored
-        model._inference.stored = replace(stored, preprocessing=replace(stored.preprocessing, value_range=None))
-    model.predict(pets[1] * factor + offset)
-    assert ("likely wrong" in caplog.text) == ((factor, offset) != (255, 0))
+        model._inference.expected = Expected(replace(model._inference.stored.preprocessing, value_range=None), None)
+    differs = (factor, offset) != (255, 0)
+    with pytest.raises(menndl.MenndlError, match="likely wrong") if differs and not released else nullcontext():
+        model.predict(pets[1] * factor + offset)
+    assert ("likely wrong" in caplog.text) == (differs and released)
 
 
 def test_predict_takes_lists_and_tables_and_says_what_it_leaves_out(pets, tmp_path, caplog):

@@ -28,10 +28,7 @@ def test_the_layout_is_the_documented_one(fitted, digits):
         right = network["validation"].argmax(1) == digits["y_train"][network["validation_indices"]]
         assert network["fitness"] == right.mean()
         assert (network["role"], network["test"].shape) == ("search", (397, 10))
-        newer = any(
-            word in network["graph"] for word in ("depthwise_conv", "channel_gate", "drop_path", "dilation", "padding")
-        )
-        assert network["format_version"] == (3 if newer else 1)
+        assert network["format_version"] == 4
         assert json.loads(network["genome"])["features"]
         assert set(network["parents"].split()) <= set(networks)
     assert not [path for path in run.rglob("*") if path.name.startswith(".") or path.parent.name == "checkpoints"]
@@ -142,14 +139,17 @@ def test_what_a_kill_leaves_behind_is_cleared_or_passed_over(run, digits_file, q
     assert "Its training starts again" in caplog.text
 
 
-def test_top_k_opens_only_its_members(run, monkeypatch):
+def test_top_k_opens_only_the_fittest_of_a_large_pool(run, monkeypatch):
+    for limit in ("_MOST_NETWORKS", "_SHORTLIST"):
+        monkeypatch.setattr(f"menndl.analysis.held_out.{limit}", 3)
     opened, original = set(), h5py.File
     monkeypatch.setattr(
         h5py, "File", lambda path, *more, **named: opened.add(path.stem) or original(path, *more, **named)
     )
     assert menndl.status(run).trained == 6
     assert not opened
-    assert {*menndl.ensemble(run, k=2).members, "data"} == opened
+    assert {*menndl.ensemble(run, k=2).members, "data"} < opened
+    assert len(opened) == 4
 
 
 def test_a_saved_ensemble_replaces_a_model_and_nothing_else(run, digits):

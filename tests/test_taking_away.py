@@ -188,7 +188,7 @@ def test_watching_ends_with_the_run(digits_file, quick, tmp_path):
     assert (json.loads(done.stdout)["state"], json.loads(done.stdout)["trained"]) == ("finished", 8)
 
 
-def test_a_network_with_every_newer_operation_is_stored_as_version_3_and_exports(run, digits, tmp_path):
+def test_a_network_with_every_newer_operation_is_stored_and_exports(run, digits, tmp_path):
     stage = {
         "block": "inverted",
         "blocks": 1,
@@ -209,6 +209,6 @@ def test_a_network_with_every_newer_operation_is_stored_as_version_3_and_exports
     TrialRunner(Run(run), torch.device("cpu")).train_and_store(candidate, 0, None)
     menndl.ensemble(run, network=candidate.id, out=(model := tmp_path / "model.h5"))
     with h5py.File(model) as file:
-        assert file.attrs["format_version"] == stored(run)[candidate.id]["format_version"] == 3
+        assert file.attrs["format_version"] == stored(run)[candidate.id]["format_version"] == 4
     _, probabilities = run_onnx(menndl.export(model, tmp_path / "a.onnx"), digits["x_test"][:, None])
     np.testing.assert_allclose(probabilities, menndl.load_model(model).predict_proba(digits["x_test"]), atol=1e-4)

@@ -17,7 +17,7 @@ _FOLDS, _MOST_ROUNDS = 3, 4
 # A round costs about as much as the logits of the networks that greedy selection looks at.
 _LOGITS_IN_ALL_ROUNDS, _SHORTLIST = 2 * 10**6, 32
 # Of a larger pool, only the fittest take part. Their luck is then not wholly removed.
-_MOST_NETWORKS, _MOST_LOGITS = 2000, 2**27
+_MOST_NETWORKS, _MOST_LOGITS = 500, 2**27
 
 
 @dataclass(frozen=True)

@@ -101,6 +101,8 @@ class Expected:
 
     def _require_known_depth(self, source: Source, tally: ValueTally) -> None:
         """Refuse values that are on another scale than the training data's because they have another bit depth."""
+        if not any(tally.other_scale(scaled_down=True)):
+            return
         white, headers = self.preprocessing.white, source.headers(sampled=True)
         other_type = any(white_of(each) != white for each in headers)
         scaled_down = any(white and not each.white and (white_of(each) or 0) > white for each in headers)
@@ -162,7 +164,7 @@ class Expected:
 
 
 def _in_folder(folder: Path, options: DataOptions) -> list[Path]:
-    survey = survey_of(folder, options, keep_masks=True)
+    survey = survey_of(folder, options, for_a_model=True)
     unread = f" These kinds of file are not read: {kinds_of(survey.others)}." if survey.others else ""
     if not survey.images:
         raise MenndlError(f"Found no images in {folder}.{unread} {_INPUT_FORMS}")

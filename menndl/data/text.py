@@ -7,7 +7,7 @@ def text_of(data: bytes) -> str:
     # Imported here so that `status` does not wait for it.
     from bs4 import UnicodeDammit
 
-    return UnicodeDammit(data, user_encodings=["utf-8", "windows-1252"]).unicode_markup or ""
+    return (data and UnicodeDammit(data, user_encodings=["utf-8", "windows-1252"]).unicode_markup) or ""
 
 
 def as_text(array: np.ndarray) -> np.ndarray:

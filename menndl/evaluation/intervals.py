@@ -19,6 +19,8 @@ _ERRORS_TO_JUDGE = 0.3
 _UNSEEN_VARIANCE = 0.3
 # The calibration error's interval reaches down by its noise, and by these multiples of its standard error down and up.
 _CALIBRATION_NOISE, _CALIBRATION_DOWN, _CALIBRATION_UP = 1.1, 1.1, 1.3
+# Standard errors are raised by this much, so that an interval errs towards covering more than it promises.
+_MARGIN = 1.06
 _WIDEST_FACTOR = 1e3
 
 
@@ -61,7 +63,7 @@ def _spread(without_each: np.ndarray) -> tuple[float, float]:
         return 0.0, max(1, count - 1)
     squares = np.square(moves / largest)
     freedom = 2 * squares.sum() ** 2 / max(count * squares.var(), 1e-9)
-    return float(largest * np.sqrt((count - 1) / count * squares.sum())), min(count - 1, freedom)
+    return float(_MARGIN * largest * np.sqrt((count - 1) / count * squares.sum())), min(count - 1, freedom)
 
 
 def _quantile(freedom: float = np.inf) -> float:

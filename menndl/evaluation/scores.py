@@ -231,5 +231,5 @@ class _Supports:
             "balanced_accuracy": present if self._are_classes else 4 * pairs,
             "auc": 3 * pairs,
             "average_precision": 1.8 * present,
-            "f1": 1.2 * counts["either"],
+            "f1": 1.1 * counts["either"],
         }.get(metric, counts["known"])

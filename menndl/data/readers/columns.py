@@ -10,7 +10,7 @@ import numpy as np
 from menndl.data.cells import is_file_name
 from menndl.data.description import ambiguity
 from menndl.data.numbers import bit_of, is_fractional, is_missing, is_number
-from menndl.data.readers.names import SPLITS, names_an_id
+from menndl.data.readers.names import SPLITS, names_a_subject, names_an_id
 from menndl.data.readers.raw import DataOptions
 from menndl.data.readers.sheets import Sheet, chosen_column, column_of, columns_headed, label_columns, plain_heading
 from menndl.data.targets import COLUMN_BREAK, LIST_BREAK, guess_task
@@ -138,7 +138,9 @@ def _only_target(sheet: Sheet, free: Cells, options: DataOptions) -> tuple[list[
     distinct: dict[object, list[int]] = {}
     for reading in readings:
         distinct.setdefault(_division_by(free[reading[0]]) if len(reading) == 1 else tuple(reading), reading)
-    if len(distinct) == 1:
+    # A column of patients is a target only if it is named for that.
+    are_subjects = strength > 3 and any(names_a_subject(sheet.heading(each[0])) for each in distinct.values())
+    if len(distinct) == 1 and not are_subjects:
         [reading] = distinct.values()
         return reading, strength < 3 or not sheet.header or len(reading) > 1
     choices = {

@@ -60,9 +60,8 @@ def is_container(name: str) -> bool:
 
 def names_a_table(stem: str) -> bool:
     """Tell a name such as `train` or `labels`, which a file of one example would not have."""
-    return bool(re.search("label|target|meta|class|submi", stem.lower())) or not (
-        beside_split(stem) or re.search(r"\d", stem)
-    )
+    is_so_named = re.search("label|target|meta|class|submi", stem.lower()) and not re.search(r"\d", stem)
+    return bool(is_so_named or split_named_by(stem) in ("train", "test")) and not stem[-1].isdecimal()
 
 
 def names_a_subject(heading: str) -> bool:

@@ -52,11 +52,11 @@ class Survey:
         return path.parts[len(self.root.parts) :]
 
 
-def survey_of(root: Path, options: DataOptions, keep_masks: bool = False) -> Survey:
-    """List a folder. Masks are set aside unless the user has said which files to include."""
+def survey_of(root: Path, options: DataOptions, for_a_model: bool = False) -> Survey:
+    """List a folder. Masks are set aside, unless the user has chosen the files or they are a model's input."""
     survey, paths, files, dims = Survey(root, [], []), list(files_below(root)), options.files, options.dims
     admitted = paths if files == _NO_FILTER else [path for path in paths if files.admits(survey.relative(path))]
-    is_sample, admitted_paths = _kind_of_samples(admitted, dims), set(admitted)
+    is_sample, admitted_paths = _kind_of_samples(admitted, dims, for_a_model), set(admitted)
     for path in paths:
         if not is_sample(path):
             survey.others.extend([] if files.exclude and files.excludes(survey.relative(path)) else [path])
@@ -70,7 +70,7 @@ def survey_of(root: Path, options: DataOptions, keep_masks: bool = False) -> Sur
         survey.notes.append(f"--include and --exclude leave out {len(survey.set_aside):,} image(s).")
     if is_sample is is_scientific:
         _gather_slices(survey, dims)
-    if not (keep_masks or files.include) and (masks := find_masks(survey)):
+    if not (for_a_model or files.include) and (masks := find_masks(survey)):
         survey.images[:] = [path for path in survey.images if path not in masks]
         survey.set_aside.extend(LeftOut(str(path), "looks like the mask of another image") for path in masks)
         survey.notes.append(
@@ -95,7 +95,7 @@ def _is_sample_text(path: Path) -> bool:
     return not names_a_table(path.stem) and is_text_signal(path)
 
 
-def _kind_of_samples(paths: Sequence[Path], dims: int | None) -> Callable[[Path], bool]:
+def _kind_of_samples(paths: Sequence[Path], dims: int | None, are_input: bool) -> Callable[[Path], bool]:
     """Choose the first kind of which there are several: pictures, scientific files, arrays, or signals as text."""
     kinds = [is_image, is_scientific, _is_sample_array, _is_sample_text]
     counts = {}
@@ -104,7 +104,7 @@ def _kind_of_samples(paths: Sequence[Path], dims: int | None) -> Callable[[Path]
         if counts[kind] == _FEWEST_SAMPLES:
             return kind
     # A few arrays or tables are a whole data set, unless a model's input is wanted.
-    return max(list(counts)[: None if dims else 2], key=counts.__getitem__)
+    return max(list(counts)[: None if are_input else 2 - (dims == 1)], key=counts.__getitem__)
 
 
 def _gather_slices(survey: Survey, dims: int | None) -> None:

@@ -29,6 +29,7 @@ from menndl.errors import MenndlError
 
 _PIXEL_HEADING = re.compile(r"(pixel|pix|px|p)[ _.]?\d+(_\d+)?|\d+x\d+", re.IGNORECASE)
 _NUMBER_IN_HEADING = re.compile(r"(?:(?<![^\W_])-)?\d[\d.,]*(?:[eE][+-]?\d+)?")
+_AXIS_HEADING = re.compile(r"wave|lambda|\bnm\b|cm-1|shift|freq|energy|m/z", re.IGNORECASE)
 _FEWEST_VALUES, _FEWEST_PIXELS, _ROWS_SAMPLED = 8, 64, 40
 _ROLES = ("label", "split", "group", "file")
 # The columns of each channel, by the word that their headings share.
@@ -80,7 +81,9 @@ class ValueTable:
         others = sorted({*range(width)} - {*columns} | {*ends})
         values, rest = _parsed(path, (each for each in lines if each[1] != header), width, columns, others)
         if ends:
-            apart = [columns[place] for place in _ends_apart(values, options)]
+            texts = ([row[place] for _, row in rest] for place, column in enumerate(others) if column not in columns)
+            has_labels = bool(options.label_column) or any(len(set(cells)) < len(cells) for cells in texts)
+            apart = [columns[place] for place in _ends_apart(values, has_labels, options)]
             values = values[:, ~np.isin(columns, apart)]
             kept = [place for place, column in enumerate(others) if column in apart or column not in columns]
             columns = [column for column in columns if column not in apart]
@@ -141,7 +144,8 @@ class ValueTable:
         """Tell a column that runs along the signals, of a table whose other headings are the examples' names."""
         with suppress(MenndlError):
             is_alone = len(self.columns) == 1 and bool(self.header)
-            return is_alone and self.rows.coordinates is None and is_monotonic(parse_numbers(cells, ""))
+            is_named_so = self.rows.coordinates is None or bool(_AXIS_HEADING.search(self.sheet.header[0]))
+            return is_alone and is_named_so and is_monotonic(parse_numbers(cells, ""))
         return False
 
 
@@ -262,7 +266,7 @@ def _compact(values: np.ndarray) -> np.ndarray:
     return single if np.array_equal(single := values.astype("f4"), values) else values
 
 
-def _ends_apart(values: np.ndarray, options: DataOptions) -> list[int]:
+def _ends_apart(values: np.ndarray, has_labels: bool, options: DataOptions) -> list[int]:
     """Find the columns at the ends of a table without a header that hold ids or classes, and no values."""
     count, width = values.shape
     wanted = math.prod(options.begun.size) * options.begun.channels if options.begun else None
@@ -276,13 +280,9 @@ def _ends_apart(values: np.ndarray, options: DataOptions) -> list[int]:
         for place in (len(ids), width - 1)
         if is_whole[place] and (1 < distinct[place] < count or (wanted and width > wanted + len(ids)))
     ]
-    if options.label_column:
+    if has_labels:
         return ids
     classes = [place for place in classes if f"column {place + 1}" in options.known_targets] or classes
-    # Among counts, the classes are at the end that has far fewer levels.
-    levels = [distinct[place] for place in classes]
-    if levels and is_whole.mean() > 1 / 2 and 2 * min(levels) < max(levels):
-        classes = [min(classes, key=distinct.__getitem__)]
     if len(classes) > 1:
         choices = {str(place + 1): f"{distinct[place]} distinct whole numbers" for place in classes}
         raise ambiguity("which end of a table without a header holds the labels", "label_column", choices)
