@@ -34,7 +34,10 @@ _AUGMENTATIONS = {
     "brightness": "changes of brightness",
     "erase": "random erasing",
     "mix": "mixing of examples",
+    "flip_vertical?": "vertical flips, if a check on validation allowed them",
+    "quarter_turns?": "quarter turns, if a check on validation allowed them",
 }
+_CHECKED = ("flip_vertical", "quarter_turns")
 
 
 @dataclass(frozen=True)
@@ -57,7 +60,9 @@ class _Member:
             kind = "head(s) fitted on random convolutional filters"
         else:
             kind = f"head(s) fitted on frozen {trunk.source}" if genome.is_frozen else f"fine-tuned {trunk.source}"
-        used = [name for name in _AUGMENTATIONS if getattr(genome.training, name) and decided.get(name, True)]
+        used = [name for name in _AUGMENTATIONS if getattr(genome.training, name, False) and decided.get(name, True)]
+        # Earlier releases did not record what the checks of these decided.
+        used = [f"{name}?" if name in _CHECKED and name not in decided else name for name in used]
         saw_validation = trial.outcome.out_of_fold or was_refitted(file)
         return cls(kind, saw_validation, () if genome.is_frozen else tuple(used), origins)
 
