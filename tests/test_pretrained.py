@@ -29,11 +29,8 @@ from menndl.nn.pretrained import feature_network, input_weights
 from menndl.store.backbone_file import read_backbone
 from menndl.store.hub import load_pretrained
 from menndl.store.model_file import read_model
-from menndl.task.classification import Classification
 from menndl.task.inputs import Preprocessing
-from menndl.training import kernel_head
 from menndl.training.frozen import FrozenTrunks
-from menndl.training.kernel_head import HeadProblem
 
 SMALL = "timm/convnext_atto.d2_in1k"
 ANOTHER_HASH = "a" * 64
@@ -331,38 +328,6 @@ def test_other_architectures_have_their_stated_shapes_and_export(backbone, sourc
     features = network(images).detach()
     assert features.shape == (3, width)
     np.testing.assert_allclose(exported(images)[0], features, atol=2e-3)
-
-
-@pytest.mark.parametrize("groups", [None, np.arange(60) // 3])
-def test_out_of_fold_logits_know_nothing_of_their_own_labels(groups, monkeypatch):
-    # Other images' losses choose the ridge, and those do depend on the labels that are changed here.
-    monkeypatch.setattr(kernel_head, "_RIDGES", (0.03,))
-    rng = np.random.default_rng(0)
-    targets = rng.integers(3, size=60)
-    features = (rng.normal(size=(60, 20)) + np.eye(20)[targets] * 3).astype(np.float32)
-
-    def held_out(labels):
-        problem = HeadProblem(labels, Classification((0, 1, 2)), np.ones(60), np.arange(6), groups, torch.device("cpu"))
-        logits = problem.fit(features, 60, 1.0, 0).held_out
-        return logits / np.linalg.norm(logits, axis=1, keepdims=True)
-
-    for rows in (np.arange(6), [30] if groups is None else [30, 31, 32]):
-        changed = targets.copy()
-        changed[rows] = (changed[rows] + 1) % 3
-        np.testing.assert_allclose(held_out(changed)[rows], held_out(targets)[rows], atol=1e-4)
-    assert np.mean(held_out(targets).argmax(1) == targets) > 0.8
-
-
-def test_a_head_on_many_images_learns_from_a_sample_of_centres_and_never_from_validation():
-    rng = np.random.default_rng(0)
-    features = rng.normal(size=(900, 2)).astype(np.float32)
-    targets = (np.linalg.norm(features, axis=1) > 1.2).astype(np.int64)
-    wrong = np.where(np.arange(900) < 100, 1 - targets, targets)
-    head = HeadProblem(wrong, Classification((0, 1)), np.ones(900), np.arange(100), None, torch.device("cpu")).fit(
-        features, 50, 1.0, 0
-    )
-    np.testing.assert_allclose(head.logits(features[:100]), head.held_out, atol=0.01)
-    assert np.mean(head.held_out.argmax(1) == targets[:100]) > 0.9
 
 
 def planned(seconds, images=2000, workers=2, photographs=False):

@@ -6,8 +6,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import cast
 
-import numpy as np
-
 from ensemble.combination import COMBINERS
 from ensemble.evaluation import EnsembleReport, evaluate
 from ensemble.pool import Ensemble, Pool
@@ -18,7 +16,7 @@ from menndl.errors import DamagedFileError, MenndlError, look_up, require_positi
 from menndl.store.data_file import read_manifest
 from menndl.store.image_cache import map_images
 from menndl.store.model_file import Familiarity, read_model, require_replaceable, write_model
-from menndl.store.network_file import read_record, read_validation_indices
+from menndl.store.network_file import read_record, read_validation_indices, was_refitted
 from menndl.store.pooling import load_pool, skipping_damaged
 from menndl.store.run import Run, run_holding
 from menndl.store.trial import Success
@@ -35,6 +33,7 @@ def build_ensemble(
     look_up(COMBINERS, combine, "way to combine")
     if out:
         require_replaceable(out)
+        _renew_heads(runs)
     whole = load_pool(runs)
     if network is not None:
         whole = whole.only(lambda entry: entry.id == network and entry.copy_of is None)
@@ -81,6 +80,13 @@ def mixture_of(report: EnsembleReport) -> Mixture:
     return Mixture(tuple(report.weights), report.combine, report.temperature, report.cutoffs)
 
 
+def _renew_heads(runs: Sequence[Run]) -> None:
+    # Imported here so that choosing an ensemble does not wait for torch.
+    from menndl.training.renewal import renew_heads
+
+    renew_heads(runs)
+
+
 def _familiarity(files: Sequence[Path], runs: Sequence[Run]) -> Familiarity | None:
     """Sample the features of a frozen head, which has them already, or else of the cheapest member."""
     # Imported here so that choosing an ensemble does not wait for torch.
@@ -94,15 +100,14 @@ def _familiarity(files: Sequence[Path], runs: Sequence[Run]) -> Familiarity | No
         return 0 if candidate.genome.is_frozen else cast(Success, trial.outcome).cost.macs
 
     file = files[position := min(range(len(files)), key=effort)]
-    run, held_out = run_holding(file, runs), read_validation_indices(file)
+    run, unseen = run_holding(file, runs), read_validation_indices(file)[: 0 if was_refitted(file) else None]
     try:
         source = ImageSource(map_images(run, "train"), read_manifest(run).preprocessing, torch.device("cpu"))
     except DamagedFileError as error:
         warn(f"The model will not tell unfamiliar input. {error}")
         return None
-    labelled = Examples.all_of(source)
-    training = labelled.only(np.delete(labelled.positions, held_out))
-    return fit_familiarity(read_model(file).members[0], position, training, labelled.only(held_out))
+    trunk = genome.trunk if (genome := read_record(file)[0].genome).is_frozen else None
+    return fit_familiarity(read_model(file).members[0], position, run, Examples.all_of(source), unseen, trunk)
 
 
 def study_pool(runs: Sequence[Run], pool: Pool, repeats: int, seed: int) -> Study:

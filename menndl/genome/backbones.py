@@ -15,7 +15,7 @@ INPUT_NODE, READOUT_NODE = "backbone_input", "readout"
 PUBLISHED_SIDE = 224
 # Each is a cut and a grid. Middle stages suit images unlike photographs, and a grid keeps where things are.
 _READOUTS = ((3, 3), (4, 1), (3, 1), (4, 3), (2, 1))
-# A head holds the features of its centres, so more images get a coarser grid.
+# A head is fitted on all images' features at once, so more images get a coarser grid.
 _MOST_GRID_VALUES = 2**23
 
 

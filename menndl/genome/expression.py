@@ -1,5 +1,7 @@
 """Express a genome as a graph of operations, and describe it as a line of text."""
 
+import math
+
 from menndl.genome.backbones import trunk_builder
 from menndl.genome.genes import Gene, Genome, Trunk
 from menndl.genome.layers import LAYER_TYPES, GraphBuilder
@@ -10,6 +12,8 @@ from menndl.graph.operations import Shape
 READOUTS = {"max": "global_max", "mean": "global_mean", "flatten": "flatten"}
 # Maxima and long flat vectors give large first logits, which would waste the early steps.
 _LOGIT_SCALES = {"max": 0.25, "mean": 1.0, "flatten": 0.25}
+# As many axes as examples would span the examples.
+MOST_HEAD_AXES, EXAMPLES_PER_AXIS, WAVES_PER_AXIS = 128, 5, 64
 
 
 def node_name(gene: Gene) -> str:
@@ -33,15 +37,27 @@ def to_graph(genome: Genome, image_shape: Shape, outputs: int) -> Graph:
     return _without_cancelled_biases(builder.finish())
 
 
-def _on_trunk(trunk: Trunk, image_shape: Shape, outputs: int) -> Graph:
+def head_graph(trunk: Trunk, image_shape: Shape, outputs: int, axes: int, waves: int) -> Graph:
+    """Give the graph of a frozen trunk with its head."""
     builder = trunk_builder(trunk, image_shape)
+    builder.add("basis", "kernel_features", axes=axes, waves=waves)
+    builder.add("classifier", "linear", units=outputs)
+    return builder.finish()
+
+
+def largest_head_graph(trunk: Trunk, image_shape: Shape, outputs: int, examples: float = math.inf) -> Graph:
+    """Give the largest graph that a head on this many examples can have. Its fit settles the size."""
+    axes = max(1, int(min(MOST_HEAD_AXES, examples / EXAMPLES_PER_AXIS)))
+    return head_graph(trunk, image_shape, outputs, axes, WAVES_PER_AXIS * axes)
+
+
+def _on_trunk(trunk: Trunk, image_shape: Shape, outputs: int) -> Graph:
     if trunk.is_frozen:
-        builder.add("basis", "radial_basis", centres=trunk.centres)
-        builder.add("classifier", "linear", units=outputs)
-    else:
-        builder.add("head_norm", "batch_norm")
-        builder.add("classifier", "linear", units=outputs)
-        builder.add("logits", "scale", factor=1 / trunk.grid)
+        return largest_head_graph(trunk, image_shape, outputs)
+    builder = trunk_builder(trunk, image_shape)
+    builder.add("head_norm", "batch_norm")
+    builder.add("classifier", "linear", units=outputs)
+    builder.add("logits", "scale", factor=1 / trunk.grid)
     return builder.finish()
 
 
@@ -79,7 +95,7 @@ def describe(genome: Genome) -> str:
     features, head = map(label_of, genome.features), map(label_of, genome.head)
     training, trunk = genome.training, genome.trunk
     if trunk and trunk.is_frozen:
-        return f"{trunk_label(trunk)} | kernel-ridge centres{trunk.centres} bandwidth*{trunk.bandwidth:g}"
+        return f"{trunk_label(trunk)} | kernel-ridge bandwidth*{trunk.bandwidth:g}"
     optional = {
         f"shift{training.shift:g}": training.shift,
         "flip": training.flip,

@@ -58,7 +58,7 @@ class Trunk:
     """The first `cut` stages of a pretrained network, of which the first `frozen` keep their weights.
 
     It sees images at the area of a square of `side` pixels. Its output is averaged in `grid` by `grid` cells.
-    If it is frozen whole, its head compares features with those of `centres` images, by a kernel of this `bandwidth`.
+    If it is frozen whole, its head is a ridge regression with a Gaussian kernel of this `bandwidth`.
     For signals, it is a bank of `side` random filters instead.
     """
 
@@ -68,7 +68,6 @@ class Trunk:
     cut: int
     frozen: int
     grid: int = 1
-    centres: int = 0
     bandwidth: float = 1.0
 
     @property

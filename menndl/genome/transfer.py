@@ -9,12 +9,13 @@ from random import Random
 from menndl.genome.architectures import ARCHITECTURES, STAGES
 from menndl.genome.backbones import Backbone, shared_readouts, trunk_graph
 from menndl.genome.designs import with_imaging_augmentation
+from menndl.genome.expression import largest_head_graph
 from menndl.genome.genes import Genome, Training, Trunk
 from menndl.genome.repair import clamped_training
 from menndl.genome.space import Problem, neighbour
 
-# With up to this many images, each is a centre of a head, which takes cubic time. More are stood for by a sample.
-MOST_EXACT_CENTRES, _SAMPLED_CENTRES = 4000, 2048
+# With up to this many images, a head gives out-of-fold logits for each, which takes cubic time.
+MOST_OUT_OF_FOLD = 4000
 _SIDES = (32, 64, 96, 128, 160, 192, 224, 288, 384, 448)
 _CNN_STRIDE = 32
 BANDWIDTHS = (1.0, 0.7, 1.4, 0.5, 2.0)
@@ -37,7 +38,7 @@ class TransferFamily:
 
     @property
     def data_is_short(self) -> bool:
-        return self.labelled <= MOST_EXACT_CENTRES
+        return self.labelled <= MOST_OUT_OF_FOLD
 
     def sides(self, backbone: Backbone) -> list[int]:
         step = ARCHITECTURES[backbone.architecture].step
@@ -57,14 +58,18 @@ class TransferFamily:
         space = self.problem.space
         if not (space.max_macs or space.max_parameters):
             return True
-        cost = self.problem.cost(genome)
+        if genome.trunk and genome.is_frozen:
+            cost = largest_head_graph(
+                genome.trunk, self.problem.image_shape, self.problem.outputs, self.labelled
+            ).cost()
+        else:
+            cost = self.problem.cost(genome)
         return cost.macs <= (space.max_macs or math.inf) and cost.parameters <= (space.max_parameters or math.inf)
 
     def heads(self, whole: Trunk, bandwidth: float = 1.0) -> list[Genome]:
         """List a head for each readout that one pass of a frozen backbone gives."""
-        centres = self.labelled if self.data_is_short else min(_SAMPLED_CENTRES, self.training)
         readouts = shared_readouts(whole, self.problem.image_shape, self.labelled)
-        trunks = (replace(each, centres=centres, bandwidth=bandwidth) for each in readouts)
+        trunks = (replace(each, bandwidth=bandwidth) for each in readouts)
         return list(filter(self.is_allowed, (Genome((), "mean", (), _HEAD_TRAINING, trunk=each) for each in trunks)))
 
     def fine_tunings(self, whole: Trunk, like_photographs: bool, epochs: float) -> Iterator[Genome]:

@@ -64,7 +64,12 @@ class Graph:
     @property
     def has_trunk(self) -> bool:
         """Whether it is built on pretrained weights or on random filters."""
-        return any(node.operation in ("backbone_input", "radial_basis") for node in self.nodes)
+        return any(node.operation in ("backbone_input", "radial_basis", "kernel_features") for node in self.nodes)
+
+    @property
+    def holds_examples(self) -> bool:
+        """Whether it has a released head, whose weights are a row of features for each training example."""
+        return any(node.operation == "radial_basis" for node in self.nodes)
 
     def cost(self) -> Cost:
         return Cost.of(self.footprints().values())

@@ -110,6 +110,11 @@ def _token_grid_mean(shape: Shape, grid: int, rows: int) -> Footprint:
     return Footprint((shape[0] + _grid_mean((shape[0], rows, (shape[1] - 1) // rows), grid).shape[0],))
 
 
+def _kernel_features(shape: Shape, axes: int, waves: int) -> Footprint:
+    products = axes * (shape[0] + waves)
+    return Footprint((shape[0] + waves,), 2 * shape[0] + products, products)
+
+
 OPERATIONS: dict[str, Callable[..., Footprint]] = {
     "conv": _conv,
     "whiten": _whiten,
@@ -152,4 +157,5 @@ OPERATIONS: dict[str, Callable[..., Footprint]] = {
     "grid_mean": _grid_mean,
     "token_grid_mean": _token_grid_mean,
     "radial_basis": lambda shape, centres: Footprint((centres,), (centres + 2) * shape[0], centres * shape[0]),
+    "kernel_features": _kernel_features,
 }

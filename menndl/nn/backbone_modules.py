@@ -124,7 +124,7 @@ class ChannelScale(nn.Module):
 
 
 class RadialBasis(nn.Module):
-    """Standardise features, and give their Gaussian likeness to each of some centres."""
+    """Standardise features, and give their Gaussian likeness to each of some centres. Only released heads have it."""
 
     mean: Tensor
     scale: Tensor
@@ -141,6 +141,33 @@ class RadialBasis(nn.Module):
         return (2 * points @ self.centres.T - lengths).exp()
 
 
+class KernelFeatures(nn.Module):
+    """Standardise features, and expand them so that the product of two expansions is nearly a Gaussian kernel.
+
+    The kernel's linear term is exact. The higher ones are random waves (Rahimi and Recht, 2007) along some axes.
+    """
+
+    mean: Tensor
+    scale: Tensor
+    axes: Tensor
+    frequencies: Tensor
+
+    def __init__(self, shape: Shape, axes: int, waves: int) -> None:
+        super().__init__()
+        sizes = {"mean": shape, "scale": shape, "axes": (axes, *shape), "frequencies": (waves, axes)}
+        for name, size in sizes.items():
+            self.register_buffer(name, torch.zeros(size))
+
+    def forward(self, features: Tensor) -> Tensor:
+        points = (features - self.mean) * self.scale
+        along, length = functional.linear(points, self.axes), points.square().sum(1, keepdim=True)
+        off_the_axes = (length - along.square().sum(1, keepdim=True)).clamp(min=0)
+        phases, envelope = functional.linear(along, self.frequencies), (-length).exp()
+        # The waves' own linear term comes off, since it is there exactly.
+        waves = (phases.cos() + phases.sin()) * (-off_the_axes).exp() - phases * envelope
+        return torch.cat([2**0.5 * envelope * points, waves / len(self.frequencies) ** 0.5], 1)
+
+
 BACKBONE_MODULES: dict[str, Callable[..., nn.Module]] = {
     "backbone_input": BackboneInput,
     "patch_conv": lambda shape, channels, kernel: nn.Conv2d(shape[0], channels, kernel, kernel),
@@ -155,4 +182,5 @@ BACKBONE_MODULES: dict[str, Callable[..., nn.Module]] = {
     "grid_mean": GridMean,
     "token_grid_mean": TokenGridMean,
     "radial_basis": RadialBasis,
+    "kernel_features": KernelFeatures,
 }

@@ -174,6 +174,11 @@ def export_model(stored: StoredModel, out: Path, resize: bool = False) -> None:
             "Skill selection changes the weights for each image, which a fixed graph cannot do. "
             "Build the Supermodel with --selection none."
         )
+    if any(member.graph.holds_examples for member in stored.members):
+        warn(
+            "This model is an earlier release's, and it and its export hold its training examples. Before you share "
+            "either, write the model again with `menndl ensemble RUN --out MODEL.h5`."
+        )
     preprocessing = stored.preprocessing
     if resize and (preprocessing.dims != 2 or preprocessing.padded):
         raise MenndlError(

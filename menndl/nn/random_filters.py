@@ -18,7 +18,10 @@ _MOST_CHANNELS_IN_A_FILTER = 8
 
 @torch.no_grad()
 def draw_filters(graph: Graph, sample: Tensor) -> Arrays:
-    """Draw the filters, and threshold each at its response somewhere in the sample. Every worker gets the same."""
+    """Draw the filters, with thresholds in the spread of their responses to the sample. Every worker gets the same.
+
+    A threshold is no single response: thousands of those would be equations from which to solve for the signals.
+    """
     network, rng = Network(graph).eval(), np.random.default_rng(0)
     differences = torch.eye(sample.shape[1])[..., None, None] * torch.tensor([-1.0, 1.0])
     network.get_buffer(f"{DIFFERENCES_NODE}.weight").copy_(differences)
@@ -26,8 +29,9 @@ def draw_filters(graph: Graph, sample: Tensor) -> Arrays:
     @torch.no_grad()
     def set_thresholds(bank: nn.Conv2d, inputs: object, output: Tensor) -> None:
         responses = output.movedim(1, 0).flatten(1)
-        thresholds = responses[np.arange(len(responses)), rng.integers(responses.shape[1], size=len(responses))]
-        scale = _RESPONSE_DEVIATION / responses.std(1).clamp(min=1e-3)
+        deviations = responses.std(1)
+        thresholds = responses.mean(1) + deviations * torch.from_numpy(rng.normal(size=len(responses)))
+        scale = _RESPONSE_DEVIATION / deviations.clamp(min=1e-3)
         bank.weight.mul_(scale[:, None, None, None])
         bank.get_parameter("bias").copy_(-scale * thresholds)
 

@@ -1,7 +1,7 @@
 """What a frozen trunk makes of a run's images, in parts that workers compute between them, once."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,8 +9,10 @@ from random import Random
 
 import numpy as np
 
-from menndl.errors import DamagedFileError, needing_room
+from menndl.data.dataset import Manifest
+from menndl.errors import DamagedFileError, MenndlError, needing_room
 from menndl.genome.genes import Trunk
+from menndl.genome.random_filters import has_random_filters
 from menndl.store.backbone_file import file_name_for
 from menndl.store.files import Arrays, reading_hdf5, writing_hdf5
 from menndl.store.run import Run
@@ -26,10 +28,13 @@ class Part:
 
 
 class FeatureCache:
-    """The features of one backbone at one input size. `counts` are the numbers of images in each split."""
+    """The features of a frozen trunk, stored with the other readouts of its backbone at its input size."""
 
-    def __init__(self, run: Run, trunk: Trunk, counts: Mapping[str, int]) -> None:
-        self._folder = run.features / f"{file_name_for(trunk.source)}-{trunk.side}"
+    def __init__(self, run: Run, trunk: Trunk, data: Manifest) -> None:
+        # Released runs drew other thresholds for their filters, so their features must not be found.
+        draw = "-2" if has_random_filters(trunk) else ""
+        self._folder = run.features / f"{file_name_for(trunk.source)}-{trunk.side}{draw}"
+        self._name, counts = readout_name(trunk), {"train": len(data.train_targets), "test": data.test_images}
         size = max(_FEWEST_IMAGES_IN_A_PART, math.ceil(sum(counts.values()) / _MOST_PARTS))
         self._parts = [
             Part(split, slice(start, start + size), self._folder / f"{split}-{start}.h5")
@@ -54,16 +59,30 @@ class FeatureCache:
             file.update(features)
         part.path.with_suffix(".begun").unlink(missing_ok=True)
 
-    def read(self, split: str, name: str, compute: Callable[[Part], Arrays]) -> np.ndarray:
-        """Read one kind of features for a whole split. A damaged part is computed again."""
+    def read(self, split: str, compute: Callable[[Part], Arrays]) -> np.ndarray:
+        """Read a whole split's features. A damaged part is computed again."""
 
         def of(part: Part) -> np.ndarray:
-            with suppress(DamagedFileError), reading_hdf5(part.path, "file of features") as file:
-                return file[name][:]
+            with suppress(DamagedFileError):
+                return self._read(part)
             self.write(part, features := compute(part))
-            return features[name]
+            return features[self._name]
 
         return np.concatenate([of(part) for part in self._parts if part.split == split])
+
+    def of_labelled(self) -> np.ndarray | None:
+        """Read the labelled images' features if they are all there and sound. It writes nothing."""
+        with suppress(MenndlError):
+            return np.concatenate([self._read(part) for part in self._parts if part.split == "train"])
+        return None
+
+    def _read(self, part: Part) -> np.ndarray:
+        with reading_hdf5(part.path, "file of features") as file:
+            return file[self._name][:]
+
+
+def readout_name(trunk: Trunk) -> str:
+    return f"stage{trunk.cut}-grid{trunk.grid}"
 
 
 def _claim(part: Part) -> bool:

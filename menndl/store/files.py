@@ -27,6 +27,7 @@ from menndl.task.inputs import Preprocessing
 FORMAT_VERSION = 1
 SUPERMODEL_VERSION = WEIGHTLESS_VERSION = 2
 STAGES_VERSION = 3
+KERNEL_FEATURES_VERSION = 4
 LATEST_VERSION = DESCRIBED_READING
 Arrays = Mapping[str, np.ndarray]
 Stored = TypeVar("Stored")
@@ -143,6 +144,8 @@ def read_task(file: h5py.File) -> tuple[Preprocessing, Task]:
 
 def version_for(graph: Graph, least: int = FORMAT_VERSION) -> int:
     """Give the lowest format version whose readers can build this graph."""
+    if any(node.operation == "kernel_features" for node in graph.nodes):
+        return max(KERNEL_FEATURES_VERSION, least)
     operations = {"depthwise_conv", "channel_gate", "drop_path", "mirror_views", "backbone_input"}
     arguments = {"dilation", "padding", "circular"}
     newer = any(node.operation in operations or arguments & node.arguments.keys() for node in graph.nodes)

@@ -27,7 +27,7 @@ from menndl.store.backbone_file import Origin
 from menndl.store.data_file import read_manifest
 from menndl.store.history import load_history
 from menndl.store.image_cache import require_sound_cache
-from menndl.store.model_file import Member, StoredModel, read_model, require_replaceable, write_supermodel
+from menndl.store.model_file import Familiarity, Member, StoredModel, read_model, require_replaceable, write_supermodel
 from menndl.store.network_file import read_record, was_flipped, was_refitted
 from menndl.store.pooling import load_pool, skipping_damaged
 from menndl.store.run import Run, run_holding
@@ -40,6 +40,7 @@ from menndl.supermodel.training import SupermodelTraining
 from menndl.task.answers import Mixture
 from menndl.training.examples import Examples
 from menndl.training.familiarity import fit_familiarity
+from menndl.training.renewal import renew_heads
 from menndl.training.trials import TrialRunner
 
 DEFAULT_MEMBERS = 4
@@ -55,6 +56,7 @@ def build_supermodel(
     runs: Sequence[Run], out: Path, request: SupermodelRequest, device: str, reporter: Reporter
 ) -> SupermodelReport:
     require_replaceable(out)
+    renew_heads(runs)
     unusable = _unusable_pretrained(runs, request)
     whole = load_pool(runs).only(lambda entry: entry.has_weights and entry.source not in unusable)
     if not whole.ranking():
@@ -98,6 +100,7 @@ class _Builder:
         files = [Path(entry.source) for entry in pool.ranking()]
         file = next((each for each in files if not read_record(each)[0].genome.trunk), files[0])
         self._origins, self._chosen, self._refitted = list[Origin](), list[Entry](), False
+        self._whole: list[Network] = []
         require_sound_cache(run := run_holding(file, runs), read_manifest(run))
         self._runner = TrialRunner(run, torch.device(device))
         candidate, trial = read_record(file)
@@ -137,7 +140,7 @@ class _Builder:
         stored = StoredModel(
             data.preprocessing, data.task, (saved,), mixture, vars(merged.selection) if merged.selection else None
         )
-        familiarity = fit_familiarity(saved, 0, self._examples, validation)
+        familiarity = self._familiarity(saved, members, "validation" in splits and not self._refitted)
         stored = replace(stored, pretrained=tuple(self._origins), familiarity=familiarity, description=data.description)
         write_supermodel(out, stored, f"Supermodel of {' '.join(names)}")
 
@@ -156,6 +159,17 @@ class _Builder:
             first_member=first_member,
             score_name=data.task.score_name,
         )
+
+    def _familiarity(self, saved: Member, members: Sequence[NamedNetwork], validation_is_unseen: bool) -> Familiarity:
+        """Fit it to the merged network, with the stored features of the first head that found a place in it."""
+        run, trunk = self._runner.run, None
+        for entry, member in zip(self._chosen, members, strict=False):
+            if member.network in self._whole and (genome := read_record(Path(entry.source))[0].genome).is_frozen:
+                # Another run may have read the images in another order.
+                trunk = genome.trunk if run_holding(Path(entry.source), self._runs) == run else None
+                break
+        unseen = self._validation.positions[: None if validation_is_unseen else 0]
+        return fit_familiarity(saved, 0, run, Examples.all_of(self._examples.source), unseen, trunk)
 
     def _calibrated(self, held_out: np.ndarray) -> Mixture:
         task, targets = self._runner.data.task, self._validation.targets
@@ -222,6 +236,7 @@ class _Builder:
                 by_views.setdefault(axes, []).append(trace(built(graph, member.weights()), tensor_shape(shape)))
             elif mean_of([*parts, part := Part(member.graph, member.weights(), 1)]).graph.cost().macs <= budget:
                 parts.append(part)
+                self._whole.append(member)
             else:
                 self._say("A pretrained member is left out, because --max-macs has no room for its trunk.")
         left = budget - (mean_of(parts).graph.cost().macs if parts else 0)

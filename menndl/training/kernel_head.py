@@ -1,18 +1,24 @@
-"""Fit a head on fixed features by kernel ridge regression, which takes no steps and gives out-of-fold predictions."""
+"""Fit a head on fixed features by kernel ridge regression, which takes no steps and gives out-of-fold predictions.
+
+A head is stored in primal form: as weights on an expansion of the features, and with no row for any example.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from menndl.nn.backbone_modules import RadialBasis
+from menndl.genome.expression import MOST_HEAD_AXES, WAVES_PER_AXIS
+from menndl.nn.backbone_modules import KernelFeatures
 from menndl.nn.network import to_arrays
 from menndl.store.files import Arrays
 from menndl.task import Task
+from menndl.training.axes import shared_axes
 
 _RIDGES = (0.005, 0.03, 0.2)
 # Numbers and rare labels are often noisier than classes.
@@ -26,20 +32,24 @@ _LOGIT_SCALES = tuple(2 * 1.2**power for power in range(18))
 # Features that hardly vary are not blown up: this share of the mean deviation is added to each one's.
 _DEVIATION_FLOOR = 0.1
 # The kernel's constant part, which stands in for an intercept.
-_CONSTANT, _JITTER, _ROWS_AT_ONCE = 0.5, 1e-5, 4096
+_CONSTANT = 0.5
+_ROWS_AT_ONCE = 4096
+# A fit on the training split takes time in the square of the number of waves.
+_FEW_WAVES_PER_AXIS = 16
 
 
 @dataclass(frozen=True)
 class KernelHead:
-    """A fitted head. `held_out` has logits from fits that saw neither the image nor any of its group.
+    """A fitted head. `validation` has logits from a fit without the validation images.
 
-    They are for every labelled image if the head has learnt from all, and else for the validation images alone.
+    If it has learnt from every labelled image, `out_of_fold` has each one's logits from a fit without its unit.
     """
 
-    basis: RadialBasis
+    basis: KernelFeatures
     weight: Tensor
     bias: Tensor
-    held_out: np.ndarray
+    validation: np.ndarray
+    out_of_fold: np.ndarray | None
 
     @torch.no_grad()
     def logits(self, features: np.ndarray) -> np.ndarray:
@@ -52,50 +62,75 @@ class KernelHead:
         return to_arrays(basis | {"classifier.weight": self.weight, "classifier.bias": self.bias})
 
 
+class _Fit(NamedTuple):
+    """One ridge's weights and intercept, and its held-out scores. Each has a column for each output."""
+
+    weight: Tensor
+    bias: Tensor
+    validation: Tensor
+    out_of_fold: Tensor
+
+
 @dataclass(frozen=True)
 class HeadProblem:
-    """The labelled images, as a head sees them. `importance` weighs each, and `validation` lists the held-out ones."""
+    """The labelled images, as a head sees them. `importance` weighs each, and `validation` lists the held-out ones.
+
+    `units` number the images that are left out together. Without them, a head learns from the training split alone.
+    """
 
     targets: np.ndarray
     task: Task
     importance: np.ndarray
     validation: np.ndarray
-    groups: np.ndarray | None
+    units: np.ndarray | None
     device: torch.device
 
     @torch.no_grad()
-    def fit(self, features: np.ndarray, centres: int, bandwidth: float, seed: int, dropped: float = 0.0) -> KernelHead:
-        """Fit with every image as a centre if there are that many, or else with a sample of the training images.
+    def fit(
+        self, features: np.ndarray, bandwidth: float, seed: int, dropped: float = 0.0, quick: bool = False
+    ) -> KernelHead:
+        """Fit a head. `dropped` is a random share of the features to do without. A `quick` one has fewer waves."""
+        values, wanted = torch.from_numpy(features).to(self.device), self._wanted()
+        training, crossed = np.delete(np.arange(len(values)), self.validation), self.units is not None
+        waves = WAVES_PER_AXIS if crossed and not quick else _FEW_WAVES_PER_AXIS
+        basis = self._basis(values, bandwidth, waves, dropped, np.random.default_rng(seed))
+        judged, solve = (training, self._fits_on_all) if crossed else (self.validation, self._fits_on_training)
+        parts, order = list[_Fit](), list[int]()
+        for outputs, importance in self._outputs_known_together():
+            fits = solve(basis, values, wanted[:, outputs], importance)
+            scores = [each.out_of_fold[judged] if crossed else each.validation for each in fits]
+            best, factor, offset = self._best(scores, wanted[judged][:, outputs], importance[judged], judged)
+            parts.append(_Fit(factor * fits[best].weight, *(factor * each + offset for each in fits[best][1:])))
+            order += outputs.tolist()
+        weight, bias, validation, out_of_fold = (
+            torch.cat(each, -1)[..., np.argsort(order)].float() for each in zip(*parts, strict=True)
+        )
+        return KernelHead(
+            basis, weight.T.contiguous(), bias, validation.cpu().numpy(), out_of_fold.cpu().numpy() if crossed else None
+        )
 
-        `dropped` is a random share of the features to do without.
-        """
-        rng, values = np.random.default_rng(seed), torch.from_numpy(features).to(self.device)
-        training = np.delete(np.arange(len(values)), self.validation)
-        rows = np.arange(centres) if centres == len(values) else rng.permutation(training)[:centres]
-        basis, deviation = RadialBasis(values.shape[1:], centres).to(self.device), values.std(0)
+    def _basis(
+        self, values: Tensor, bandwidth: float, waves_per_axis: int, dropped: float, rng: np.random.Generator
+    ) -> KernelFeatures:
+        """Make the expansion. It knows nothing of the labels, so every fold can share it."""
+        mean, deviation = values.mean(0), values.std(0)
         scale = torch.from_numpy(rng.random(len(deviation)) >= dropped).to(self.device) / (
             deviation + _DEVIATION_FLOOR * deviation.mean()
         ).clamp(min=1e-12)
-        basis.mean.copy_(values.mean(0))
-        basis.scale.copy_(scale / (2 * bandwidth * (scale * deviation).norm().clamp(min=1e-12)))
-        basis.centres.copy_((values[rows] - basis.mean) * basis.scale)
-        exact, wanted = centres == len(values), self._wanted()
-        judged = training if exact else self.validation
-        parts, order = list[tuple[Tensor, Tensor, Tensor]](), list[int]()
-        for outputs, importance in self._outputs_known_together():
-            if exact:
-                fits = self._exact_fits(basis, values, wanted[:, outputs], importance)
-            else:
-                fits = self._fits_on_centres(basis, values, wanted[:, outputs], importance, training, rows)
-            scores = [held_out[judged] if exact else held_out for _, held_out in fits]
-            fit, factor, offset = self._best(scores, wanted[judged][:, outputs], importance[judged], judged)
-            coefficients, held_out = (factor * each for each in fits[fit])
-            parts.append((coefficients, _CONSTANT * coefficients.sum(0) + offset, held_out + offset))
-            order += outputs.tolist()
-        weight, bias, held_out = (
-            torch.cat(each, -1)[..., np.argsort(order)].float() for each in zip(*parts, strict=True)
-        )
-        return KernelHead(basis, weight.T.contiguous(), bias, held_out.cpu().numpy())
+        scale /= 2 * bandwidth * (scale * deviation).norm().clamp(min=1e-12)
+        rows = rng.permutation(len(values))[:_ROWS_AT_ONCE]
+        sample = ((values[rows] - mean) * scale).nan_to_num().cpu().numpy()
+        axes, _ = shared_axes(sample, rows if self.units is None else self.units[rows], MOST_HEAD_AXES)
+        count = max(1, len(axes))
+        basis = KernelFeatures(values.shape[1:], count, waves_per_axis * count).to(self.device)
+        basis.mean.copy_(mean)
+        basis.scale.copy_(scale)
+        basis.axes[: len(axes)] = torch.tensor(axes)
+        # Orthogonal frequencies approximate the kernel with less noise (Yu et al., 2016).
+        rotations = np.linalg.qr(rng.normal(size=(waves_per_axis, count, count))).Q
+        lengths = np.sqrt(2 * rng.chisquare(count, (waves_per_axis * count, 1)))
+        basis.frequencies.copy_(torch.from_numpy(lengths * rotations.reshape(-1, count)))
+        return basis
 
     @property
     def _ridges(self) -> tuple[float, ...]:
@@ -116,48 +151,44 @@ class HeadProblem:
         for number, missing in enumerate(patterns.T):
             yield np.flatnonzero(numbers == number), np.where(missing, _NEGLIGIBLE, self.importance)
 
-    def _exact_fits(
-        self, basis: RadialBasis, values: Tensor, wanted: Tensor, importance: np.ndarray
-    ) -> list[tuple[Tensor, Tensor]]:
-        """Give each ridge's coefficients and out-of-fold scores. Both follow from one inverse."""
-        kernel, fits = basis(values).double() + _CONSTANT, []
-        lightness, folds = torch.from_numpy(1 / importance).to(self.device), self._larger_folds()
+    def _fits_on_all(self, basis: KernelFeatures, values: Tensor, wanted: Tensor, importance: np.ndarray) -> list[_Fit]:
+        """Fit each ridge on every image. The scores of the fits without some images follow from the same inverse."""
+        assert self.units is not None
+        expanded, lightness, fits = basis(values), torch.from_numpy(1 / importance).to(self.device), []
+        kernel = (expanded @ expanded.T).double() + _CONSTANT
+        folds = [np.flatnonzero(self.units == each) for each in np.flatnonzero(np.bincount(self.units) > 1)]
         for ridge in self._ridges:
             inverse = torch.cholesky_inverse(torch.linalg.cholesky(kernel + torch.diag(ridge * lightness)))
             coefficients = inverse @ wanted
-            residuals = coefficients / inverse.diagonal()[:, None]
+            out_of_fold = wanted - coefficients / inverse.diagonal()[:, None]
             for fold in folds:
-                residuals[fold] = torch.linalg.solve(inverse[fold][:, fold], coefficients[fold])
-            fits.append((coefficients, wanted - residuals))
+                out_of_fold[fold] = _scores_without(fold, inverse, coefficients, wanted)
+            validation = _scores_without(self.validation, inverse, coefficients, wanted)
+            weight = (expanded.T @ coefficients.float()).double()
+            fits.append(_Fit(weight, _CONSTANT * coefficients.sum(0), validation, out_of_fold))
         return fits
 
-    def _larger_folds(self) -> list[np.ndarray]:
-        """List the images that are left out together: all of validation, and each group. The rest go one by one."""
-        numbers = np.arange(len(self.targets)) if self.groups is None else self.groups.astype(np.int64)
-        numbers[self.validation] = -1
-        return [np.flatnonzero(numbers == each) for each in np.flatnonzero(np.bincount(numbers + 1) > 1) - 1]
+    def _fits_on_training(
+        self, basis: KernelFeatures, values: Tensor, wanted: Tensor, importance: np.ndarray
+    ) -> list[_Fit]:
+        """Fit each ridge on the training split, in linear time."""
 
-    def _fits_on_centres(
-        self,
-        basis: RadialBasis,
-        values: Tensor,
-        wanted: Tensor,
-        importance: np.ndarray,
-        training: np.ndarray,
-        centres: np.ndarray,
-    ) -> list[tuple[Tensor, Tensor]]:
-        """Give each ridge's coefficients and validation scores, by Nyström's approximation, in linear time."""
-        among_centres = basis(values[centres]).double() + _CONSTANT
-        among_centres.diagonal().add_(_JITTER * len(centres))
-        gram, moments = torch.zeros_like(among_centres), among_centres.new_zeros(len(centres), wanted.shape[1])
+        def expanded(rows: np.ndarray) -> Tensor:
+            return functional.pad(basis(values[rows]).double(), (0, 1), value=_CONSTANT**0.5)
+
+        training, validation = np.delete(np.arange(len(values)), self.validation), expanded(self.validation)
+        width = validation.shape[1]
+        gram, moments = validation.new_zeros(width, width), validation.new_zeros(width, wanted.shape[1])
         for rows in np.array_split(training, 1 + len(training) // _ROWS_AT_ONCE):
             root = torch.from_numpy(np.sqrt(importance[rows])).to(self.device)[:, None]
-            kernel = (basis(values[rows]).double() + _CONSTANT) * root
-            gram.addmm_(kernel.T, kernel)
-            moments.addmm_(kernel.T, wanted[rows] * root)
-        validation = basis(values[self.validation]).double() + _CONSTANT
-        solutions = (torch.linalg.solve(gram + ridge * among_centres, moments) for ridge in self._ridges)
-        return [(coefficients, validation @ coefficients) for coefficients in solutions]
+            weighted = expanded(rows) * root
+            gram.addmm_(weighted.T, weighted)
+            moments.addmm_(weighted.T, wanted[rows] * root)
+        identity = torch.eye(width, device=self.device)
+        solutions = (
+            torch.cholesky_solve(moments, torch.linalg.cholesky(gram + ridge * identity)) for ridge in self._ridges
+        )
+        return [_Fit(each[:-1], _CONSTANT**0.5 * each[-1], validation @ each, wanted[:0]) for each in solutions]
 
     def _best(
         self, scores: Sequence[Tensor], wanted: Tensor, importance: np.ndarray, rows: np.ndarray
@@ -176,6 +207,11 @@ class HeadProblem:
             return float(weights @ functional.cross_entropy(logits, targets, reduction="none", label_smoothing=doubt))
 
         return *min(product(range(len(scores)), _LOGIT_SCALES), key=loss), 0.0
+
+
+def _scores_without(rows: np.ndarray, inverse: Tensor, coefficients: Tensor, wanted: Tensor) -> Tensor:
+    """Give the scores that these rows would get from a fit on all the others."""
+    return wanted[rows] - torch.linalg.solve(inverse[rows][:, rows], coefficients[rows])
 
 
 def _best_for_labels(scores: Sequence[Tensor], wanted: Tensor, weights: Tensor) -> tuple[int, Tensor, Tensor]:

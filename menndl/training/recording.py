@@ -13,7 +13,7 @@ from menndl.genome.random_filters import has_random_filters
 from menndl.settings import Settings
 from menndl.store.backbone_file import backbone_path, read_backbone
 from menndl.store.checkpoint_file import TrainingState
-from menndl.store.network_file import TrainedNetwork, stored_trial, write_network
+from menndl.store.network_file import TrainedNetwork, is_released_head, stored_trial, write_network
 from menndl.store.run import Run
 from menndl.store.trial import Candidate, Success, Trial
 from menndl.task.classification import Classification
@@ -76,8 +76,8 @@ class Recorder:
         if trunk and not has_random_filters(trunk):
             trained = replace(trained, origin=read_backbone(backbone_path(self.run.folder, trunk.source)).origin)
         trial = Trial(candidate.id, socket.gethostname(), str(self.device), time.time() - began, success)
-        # A worker that was given up for lost may have been overtaken. The first file stands.
-        if earlier := stored_trial(path := self.run.network(candidate.id), candidate):
+        # A worker that was given up for lost may have been overtaken. The first file stands, unless it is outdated.
+        if (earlier := stored_trial(path := self.run.network(candidate.id), candidate)) and not is_released_head(path):
             return earlier
         write_network(path, candidate, trial, trained, self.data)
         return replace(trial, file_bytes=path.stat().st_size)

@@ -14,7 +14,7 @@ import torch
 from menndl.data.splits import random_split
 from menndl.errors import MenndlError, warn
 from menndl.genome.backbones import frozen_nodes
-from menndl.genome.expression import to_graph
+from menndl.genome.expression import head_graph, to_graph
 from menndl.genome.genes import Genome, Training
 from menndl.genome.layers import CUSTOM_LAYERS
 from menndl.graph.joining import with_views
@@ -258,16 +258,17 @@ class TrialRunner:
         deadline = deadline and deadline + _GRACE_OF_A_PASS * (deadline - began)
         if (features := self.frozen.features(trunk, candidate.seed, deadline, pausing)) is None:
             return None
-        # A fit has no chance in it, so a copy differs from its original by the features that it does without.
+        # A fit has little chance in it, so a copy differs from its original by the features that it does without.
         dropped = _FEATURES_DROPPED_BY_COPIES * (candidate.role == "retrain")
-        head = self.frozen.problem.fit(features["train"], trunk.centres, trunk.bandwidth, candidate.seed, dropped)
-        logits = {"validation": require_finite(head.held_out)}
-        if trunk.centres == len(self._labelled):
+        head = self.frozen.problem.fit(features["train"], trunk.bandwidth, candidate.seed, dropped)
+        logits = {"validation": require_finite(head.validation)}
+        if head.out_of_fold is not None:
             check = head.logits(features["train"][held_out[:_CHECKED_IMAGES]])
-            logits = {"validation": head.held_out[held_out], "out_of_fold": head.held_out, "check": check}
+            logits |= {"out_of_fold": require_finite(head.out_of_fold), "check": check}
         if self.test:
             logits["test"] = require_finite(head.logits(features["test"]), "test")
-        graph = to_graph(candidate.genome, data.preprocessing.image_shape, data.task.output_size)
+        waves, axes = head.basis.frequencies.shape
+        graph = head_graph(trunk, data.preprocessing.image_shape, data.task.output_size, axes, waves)
         weights = {**self.frozen.own_weights(trunk), **head.weights()}
         latency = None
         if self._settings.trade_off == "latency":

@@ -1,0 +1,27 @@
+"""Find the principal axes of features that many examples share, and which so give no single example away."""
+
+import numpy as np
+from sklearn.utils.extmath import randomized_svd
+
+from menndl.genome.expression import EXAMPLES_PER_AXIS
+
+# An outlier would get an axis of its own.
+_LARGEST_SHARE_OF_ONE = 1 / 3
+_NEGLIGIBLE = 1e-5
+
+
+def shared_axes(centred: np.ndarray, units: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray]:
+    """Give at most this many axes, as rows, and the variance along each.
+
+    The examples of a unit count as one in so far as they are alike.
+    """
+    _, units, sizes = np.unique(units, return_inverse=True, return_counts=True)
+    sums = np.add.reduceat(centred[np.argsort(units, kind="stable")], np.cumsum(sizes) - sizes)
+    likeness = (np.square(sums).sum(axis=1) / sizes).sum() / max(np.square(centred).sum(), _NEGLIGIBLE)
+    distinct = min(len(centred), len(sizes) + (1 - likeness) * len(centred))
+    if not (count := min(most, centred.shape[1], round(distinct) // EXAMPLES_PER_AXIS)):
+        return centred[:0], np.empty(0)
+    loadings, lengths, axes = randomized_svd(centred, count, n_iter=2, random_state=0)
+    shares = np.array([max(each.max(), likeness * np.bincount(units, each).max()) for each in np.square(loadings).T])
+    kept = (shares <= _LARGEST_SHARE_OF_ONE) & (lengths > _NEGLIGIBLE * lengths[0])
+    return axes[kept], np.square(lengths[kept]) / len(centred)
