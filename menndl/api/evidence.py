@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from menndl.api.arguments import PathName, as_inference, as_input, as_path, data_options
 from menndl.data.readers.raw import DataOptions, Patterns
-from menndl.errors import MenndlError, printable, user_errors
+from menndl.errors import MenndlError, printable, user_errors, warn
 from menndl.evaluation.scores import Evaluation, score
 from menndl.evaluation.testing import on_data, on_test_set
 from menndl.model import Model, inference_of, load_model, model_path
@@ -92,7 +92,10 @@ def evaluate_in(
 def audit(
     run: PathName, *, out: PathName | None = None, time: Duration = "2m", device: str = "auto", quiet: bool = False
 ) -> "pd.DataFrame":
-    """Rank a run's training images by how likely their labels are wrong, and add the first to its report."""
+    """Rank a run's training images by how likely their labels are wrong, and add the first to its report.
+
+    The frame's `attrs["report"]` is that page, or None if the run cannot be written to.
+    """
     from menndl.evaluation.audit import audit as rank
     from menndl.report.page import write_report
     from menndl.report.tables import AUDIT_HEADING, require_replaceable_csv, write_csv
@@ -108,10 +111,17 @@ def audit(
         {"position": row.Index, "caption": f"{row.label or 'none'}, perhaps {row.suggested or 'none'}"}
         for row in shown.astype(str).itertuples()
     ]
-    with replacing(own.audit, sweep=True) as path:
-        path.write_text(json.dumps(rows), encoding="utf-8")
-    write_report([own], None)
-    return frame.reset_index(drop=True)
+    frame = frame.reset_index(drop=True)
+    try:
+        with user_errors():
+            with replacing(own.audit, sweep=True) as path:
+                path.write_text(json.dumps(rows), encoding="utf-8")
+            write_report([own], None)
+        frame.attrs["report"] = str(own.report)
+    except MenndlError as error:
+        warn(f"The run's report could not be updated. {error}")
+        frame.attrs["report"] = None
+    return frame
 
 
 @user_errors()

@@ -50,12 +50,10 @@ def crossval(found: CrossValidation, as_json: bool, out: Path, **_: Any) -> None
     out=Annotated[Path | None, Option(metavar="FILE.csv", help="Write every training image's score to this file.")],
     time=Annotated[str, Option(help="The most time to spend on training the networks that judge the labels.")],
 )
-def audit(frame: Any, as_json: bool, run: Path, out: Path | None, **_: Any) -> None:
+def audit(frame: Any, as_json: bool, out: Path | None, **_: Any) -> None:
     """Rank the training images by how likely their labels are wrong."""
-    lines = [
-        frame.head(_SUSPECTS_PRINTED).to_string(index=False),
-        f"Pictures of the first are in {run / 'report.html'}",
-    ]
+    lines, report = [frame.head(_SUSPECTS_PRINTED).to_string(index=False)], frame.attrs["report"]
+    lines += [f"Pictures of the first are in {report}"] * bool(report)
     show(
         as_json, {"suspects": records(frame) if as_json else None}, "\n".join(lines + [f"All are in {out}"] * bool(out))
     )
