@@ -29,7 +29,6 @@ class Inference:
     def __init__(self, stored: StoredModel, device: str) -> None:
         self.stored, self.device, self._members = stored, torch.device(device), sharing_trunks(stored)
         self.networks = [network.tuned_for(self.device) for network in self._members.networks]
-        self.seen: np.ndarray | None = None
         self.expected = Expected(stored.preprocessing, stored.description)
         self._selection = Selection(**stored.selection) if stored.selection else None
 

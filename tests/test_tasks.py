@@ -212,6 +212,19 @@ def test_heads_on_a_pretrained_trunk(task, backbone, tmp_path):
     assert report.test_score > GOOD[task] - 0.1
 
 
+def test_the_size_of_a_structure_is_learnt_from_a_few_volumes_through_random_filters(tmp_path, quick):
+    rng, places = np.random.default_rng(0), np.indices((10, 14, 12)).transpose(1, 2, 3, 0) - (5, 7, 6)
+    radii = rng.uniform(2, 5, 80)
+    volumes = (np.linalg.norm(places, axis=-1) < radii[:, None, None, None]) + rng.normal(0, 0.3, (80, 10, 14, 12))
+    np.savez(tmp_path / "a.npz", x_train=volumes[:60], y_train=radii[:60], x_test=volumes[60:], y_test=radii[60:])
+    menndl.fit(tmp_path / "a.npz", tmp_path / "run", networks=3, dims=3, seed=0, **quick | {"config": None})
+    head = menndl.networks(tmp_path / "run").query("description.str.contains('random-filters')").id.iloc[0]
+    report = menndl.ensemble(tmp_path / "run", network=head, out=tmp_path / "head.h5")
+    predicted = menndl.load_model(tmp_path / "head.h5").predict(volumes[60:])
+    assert 1 - np.square(predicted - radii[60:]).mean() / radii[60:].var() == pytest.approx(report.test_score, abs=1e-4)
+    assert report.test_score > 0.8
+
+
 def test_a_few_signals_are_learnt_through_random_filters(tmp_path):
     rng, y = np.random.default_rng(0), np.arange(120) % 3
     # The class is the frequency of a wave of any phase, in the second of two noisy channels.

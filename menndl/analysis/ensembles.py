@@ -21,7 +21,7 @@ from menndl.store.model_file import Familiarity, read_model, require_replaceable
 from menndl.store.network_file import read_record, read_validation_indices, was_refitted
 from menndl.store.pooling import load_pool, skipping_damaged
 from menndl.store.run import Run, run_holding
-from menndl.store.seen import manifest_with_copies
+from menndl.store.seen import manifest_with_copies, training_filter
 from menndl.store.trial import Success
 from menndl.task.answers import Mixture
 
@@ -85,7 +85,13 @@ def _build(runs: Sequence[Run], pool: Pool, method: str | None, k: int | None, c
     if out:
         files = [Path(member.source) for member in chosen.members]
         require_reproducible(files, runs)
-        write_model(out, files, mixture_of(built.report), _familiarity(files, runs))
+        write_model(
+            out,
+            files,
+            mixture_of(built.report),
+            _familiarity(files, runs),
+            training_filter(run_holding(files[0], runs)),
+        )
     return built
 
 

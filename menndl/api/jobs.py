@@ -151,7 +151,7 @@ def _search(
     with writer.master("search", budget, request.began) as master:
         speed = None if deadline is None else master.measure(Probe.of(run.folder.resolve(), genomes))
         planner = Planner(settings, genomes, genomes.images, slots)
-        if settings.may_use_pretrained and problem.dims < 3:
+        if settings.may_use_pretrained and (problem.dims < 3 or manifest.description):
             pretraining = Pretraining(run, settings, manifest, problem, master, writer.workers.stop, reporter)
             transfer = pretraining.search(history, numbers, planner, speed, used, deadline)
         if deadline is not None and speed:

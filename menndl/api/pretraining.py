@@ -41,7 +41,7 @@ from menndl.task.inputs import INPUT_NOUNS
 
 # Without a time budget the clock plays no part, so that a seed repeats. Every backbone is taken to have this speed.
 _NOMINAL_SECONDS_PER_MAC = 4e-11
-# Such a search of signals counts as this long at least, so that the smallest has random filters too.
+# Such a search of signals or volumes counts as this long at least, so that the smallest has random filters too.
 _FEWEST_NOMINAL_SECONDS = 10
 _SAMPLE_IMAGES, _FEWEST_SAMPLE_IMAGES, _TIMED_IMAGES, _SAMPLE_SHARE = 240, 48, 16, 0.03
 _SAMPLE_SIDE, _MOST_NETWORKS_SHARE = 128, 2 / 3
@@ -116,7 +116,7 @@ class Pretraining:
             self.settings.epochs,
             {whole_of(each.genome.trunk) for each in earlier if each.genome.trunk and each.genome.is_frozen},
         )
-        if self.problem.dims == 1:
+        if self.problem.dims != 2:
             seconds = max(seconds, _FEWEST_NOMINAL_SECONDS * (deadline is None))
             plan = plan_random_filters(family, planner.images, seconds, seconds_per_mac, planner.begun)
         else:

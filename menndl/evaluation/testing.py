@@ -224,7 +224,7 @@ def _picture(source: Source, position: int, target: Format) -> tuple[str, np.nda
 
 def _seen_by(model: "Inference", images: np.ndarray, runs: Sequence[Run], notes: list[str]) -> np.ndarray:
     """Mark the images that a model was trained on. Its run's images show near copies, and its own filter exact ones."""
-    known = None if model.seen is None else in_filter(images, model.seen)
+    known = None if model.stored.seen is None else in_filter(images, model.stored.seen)
     for run in runs:
         with suppress(DamagedFileError):
             if _was_trained_on(model, manifest_with_copies(run)):

@@ -14,6 +14,7 @@ from typing import NamedTuple
 from menndl.genome.interface import (
     BACKBONES,
     BANDWIDTHS,
+    FILTER_COUNTS,
     RANDOM_FILTERS,
     Backbone,
     Genome,
@@ -53,7 +54,7 @@ _FOUNDING_HEADS, _MOST_SHARING = 4, 15
 # A pass that has been begun stands in for one whose side is within this many pixels.
 _NEAR_SIDE = 32
 # Random filters: the numbers to choose from, their share of a budget, and the most that all labelled signals may pass.
-_FILTER_COUNTS, _SHARE_OF_FILTERS, _MOST_FILTERS_TIMES_SIGNALS = (4096, 2048, 1024, 512, 256), 0.25, 2**22
+_SHARE_OF_FILTERS, _MOST_FILTERS_TIMES_SIGNALS = 0.25, 2**22
 _FILTER_BANDWIDTHS = (1.0, 2.0)
 
 
@@ -180,12 +181,12 @@ def plan_random_filters(
     family: TransferFamily, signals: int, seconds: float, seconds_per_mac: float, begun: Collection[Trunk]
 ) -> TransferPlan:
     """Plan heads on as many random filters as half of their share pays for, since the speed is only a guess."""
-    seconds *= _SHARE_OF_FILTERS
+    seconds, counts = seconds * _SHARE_OF_FILTERS, FILTER_COUNTS[family.problem.dims]
     one_filter = signals * work_of_one_filter(family.problem.image_shape) * seconds_per_mac
-    most = min(seconds / 2 / one_filter, max(_MOST_FILTERS_TIMES_SIGNALS / family.labelled, _FILTER_COUNTS[-1]))
+    most = min(seconds / 2 / one_filter, max(_MOST_FILTERS_TIMES_SIGNALS / family.labelled, counts[-1]))
     # A later job keeps the filters that there are, unless it can afford four times as many.
     kept = sorted((each.side for each in begun if 4 * each.side > most), reverse=True)
-    for count in (*kept, *(each for each in _FILTER_COUNTS if each <= most)):
+    for count in (*kept, *(each for each in counts if each <= most)):
         whole = Backbone(RANDOM_FILTERS, RANDOM_FILTERS).whole(count)
         if heads := tuple(head for bandwidth in _FILTER_BANDWIDTHS for head in family.heads(whole, bandwidth)):
             speeds = {RANDOM_FILTERS: count * one_filter / family.macs(whole)}

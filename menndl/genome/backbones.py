@@ -129,7 +129,10 @@ def trunk_graph(trunk: Trunk, image_shape: Shape) -> Graph:
 def shared_readouts(trunk: Trunk, image_shape: Shape, images: int) -> list[Trunk]:
     """List the frozen trunks whose features one pass of this backbone, at this size, gives."""
     if has_random_filters(trunk):
-        return [Trunk(trunk.source, trunk.architecture, trunk.side, STAGES, STAGES, grid) for grid in GRIDS]
+        return [
+            Trunk(trunk.source, trunk.architecture, trunk.side, STAGES, STAGES, grid)
+            for grid in GRIDS[len(image_shape) - 1]
+        ]
 
     def fitting(cut: int, finest: int) -> Trunk:
         grids = [Trunk(trunk.source, trunk.architecture, trunk.side, cut, cut, grid) for grid in range(finest, 0, -1)]

@@ -7,13 +7,14 @@ from typing import Protocol
 
 from menndl.genome.backbones import BACKBONES, Backbone
 from menndl.genome.genes import Genome, Trunk
-from menndl.genome.random_filters import RANDOM_FILTERS, work_of_one_filter
+from menndl.genome.random_filters import FILTER_COUNTS, RANDOM_FILTERS, work_of_one_filter
 from menndl.genome.transfer import BANDWIDTHS, TransferFamily
 from menndl.graph.graph import Graph
 
 __all__ = [
     "BACKBONES",
     "BANDWIDTHS",
+    "FILTER_COUNTS",
     "RANDOM_FILTERS",
     "Backbone",
     "Child",

@@ -1,6 +1,6 @@
-"""A trunk of random, untrained filters for signals, after ROCKET (Dempster et al., 2020) and its successors.
+"""A trunk of random, untrained filters for signals and volumes, after ROCKET (Dempster et al., 2020).
 
-A few dozen signals are too few to learn filters from, but enough to learn which of thousands of random ones matter.
+A few dozen examples are too few to learn filters from, but enough to learn which of thousands of random ones matter.
 The trunk's `side` is its number of filters.
 """
 
@@ -14,8 +14,12 @@ from menndl.graph.graph import INPUT
 from menndl.graph.operations import Shape
 
 RANDOM_FILTERS, DIFFERENCES_NODE = "random-filters", "differences"
-# The readouts: over the whole signal, and in thirds, which keeps roughly where a pattern is.
-GRIDS = (1, 3)
+# By the number of axes. The readouts are over the whole, and in parts, which keeps roughly where a pattern is.
+GRIDS = {1: (1, 3), 3: (1, 4)}
+# A volume has fewer filters, since each gives a feature for each of 64 parts.
+FILTER_COUNTS = {1: (4096, 2048, 1024, 512, 256), 3: (64, 32, 16)}
+# A volume is averaged down to this side at most, so that a small filter sees structures and not noise.
+_VOLUME_SIDE, _VOLUME_KERNEL = 32, 3
 _KERNEL, _DILATIONS = 9, 10
 # Padding, thresholding and averaging a filter's response take as long as about this many multiply-adds at each sample.
 _OVERHEAD = 60
@@ -25,12 +29,34 @@ def has_random_filters(trunk: Trunk) -> bool:
     return trunk.architecture == RANDOM_FILTERS
 
 
-def work_of_one_filter(signal_shape: Shape) -> int:
-    channels, length = signal_shape
-    return length * (_KERNEL * channels + _OVERHEAD)
+def work_of_one_filter(shape: Shape) -> int:
+    channels, *size = shape
+    if len(size) == 1:
+        return size[0] * (_KERNEL * channels + _OVERHEAD)
+    places = math.prod(math.ceil(side / _shrink(shape)) for side in size)
+    return places * (_VOLUME_KERNEL**3 * channels + _OVERHEAD)
 
 
-def random_filter_builder(trunk: Trunk, signal_shape: Shape) -> GraphBuilder:
+def random_filter_builder(trunk: Trunk, shape: Shape) -> GraphBuilder:
+    return (_for_signals if len(shape) == 2 else _for_volumes)(trunk, shape)
+
+
+def _shrink(volume_shape: Shape) -> int:
+    return math.ceil(max(volume_shape[1:]) / _VOLUME_SIDE)
+
+
+def _for_volumes(trunk: Trunk, volume_shape: Shape) -> GraphBuilder:
+    """Measure, in each part of the volume, how much of it each filter responds to."""
+    graph = GraphBuilder(volume_shape, "zeros", 0.0)
+    graph.add("shrink", "mean_pool", size=_shrink(volume_shape))
+    graph.add("filters", "conv", channels=trunk.side, kernel=_VOLUME_KERNEL, stride=1, bias=True)
+    graph.add("responses", "hard_sigmoid")
+    graph.add("parts", "mean_pool", size=math.ceil(max(graph.shape[1:]) / trunk.grid))
+    graph.add("readout", "flatten")
+    return graph
+
+
+def _for_signals(trunk: Trunk, signal_shape: Shape) -> GraphBuilder:
     """Filter the signal and its differences at many dilations. Measure how often, and how far, each is above zero."""
     (channels, length), graph = signal_shape, GraphBuilder(signal_shape, "zeros", 0.0)
     dilations = np.unique(np.geomspace(1, max(1, (length - 1) / (_KERNEL - 1)), _DILATIONS).astype(int)).tolist()

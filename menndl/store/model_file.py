@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import h5py
+import numpy as np
 
 from menndl.data.description import Description
 from menndl.errors import MenndlError
@@ -65,6 +66,8 @@ class StoredModel:
     pretrained: tuple[Origin, ...] = ()
     familiarity: Familiarity | None = None
     description: Description | None = None
+    # A Bloom filter of the training examples, as `store.seen` makes it.
+    seen: np.ndarray | None = None
 
 
 def require_replaceable(path: Path) -> None:
@@ -80,9 +83,15 @@ def require_replaceable(path: Path) -> None:
         raise MenndlError(f"{path} exists, and is not a model, or is a damaged one. Remove it, or give another --out.")
 
 
-def write_model(path: Path, networks: Sequence[Path], mixture: Mixture, familiarity: Familiarity | None = None) -> None:
+def write_model(
+    path: Path,
+    networks: Sequence[Path],
+    mixture: Mixture,
+    familiarity: Familiarity | None = None,
+    seen: np.ndarray | None = None,
+) -> None:
     with writing_hdf5(path, sweep=True) as model:
-        _write_calibration(model, mixture, familiarity)
+        _write_calibration(model, mixture, familiarity, seen)
         origins, written = list[Origin](), list[tuple[Arrays, h5py.Group]]()
         described: Description | None = None
         for position, source in enumerate(networks):
@@ -103,7 +112,10 @@ def write_model(path: Path, networks: Sequence[Path], mixture: Mixture, familiar
             model.attrs["pretrained"] = origins_json(origins)
 
 
-def _write_calibration(model: h5py.File, mixture: Mixture, familiarity: Familiarity | None) -> None:
+def _write_calibration(
+    model: h5py.File, mixture: Mixture, familiarity: Familiarity | None, seen: np.ndarray | None
+) -> None:
+    model.update({} if seen is None else {"seen": seen})
     model.attrs.update(vars(mixture) | {"cutoffs": json.dumps(mixture.cutoffs)})
     if familiarity:
         write_arrays(model, "familiarity", familiarity.arrays)
@@ -121,7 +133,7 @@ def _write_once(member: h5py.Group, weights: Arrays, earlier: Sequence[tuple[Arr
 def write_supermodel(path: Path, stored: StoredModel, description: str) -> None:
     (network,) = stored.members
     with writing_hdf5(path, version_for(network.graph, SUPERMODEL_VERSION), sweep=True) as model:
-        _write_calibration(model, stored.mixture, stored.familiarity)
+        _write_calibration(model, stored.mixture, stored.familiarity, stored.seen)
         write_task(model, stored.preprocessing, stored.task, stored.description)
         if stored.pretrained:
             model.attrs["pretrained"] = origins_json(stored.pretrained)
@@ -171,5 +183,12 @@ def read_model(path: Path) -> StoredModel:
             nodes = tuple(json.loads(group.attrs["nodes"]))
             familiarity = Familiarity(int(group.attrs["member"]), nodes, read_arrays(group))
         return StoredModel(
-            *read_task(file), members, mixture, selection, origins_in(file), familiarity, read_description(file)
+            *read_task(file),
+            members,
+            mixture,
+            selection,
+            origins_in(file),
+            familiarity,
+            read_description(file),
+            file["seen"][:] if "seen" in file else None,
         )

@@ -1,9 +1,9 @@
 """One trained network, in one HDF5 file."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import h5py
@@ -46,6 +46,8 @@ class TrainedNetwork:
     learning_curve: np.ndarray
     flipped: bool
     origin: Origin | None = None
+    # Whether each flip, turn or shift that needed a check on validation was then used.
+    symmetries: Mapping[str, bool] = field(default_factory=dict)
 
 
 def write_network(path: Path, candidate: Candidate, trial: Trial, trained: TrainedNetwork, data: Manifest) -> None:
@@ -71,6 +73,7 @@ def write_network(path: Path, candidate: Candidate, trial: Trial, trained: Train
             host=trial.host,
             stopped_early=trial.outcome.stopped_early,
             flipped=trained.flipped,
+            symmetries=json.dumps(trained.symmetries),
         )
         if trained.origin:
             file.attrs["pretrained"] = origins_json([trained.origin])

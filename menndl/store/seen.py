@@ -41,6 +41,13 @@ def copies_among(images: np.ndarray, run: Run) -> np.ndarray:
     return np.isin(np.arange(len(images)), pairs[:, 1])
 
 
+def training_filter(run: Run) -> np.ndarray | None:
+    """Make the filter of a run's training examples, unless its cache is gone."""
+    with suppress(DamagedFileError):
+        return filter_of(map_images(run, "train"))
+    return None
+
+
 def filter_of(images: np.ndarray) -> np.ndarray:
     """Make a Bloom filter, which tells whether an image is one of these and holds nothing of any."""
     bits = np.zeros(8 * (_BITS_FOR_AN_EXAMPLE * len(images) // 8 + 64), bool)

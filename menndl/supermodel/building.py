@@ -31,7 +31,9 @@ from menndl.store.model_file import Familiarity, Member, StoredModel, read_model
 from menndl.store.network_file import read_record, was_flipped, was_refitted
 from menndl.store.pooling import load_pool, skipping_damaged
 from menndl.store.run import Run, run_holding
+from menndl.store.seen import manifest_with_copies, training_filter
 from menndl.store.trial import Success
+from menndl.supermodel.calibration import calibrated
 from menndl.supermodel.compression import Compressor
 from menndl.supermodel.conversion import to_network
 from menndl.supermodel.measures import NamedNetwork, measure
@@ -142,11 +144,12 @@ class _Builder:
         )
         familiarity = self._familiarity(saved, members, "validation" in splits and not self._refitted)
         stored = replace(stored, pretrained=tuple(self._origins), familiarity=familiarity, description=data.description)
+        stored = replace(stored, seen=training_filter(self._runner.run))
         write_supermodel(out, stored, f"Supermodel of {' '.join(names)}")
 
         self._say("Measuring.")
-        if self._runner.test:
-            splits["test"] = Examples.all_of(self._runner.test.source, data.test_targets)
+        if self._runner.test and len(fresh := np.flatnonzero(manifest_with_copies(self._runner.run).fresh_test_rows)):
+            splits["test"] = Examples.all_of(self._runner.test.source, data.test_targets).only(fresh)
         own, ensemble, first_member = measure(data.task, [[merged], members, members[:1]], splits, self._examples)
         return SupermodelReport(
             **vars(own),
@@ -172,10 +175,7 @@ class _Builder:
         return fit_familiarity(saved, 0, run, Examples.all_of(self._examples.source), unseen, trunk)
 
     def _calibrated(self, held_out: np.ndarray) -> Mixture:
-        task, targets = self._runner.data.task, self._validation.targets
-        temperature = task.fit_temperature(predictions := task.link(held_out), targets)
-        cutoffs = task.fit_cutoffs(task.calibrate(predictions, temperature), targets, np.zeros_like(held_out))
-        return Mixture(temperature=temperature, cutoffs=cutoffs)
+        return calibrated(self._runner.run, held_out, self._validation.positions, self._pool, self._chosen)
 
     def _averages_softmax(self, members: Sequence[Network]) -> bool:
         return self._pool.task.kind == "classification" and all(each.graph.has_trunk for each in members)

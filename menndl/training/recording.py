@@ -73,6 +73,7 @@ class Recorder:
             pretrained=trunk is not None,
             score_name=task.score_name,
         )
+        trained = replace(trained, symmetries={name: bool(used) for name, used in state.symmetries.items()})
         if trunk and not has_random_filters(trunk):
             trained = replace(trained, origin=read_backbone(backbone_path(self.run.folder, trunk.source)).origin)
         trial = Trial(candidate.id, socket.gethostname(), str(self.device), time.time() - began, success)
