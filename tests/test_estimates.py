@@ -42,6 +42,14 @@ def test_intervals_cover_and_equal_models_are_seldom_called_different(population
     assert (coverage.mean() >= 0.93, alarms.mean() <= 0.07) == (True, True), (coverage, alarms)
 
 
+def test_the_interval_of_a_clear_miscalibration_reaches_high_enough():
+    rng, task, ends = np.random.default_rng(0), Classification(("a", "b")), []
+    sure = Answers.of(task, np.tile(np.log([0.9, 0.1]), (1, 200, 1)), Mixture())
+    for _ in range(200):
+        ends.append(score(Sample(sure, rng.integers(2, size=200), None)).metrics["calibration_error"])
+    assert np.mean([covers(each, 0.4) for each in ends]) >= 0.93
+
+
 def test_on_noise_the_estimate_is_chance_and_the_sets_cover():
     rng = np.random.default_rng(0)
     trials = [choice_trial(Population(signal=0), 60, rng, networks=8) for _ in range(60)]

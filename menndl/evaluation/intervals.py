@@ -17,8 +17,8 @@ _TRACE = 1e-6
 _ERRORS_TO_JUDGE = 0.3
 # The variance, for each example, of a difference within a class that has a single unit, which no jackknife can see.
 _UNSEEN_VARIANCE = 0.3
-# The calibration error's interval reaches down by its noise, and by these multiples of its standard error down and up.
-_CALIBRATION_NOISE, _CALIBRATION_DOWN, _CALIBRATION_UP = 1.1, 1.1, 1.3
+# The calibration error's interval reaches down by these multiples of its noise and of its standard error.
+_CALIBRATION_NOISE, _CALIBRATION_DOWN = 1.1, 1.1
 # Standard errors are raised by this much, so that an interval errs towards covering more than it promises.
 _MARGIN = 1.06
 _WIDEST_FACTOR = 1e3
@@ -110,7 +110,7 @@ def of_calibration(value: float, gaps_without_each: np.ndarray, widening: float,
     errors = np.array([_spread(each)[0] for each in gaps_without_each])
     noise, error = np.sqrt(2 / np.pi) * errors.sum(), widening * np.sqrt(np.square(errors).sum())
     low = value - _CALIBRATION_NOISE * noise - np.hypot(_CALIBRATION_DOWN * error, unseen / 2)
-    return Estimate(value, max(0.0, float(low)), min(1.0, value + float(np.hypot(_CALIBRATION_UP * error, unseen))))
+    return Estimate(value, max(0.0, float(low)), min(1.0, value + float(np.hypot(_quantile() * error, unseen))))
 
 
 def of_difference(value: float, without_each: np.ndarray, support: Support | None) -> Estimate:
