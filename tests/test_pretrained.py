@@ -118,7 +118,7 @@ def test_a_model_needs_nothing_but_itself_and_names_its_weights(mixed, few, tmp_
     np.save(tmp_path / "images.npy", images)
     done = command("predict", model, tmp_path / "images.npy", "--json", env=silent_hub[1])
     labels = [row["label"] for row in json.loads(done.stdout)["predictions"]]
-    assert np.mean(labels == few[2]["y_test"]) == report.test_accuracy
+    assert np.mean(labels == few[2]["y_test"]) == report.test_metrics_with_copies["accuracy"]
     np.testing.assert_allclose(menndl.load_model(model).member_logits(images), expected, atol=0.01)
     session = onnxruntime.InferenceSession(menndl.export(model, tmp_path / "model.onnx"))
     [probabilities] = session.run(None, {"images": images[:, None].astype(np.float32)})

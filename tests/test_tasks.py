@@ -217,7 +217,8 @@ def test_the_size_of_a_structure_is_learnt_from_a_few_volumes_through_random_fil
     radii = rng.uniform(2, 5, 80)
     volumes = (np.linalg.norm(places, axis=-1) < radii[:, None, None, None]) + rng.normal(0, 0.3, (80, 10, 14, 12))
     np.savez(tmp_path / "a.npz", x_train=volumes[:60], y_train=radii[:60], x_test=volumes[60:], y_test=radii[60:])
-    menndl.fit(tmp_path / "a.npz", tmp_path / "run", networks=3, dims=3, seed=0, **quick | {"config": None})
+    (config := tmp_path / "quick.toml").write_text("epochs = 1")
+    menndl.fit(tmp_path / "a.npz", tmp_path / "run", networks=3, dims=3, seed=0, **quick | {"config": config})
     head = menndl.networks(tmp_path / "run").query("description.str.contains('random-filters')").id.iloc[0]
     report = menndl.ensemble(tmp_path / "run", network=head, out=tmp_path / "head.h5")
     predicted = menndl.load_model(tmp_path / "head.h5").predict(volumes[60:])

@@ -163,7 +163,7 @@ def test_checkpoints_do_not_wait_for_the_end_of_an_epoch(data, monkeypatch):
 @pytest.mark.parametrize(("thresholds", "steps"), [((1.1, 0), 10), ((0, 1.1), 20), ((None, 0.2), 40)])
 def test_a_training_stops_at_the_first_rung_that_it_misses(data, thresholds, steps):
     rungs, trainer = (Rung(0.25, thresholds[0]), Rung(0.5, thresholds[1])), trainer_for(data)
-    trainer.train(40, after_step=[stop_at_rungs(rungs, data[1], TASK.accuracy)])
+    trainer.train(40, after_step=[stop_at_rungs(rungs, data[1], TASK.metric("accuracy"))])
     assert (trainer.state.step, trainer.state.progress) == (steps, steps / 40)
     assert len(trainer.state.rung_scores) == min(2, steps // 10)
 
