@@ -143,8 +143,13 @@ class _Builder:
             data.preprocessing, data.task, (saved,), mixture, vars(merged.selection) if merged.selection else None
         )
         familiarity = self._familiarity(saved, members, "validation" in splits and not self._refitted)
-        stored = replace(stored, pretrained=tuple(self._origins), familiarity=familiarity, description=data.description)
-        stored = replace(stored, seen=training_filter(self._runner.run))
+        stored = replace(
+            stored,
+            pretrained=tuple(self._origins),
+            familiarity=familiarity,
+            description=data.description,
+            seen=training_filter(self._runner.run),
+        )
         write_supermodel(out, stored, f"Supermodel of {' '.join(names)}")
 
         self._say("Measuring.")
