@@ -20,8 +20,8 @@ from random import Random
 import optuna
 from threadpoolctl import threadpool_limits
 
+from menndl.evolution.assembly import breeding_alone
 from menndl.evolution.plan import Planner
-from menndl.evolution.search import Search
 from menndl.genome.interface import Child
 from menndl.graph.graph import Cost, Graph, Node
 from menndl.settings import Settings
@@ -29,6 +29,12 @@ from menndl.store.history import History
 from menndl.store.trial import Success, Trial
 
 LAYERS, CHOICES, CHECKPOINTS = 8, "012", (25, 50, 100, 200)
+
+
+class Digits(str):
+    """A row of the table, as a genome that is trained from scratch."""
+
+    family, is_frozen = "cnn", False
 
 
 class Table:
@@ -41,7 +47,7 @@ class Table:
         while self.rows[genome]["flops"] > self._most_flops:
             place = rng.choice([place for place, digit in enumerate(genome) if digit != "0"])
             genome = f"{genome[:place]}{int(genome[place]) - 1}{genome[place + 1 :]}"
-        return genome
+        return Digits(genome)
 
     def sample(self, rng: Random) -> str:
         return self.repaired("".join(rng.choices(CHOICES, k=LAYERS)), rng)
@@ -146,8 +152,9 @@ class Menndl(RandomSearch):
     def __init__(self, table: Table, workers: int, seed: int, predictor: bool) -> None:
         super().__init__(table, workers, seed)
         settings = Settings(seed=seed, founders="random", predictor=predictor)
-        plan = Planner(settings, table, 50_000, workers).plan(0, max(CHECKPOINTS), None)
-        self.search = Search(settings, table, plan, History(), None, workers)
+        planner = Planner(settings, table, 50_000, workers)
+        # The networks that are still training at the last checkpoint need room too.
+        self.search, self.arm = breeding_alone(planner, History(), max(CHECKPOINTS) + workers, None)
 
     def ask(self) -> tuple[object, str]:
         candidate = self.search.ask(None)
@@ -161,7 +168,7 @@ class Menndl(RandomSearch):
         )
 
     def pick(self) -> str:
-        model = self.search.model
+        model = self.arm.model
         return model.leaders(1)[0].genome if model else super().pick()
 
 

@@ -18,7 +18,7 @@ def main() -> None:
         for gpus, hours in ((8, 1), (768, 2), (768, 24)):
             settings = Settings(seed=0)
             genomes = CnnFamily(Problem(shape, classes, settings.searched_space()), images)
-            planner = Planner(settings, genomes, images, gpus)
+            planner = Planner(settings, genomes, images, gpus, scored)
             plan = planner.plan(0, None, TimeLimit(3600 * hours, GPU, scored))
             last = plan.finals or plan
             design = next(genomes.limited_to(plan.largest_macs).designs(plan.macs, plan.epochs, timed=True))
@@ -27,7 +27,7 @@ def main() -> None:
                 f"{each.networks:,} of {genomes.express(genome).cost().macs / 1e9:.2f}G for {each.epochs:.0f} epochs"
                 for each, genome in ((plan, design), (last, finalist))
             )
-            disk = readable_size(planner.expected_bytes(plan, 0, scored))
+            disk = readable_size(planner.expected_bytes(plan, 0))
             cells = name, gpus, readable(3600 * hours), explored if plan.finals else "none", final, finalist.depth, disk
             print(f"| {' | '.join(map(str, cells))} |")
 

@@ -21,8 +21,8 @@ from machine import processor
 from threadpoolctl import threadpool_limits
 
 from menndl.api.jobs import RunWriter
+from menndl.evolution.assembly import breeding_alone
 from menndl.evolution.plan import Planner, TimeLimit
-from menndl.evolution.search import Search
 from menndl.evolution.workers import Assignment, Reply
 from menndl.genome.cnn import CnnFamily
 from menndl.genome.space import Problem
@@ -128,13 +128,13 @@ class SimulatedWorkers:
 def simulate(slots: int, seconds: float, spread: float, protocol: str, files: FileSystem) -> SimulatedWorkers:
     settings = Settings(seed=0, protocol=protocol, epochs=10)
     genomes = CnnFamily(Problem((3, 32, 32), 10, settings.searched_space()), 45_000)
-    plan = Planner(settings, genomes, 45_000, slots).plan(0, None, TimeLimit(seconds, Speed(MEAN_SECONDS / 450_000, 0)))
+    planner, limit = Planner(settings, genomes, 45_000, slots), TimeLimit(seconds, Speed(MEAN_SECONDS / 450_000, 0))
     with tempfile.TemporaryDirectory() as folder, Path(os.devnull).open("w") as log, redirect_stderr(log):
         run, workers = Run(Path(folder)), SimulatedWorkers(slots, seconds, spread, files)
         with claiming(run) as claim, threadpool_limits(1):
             writer = RunWriter(run, claim, workers, Reporter(quiet=False), clock=workers.now)
             with writer.master("search", Budget(seconds), 0) as master:
-                master.run(Search(settings, genomes, plan, History(), None, slots), seconds)
+                master.run(breeding_alone(planner, History(), None, limit)[0], seconds)
     return workers
 
 

@@ -13,6 +13,13 @@ _NEWCOMER_WEIGHT = 0.25
 _REMEMBERED, _LARGEST_LOSS = 512, 100
 
 
+def calibrated_losses(task: Scoring, logits: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    """Give each example's loss at the best temperature. Without that, less label smoothing would seem a gain."""
+    predictions = task.link(logits)
+    calibrated = task.calibrate(predictions, task.fit_temperature(predictions, targets))
+    return task.losses(calibrated, targets).clip(max=_LARGEST_LOSS)
+
+
 class Contributions:
     """Measure what networks add to the ensemble. It caches a bounded number of them, and reads the rest again."""
 
@@ -34,7 +41,4 @@ class Contributions:
         return float(np.log(joined / without).mean())
 
     def _likelihoods_of_targets(self, network_id: str) -> np.ndarray:
-        # Calibrated, or a network would gain merely by smoothing its labels less.
-        task, predictions = self._task, self._task.link(self._logits(network_id))
-        calibrated = task.calibrate(predictions, task.fit_temperature(predictions, self._targets))
-        return np.exp(-task.losses(calibrated, self._targets).clip(max=_LARGEST_LOSS))
+        return np.exp(-calibrated_losses(self._task, self._logits(network_id), self._targets))

@@ -4,9 +4,9 @@ import heapq
 from dataclasses import replace
 from pathlib import Path
 
+from menndl.evolution.assembly import breeding_alone
 from menndl.evolution.master import Master
 from menndl.evolution.plan import Planner, TimeLimit
-from menndl.evolution.search import Search
 from menndl.genome.cnn import CnnFamily
 from menndl.genome.interface import Child
 from menndl.genome.space import Problem, SearchSpace
@@ -75,22 +75,26 @@ def simulate(
     )
     workers = SimulatedWorkers(slots, fitness, duration, broken, genomes, speeds)
     history.apply(Began(0, "search", Budget(), slots, "", 0))
-    plan = Planner(settings, genomes, 1000, slots).plan(0, networks, seconds and TimeLimit(seconds, CORE, spent=spent))
-    search = Search(settings, genomes, plan, history, networks, slots)
+    limit = seconds and TimeLimit(seconds, CORE, spent=spent)
+    search, _ = breeding_alone(Planner(settings, genomes, 1000, slots), history, networks, limit)
     Master(Path(), workers, history.apply, lambda: workers.now).run(search, seconds)
     history.slot_of = workers.slot_of
     return history
+
+
+class Bits(str):
+    family, is_frozen = "cnn", False
 
 
 class BitStrings:
     """A family whose genomes have nothing in common with networks."""
 
     def sample(self, rng):
-        return "".join(rng.choices("01", k=24))
+        return Bits("".join(rng.choices("01", k=24)))
 
     def mutate(self, genome, mutations, rng):
         flipped = rng.sample(range(24), min(mutations, 24))
-        return Child("".join("10"[int(bit)] if place in flipped else bit for place, bit in enumerate(genome)), {})
+        return Child(Bits("".join("10"[int(bit)] if at in flipped else bit for at, bit in enumerate(genome))), {})
 
     def cross(self, first, second, rng):
         return Child(first[:12] + second[12:], {})
@@ -117,7 +121,7 @@ class BitStrings:
         return "0" * 24
 
     def designs(self, macs, epochs, timed):
-        yield "01" * 12
+        yield Bits("01" * 12)
 
     def limited_to(self, macs):
         return self

@@ -2,7 +2,6 @@
 
 import heapq
 import statistics
-from dataclasses import replace
 from random import Random
 
 import numpy as np
@@ -12,11 +11,11 @@ from simulation import CIFAR, CORE, BitStrings, near_six_layers, simulate, timed
 
 from ensemble.contribution import Contributions
 from menndl import MenndlError
+from menndl.evolution.assembly import breeding_alone
 from menndl.evolution.plan import Planner, TimeLimit
 from menndl.evolution.population import Individual, Population
-from menndl.evolution.search import Search
 from menndl.genome.expression import describe
-from menndl.genome.space import Problem, SearchSpace
+from menndl.genome.space import SearchSpace
 from menndl.settings import Settings
 from menndl.store.history import History
 
@@ -35,7 +34,7 @@ def test_evolution_needs_only_the_genome_interface():
         return genome.count("1")
 
     assert simulate(120, ones, genomes=BitStrings(), protocol="fast", population=16).best()[1].fitness >= 23
-    assert any(each.start for each in timed(3, ones, genomes=BitStrings(), slots=1).candidates.values())
+    assert len(timed(3, ones, genomes=BitStrings(), slots=1).trials) == 2
 
 
 def test_children_that_inherit_belong_to_their_founders_lineage_even_across_a_resume():
@@ -126,23 +125,7 @@ def test_timed_trainings_fill_the_budget_and_end_on_it(seconds, slots):
     job = history.jobs[0]
     assert job.seconds == pytest.approx(seconds)
     assert job.busy_seconds == pytest.approx(slots * seconds)
-    assert len(history.trials) >= 4
-
-
-@pytest.mark.parametrize("slots", [1, 2])
-def test_in_a_short_budget_each_founder_hands_its_weights_to_one_wider_heir(slots):
-    candidates = timed(3, slots=slots).candidates
-    heirs = [each for each in candidates.values() if each.start]
-    assert len({each.start.network for each in heirs}) == len(heirs) == len(candidates) / 2 == 2
-    problem = Problem((1, 8, 8), 10, SearchSpace())
-    for each in heirs:
-        parent = candidates[each.start.network]
-        assert problem.cost(each.genome).macs > problem.cost(parent.genome).macs
-        assert each.schedule.seconds == pytest.approx(parent.schedule.seconds / 2)
-        assert (each.training_id, each.genome.training) == (parent.id, parent.genome.training)
-        assert each.training == replace(parent.training, learning_rate=0.5, resize=False)
-    for history in (timed(3, slots=slots, inherit="never"), timed(300, slots=slots)):
-        assert not any(each.start for each in history.candidates.values())
+    assert len(history.trials) >= max(slots, 2 if seconds < 100 else 4)
 
 
 def test_stopping_early_tries_more_candidates_and_stops_only_weak_ones():
@@ -192,25 +175,24 @@ def test_more_time_buys_more_and_larger_networks_and_more_workers_a_wider_search
 
 def test_a_budget_that_scoring_would_eat_trains_one_network_to_a_worker():
     tight, roomier = (
-        Planner(Settings(), CIFAR, 45_000, 2).plan(0, None, TimeLimit(seconds, CORE, 15_000)) for seconds in (60, 200)
+        Planner(Settings(), CIFAR, 45_000, 1).plan(0, None, TimeLimit(seconds, CORE, 15_000)) for seconds in (60, 400)
     )
-    assert (tight.networks, tight.heirs, roomier.networks, roomier.heirs) == (2, False, 4, True)
+    assert (tight.networks, roomier.networks) == (1, 2)
 
 
 @pytest.mark.parametrize("augment", ["auto", "none"])
 @pytest.mark.parametrize("slots", [1, 2])
-def test_a_longer_budget_never_gets_fewer_networks_and_heirs_come_in_two_lineages(slots, augment):
+def test_a_longer_budget_never_gets_fewer_networks(slots, augment):
     planner = Planner(Settings(augment=augment), CIFAR, 45_000, slots)
     plans = [planner.plan(0, None, TimeLimit(seconds, CORE, 15_000)) for seconds in range(100, 6000, 150)]
-    assert {plan.networks for plan in plans if plan.heirs} == {4}
-    assert not plans[-1].heirs
+    assert plans[0].networks <= 2 and plans[-1].networks >= 4
     assert [plan.networks for plan in plans] == sorted(plan.networks for plan in plans)
 
 
 @pytest.mark.parametrize(("scored", "starts"), [(0, True), (15_000, False)])
 def test_no_training_starts_that_could_not_be_scored_in_time(scored, starts):
-    settings = Settings(seed=0)
-    plan = Planner(settings, CIFAR, 45_000, 2).plan(0, None, TimeLimit(40, CORE, scored))
-    search = Search(settings, CIFAR, plan, History(), None, 2)
+    search, _ = breeding_alone(
+        Planner(Settings(seed=0), CIFAR, 45_000, 2), History(), None, TimeLimit(40, CORE, scored)
+    )
     assert search.ask(time_left=40)
     assert (search.ask(time_left=5) is not None) == starts

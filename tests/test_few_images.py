@@ -133,7 +133,7 @@ def test_time_is_kept_back_only_for_the_mirror_images_that_are_scored(
     flips = {"flip": augments, "flip_vertical": augments}
     genome = replace(genome, readout="flatten", training=replace(genome.training, **flips))
     one_view = 1.1 * (len(runner.split(0)[1]) + len(runner.test))
-    monkeypatch.setattr("menndl.training.trials._seconds_per_image", lambda *_: 1.0)
+    monkeypatch.setattr("menndl.training.trials.scoring_seconds", lambda *_: 1.0)
     monkeypatch.setattr(ScheduleClock, "extend", lambda _, seconds: extensions.append(seconds))
     monkeypatch.setattr(
         "menndl.training.trainer.ScheduleClock", lambda *given: limits.append(given[2]) or ScheduleClock(*given)

@@ -131,11 +131,11 @@ class ModelledGpus:
 
     def receive(self, timeout):
         sent, self._sent = self._sent, []
-        largest = sent[0][1].large
+        largest, sharing = sent[0][1].large, sum(slot % self.slots == 0 for slot, _ in sent)
         if CIFAR.batch_size(largest) * CIFAR.express(largest).cost().activations > self._most_values:
             return [(slot, Failure("the GPU ran out of memory", blame="candidate")) for slot, _ in sent]
         return [
-            (slot, Speed.through(self.seconds(probe.small, len(sent)), self.seconds(probe.large, len(sent))))
+            (slot, Speed.through(self.seconds(probe.small, sharing), self.seconds(probe.large, sharing)))
             for slot, probe in sent
         ]
 
@@ -146,10 +146,10 @@ class ModelledGpus:
 def calibrate(gpus, seconds, most_macs):
     master = Master(Path(), gpus, lambda event: None)
     first, planner = (
-        master.measure(Probe.of(Path(), CIFAR)),
+        master.measure(CIFAR)[0],
         Planner(Settings(seed=0, space={"max_macs": most_macs}), CIFAR, CIFAR.images, gpus.slots),
     )
-    planner, speed = Calibration(master, Path(), lambda speed: TimeLimit(seconds, speed)).of(planner, first)
+    planner, speed = Calibration(master, lambda speed: TimeLimit(seconds, speed)).of(planner, first)
     plan = planner.plan(0, None, TimeLimit(seconds, speed))
     largest = plan.finals or plan
     founder = next(planner.genomes.designs(largest.macs, largest.epochs, True))

@@ -19,7 +19,6 @@ from scipy.special import softmax
 
 import menndl
 from menndl import MenndlError
-from menndl.evolution.transfer_plan import TransferPlanner
 from menndl.genome.backbones import BACKBONES
 from menndl.genome.genes import Trunk
 from menndl.genome.space import Problem, SearchSpace
@@ -164,11 +163,11 @@ def test_a_stopped_search_keeps_its_features_and_gets_lost_weights_back(mixed, f
     def counting(self, readouts):
         extract = extractor(self, readouts)
 
-        def counted(examples):
+        def counted(examples, fast=False):
             batches.append(len(examples))
             if len(batches) == 5:
                 raise RuntimeError("the node went down")
-            return extract(examples)
+            return extract(examples, fast)
 
         return counted
 
@@ -330,35 +329,9 @@ def test_other_architectures_have_their_stated_shapes_and_export(backbone, sourc
     np.testing.assert_allclose(exported(images)[0], features, atol=2e-3)
 
 
-def planned(seconds, images=2000, workers=2, photographs=False):
-    family = TransferFamily(Problem((3, 100, 150), 10, SearchSpace()), BACKBONES, images, images * 9 // 10)
-    return family, TransferPlanner(family, images, workers, seconds, lambda backbone: 4e-11).plan(photographs)
-
-
-@pytest.mark.parametrize("photographs", [False, True])
-def test_a_larger_budget_buys_more_and_larger_backbones_within_its_share(photographs):
-    work = []
-    for seconds in (1, 100, 1000, 100_000):
-        family, plan = planned(seconds, photographs=photographs)
-        passes = {(each.trunk.source, each.trunk.side) for each in plan.heads}
-        work.append(sum(family.macs(BACKBONES[source].whole(side)) for source, side in passes))
-        assert work[-1] * 2000 * 4e-11 <= 2 * plan.seconds < 2 * seconds
-    assert 0 == work[0] < work[1] < work[2] < work[3]
-    assert plan.fine_tunings and "facebook/dinov2-base" in plan.pass_seconds
-
-
-def test_photographs_get_the_best_backbone_that_fits_and_the_quickest_pass_comes_first():
-    def passes(seconds):
-        return list(
-            dict.fromkeys((each.trunk.source, each.trunk.side) for each in planned(seconds, photographs=True)[1].heads)
-        )
-
-    assert passes(170)[-1] == ("facebook/dinov2-small", 168)
-    assert passes(1500)[-2:] == [("facebook/dinov2-small", 224), ("facebook/dinov2-base", 224)]
-
-
 @pytest.mark.parametrize("shape", [(6, 7), (6, 3, 5)])
-def test_a_pointwise_layer_is_the_same_product_on_tokens_and_on_images(shape):
+def test_a_pointwise_layer_is_the_same_product_on_tokens_and_on_images(shape, monkeypatch):
+    monkeypatch.setattr("menndl.nn.backbone_modules._ON_AMD", True)
     torch.manual_seed(0)
     layer, values = PointwiseLinear(shape, 4).eval(), torch.randn(17, *shape)
     layer.load_state_dict({"weight": torch.randn(4, 6), "bias": torch.zeros(4)})
@@ -366,8 +339,9 @@ def test_a_pointwise_layer_is_the_same_product_on_tokens_and_on_images(shape):
 
 
 def test_every_gene_of_a_pretrained_network_evolves():
-    (family, plan), rng = planned(100_000), Random(0)
-    for genome, genes in ((plan.heads[0], ("bandwidth",)), (plan.fine_tunings[0], ("frozen",))):
+    family, rng = TransferFamily(Problem((3, 100, 150), 10, SearchSpace()), BACKBONES, 2000, 1800), Random(0)
+    head, tuning = family.heads(whole := BACKBONES[SMALL].whole(160))[0], next(family.fine_tunings(whole, False, 10))
+    for genome, genes in ((head, ("bandwidth",)), (tuning, ("frozen",))):
         line = [genome]
         for _ in range(60):
             line.append(family.mutate(line[-1], rng))

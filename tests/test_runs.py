@@ -193,6 +193,6 @@ def test_the_front_of_latency_is_shown_kept_on_disk_and_saved_point_by_point(
 def test_a_plan_that_the_disk_cannot_hold_is_warned_of(run, digits_file, quick, monkeypatch, caplog):
     usage = shutil.disk_usage(run)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: usage._replace(free=10**6))
-    monkeypatch.setattr("menndl.evolution.master.Master.run", lambda *arguments: None)
+    monkeypatch.setattr("menndl.evolution.master.Master.run", lambda _, scheduler, deadline: scheduler.ask(None))
     menndl.search(digits_file, run, networks=1000, **quick)
     assert "has 1.0 MB free. Free some space, or give --disk" in caplog.text

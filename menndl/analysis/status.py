@@ -1,5 +1,6 @@
 """Read a live or finished run's progress and its table of networks from the journal."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
@@ -7,6 +8,7 @@ from typing import TYPE_CHECKING, Literal
 from menndl.genome.expression import describe
 from menndl.store.claim import is_copy_of_live_run
 from menndl.store.history import History, load_history
+from menndl.store.plan import Plan
 from menndl.store.run import Run
 from menndl.store.trial import Candidate, Failure, Success, Trial
 from menndl.support.collector import collector_paused
@@ -70,6 +72,15 @@ class RetiredWorker:
 
 
 @dataclass(frozen=True)
+class ArmStatus:
+    """The workers' seconds that an arm has had, its pilots included, and the best validation score of its networks."""
+
+    seconds: float
+    networks: int
+    best_score: float | None
+
+
+@dataclass(frozen=True)
 class RunStatus:
     """A run's progress. `trained`, `generations`, `seconds` and `utilisation` leave out retrained `copies`.
 
@@ -96,6 +107,8 @@ class RunStatus:
     front: list[FrontPoint] = field(default_factory=list)
     task: str = "classification"
     score_name: str = "accuracy"
+    arms: dict[str, ArmStatus] = field(default_factory=dict)
+    plan: Plan | None = None
 
 
 @collector_paused()
@@ -136,7 +149,20 @@ def read_status(run: Run) -> RunStatus:
         ],
         task=settings.task,
         score_name=TASKS[settings.task].score_name,
+        arms=_arms(history),
+        plan=history.plan,
     )
+
+
+def _arms(history: History) -> dict[str, ArmStatus]:
+    seconds, scores = defaultdict[str, float](float), defaultdict[str, list[float]](list)
+    for pilot in history.pilots:
+        seconds[pilot.arm] += pilot.seconds
+    for trial in (*history.trials.values(), *history.retried):
+        if history.candidates.outline(trial.id).role == "search":
+            seconds[arm := history.arm_of(trial)] += trial.seconds
+            scores[arm] += [trial.outcome.score] if isinstance(trial.outcome, Success) else []
+    return {arm: ArmStatus(own, len(scores[arm]), max(scores[arm], default=None)) for arm, own in seconds.items()}
 
 
 def _failed_network(history: History, trial: Trial, retried: bool) -> FailedNetwork:

@@ -72,9 +72,11 @@ def crossval(arguments: CrossvalArguments) -> CrossValidation:
         runs, summaries = [], []
         for fold in range(arguments.folds):
             reporter.say(f"Fold {fold + 1} of {arguments.folds}.")
-            run_search(request := arguments.of_fold(fold), workers, reporter)
+            request = arguments.of_fold(fold)
+            with reporter.running(request.budget, request.began):
+                run_search(request, workers, reporter)
+                summaries.append(_model_and_report(request.run))
             runs.append(request.run)
-            summaries.append(_model_and_report(request.run))
         folds, answers = over_folds(runs, summaries)
         write_csv(fold_predictions(answers), table)
         testing, found = answers.scored(arguments.by)
@@ -112,7 +114,8 @@ def retrain(
 
     @user_errors()
     def work(pool: Workers) -> list[str]:
-        return run_retraining(as_runs(runs), copies, pool, Reporter(quiet))
+        with Reporter(quiet).running() as reporter:
+            return run_retraining(as_runs(runs), copies, pool, reporter)
 
     return launch(work, hardware(workers, device, debug, copies, hang_after))
 
@@ -253,7 +256,8 @@ def _search_then(finish: Callable[[Run], Result], arguments: SearchArguments) ->
 
     @user_errors()
     def work(workers: Workers) -> Result:
-        run_search(request, workers, Reporter(arguments.quiet))
-        return finish(request.run)
+        with Reporter(arguments.quiet).running(request.budget, request.began) as reporter:
+            run_search(request, workers, reporter)
+            return finish(request.run)
 
     return launch(work, request.hardware)

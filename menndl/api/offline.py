@@ -94,7 +94,7 @@ def verify(path: PathName) -> Verification:
 @user_errors()
 def download(names: str | Sequence[str] = ()) -> list[str]:
     """Fetch pretrained networks into the hub's cache, and return their names. By default, those that `auto` may use."""
-    from menndl.evolution.transfer_plan import DEFAULT_SOURCES
+    from menndl.evolution.policy import DEFAULT_SOURCES
     from menndl.store.hub import load_pretrained
 
     wanted = [names] if isinstance(names, str) else names or DEFAULT_SOURCES

@@ -4,28 +4,20 @@ import hashlib
 import math
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import takewhile
 from random import Random
 
 from ensemble.contribution import Contributions
 from menndl.errors import MenndlError
-from menndl.evolution.plan import Plan
+from menndl.evolution.policy import Breeding
 from menndl.evolution.population import Individual, Population
 from menndl.evolution.predictor import Observation, Predictor
 from menndl.genome.interface import Child, Genome, GenomeFamily
 from menndl.settings import Settings
+from menndl.store.plan import Trainings
 from menndl.store.trial import Candidate, Success
-
-_CROSSOVER_CHANCE = 0.3
-_ATTEMPTS = 100
-# Without the predictor, a search of this many networks can risk a random founder after every third design.
-_NETWORKS_FOR_RANDOM_FOUNDERS = 12
-# The predictor picks from a brood of this size. It shrinks for many workers, so that the master keeps up with them.
-_LARGEST_BROOD, _SMALLEST_BROOD, _BROOD_TIMES_WORKERS = 24, 2, 50_000
-_LEADERS, _LEADER_CHANCE = 8, 0.8
-_BIRTHS_FOR_EACH_RIVAL, _MOST_TRAININGS_OF_RIVAL = 4, 5
 
 
 @dataclass(frozen=True)
@@ -45,7 +37,7 @@ class Breeder:
         self,
         settings: Settings,
         genomes: GenomeFamily,
-        plan: Plan,
+        plan: Trainings,
         workers: int,
         contributions: Contributions | None = None,
         imported: Sequence[Genome] = (),
@@ -58,9 +50,15 @@ class Breeder:
         self._founders = self._designs()
         self._first_genomes: list[Genome] = []
         self._tried: set[bytes] = set()
-        self._brood = max(_SMALLEST_BROOD, min(_LARGEST_BROOD, _BROOD_TIMES_WORKERS // workers))
+        self._brood = max(Breeding.SMALLEST_BROOD, min(Breeding.LARGEST_BROOD, Breeding.BROOD_TIMES_WORKERS // workers))
         self.predictor = Predictor(self._genomes, settings.trade_off != "none", refit_every=1 + workers // 64)
-        self.births = 0
+        self.births, self._unlimited = 0, genomes
+
+    def follow(self, plan: Trainings) -> None:
+        """Breed for another size and length of training from now on. The population stays as it is."""
+        if (plan := replace(plan, population=self._plan.population)) != self._plan:
+            self._plan, self._genomes = plan, self._unlimited.limited_to(plan.largest_macs)
+            self._founders = self._designs()
 
     def propose(self, rng: Random) -> Offspring | None:
         """Propose a genome, or None if the space seems to hold no more. Only rivals and controls are repeats."""
@@ -78,7 +76,9 @@ class Breeder:
             return Offspring(self._first_genomes[self.births % len(self._first_genomes)])
         if model is None:
             return self._untried(partial(self._child, rng))
-        if self.births % _BIRTHS_FOR_EACH_RIVAL == 0 and (rival := model.close_rival(_MOST_TRAININGS_OF_RIVAL)):
+        if self.births % Breeding.BIRTHS_FOR_EACH_RIVAL == 0 and (
+            rival := model.close_rival(Breeding.MOST_TRAININGS_OF_RIVAL)
+        ):
             return Offspring(rival.genome, (rival.id,))
         brood = list(takewhile(bool, (self._untried(partial(self._child, rng)) for _ in range(self._brood))))
         return brood[model.most_promising([each.genome for each in brood if each])] if brood else None
@@ -101,7 +101,7 @@ class Breeder:
         seconds = max(seconds, 1e-3) if self._plan.speed else 1.0
         self.predictor.observe(Observation(candidate.id, candidate.genome, score, success.price, effort, seconds))
 
-    def _untried(self, make: Callable[[int], Offspring], attempts: int = _ATTEMPTS) -> Offspring | None:
+    def _untried(self, make: Callable[[int], Offspring], attempts: int = Breeding.ATTEMPTS) -> Offspring | None:
         refusal: MenndlError | None = None
         for attempt in range(attempts):
             try:
@@ -129,7 +129,7 @@ class Breeder:
     def _designs(self) -> Iterator[Genome | None]:
         """Yield the designs at the planned cost, with a None wherever a random genome should come."""
         plan = self._plan
-        with_random = plan.networks >= _NETWORKS_FOR_RANDOM_FOUNDERS and not self._settings.uses_predictor
+        with_random = plan.networks >= Breeding.NETWORKS_FOR_RANDOM_FOUNDERS and not self._settings.uses_predictor
         designs = self._genomes.designs(plan.macs, plan.epochs, plan.seconds is not None)
         for position, design in enumerate(designs if self._settings.starts_from_designs else (), start=1):
             yield design
@@ -138,7 +138,7 @@ class Breeder:
 
     def _child(self, rng: Random, attempt: int) -> Offspring:
         first = self._parent(rng)
-        second = self._parent(rng) if rng.random() < _CROSSOVER_CHANCE else first
+        second = self._parent(rng) if rng.random() < Breeding.CROSSOVER_CHANCE else first
         parents = [first] if second.id == first.id else [first, second]
         child = vary(self._genomes, [parent.genome for parent in parents], _mutations(rng, attempt), rng)
         return Offspring(child.genome, tuple(parent.id for parent in parents), child.layer_map)
@@ -146,11 +146,11 @@ class Breeder:
     def _parent(self, rng: Random) -> Individual | Observation:
         """Choose one of the predictor's leaders, the better the likelier, or else by the population's tournament."""
         model = self.predictor.model
-        if model is None or self._settings.breeds_for_ensemble or rng.random() >= _LEADER_CHANCE:
+        if model is None or self._settings.breeds_for_ensemble or rng.random() >= Breeding.LEADER_CHANCE:
             return self._population.choose(rng)
         if self._settings.trade_off != "none":
-            return rng.choice(model.leaders(2 * _LEADERS))
-        leaders = model.leaders(_LEADERS)
+            return rng.choice(model.leaders(2 * Breeding.LEADERS))
+        leaders = model.leaders(Breeding.LEADERS)
         return leaders[min(rng.randrange(len(leaders)) for _ in range(2))]
 
     def _digest(self, genome: Genome) -> bytes:

@@ -5,21 +5,12 @@ A GPU takes almost as long over a small network or batch as over a large one, so
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from menndl.evolution.master import Master
 from menndl.evolution.plan import Planner, TimeLimit
+from menndl.evolution.policy import Gpus
 from menndl.evolution.workers import Probe
 from menndl.store.trial import Speed
-
-# A larger batch or another trainer must raise a card's throughput by this factor.
-_WORTHWHILE = 1.2
-# A larger batch must leave a training this many steps, or most of those that it had.
-_FEWEST_STEPS, _STEPS_KEPT = 1000, 0.7
-# A measured line is trusted up to this many times the cost of the network that was timed.
-_TRUSTED, _MOST_DOUBLINGS = 1.5, 5
-# More trainers take many seconds to start, and must be timed for long enough to overlap.
-_SHORTEST_SEARCH_TO_SHARE, _SECONDS_TOGETHER = 600, 2.0
 
 
 @dataclass(frozen=True)
@@ -27,7 +18,6 @@ class Calibration:
     """Probes for one search. `limit_at` gives the time that is left, for workers of a speed."""
 
     master: Master
-    run: Path
     limit_at: Callable[[Speed], TimeLimit]
 
     def of(self, planner: Planner, speed: Speed) -> tuple[Planner, Speed]:
@@ -37,23 +27,28 @@ class Calibration:
             planner, (speed, width, fits) = option[0], self._at_planned_size(*option)
             if fits:
                 break
-        if self.master.most_trainers > 1 and self.limit_at(speed).seconds >= _SHORTEST_SEARCH_TO_SHARE:
+        if self.master.most_trainers > 1 and self.limit_at(speed).seconds >= Gpus.SHORTEST_SEARCH_TO_SHARE:
             network = planner.genomes.reference(width)
             macs = _macs(planner, width)
-            trainers, slowing = _trainers_to_a_card(self.master, Probe(self.run, network, network), macs, speed)
+            trainers, slowing = _trainers_to_a_card(
+                self.master, Probe(self.master.folder, network, network), macs, speed
+            )
             self.master.use_trainers(trainers)
             planner = replace(planner, workers=self.master.slots)
-            speed = Speed(slowing * speed.overhead_seconds, slowing * speed.seconds_per_mac)
+            speed = speed.slower(slowing)
         return planner, speed
 
     def _growing_batches(self, planner: Planner, speed: Speed) -> Iterator[tuple[Planner, Speed]]:
         yield planner, speed
         macs = _macs(planner)
         while genomes := planner.genomes.with_larger_batches():
-            measured, larger = self.master.ask_one(Probe.of(self.run, genomes)), replace(planner, genomes=genomes)
-            if not isinstance(measured, Speed) or speed.seconds(macs) < _WORTHWHILE * measured.seconds(macs):
+            measured, larger = (
+                self.master.ask_one(Probe.of(self.master.folder, genomes)),
+                replace(planner, genomes=genomes),
+            )
+            if not isinstance(measured, Speed) or speed.seconds(macs) < Gpus.WORTHWHILE * measured.seconds(macs):
                 return
-            if self._steps(larger, measured) < min(_FEWEST_STEPS, _STEPS_KEPT * self._steps(planner, speed)):
+            if self._steps(larger, measured) < min(Gpus.FEWEST_STEPS, Gpus.STEPS_KEPT * self._steps(planner, speed)):
                 return
             planner, speed = larger, measured
             yield planner, speed
@@ -68,12 +63,12 @@ class Calibration:
         Give the speed, the last width as a multiple of the reference's, and whether every probe succeeded.
         """
         reference, width = (_macs(planner), speed.seconds(_macs(planner))), 1.0
-        for _ in range(_MOST_DOUBLINGS):
+        for _ in range(Gpus.MOST_DOUBLINGS):
             plan = planner.plan(0, None, self.limit_at(speed))
-            if (plan.finals or plan).macs <= _TRUSTED * _macs(planner, width):
+            if (plan.finals or plan).macs <= Gpus.TRUSTED * _macs(planner, width):
                 break
             wider, macs = planner.genomes.reference(2 * width), _macs(planner, 2 * width)
-            if not isinstance(measured := self.master.ask_one(Probe(self.run, wider, wider)), Speed):
+            if not isinstance(measured := self.master.ask_one(Probe(self.master.folder, wider, wider)), Speed):
                 return speed, width, False
             # The plan counts in the reference's time, so the line keeps to that too.
             speed, width = Speed.through(reference, (macs, measured.seconds(macs))), 2 * width
@@ -92,11 +87,11 @@ def _trainers_to_a_card(master: Master, probe: Probe, macs: float, alone: Speed)
         master.ask_together(probe, trainers)
         speeds = [
             each
-            for each in master.ask_together(replace(probe, seconds=_SECONDS_TOGETHER), trainers)
+            for each in master.ask_together(replace(probe, seconds=Gpus.SECONDS_TOGETHER), trainers)
             if isinstance(each, Speed)
         ]
         together = sum(alone.seconds(macs) / each.seconds(macs) for each in speeds)
-        if len(speeds) < trainers or together < _WORTHWHILE * throughput:
+        if len(speeds) < trainers or together < Gpus.WORTHWHILE * throughput:
             break
         best, throughput = trainers, together
     return best, best / throughput

@@ -7,12 +7,9 @@ from random import Random
 from deap import base, tools
 
 from ensemble.contribution import Contributions
+from menndl.evolution.policy import Breeding
 from menndl.genome.interface import Genome
 from menndl.support.deap_random import drawing_from
-
-_TOURNAMENT_SIZE = 3
-# With this many births to a worker in the window, about two thirds of it has a fitness.
-_WINDOW_PER_WORKER = 3
 
 
 class Fitness(base.Fitness):  # type: ignore[misc]
@@ -36,7 +33,7 @@ class Population:
 
     def __init__(self, size: int, workers: int, contributions: Contributions | None = None) -> None:
         self._contributions = contributions
-        self._window: deque[Individual] = deque(maxlen=max(size, _WINDOW_PER_WORKER * workers))
+        self._window: deque[Individual] = deque(maxlen=max(size, Breeding.WINDOW_PER_WORKER * workers))
         self._running: dict[str, Individual] = {}
         self.best: Individual | None = None
 
@@ -64,7 +61,7 @@ class Population:
         sample = rng.sample(self._window, min(len(self._window), 64))
         finished = [each for each in sample if each.fitness.valid and each is not self.best]
         with drawing_from(rng):
-            entrants = tools.selRandom([*finished, self.best], _TOURNAMENT_SIZE)
+            entrants = tools.selRandom([*finished, self.best], Breeding.TOURNAMENT_SIZE)
         if contributions := self._contributions:
             return max(entrants, key=lambda each: contributions.of(each.id))
         return tools.selBest(entrants, 1)[0]

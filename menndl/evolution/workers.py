@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from menndl.genome.interface import Genome, GenomeFamily, Trunk
-from menndl.store.trial import BackboneScores, Candidate, Failure, Speed, Trial
+from menndl.genome.interface import Genome, GenomeFamily
+from menndl.store.trial import Candidate, Failure, PilotResult, Speed, Trial
 from menndl.support.signals import StopRequest
 
 
@@ -35,12 +35,16 @@ class Probe:
 
 
 @dataclass(frozen=True)
-class BackboneProbe:
-    """A request to try a frozen trunk on some images, answered with `BackboneScores` or a `Failure`."""
+class Pilot:
+    """A request to try a genome on at most this many examples, for about the `seconds`, and to store nothing.
 
-    run: Path
-    trunk: Trunk
-    images: int
+    It is answered with a `PilotResult` or a `Failure`. With no examples, a head's trunk is only timed.
+    """
+
+    genome: Genome
+    examples: int
+    seconds: float | None
+    run: Path = Path()
 
 
 @dataclass(frozen=True)
@@ -50,8 +54,8 @@ class Paused:
     error: str = ""
 
 
-Request = Assignment | Probe | BackboneProbe
-Reply = Trial | Paused | Speed | BackboneScores | Failure
+Request = Assignment | Probe | Pilot
+Reply = Trial | Paused | Speed | PilotResult | Failure
 
 
 class Workers(Protocol):

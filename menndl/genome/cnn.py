@@ -44,6 +44,10 @@ class CnnFamily:
     images: int
     batch: int | None = None
 
+    @property
+    def reference_shrink(self) -> int:
+        return self.problem.shrink
+
     def sample(self, rng: Random) -> Genome:
         return random_genome(self.problem, rng)
 
@@ -115,7 +119,6 @@ class CnnFamily:
                     yield scaled(genome, cost, self.problem) if cost > widest else genome
 
     def shrunk_for(self, shortage: float) -> "CnnFamily":
-        """Give the same family, with designs that see smaller images if a training is this many times too short."""
         problem = self.problem
         large_enough = [each for each in problem.shrinks() if problem.side(each) >= _USEFUL_SIDES[problem.dims]]
         useful = [each for each in large_enough if each**problem.dims <= 2 * shortage]

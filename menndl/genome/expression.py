@@ -86,7 +86,7 @@ def label_of(gene: Gene) -> str:
 def trunk_label(trunk: Trunk) -> str:
     if has_random_filters(trunk):
         return f"{trunk.source}{trunk.side} grid{trunk.grid}"
-    frozen = "frozen" if trunk.is_frozen else f"frozen{trunk.frozen}"
+    frozen = "frozen" if trunk.is_frozen else f"frozen{trunk.frozen}" + " fixed-depthwise" * trunk.fixed_depthwise
     return f"{trunk.source} at{trunk.side} stages{trunk.cut} {frozen} grid{trunk.grid}"
 
 

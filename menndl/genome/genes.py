@@ -1,10 +1,12 @@
 """The genome and its JSON form."""
 
 from dataclasses import dataclass, replace
+from typing import Literal
 
 from pydantic import TypeAdapter
 
 Setting = bool | int | float | str
+Family = Literal["cnn", "head", "fine-tune"]
 SHORTEST_RESIZED_SIDE, SHORTEST_SHRUNK_SIDE = 14, 24
 STAGE = "block_stage"
 _CONVOLUTIONS_IN_BLOCK = {"plain": 1, "residual": 2, "bottleneck": 3, "inverted": 3}
@@ -69,6 +71,8 @@ class Trunk:
     frozen: int
     grid: int = 1
     bandwidth: float = 1.0
+    # Whether depthwise convolutions keep their weights too. They have few, whose gradients take half a CPU's step.
+    fixed_depthwise: bool = False
 
     @property
     def is_frozen(self) -> bool:
@@ -80,6 +84,7 @@ class Genome:
     """Layers on images, a readout to one vector, layers on that vector, and an implied classifier.
 
     The images are first made `shrink` times smaller. A `trunk` takes the place of the layers on images and the readout.
+    Its `family` decides how it is bred and trained.
     """
 
     features: tuple[Gene, ...]
@@ -89,6 +94,11 @@ class Genome:
     padding: str = "zeros"
     shrink: int = 1
     trunk: Trunk | None = None
+    family: Family = "cnn"
+
+    def __post_init__(self) -> None:
+        if self.trunk:
+            object.__setattr__(self, "family", "head" if self.trunk.is_frozen else "fine-tune")
 
     @property
     def genes(self) -> tuple[Gene, ...]:
@@ -101,7 +111,7 @@ class Genome:
     @property
     def is_frozen(self) -> bool:
         """Whether it is a head on a frozen trunk, which is fitted in closed form."""
-        return self.trunk is not None and self.trunk.is_frozen
+        return self.family == "head"
 
     @property
     def depth(self) -> int:

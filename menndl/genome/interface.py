@@ -6,9 +6,9 @@ from random import Random
 from typing import Protocol
 
 from menndl.genome.backbones import BACKBONES, Backbone
-from menndl.genome.genes import Genome, Trunk
+from menndl.genome.genes import SHORTEST_SHRUNK_SIDE, Genome, Trunk
 from menndl.genome.random_filters import FILTER_COUNTS, RANDOM_FILTERS, work_of_one_filter
-from menndl.genome.transfer import BANDWIDTHS, TransferFamily
+from menndl.genome.transfer import BANDWIDTHS, TransferFamily, exact_head_macs
 from menndl.graph.graph import Graph
 
 __all__ = [
@@ -16,12 +16,14 @@ __all__ = [
     "BANDWIDTHS",
     "FILTER_COUNTS",
     "RANDOM_FILTERS",
+    "SHORTEST_SHRUNK_SIDE",
     "Backbone",
     "Child",
     "Genome",
     "GenomeFamily",
     "TransferFamily",
     "Trunk",
+    "exact_head_macs",
     "work_of_one_filter",
 ]
 
@@ -36,6 +38,10 @@ class Child:
 
 class GenomeFamily(Protocol):
     """The genomes that suit one data set and search space."""
+
+    @property
+    def reference_shrink(self) -> int:
+        """How many times smaller the designs see the images."""
 
     def sample(self, rng: Random) -> Genome:
         """Draw a valid genome at random."""
@@ -69,6 +75,9 @@ class GenomeFamily(Protocol):
 
     def designs(self, macs: float, epochs: float, timed: bool) -> Iterator[Genome]:
         """Yield known good genomes for a training of this length, first those nearest to this cost."""
+
+    def shrunk_for(self, shortage: float) -> "GenomeFamily":
+        """Give the same family, with designs that see smaller images if a training is this many times too short."""
 
     def with_larger_batches(self) -> "GenomeFamily | None":
         """Give the same family with the next batch size for its designs, if there is one."""

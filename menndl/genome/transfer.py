@@ -13,18 +13,32 @@ from menndl.genome.expression import largest_head_graph
 from menndl.genome.genes import Genome, Training, Trunk
 from menndl.genome.repair import clamped_training
 from menndl.genome.space import Problem, neighbour
+from menndl.graph.graph import Cost
+from menndl.graph.operations import Shape
 
 # With up to this many images, a head gives out-of-fold logits for each, which takes cubic time.
 MOST_OUT_OF_FOLD = 4000
 _SIDES = (32, 64, 96, 128, 160, 192, 224, 288, 384, 448)
-_CNN_STRIDE = 32
+_CNN_STRIDE, _USUAL_EXPANSION = 32, 12_000
 BANDWIDTHS = (1.0, 0.7, 1.4, 0.5, 2.0)
 _EVOLVING_RECIPE = (
     *("learning_rate", "learning_rate", "weight_decay", "label_smoothing", "average"),
     *("shift", "rotate", "zoom", "brightness", "mix", "erase"),
 )
 _HEAD_TRAINING = Training("kernel-ridge", 1.0, 1.0, 0, 0.0, 0.0, False)
-_trunk_graph = lru_cache(256)(trunk_graph)
+
+
+@lru_cache(1024)
+def _trunk_cost(trunk: Trunk, image_shape: Shape) -> Cost:
+    return trunk_graph(trunk, image_shape).cost()
+
+
+_readouts = lru_cache(256)(shared_readouts)
+
+
+def exact_head_macs(examples: int, inversions: int = 4) -> float:
+    """Count the work of a head with out-of-fold logits: its kernel, and inversions in double precision."""
+    return examples**2 * (_USUAL_EXPANSION + inversions * examples)
 
 
 @dataclass(frozen=True)
@@ -50,8 +64,11 @@ class TransferFamily:
         step = architecture.step if architecture.has_tokens else _CNN_STRIDE
         return range(step * math.ceil(smallest / step), largest + 1, step)
 
+    def cost(self, trunk: Trunk) -> Cost:
+        return _trunk_cost(trunk, self.problem.image_shape)
+
     def macs(self, trunk: Trunk) -> int:
-        return _trunk_graph(trunk, self.problem.image_shape).cost().macs
+        return self.cost(trunk).macs
 
     def is_allowed(self, genome: Genome) -> bool:
         """Tell whether a genome is within the limits that the user set."""
@@ -66,20 +83,22 @@ class TransferFamily:
             cost = self.problem.cost(genome)
         return cost.macs <= (space.max_macs or math.inf) and cost.parameters <= (space.max_parameters or math.inf)
 
-    def heads(self, whole: Trunk, bandwidth: float = 1.0) -> list[Genome]:
-        """List a head for each readout that one pass of a frozen backbone gives."""
-        readouts = shared_readouts(whole, self.problem.image_shape, self.labelled)
+    def heads(self, whole: Trunk, bandwidth: float = 1.0, limited: bool = True) -> list[Genome]:
+        """List a head for each readout that one pass of a frozen backbone gives, if `limited` within the limits."""
+        readouts = _readouts(whole, self.problem.image_shape, self.labelled)
         trunks = (replace(each, bandwidth=bandwidth) for each in readouts)
-        return list(filter(self.is_allowed, (Genome((), "mean", (), _HEAD_TRAINING, trunk=each) for each in trunks)))
+        heads = (Genome((), "mean", (), _HEAD_TRAINING, trunk=each) for each in trunks)
+        return [each for each in heads if not limited or self.is_allowed(each)]
 
     def fine_tunings(self, whole: Trunk, like_photographs: bool, epochs: float) -> Iterator[Genome]:
         """Yield known good ways to fine-tune a backbone for this many epochs."""
         usual = Training("adamw", 1.0, 1.0, self.batch_size, 0.1, 0.07 * (epochs >= 3), flip=True)
         first, second = (STAGES, STAGES - 1) if like_photographs else (STAGES - 1, STAGES)
-        ways = ((first, 1, 1.0), (first, 0, 0.5), (second, 1, 1.0), (first, 2, 2.0))
+        ways = ((first, 1, 1.0), (first, 2, 1.0), (second, 1, 1.0), (first, 0, 0.5))
+        depthwise = any(node.operation == "depthwise_conv" for node in trunk_graph(whole, self.problem.image_shape).nodes)
         for number, (cut, frozen, rate) in enumerate(ways):
             training = with_imaging_augmentation(usual, self.training, epochs, number)
-            trunk = replace(whole, cut=cut, frozen=frozen, grid=1 if cut == STAGES else 3)
+            trunk = replace(whole, cut=cut, frozen=frozen, grid=1 if cut == STAGES else 3, fixed_depthwise=depthwise)
             if self.is_allowed(genome := self._fine_tuning(trunk, replace(training, learning_rate=rate))):
                 yield genome
 
@@ -107,6 +126,7 @@ class TransferFamily:
         if gene == "cut":
             cut = rng.randint(2, STAGES)
             trunk = replace(trunk, cut=cut, frozen=rng.randrange(cut), grid=rng.choice((1, 3)))
+            trunk = replace(trunk, fixed_depthwise=trunk.fixed_depthwise and rng.random() < 0.5)
         for setting in rng.sample(_EVOLVING_RECIPE, 2 if gene == "head" else 1):
             value = neighbour(setting, getattr(training, setting), self.problem.space, rng)
             training = replace(training, **{setting: value})

@@ -4,6 +4,7 @@ Tokens are shaped (images, channels, tokens), with the class token first. Like i
 """
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +13,7 @@ from torch.nn import functional
 from menndl.graph.operations import Shape
 
 _NORM_EPSILON = 1e-6
+_ON_AMD = "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
 
 
 def _interpolation(old: int, new: int, antialias: bool) -> Tensor:
@@ -21,6 +23,12 @@ def _interpolation(old: int, new: int, antialias: bool) -> Tensor:
 
 def _averaging(old: int, new: int) -> Tensor:
     return functional.adaptive_avg_pool1d(torch.eye(old), new).T
+
+
+def _in_float32(pixels: Tensor) -> AbstractContextManager[object]:
+    """Keep pixels out of autocast. A backbone's first layer takes their rounding for texture."""
+    device = pixels.device.type
+    return torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else nullcontext()
 
 
 class _Resampling(nn.Module):
@@ -48,8 +56,15 @@ class BackboneInput(_Resampling):
         self.register_buffer("bias", torch.zeros(3))
 
     def forward(self, images: Tensor) -> Tensor:
-        colours = functional.linear(images.movedim(1, -1), self.weight, self.bias).movedim(-1, 1)
-        return super().forward(colours).permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2)
+        with _in_float32(images):
+            colours = functional.linear(images.movedim(1, -1), self.weight, self.bias).movedim(-1, 1)
+            return super().forward(colours).permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2)
+
+
+class PatchConv(nn.Conv2d):
+    def forward(self, input: Tensor) -> Tensor:
+        with _in_float32(input) if self.in_channels == 3 else nullcontext():
+            return super().forward(input)
 
 
 class GridMean(_Resampling):
@@ -101,7 +116,8 @@ class PointwiseLinear(nn.Module):
 
     def forward(self, values: Tensor) -> Tensor:
         rows = values.movedim(1, -1)
-        if self.training or not values.is_cpu or torch.is_autocast_enabled("cpu") or torch.compiler.is_exporting():
+        is_plain = not (self.training or torch.is_autocast_enabled("cpu") or torch.compiler.is_exporting())
+        if not (_ON_AMD and values.is_cpu and is_plain):
             return functional.linear(rows, self.weight, self.bias).movedim(-1, 1)
         # In float32 a convolution goes to oneDNN, and a product to MKL, which can take twice as long on AMD processors.
         column = rows.flatten(1, -2).unsqueeze(2).movedim(-1, 1)
@@ -170,7 +186,7 @@ class KernelFeatures(nn.Module):
 
 BACKBONE_MODULES: dict[str, Callable[..., nn.Module]] = {
     "backbone_input": BackboneInput,
-    "patch_conv": lambda shape, channels, kernel: nn.Conv2d(shape[0], channels, kernel, kernel),
+    "patch_conv": lambda shape, channels, kernel: PatchConv(shape[0], channels, kernel, kernel),
     "overlapping_max_pool": lambda shape: nn.MaxPool2d(3, 2, 1),
     "hard_swish": lambda shape: nn.Hardswish(),
     "hard_sigmoid": lambda shape: nn.Hardsigmoid(),

@@ -1,59 +1,73 @@
 """Progress on stderr: a bar on a terminal, plain lines in a batch log."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Self
 
 from menndl.data.dataset import Dataset
 from menndl.errors import listing
-from menndl.evolution.plan import Plan
-from menndl.evolution.transfer_plan import TransferPlan
 from menndl.genome.expression import describe
-from menndl.genome.genes import Genome
-from menndl.genome.random_filters import has_random_filters
-from menndl.settings import Settings
-from menndl.store.journal import Budget, Dispatched, Event, Interrupted, Reported, Retired
+from menndl.genome.random_filters import RANDOM_FILTERS
+from menndl.store.journal import Budget, Dispatched, Event, Interrupted, Planned, Reported, Retired
+from menndl.store.plan import Plan, Trainings, TrunkWork
 from menndl.store.trial import Failure, Success
 from menndl.support.units import readable, readable_size
 from menndl.task.inputs import INPUT_NOUNS, readable_shape
 from menndl.task.scoring import readable_score
+
+# A batch log has a line with the time left this often.
+TICK_SECONDS = 15.0
 
 
 class Reporter:
     def __init__(self, quiet: bool) -> None:
         # Imported here so that `status` does not wait for it.
         from rich.console import Console
-        from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+        from rich.progress import BarColumn, Progress, TextColumn
 
         self._console = Console(stderr=True, quiet=quiet, markup=False, highlight=False, emoji=False, soft_wrap=True)
         self._on_terminal = self._console.is_terminal
-        self._bar = Progress(
-            TextColumn("{task.description}"),
-            BarColumn(),
-            TimeElapsedColumn(),
-            console=self._console,
-            transient=True,
-            refresh_per_second=1,
-            disable=not self._on_terminal,
-        )
-        self._task = self._bar.add_task("starting", total=1)
-        self._budget, self._began, self._trained = Budget(), 0.0, 0
+        self._bar = Progress(BarColumn(), TextColumn("{task.description}"), console=self._console, transient=True)
+        self._task, self._said = self._bar.add_task("starting", total=1), set[str]()
+        self.track(Budget(), time.time())
 
     def say(self, line: str) -> None:
         if self._on_terminal:
             self._console.out(line)
         elif not self._console.quiet:
             # rich is many times slower, which a master of thousands of workers would feel.
-            print(line, file=self._console.file, flush=True)
+            print(f"{line}\n", end="", file=self._console.file, flush=True)
+
+    def track(self, budget: Budget, began: float, trained: int = 0) -> None:
+        """Measure progress against a budget. `began` is when it would have begun, had the run never stopped."""
+        self._budget, self._began, self._trained = budget, began, trained
 
     @contextmanager
-    def tracking(self, budget: Budget, began: float, trained: int) -> Iterator[None]:
-        """Show progress. `began` is when the budget's clock would have started, had the run never stopped."""
-        self._budget, self._began, self._trained = budget, began, trained
-        if self._on_terminal:
-            with self._bar:
-                yield
-        else:
-            yield
+    def running(self, budget: Budget | None = None, began: float | None = None) -> Iterator[Self]:
+        """Keep showing how far the work has come, whatever the caller is busy with."""
+        self.track(budget or Budget(), began or time.time())
+        self._said.clear()
+        ticker = threading.Thread(target=self._tick, args=[ended := threading.Event()], daemon=True)
+        with self._bar if self._on_terminal else nullcontext():
+            ticker.start()
+            try:
+                yield self
+            finally:
+                ended.set()
+                ticker.join()
+
+    def _tick(self, ended: threading.Event) -> None:
+        while not ended.wait(0.5 if self._on_terminal else TICK_SECONDS):
+            elapsed, seconds, networks = time.time() - self._began, self._budget.seconds, self._budget.networks
+            text = f"{self._trained:,}{f' of {networks:,}' if networks else ''} trained"
+            text += f", {readable(max(0.0, seconds - elapsed))} left" if seconds else ""
+            limits = ((elapsed, seconds), (self._trained, networks))
+            done = max((used / limit for used, limit in limits if limit), default=0)
+            self._bar.update(self._task, completed=min(done, 0.999), description=text)
+            if not self._on_terminal:
+                self.say(f"{readable(elapsed):>7} {text}")
 
     def count_steps(self, done: int, steps: int) -> None:
         """Print a line at each quarter of a training."""
@@ -76,9 +90,10 @@ class Reporter:
             )
         elif isinstance(event, Retired):
             self.say(f"{readable(elapsed):>7} A worker on {event.host} ({event.device}) is retired: {event.cause}")
-        limits = ((elapsed, self._budget.seconds), (self._trained, self._budget.networks))
-        done = max((used / limit for used, limit in limits if limit), default=0)
-        self._bar.update(self._task, completed=min(done, 0.999), description=f"{self._trained} trained")
+        elif isinstance(event, Planned):
+            for line in (each for each in plan_lines(event.plan) if each not in self._said):
+                self._said.add(line)
+                self.say(f"Plan: {line}")
 
 
 def _verdict(outcome: Success | Failure) -> str:
@@ -105,42 +120,40 @@ def data_lines(dataset: Dataset) -> tuple[str, ...]:
     )
 
 
-def plan_line(plan: Plan, settings: Settings, slots: int, expected_bytes: int, shrink: int = 1) -> str:
-    first = (
-        f"{_phase(plan)} on {slots} worker(s)." + " Weak ones stop early, which makes room for more." * plan.stops_early
-    )
-    first += f" To train for enough steps, they start with images {shrink} times smaller." * (shrink > 1)
-    finals = (
-        f" For the last {readable(plan.finals_seconds)}, the best are scaled up: {_phase(plan.finals)}."
-        if plan.finals
-        else ""
-    )
-    return (
-        f"Plan: {'explore ' * bool(plan.finals)}{first}{finals} "
-        f"They will take about {readable_size(expected_bytes)} of disk. "
-        f"Population {plan.population}, {settings.protocol} protocol, seed {settings.seed}."
-    )
-
-
-def transfer_line(plan: TransferPlan, channels: int, timed: bool) -> str:
-    def sizes(genomes: Sequence[Genome]) -> str:
-        return ", ".join(
-            dict.fromkeys(f"{each.trunk.source} at {each.trunk.side} pixels" for each in genomes if each.trunk)
+def plan_lines(plan: Plan) -> list[str]:
+    """Put a plan into sentences."""
+    lines = []
+    if speeds := ", ".join(f"{rate:,.0f} examples a second on {kind}" for kind, rate in plan.speeds.items()):
+        lines.append(f"the reference network trains at {speeds}.")
+    if plan.like_photographs is not None:
+        likeness = "like" if plan.like_photographs else "unlike"
+        lines.append(f"the images seem {likeness} the photographs that the backbones learnt from.")
+    lines += [
+        f"heads on {_trunk(each)}{f', in about {readable(each.seconds)} of work' * bool(speeds)}."
+        for each in plan.passes
+    ]
+    if plan.channels > 3 and (plan.passes or plan.fine_tuning):
+        lines.append(f"the backbones see the {plan.channels} channels averaged into three.")
+    if tuning := plan.fine_tuning:
+        lines.append(f"fine-tune {_trunk(tuning)}, for about {tuning.epochs:.3g} epochs.")
+    if own := plan.from_scratch:
+        text = f"{'explore ' * bool(own.finals)}{_phase(own)} on {plan.workers} worker(s), while that pays."
+        text += " Weak ones stop early, which makes room for more." * own.stops_early
+        text += f" To train for enough steps, they start with images {plan.shrink} times smaller." * (plan.shrink > 1)
+        if own.finals:
+            text += f" For the last {readable(own.finals_seconds)}, the best are scaled up: {_phase(own.finals)}."
+        lines.append(
+            f"{text} They will take about {readable_size(plan.expected_bytes)} of disk. Population {own.population}."
         )
-
-    if (trunk := plan.heads[0].trunk if plan.heads else None) and has_random_filters(trunk):
-        return f"Heads on {trunk.side:,} random filters come first."
-    parts = [f"Pretrained networks come first{f', for up to {readable(plan.seconds)}' * timed}."]
-    parts += [f"The images seem {'like' if plan.like_photographs else 'unlike'} the photographs that they learnt from."]
-    parts += [f"Frozen: {sizes(plan.heads)}."] * bool(plan.heads)
-    parts += [f"Fine-tuned: {sizes(plan.fine_tunings)}."] * bool(plan.fine_tunings)
-    parts += [f"They see the {channels} channels averaged into three."] * (channels > 3)
-    return " ".join(parts)
+    return lines
 
 
-def _phase(plan: Plan) -> str:
+def _trunk(work: TrunkWork) -> str:
+    return f"{work.side:,} random filters" if work.source == RANDOM_FILTERS else f"{work.source} at {work.side} pixels"
+
+
+def _phase(plan: Trainings) -> str:
     epochs = f"{plan.epochs:,.0f} epochs" if plan.epochs >= 100 else f"{plan.epochs:.3g} epochs"
     length = epochs if plan.seconds is None else f"{readable(plan.seconds)} (about {epochs})"
     size = f"{plan.macs / 1e9:.3g}G" if plan.macs >= 999.5e6 else f"{plan.macs / 1e6:.3g}M"
-    each = "each parent and its heir together" if plan.heirs else "each"
-    return f"about {plan.networks:,} networks of about {size} multiply-adds, {each} for {length}"
+    return f"about {plan.networks:,} networks of about {size} multiply-adds, each for {length}"

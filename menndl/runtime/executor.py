@@ -9,7 +9,7 @@ from collections.abc import Callable
 import torch
 
 from menndl.errors import DiskFullError, first_line
-from menndl.evolution.workers import BackboneProbe, Paused, Probe, Reply, Request
+from menndl.evolution.workers import Paused, Pilot, Probe, Reply, Request
 from menndl.runtime.devices import why_unusable
 from menndl.runtime.local import PLAIN_STEPS, failed
 from menndl.runtime.slots import Slot
@@ -20,6 +20,7 @@ from menndl.store.trial import Failure
 from menndl.support.signals import StopRequest
 from menndl.training.acceleration import checked_acceleration
 from menndl.training.frozen import OutOfTimeError
+from menndl.training.hooks import PausedError
 from menndl.training.step import Acceleration
 from menndl.training.trainer import DivergedError
 from menndl.training.trials import TrialRunner
@@ -43,7 +44,6 @@ class Executor:
             # The check also loads the libraries that the first training would otherwise wait for.
             if not os.environ.get(PLAIN_STEPS):
                 self._acceleration = checked_acceleration(self._device)
-            torch.backends.cudnn.benchmark = True
 
     def execute(self, request: Request, sent_at: float, catch: type[Exception] = Exception) -> Reply:
         """Answer a request. `sent_at` is on this host's clock: it may have waited while this process started."""
@@ -58,6 +58,8 @@ class Executor:
             return self._answer(self._runner, request, began, sent_at)
         except DiskFullError as error:
             return Paused(str(error))
+        except PausedError:
+            return Paused()
         except DivergedError as error:
             failure = Failure(f"diverged: {error}", blame="candidate")
         except OutOfTimeError as error:
@@ -76,8 +78,8 @@ class Executor:
     def _answer(self, runner: TrialRunner, request: Request, began: float, sent_at: float) -> Reply:
         if isinstance(request, Probe):
             return runner.measure_speed(request.small, request.large, request.seconds)
-        if isinstance(request, BackboneProbe):
-            return runner.frozen.try_on_sample(request.trunk, request.images)
+        if isinstance(request, Pilot):
+            return runner.pilot(request.genome, request.examples, request.seconds, self._pausing)
         if request.again:
             remove_temporaries(path := runner.run.network(request.candidate.id))
             if finished := stored_trial(path, request.candidate):

@@ -24,7 +24,7 @@ class DiskBudget:
     """
 
     def __init__(self, run: Run, limit: int, history: History, keeps_front: bool = False) -> None:
-        self._run, self._limit, self._weightless = run, limit, history.weightless
+        self._run, self.limit, self._weightless = run, limit, history.weightless
         self._sizes, self._used = dict(history.sizes), sum(history.sizes.values())
         self._members: set[str] = set()
         with suppress(MenndlError):
@@ -54,7 +54,7 @@ class DiskBudget:
 
     def make_room(self, now: float) -> Iterator[WeightsDropped]:
         in_use = []
-        while self._used > self._limit and self._others:
+        while self._used > self.limit and self._others:
             *_, network_id = entry = heapq.heappop(self._others)
             if self._children[network_id] or network_id in self._front:
                 in_use.append(entry)
@@ -62,7 +62,7 @@ class DiskBudget:
                 yield from self._drop_weights(network_id, now)
         for entry in in_use:
             heapq.heappush(self._others, entry)
-        if self._used > self._limit and not any(self._children[each[2]] for each in in_use) and not self._warned:
+        if self._used > self.limit and not any(self._children[each[2]] for each in in_use) and not self._warned:
             self._warned = True
             warn("The networks exceed --disk: what is left is logits, and the weights that an ensemble needs.")
 

@@ -12,7 +12,6 @@ import numpy as np
 from menndl.data.dataset import Manifest
 from menndl.errors import DamagedFileError, MenndlError, needing_room
 from menndl.genome.genes import Trunk
-from menndl.genome.random_filters import has_random_filters
 from menndl.store.backbone_file import file_name_for
 from menndl.store.files import Arrays, reading_hdf5, writing_hdf5
 from menndl.store.run import Run
@@ -22,24 +21,38 @@ _FEWEST_IMAGES_IN_A_PART, _MOST_PARTS = 32, 128
 
 @dataclass(frozen=True)
 class Part:
+    """Some rows of a split. A network's stored logits come from those that are `scored`."""
+
     split: str
-    rows: slice
+    rows: np.ndarray
+    scored: bool
     path: Path
 
 
 class FeatureCache:
-    """The features of a frozen trunk, stored with the other readouts of its backbone at its input size."""
+    """The features of a frozen trunk, stored with the other readouts of its backbone at its input size.
+
+    The parts to be scored come first, and the rest in random order, so that a head can learn from an unfinished pass.
+    """
 
     def __init__(self, run: Run, trunk: Trunk, data: Manifest) -> None:
-        # Released runs drew other thresholds for their filters, so their features must not be found.
-        draw = "-2" if has_random_filters(trunk) else ""
-        self._folder = run.features / f"{file_name_for(trunk.source)}-{trunk.side}{draw}"
-        self._name, counts = readout_name(trunk), {"train": len(data.train_targets), "test": data.test_images}
-        size = max(_FEWEST_IMAGES_IN_A_PART, math.ceil(sum(counts.values()) / _MOST_PARTS))
-        self._parts = [
-            Part(split, slice(start, start + size), self._folder / f"{split}-{start}.h5")
-            for split, count in counts.items()
-            for start in range(0, count, size)
+        self._folder = run.features / f"{file_name_for(trunk.source)}-{trunk.side}-shuffled"
+        self._name, labelled = readout_name(trunk), np.arange(len(data.train_targets))
+        size = max(_FEWEST_IMAGES_IN_A_PART, math.ceil((len(labelled) + data.test_images) / _MOST_PARTS))
+        sets = {
+            "test": np.arange(data.test_images),
+            "validation": data.validation_indices,
+            "training": np.random.default_rng(0).permutation(np.delete(labelled, data.validation_indices)),
+        }
+        self.parts = [
+            Part(
+                "test" if name == "test" else "train",
+                rows[start : start + size],
+                name != "training",
+                self._folder / f"{name}-{start}.h5",
+            )
+            for name, rows in sets.items()
+            for start in range(0, len(rows), size)
         ]
 
     def missing(self, seed: int) -> Iterator[Part]:
@@ -49,18 +62,19 @@ class FeatureCache:
         """
         with needing_room(self._folder):
             self._folder.mkdir(parents=True, exist_ok=True)
-        for part in self._parts:
+        for part in self.parts:
             if not part.path.exists() and _claim(part):
                 yield part
-        yield from (part for part in Random(seed).sample(self._parts, len(self._parts)) if not part.path.exists())
+        shuffled = sorted(Random(seed).sample(self.parts, len(self.parts)), key=lambda part: not part.scored)
+        yield from (part for part in shuffled if not part.path.exists())
 
     def write(self, part: Part, features: Arrays) -> None:
         with writing_hdf5(part.path) as file:
             file.update(features)
         part.path.with_suffix(".begun").unlink(missing_ok=True)
 
-    def read(self, split: str, compute: Callable[[Part], Arrays]) -> np.ndarray:
-        """Read a whole split's features. A damaged part is computed again."""
+    def read(self, split: str, compute: Callable[[Part], Arrays]) -> tuple[np.ndarray, np.ndarray]:
+        """Give the rows of a split that have features, in order, and those. A damaged part is computed again."""
 
         def of(part: Part) -> np.ndarray:
             with suppress(DamagedFileError):
@@ -68,12 +82,12 @@ class FeatureCache:
             self.write(part, features := compute(part))
             return features[self._name]
 
-        return np.concatenate([of(part) for part in self._parts if part.split == split])
+        return _in_order([part for part in self.parts if part.split == split and part.path.exists()], of)
 
     def of_labelled(self) -> np.ndarray | None:
         """Read the labelled images' features if they are all there and sound. It writes nothing."""
         with suppress(MenndlError):
-            return np.concatenate([self._read(part) for part in self._parts if part.split == "train"])
+            return _in_order([part for part in self.parts if part.split == "train"], self._read)[1]
         return None
 
     def _read(self, part: Part) -> np.ndarray:
@@ -83,6 +97,11 @@ class FeatureCache:
 
 def readout_name(trunk: Trunk) -> str:
     return f"stage{trunk.cut}-grid{trunk.grid}"
+
+
+def _in_order(parts: list[Part], read: Callable[[Part], np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    order = np.argsort(rows := np.concatenate([part.rows for part in parts]))
+    return rows[order], np.concatenate([read(part) for part in parts])[order]
 
 
 def _claim(part: Part) -> bool:

@@ -16,6 +16,8 @@ from menndl.store.journal import (
     Ended,
     Event,
     Interrupted,
+    Piloted,
+    Planned,
     Reported,
     Retired,
     SlotsChanged,
@@ -23,8 +25,9 @@ from menndl.store.journal import (
     read_journal,
 )
 from menndl.store.network_file import has_weights, read_record
+from menndl.store.plan import Plan
 from menndl.store.run import Run, network_number
-from menndl.store.trial import Candidate, Failure, Outline, Role, Start, Success, Trial
+from menndl.store.trial import FROM_SCRATCH, Candidate, Failure, Outline, Role, Start, Success, Trial
 from menndl.support.collector import collector_paused
 
 # By how much the clock of the master's host may lag behind this one's.
@@ -91,6 +94,8 @@ class History:
     weightless: set[str] = field(default_factory=set)
     damaged: list[str] = field(default_factory=list)
     retried: list[Trial] = field(default_factory=list)
+    plan: Plan | None = None
+    pilots: list[Piloted] = field(default_factory=list)
 
     def apply(self, event: Event | DispatchedOutline) -> None:
         if isinstance(event, Began):
@@ -118,6 +123,11 @@ class History:
                 self.retried.append(trial)
                 job.running_since.pop(trial.id, None)
                 job.reported_seconds += trial.seconds
+            case Planned():
+                self.plan = event.plan
+            case Piloted():
+                self.pilots.append(event)
+                job.reported_seconds += event.seconds
             case SlotsChanged():
                 job.began = replace(job.began, slots=event.slots)
             case Retired():
@@ -132,6 +142,13 @@ class History:
 
     def trained(self, role: Role | None = None) -> Iterator[tuple[Candidate, Success]]:
         return ((self.candidates[outline.id], success) for outline, success in self.trained_in_outline(role))
+
+    def arm_of(self, trial: Trial) -> str:
+        """Name the arm of a trial's candidate, where possible without decoding its genome."""
+        is_plain = isinstance(trial.outcome, Success) and not trial.outcome.pretrained
+        return (
+            FROM_SCRATCH if is_plain and not self.candidates.outline(trial.id).start else self.candidates[trial.id].arm
+        )
 
     def failures(self) -> list[tuple[Trial, Failure]]:
         return [(trial, trial.outcome) for trial in self.trials.values() if isinstance(trial.outcome, Failure)]

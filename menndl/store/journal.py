@@ -11,6 +11,7 @@ from pydantic import Field, TypeAdapter, ValidationError
 
 from menndl.errors import MenndlError, needing_room
 from menndl.store.checksums import checksummed_line, line_matches
+from menndl.store.plan import Plan
 from menndl.store.trial import Candidate, Outline, Role, Trial
 
 HEARTBEAT_SECONDS = 10.0
@@ -77,6 +78,23 @@ class Interrupted:
 
 
 @dataclass(frozen=True)
+class Planned:
+    at: float
+    plan: Plan
+    event: Literal["planned"] = "planned"
+
+
+@dataclass(frozen=True)
+class Piloted:
+    """A worker has spent these seconds on an arm's pilot, which stores no network."""
+
+    at: float
+    arm: str
+    seconds: float
+    event: Literal["piloted"] = "piloted"
+
+
+@dataclass(frozen=True)
 class SlotsChanged:
     """The job has this many slots, now that it knows how many trainers suit a GPU."""
 
@@ -120,7 +138,9 @@ class Ended:
     event: Literal["ended"] = "ended"
 
 
-_Brief = Began | Reported | Interrupted | SlotsChanged | Retired | WeightsDropped | Heartbeat | Ended
+_Brief = (
+    Began | Reported | Interrupted | Planned | Piloted | SlotsChanged | Retired | WeightsDropped | Heartbeat | Ended
+)
 Event = _Brief | Dispatched
 _CODEC: TypeAdapter[Event] = TypeAdapter(Annotated[Event, Field(discriminator="event")])
 _SKIMMING: TypeAdapter[_Brief | DispatchedOutline] = TypeAdapter(

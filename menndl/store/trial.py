@@ -1,6 +1,7 @@
 """What to train, and what came of it."""
 
-from dataclasses import dataclass, replace
+import math
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from ensemble.pool import if_accuracy
@@ -8,6 +9,14 @@ from menndl.genome.genes import Genome, Training, Trunk
 from menndl.graph.graph import Cost
 
 Role = Literal["search", "retrain"]
+# The scheduler's arms.
+HEADS, FINE_TUNES, FROM_SCRATCH, MORE_TRAINING = "heads", "fine-tunes", "from scratch", "more training"
+# The arms are compared on at most this many validation examples, which a pilot can score in a moment.
+_MOST_COMPARED = 256
+
+
+def compared_rows(validation_examples: int) -> slice:
+    return slice(None, None, math.ceil(validation_examples / _MOST_COMPARED))
 
 
 @dataclass(frozen=True)
@@ -22,7 +31,8 @@ class Rung:
 class Schedule:
     """A training's length. The learning rate anneals over the steps or the seconds, whichever run out first.
 
-    The network may average its predictions over `most_views` mirror images.
+    The network may average its predictions over `most_views` mirror images. A head takes no steps, and its `seconds`
+    are those for its fit.
     """
 
     steps: int
@@ -63,6 +73,13 @@ class Candidate:
     planned_seconds: float | None = None
     # Once it has been scored, it learns from the validation images too.
     refit: bool = False
+
+    @property
+    def arm(self) -> str:
+        """The arm that it belongs to. An heir differs from a child that inherits by its lack of resizing."""
+        if self.genome.family == "cnn":
+            return MORE_TRAINING if self.start and not self.start.resize else FROM_SCRATCH
+        return HEADS if self.genome.is_frozen else FINE_TUNES
 
     @property
     def training(self) -> Training:
@@ -140,20 +157,32 @@ class Trial:
 
 
 @dataclass(frozen=True)
-class BackboneScores:
-    """How a frozen backbone did on a sample: its seconds for one image, and each readout's loss on each image."""
+class PilotResult:
+    """What a pilot measured: the seconds that it learnt for, and those to learn from and to score one example.
 
-    trunk: Trunk
-    seconds_per_image: float
-    losses: dict[Trunk, tuple[float, ...]]
+    `losses` are those of the compared validation examples. A head's pilot has each readout's out-of-fold losses too.
+    """
+
+    seconds: float
+    learning_seconds: float
+    scoring_seconds: float
+    losses: tuple[float, ...] = ()
+    readouts: dict[Trunk, tuple[float, ...]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Speed:
-    """What training on one image costs a worker."""
+    """What training on one image costs a worker on this kind of `device`, and the memory that it may use."""
 
     overhead_seconds: float
     seconds_per_mac: float
+    device: str = ""
+    free_bytes: int | None = None
+
+    def slower(self, factor: float) -> "Speed":
+        return replace(
+            self, overhead_seconds=factor * self.overhead_seconds, seconds_per_mac=factor * self.seconds_per_mac
+        )
 
     @classmethod
     def through(cls, small: tuple[float, float], large: tuple[float, float]) -> "Speed":

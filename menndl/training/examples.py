@@ -20,9 +20,10 @@ _UPLOADED_VALUES, _PREFETCHED_BATCHES = 2**24, 3
 _BATCH_VALUES = {"cpu": 8_000_000, "cuda": 256_000_000}
 _BATCH_OF_UNKNOWN_COST = 128
 # A backbone's weights outweigh one image's activations, and are read once for a batch.
-_SMALLEST_PRETRAINED_BATCH = 16
+_PRETRAINED_BATCHES = (16, 64)
 # One wild pixel must not overflow a network, even in float16.
 _MOST_DEVIATIONS = 1e4
+_MOST_SHRUNK_VALUES = 2**27
 
 
 class ImageSource:
@@ -104,6 +105,41 @@ class ImageSource:
         return torch.from_numpy(pixels if pixels.dtype == np.uint8 else pixels.astype(np.float32, copy=False))
 
 
+class ShrunkSource(ImageSource):
+    """Serve a source's images made smaller. Each is shrunk once, if they then fit in memory."""
+
+    def __init__(self, whole: ImageSource, shrink: nn.Module) -> None:
+        vars(self).update(vars(whole))
+        self._whole, self._shrink, self._known = whole, shrink, dict[int, Tensor]()
+
+    def batch(self, indices: Tensor) -> Tensor:
+        self._on_batch()
+        return torch.stack([self._image(index) for index in indices.tolist()]).movedim(-1, 1)
+
+    def _image(self, index: int) -> Tensor:
+        if (image := self._known.get(index)) is None:
+            image = self._shrink(self._whole.batch(torch.tensor([index])))[0].movedim(0, -1)
+            if len(self._known) * image.numel() < _MOST_SHRUNK_VALUES:
+                self._known[index] = image
+        return image
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Inputs, their targets, and their positions in their source."""
+
+    inputs: Tensor
+    targets: Tensor
+    positions: np.ndarray
+
+    def moved(self, move: Callable[[Tensor], Tensor]) -> "Batch":
+        """Flip, shift, warp or resize the inputs. Targets that are maps, with channels of their own, move with them."""
+        if self.targets.shape[2:] != self.inputs.shape[2:]:
+            return replace(self, inputs=move(self.inputs))
+        both, channels = move(torch.cat([self.inputs, self.targets], 1)), self.inputs.shape[1]
+        return replace(self, inputs=both[:, :channels], targets=both[:, channels:])
+
+
 @dataclass(frozen=True)
 class Examples:
     """Some of a source's images. `all_targets` covers the whole source, and is empty if the images have no labels."""
@@ -139,8 +175,10 @@ class Examples:
     def inference_batch_size(self, network: nn.Module) -> int:
         if not isinstance(network, Network):
             return _BATCH_OF_UNKNOWN_COST
-        fewest = _SMALLEST_PRETRAINED_BATCH if network.graph.has_trunk else 1
-        return min(4096, max(fewest, _BATCH_VALUES[self.source.device.type] // network.graph.cost().activations))
+        graph, values = network.graph, _BATCH_VALUES[self.source.device.type]
+        usual = values / graph.cost().activations
+        for_trunk = min(np.clip(8 * usual, *_PRETRAINED_BATCHES), 2 * values / math.prod(graph.input_shape))
+        return int(min(4096, max(1, usual, for_trunk * graph.has_trunk)))
 
     @torch.no_grad()
     def logits(self, network: nn.Module, transform: Callable[[Tensor], Tensor] = lambda batch: batch) -> np.ndarray:

@@ -1,11 +1,16 @@
 """Run frozen trunks: compute their features once for a run, fit heads on them, and try a backbone on a sample."""
 
+import math
 import time
+import timeit
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import cache, cached_property, partial
 
 import numpy as np
+import torch
 
+from ensemble.contribution import calibrated_losses
 from menndl.data.dataset import Manifest
 from menndl.data.decoding.spool import spool
 from menndl.data.folds import linked_examples
@@ -13,6 +18,7 @@ from menndl.genome.backbones import shared_readouts, trunk_graph
 from menndl.genome.genes import Trunk
 from menndl.genome.random_filters import has_random_filters
 from menndl.genome.transfer import MOST_OUT_OF_FOLD
+from menndl.nn.network import Network
 from menndl.nn.pretrained import feature_network, input_weights
 from menndl.nn.random_filters import draw_filters
 from menndl.store.backbone_file import Pretrained, backbone_path, read_backbone
@@ -20,25 +26,57 @@ from menndl.store.feature_cache import FeatureCache, Part, readout_name
 from menndl.store.files import Arrays
 from menndl.store.image_cache import map_images
 from menndl.store.run import Run
-from menndl.store.trial import BackboneScores
-from menndl.task.classification import Classification
+from menndl.store.trial import Candidate, PilotResult, compared_rows
 from menndl.training.examples import Examples
-from menndl.training.kernel_head import HeadProblem
+from menndl.training.kernel_head import HeadProblem, KernelHead
+from menndl.training.speed import seconds_per_mac
+from menndl.training.step import autocast, training_dtype
 
-# A sample of many classes would hold too few images of each to learn from.
-_IMAGES_PER_SAMPLED_CLASS = 6
-_SIGNALS_FOR_THRESHOLDS = 32
+_SIGNALS_FOR_THRESHOLDS, _PILOT_BATCH = 32, 16
+# A fit has little chance in it, so a copy differs from its original by the features that it does without.
+_FEATURES_DROPPED_BY_COPIES = 0.3
+# Training examples pass in the device's fast number type, if that moves their features by no more than this share.
+_FAST_TOLERANCE, _FAST_CHECK_IMAGES = 0.04, 4
+# A pass that is late still ends if at most this share of it is left. Otherwise its head has fewer examples.
+_GRACE_OF_A_PASS = 0.04
+# Without a clock, a head's fit may take about a minute of a core.
+_MOST_UNTIMED_MACS = 2e12
 
 
 class OutOfTimeError(Exception):
     pass
 
 
-class FrozenTrunks:
-    """`splits` holds all the labelled images as `train`, and perhaps the `test` images."""
+class Extractor:
+    """Compute several readouts of one trunk. Only training examples may be `fast`, as stored logits are exact."""
 
-    def __init__(self, run: Run, data: Manifest, splits: Mapping[str, Examples], importance: np.ndarray) -> None:
-        self._run, self._data, self._splits = run, data, splits
+    def __init__(self, network: Network, widths: Mapping[str, int], sample: Examples) -> None:
+        self._network, self._widths, self._sample = network, widths, sample
+
+    def __call__(self, examples: Examples, fast: bool = False) -> Arrays:
+        return self._features(examples, fast and self._is_accurate_when_fast)
+
+    def _features(self, examples: Examples, fast: bool) -> Arrays:
+        device = examples.source.device
+        with autocast(device, training_dtype(device) if fast else torch.float32):
+            parts = np.split(examples.logits(self._network), np.cumsum([*self._widths.values()])[:-1], axis=1)
+        return dict(zip(self._widths, parts, strict=True))
+
+    @cached_property
+    def _is_accurate_when_fast(self) -> bool:
+        exact, fast = (self._features(self._sample, each) for each in (False, True))
+        return all(
+            np.linalg.norm(fast[name] - own) <= _FAST_TOLERANCE * np.linalg.norm(own) for name, own in exact.items()
+        )
+
+
+class FrozenTrunks:
+    """`splits` holds all the labelled images as `train`, and perhaps the `test` images. `tick` may raise to pause."""
+
+    def __init__(
+        self, run: Run, data: Manifest, splits: Mapping[str, Examples], importance: np.ndarray, tick: Callable[[], None]
+    ) -> None:
+        self._run, self._data, self._splits, self._tick = run, data, splits, tick
         self._importance, self._device = importance, splits["train"].source.device
 
     @cached_property
@@ -49,27 +87,48 @@ class FrozenTrunks:
         # If all the images are one unit, a fit without it would have nothing to learn from.
         units = units if units is not None and units.any() else None
         return HeadProblem(
-            data.train_targets, data.task, self._importance, data.validation_indices, units, self._device
+            data.train_targets, data.task, self._importance, data.validation_indices, units, self._device, self._tick
         )
 
-    def features(
-        self, trunk: Trunk, seed: int, deadline: float | None, pausing: Callable[[], bool]
-    ) -> dict[str, np.ndarray] | None:
-        """Give a trunk's features for each split, or None if it paused. What was computed until then is kept."""
+    def fit(self, candidate: Candidate, deadline: float | None) -> tuple[KernelHead, Arrays]:
+        """Fit a head by the deadline, and also give the features of the validation and test images."""
+        trunk, most_macs, problem = candidate.genome.trunk, _MOST_UNTIMED_MACS, self.problem
+        assert trunk
+        if deadline is not None and (seconds := candidate.schedule.seconds):
+            most_macs = seconds / seconds_per_mac(self._device)
+            deadline -= seconds * min(1, problem.exact_macs() / most_macs)
+        stored, compute = self._pass(trunk, candidate.seed, deadline)
+        rows, features = stored.read("train", compute)
+        if len(rows) < len(problem.targets):
+            problem = self._problem_on(rows, np.searchsorted(rows, problem.validation), None)
+        dropped = _FEATURES_DROPPED_BY_COPIES * (candidate.role == "retrain")
+        head = problem.fit(features, trunk.bandwidth, candidate.seed, dropped, most_macs=most_macs)
+        test = {"test": stored.read("test", compute)[1]} if "test" in self._splits else {}
+        return head, {"validation": features[problem.validation], **test}
+
+    def _pass(self, trunk: Trunk, seed: int, deadline: float | None) -> tuple[FeatureCache, Callable[[Part], Arrays]]:
+        """Compute the features that the run lacks, as far as the time allows. They are kept part by part."""
         stored = FeatureCache(self._run, trunk, self._data)
-        readouts = shared_readouts(trunk, self._data.preprocessing.image_shape, len(self._splits["train"]))
-        extractor = cache(partial(self._extractor, readouts))
+        extractor = cache(partial(self._extractor, self._readouts(trunk)))
 
         def compute(part: Part) -> Arrays:
-            return extractor()(self._splits[part.split].only(part.rows))
+            # Without a clock speed buys nothing, and a seed repeats on any machine.
+            fast = deadline is not None and not part.scored and not has_random_filters(trunk)
+            return extractor()(self._splits[part.split].only(part.rows), fast)
 
         for part in stored.missing(seed):
-            if pausing():
-                return None
+            self._tick()
             if deadline is not None and time.time() > deadline:
-                raise OutOfTimeError(f"the time ran out while {trunk.source} computed its features")
+                done = [each for each in stored.parts if each.path.exists()]
+                if len(done) < (1 - _GRACE_OF_A_PASS) * len(stored.parts):
+                    if part.scored or all(each.scored for each in done):
+                        raise OutOfTimeError(f"the time ran out while {trunk.source} computed its features")
+                    break
             stored.write(part, compute(part))
-        return {split: stored.read(split, compute) for split in self._splits}
+        # Another worker may have begun a part to be scored, and died.
+        for part in (each for each in stored.parts if each.scored and not each.path.exists()):
+            stored.write(part, compute(part))
+        return stored, compute
 
     def pretrained(self, trunk: Trunk) -> Pretrained:
         return read_backbone(backbone_path(self._run.folder, trunk.source))
@@ -82,50 +141,53 @@ class FrozenTrunks:
         sample = self._splits["train"].draw(_SIGNALS_FOR_THRESHOLDS, np.random.default_rng(0))
         return draw_filters(trunk_graph(trunk, preprocessing.image_shape), sample.read())
 
-    def try_on_sample(self, trunk: Trunk, images: int) -> BackboneScores:
-        """Time a backbone, and score a head on each of its readouts, by leaving out one sampled unit at a time."""
-        rows, data = self._sample(images), self._data
-        readouts = shared_readouts(trunk, data.preprocessing.image_shape, len(self._splits["train"]))
-        extract, sample = self._extractor(readouts), self._splits["train"].only(rows)
-        extract(sample.only(slice(1)))
-        began = time.perf_counter()
-        features = extract(sample)
-        seconds = (time.perf_counter() - began) / len(sample)
-        task, targets = data.task, sample.targets
-        if isinstance(task, Classification):
-            classes, targets = np.unique(targets, return_inverse=True)
-            task = Classification(tuple(classes.tolist()))
-        units = units_among(self._run, data, rows)
-        problem = HeadProblem(targets, task, self._importance[rows], rows[:0], units, self._device)
-        losses = {}
+    def pilot(self, trunk: Trunk, examples: int, seconds: float | None) -> PilotResult:
+        """Time a trunk. With `examples`, also fit each readout's head on as many as pass in the `seconds`."""
+        data, labelled, readouts = self._data, self._splits["train"], self._readouts(trunk)
+        extract, fast = self._extractor(readouts), seconds is not None and not has_random_filters(trunk)
+        compared = data.validation_indices[compared_rows(len(data.validation_indices))]
+        training = np.random.default_rng(0).permutation(np.delete(labelled.positions, data.validation_indices))
+
+        def seconds_for_one(fast: bool) -> float:
+            sample = labelled.only(training[:_PILOT_BATCH])
+            return min(timeit.repeat(partial(extract, sample, fast), number=1, repeat=1 + fast)) / len(sample)
+
+        extract(labelled.only(training[:1]), fast)
+        timed = PilotResult(0.0, seconds_for_one(fast), seconds_for_one(False))
+        if not examples:
+            return timed
+        affordable = (seconds or math.inf) / timed.learning_seconds - len(compared)
+        rows = np.append(compared, training[: int(max(min(examples, affordable), 3 * _PILOT_BATCH))])
+        features, losses, best = extract(labelled.only(rows), fast), {}, (math.inf, np.empty(0))
+        problem = self._problem_on(rows, np.arange(len(compared)), units_among(self._run, data, rows))
         for readout in readouts:
-            logits = problem.fit(features[readout_name(readout)], 1.0, 0).out_of_fold
-            assert logits is not None
-            losses[readout] = tuple((problem.importance * task.losses(task.link(logits), targets)).tolist())
-        return BackboneScores(trunk, seconds, losses)
+            head = problem.fit(features[readout_name(readout)], 1.0, 0, quick=True)
+            assert head.out_of_fold is not None
+            losses[readout] = problem.importance * data.task.losses(data.task.link(head.out_of_fold), problem.targets)
+            best = min(best, (losses[readout].mean(), head.validation), key=lambda each: each[0])
+        return replace(
+            timed,
+            seconds=len(rows) * timed.learning_seconds,
+            losses=tuple(calibrated_losses(data.task, best[1], data.train_targets[compared]).tolist()),
+            readouts={readout: tuple(each.tolist()) for readout, each in losses.items()},
+        )
 
-    def _sample(self, count: int) -> np.ndarray:
-        """Draw training images, the same for every backbone."""
-        rng, targets = np.random.default_rng(0), self._data.train_targets
-        training = rng.permutation(np.delete(np.arange(len(targets)), self._data.validation_indices))
-        if targets.ndim > 1:
-            return training[:count]
-        in_order_met = targets[training][np.sort(np.unique(targets[training], return_index=True)[1])]
-        classes = in_order_met[: max(2, count // _IMAGES_PER_SAMPLED_CLASS)]
-        return training[np.isin(targets[training], classes)][:count]
+    def _problem_on(self, rows: np.ndarray, validation: np.ndarray, units: np.ndarray | None) -> HeadProblem:
+        targets, task = self._data.train_targets[rows], self._data.task
+        return HeadProblem(targets, task, self._importance[rows], validation, units, self._device, self._tick)
 
-    def _extractor(self, readouts: Sequence[Trunk]) -> Callable[[Examples], Arrays]:
+    def _readouts(self, trunk: Trunk) -> list[Trunk]:
+        return shared_readouts(trunk, self._data.preprocessing.image_shape, len(self._splits["train"]))
+
+    def _extractor(self, readouts: Sequence[Trunk]) -> Extractor:
         weights = self.own_weights(trunk := readouts[0])
         if not has_random_filters(trunk):
             weights = {**self.pretrained(trunk).weights, **weights}
         network, widths = feature_network(readouts, weights, self._data.preprocessing.image_shape)
-        network.tuned_for(self._device)
-
-        def extract(examples: Examples) -> Arrays:
-            parts = np.split(examples.logits(network), np.cumsum(widths)[:-1], axis=1)
-            return dict(zip(map(readout_name, readouts), parts, strict=True))
-
-        return extract
+        by_name = dict(zip(map(readout_name, readouts), widths, strict=True))
+        return Extractor(
+            network.tuned_for(self._device), by_name, self._splits["train"].only(slice(_FAST_CHECK_IMAGES))
+        )
 
 
 def units_among(run: Run, data: Manifest, rows: np.ndarray) -> np.ndarray:

@@ -13,6 +13,8 @@ from menndl.training.trainer import DivergedError, Hook, Trainer
 
 # This leaves a slow file system some seconds in which to write one, before a minute of work is at stake.
 CHECKPOINT_SECONDS = 55.0
+# A pause waits for scoring that takes no longer than this.
+_SECONDS_TO_FINISH = 3.0
 _RUNG_IMAGES = 1000
 
 
@@ -20,6 +22,10 @@ def require_finite(logits: np.ndarray, split: str = "validation") -> np.ndarray:
     if not np.isfinite(logits).all():
         raise DivergedError(f"its {split} logits are not finite")
     return logits
+
+
+class PausedError(Exception):
+    """Work was broken off for a pause, with all that it needs to go on already on disk."""
 
 
 class Checkpointing:
@@ -41,7 +47,8 @@ class Checkpointing:
 
     def save_finished(self, trainer: Trainer, to_come: float) -> bool:
         """Save a finished training, unless little would be lost in the seconds `to_come`. Tell whether it was saved."""
-        if worthwhile := time.monotonic() - self._saved_at + to_come > CHECKPOINT_SECONDS / 2:
+        at_stake = time.monotonic() - self._saved_at + to_come
+        if worthwhile := to_come > _SECONDS_TO_FINISH or at_stake > CHECKPOINT_SECONDS / 2:
             self._save(trainer.checkpoint())
         return worthwhile
 

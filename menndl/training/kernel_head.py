@@ -3,7 +3,8 @@
 A head is stored in primal form: as weights on an expansion of the features, and with no row for any example.
 """
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product
 from typing import NamedTuple
@@ -14,6 +15,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from menndl.genome.expression import MOST_HEAD_AXES, WAVES_PER_AXIS
+from menndl.genome.transfer import exact_head_macs
 from menndl.nn.backbone_modules import KernelFeatures
 from menndl.nn.network import to_arrays
 from menndl.store.files import Arrays
@@ -36,6 +38,8 @@ _CONSTANT = 0.5
 _ROWS_AT_ONCE = 4096
 # A fit on the training split takes time in the square of the number of waves.
 _FEW_WAVES_PER_AXIS = 16
+# It learns along at most this many directions of the expansion, and along the first number however little time it has.
+_FEWEST_DIRECTIONS, _MOST_DIRECTIONS = 256, 4096
 
 
 @dataclass(frozen=True)
@@ -71,11 +75,16 @@ class _Fit(NamedTuple):
     out_of_fold: Tensor
 
 
+# From some outputs' targets, and the examples' weights in them, to a fit for each ridge.
+_Solver = Callable[[Tensor, np.ndarray], list[_Fit]]
+
+
 @dataclass(frozen=True)
 class HeadProblem:
     """The labelled images, as a head sees them. `importance` weighs each, and `validation` lists the held-out ones.
 
     `units` number the images that are left out together. Without them, a head learns from the training split alone.
+    `tick` is called between the steps of a fit, and may raise to end it.
     """
 
     targets: np.ndarray
@@ -84,20 +93,36 @@ class HeadProblem:
     validation: np.ndarray
     units: np.ndarray | None
     device: torch.device
+    tick: Callable[[], None] = lambda: None
+
+    def exact_macs(self) -> float:
+        """Count the work of a fit that gives out-of-fold logits."""
+        return exact_head_macs(len(self.targets), len(self._ridges) * len(list(self._outputs_known_together())))
 
     @torch.no_grad()
     def fit(
-        self, features: np.ndarray, bandwidth: float, seed: int, dropped: float = 0.0, quick: bool = False
+        self,
+        features: np.ndarray,
+        bandwidth: float,
+        seed: int,
+        dropped: float = 0.0,
+        quick: bool = False,
+        most_macs: float = math.inf,
     ) -> KernelHead:
-        """Fit a head. `dropped` is a random share of the features to do without. A `quick` one has fewer waves."""
+        """Fit a head. `dropped` is a random share of the features to do without. A `quick` one has fewer waves.
+
+        If out-of-fold logits would take more than `most_macs`, it learns from the training split, in about that many.
+        """
         values, wanted = torch.from_numpy(features).to(self.device), self._wanted()
-        training, crossed = np.delete(np.arange(len(values)), self.validation), self.units is not None
+        training = np.delete(np.arange(len(values)), self.validation)
+        crossed = self.units is not None and self.exact_macs() <= most_macs
         waves = WAVES_PER_AXIS if crossed and not quick else _FEW_WAVES_PER_AXIS
         basis = self._basis(values, bandwidth, waves, dropped, np.random.default_rng(seed))
-        judged, solve = (training, self._fits_on_all) if crossed else (self.validation, self._fits_on_training)
+        judged = training if crossed else self.validation
+        solve = self._solver_on_all(basis, values) if crossed else self._solver_on_training(basis, values, most_macs)
         parts, order = list[_Fit](), list[int]()
         for outputs, importance in self._outputs_known_together():
-            fits = solve(basis, values, wanted[:, outputs], importance)
+            fits = solve(wanted[:, outputs], importance)
             scores = [each.out_of_fold[judged] if crossed else each.validation for each in fits]
             best, factor, offset = self._best(scores, wanted[judged][:, outputs], importance[judged], judged)
             parts.append(_Fit(factor * fits[best].weight, *(factor * each + offset for each in fits[best][1:])))
@@ -151,44 +176,63 @@ class HeadProblem:
         for number, missing in enumerate(patterns.T):
             yield np.flatnonzero(numbers == number), np.where(missing, _NEGLIGIBLE, self.importance)
 
-    def _fits_on_all(self, basis: KernelFeatures, values: Tensor, wanted: Tensor, importance: np.ndarray) -> list[_Fit]:
-        """Fit each ridge on every image. The scores of the fits without some images follow from the same inverse."""
+    def _solver_on_all(self, basis: KernelFeatures, values: Tensor) -> _Solver:
+        """Fit on every image. The scores of the fits without some images follow from the same inverse."""
         assert self.units is not None
-        expanded, lightness, fits = basis(values), torch.from_numpy(1 / importance).to(self.device), []
+        expanded = basis(values)
         kernel = (expanded @ expanded.T).double() + _CONSTANT
         folds = [np.flatnonzero(self.units == each) for each in np.flatnonzero(np.bincount(self.units) > 1)]
-        for ridge in self._ridges:
-            inverse = torch.cholesky_inverse(torch.linalg.cholesky(kernel + torch.diag(ridge * lightness)))
+
+        def fit(wanted: Tensor, diagonal: np.ndarray) -> _Fit:
+            self.tick()
+            inverse = torch.cholesky_inverse(torch.linalg.cholesky(kernel + kernel.new_tensor(diagonal).diag()))
             coefficients = inverse @ wanted
             out_of_fold = wanted - coefficients / inverse.diagonal()[:, None]
             for fold in folds:
                 out_of_fold[fold] = _scores_without(fold, inverse, coefficients, wanted)
             validation = _scores_without(self.validation, inverse, coefficients, wanted)
             weight = (expanded.T @ coefficients.float()).double()
-            fits.append(_Fit(weight, _CONSTANT * coefficients.sum(0), validation, out_of_fold))
-        return fits
+            return _Fit(weight, _CONSTANT * coefficients.sum(0), validation, out_of_fold)
 
-    def _fits_on_training(
-        self, basis: KernelFeatures, values: Tensor, wanted: Tensor, importance: np.ndarray
-    ) -> list[_Fit]:
-        """Fit each ridge on the training split, in linear time."""
+        return lambda wanted, importance: [fit(wanted, ridge / importance) for ridge in self._ridges]
 
-        def expanded(rows: np.ndarray) -> Tensor:
-            return functional.pad(basis(values[rows]).double(), (0, 1), value=_CONSTANT**0.5)
+    def _solver_on_training(self, basis: KernelFeatures, values: Tensor, most_macs: float) -> _Solver:
+        """Fit on the training split in linear time, along as many directions as `most_macs` pay for.
 
-        training, validation = np.delete(np.arange(len(values)), self.validation), expanded(self.validation)
-        width = validation.shape[1]
-        gram, moments = validation.new_zeros(width, width), validation.new_zeros(width, wanted.shape[1])
-        for rows in np.array_split(training, 1 + len(training) // _ROWS_AT_ONCE):
-            root = torch.from_numpy(np.sqrt(importance[rows])).to(self.device)[:, None]
-            weighted = expanded(rows) * root
-            gram.addmm_(weighted.T, weighted)
-            moments.addmm_(weighted.T, wanted[rows] * root)
-        identity = torch.eye(width, device=self.device)
-        solutions = (
-            torch.cholesky_solve(moments, torch.linalg.cholesky(gram + ridge * identity)) for ridge in self._ridges
-        )
-        return [_Fit(each[:-1], _CONSTANT**0.5 * each[-1], validation @ each, wanted[:0]) for each in solutions]
+        Those are the directions of randomly chosen examples, as in Nystrom's method.
+        """
+        training, width = np.delete(np.arange(len(values)), self.validation), basis(values[:1]).shape[1]
+        fits = len(list(self._outputs_known_together()))
+        affordable = np.roots([fits * len(training), width * len(values), -min(most_macs, 1e30) / 2]).max()
+        count, directions = int(np.clip(affordable, _FEWEST_DIRECTIONS, _MOST_DIRECTIONS)), None
+        if count < width or len(training) < width:
+            directions = torch.linalg.qr(basis(values[np.random.default_rng(0).permutation(training)[:count]]).T).Q
+
+        def coordinates(rows: np.ndarray) -> Iterator[Tensor]:
+            for part in np.array_split(rows, 1 + len(rows) // _ROWS_AT_ONCE):
+                self.tick()
+                along = basis(values[part]) if directions is None else basis(values[part]) @ directions
+                yield functional.pad(along, (0, 1), value=_CONSTANT**0.5)
+
+        validation, parts = torch.cat([*coordinates(self.validation)]).double(), [*coordinates(training)]
+
+        def solve(wanted: Tensor, importance: np.ndarray) -> list[_Fit]:
+            size, sizes = validation.shape[1], list(map(len, parts))
+            gram, moments = validation.new_zeros(size, size), validation.new_zeros(size, wanted.shape[1])
+            roots = wanted.new_tensor(np.sqrt(importance[training]))[:, None]
+            for part, root, own in zip(parts, roots.split(sizes), wanted[training].split(sizes), strict=True):
+                self.tick()
+                weighted = part * root
+                gram.addmm_(weighted.T, weighted)
+                moments.addmm_(weighted.T, own * root)
+            identity, found = torch.eye(size, device=self.device), []
+            for ridge in self._ridges:
+                each = torch.cholesky_solve(moments, torch.linalg.cholesky(gram + ridge * identity))
+                weight = each[:-1] if directions is None else directions.double() @ each[:-1]
+                found.append(_Fit(weight, _CONSTANT**0.5 * each[-1], validation @ each, wanted[:0]))
+            return found
+
+        return solve
 
     def _best(
         self, scores: Sequence[Tensor], wanted: Tensor, importance: np.ndarray, rows: np.ndarray

@@ -14,7 +14,7 @@ from menndl.genome.genes import Training
 _MOMENTUM = 0.8
 _ITERATIONS = 3
 _QUINTIC = (3.4445, -4.7750, 2.0315)
-_PRETRAINED_RATE = 0.2
+_PRETRAINED_RATE = 0.1
 # Matrices up to this size take a GPU less time than launching their kernels does, so padding them costs nothing.
 _PADDED_ROWS, _PADDED_COLUMNS = 256, 2304
 

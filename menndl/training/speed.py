@@ -1,11 +1,13 @@
-"""Time training steps."""
+"""Time training steps, scoring and a device's arithmetic."""
 
 import statistics
 import timeit
-from functools import partial
+from functools import cache, partial
 
+import psutil
 import torch
 
+from menndl.nn.network import Network
 from menndl.training.examples import Examples
 from menndl.training.losses import Loss
 from menndl.training.step import TrainingStep
@@ -29,3 +31,25 @@ def training_seconds(step: TrainingStep, batch: Examples, loss: Loss, seconds: f
     while sum(timings) < seconds:
         timings.append(timeit.timeit(partial(take, steps), number=1))
     return statistics.median(timings) / steps / len(batch)
+
+
+def scoring_seconds(network: Network, examples: Examples) -> float:
+    """Time prediction by the quickest of a few batches, and return the seconds for each image."""
+    sample = examples.only(slice(examples.inference_batch_size(network)))
+    return min(timeit.repeat(partial(sample.logits, network), number=1, repeat=3)) / len(sample)
+
+
+@cache
+def seconds_per_mac(device: torch.device) -> float:
+    """Time a product of matrices in float32."""
+    side = 4096 if device.type == "cuda" else 768
+    matrix = torch.ones(side, side, device=device)
+    return statistics.median(timeit.repeat(lambda: (matrix @ matrix)[0, 0].item(), number=1, repeat=5)) / side**3
+
+
+def kind_of(device: torch.device) -> tuple[str, int]:
+    """Name a worker's kind of device, and give the bytes of memory that it may count on."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device), torch.cuda.mem_get_info(device)[0]
+    share = min(1, (threads := torch.get_num_threads()) / (psutil.cpu_count() or 1))
+    return f"{threads} CPU thread(s)", round(share * psutil.virtual_memory().available)

@@ -19,6 +19,7 @@ from menndl.training.optimisers import OPTIMISERS, BatchedMuon, Muon
 _WARM_UP, _AVERAGED_SHARE = 0.1, 0.05
 # In its first steps at each size of image, torch allocates memory and tunes its kernels.
 _REHEARSALS = 2
+_SECONDS_TO_TUNE, _STEPS_TO_TUNE = 120, 10_000
 # From the share of the annealing that is left to the share of the peak learning rate.
 _ANNEALING: dict[str, Callable[[float], float]] = {
     "linear": lambda left: left,
@@ -42,6 +43,14 @@ def training_dtype(device: torch.device) -> torch.dtype:
     # Emulated bfloat16 is slower than float32, and torch runs it natively only through oneDNN.
     native = listed and torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
     return torch.bfloat16 if native else torch.float32
+
+
+def tune_kernels_for(seconds: float, steps: int) -> None:
+    """Let cuDNN time its kernels at each new shape, in a training that is long enough to win that time back.
+
+    On ROCm the same switch starts an exhaustive search, which takes minutes.
+    """
+    torch.backends.cudnn.benchmark = not torch.version.hip and seconds >= _SECONDS_TO_TUNE and steps >= _STEPS_TO_TUNE
 
 
 def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
@@ -70,7 +79,7 @@ class WeightAverage:
 class ScheduleClock:
     """Track progress by the steps, or by the clock if that runs ahead, so the rate anneals in time.
 
-    The `seconds` count from the end of the first step, which may be slow. `most_seconds` count from now.
+    The `seconds` leave out the first step at each shape of batch, which may be slow. `most_seconds` count from now.
     """
 
     def __init__(
@@ -81,23 +90,21 @@ class ScheduleClock:
         most_seconds: float = math.inf,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        self._steps, self._done, self._seconds, self._clock = steps, done, seconds, clock
-        self._deadline = clock() + most_seconds
-        self._began: float | None = None
+        self._steps, self._done, self._left, self._clock = steps, done, seconds, clock
+        self._read_at, self._shapes = clock(), set[object]()
+        self._deadline = self._read_at + most_seconds
 
-    def progress(self, step: int) -> float:
+    def progress(self, step: int, shape: object = None) -> float:
         now = self._clock()
-        if self._began is None:
-            self._began, self._seconds = now, min(self._seconds, self._deadline - now)
-        spent = (now - self._began) / self._seconds if self._seconds > 0 else 1
-        return min(1.0, max(step / self._steps, self._done + (1 - self._done) * spent))
+        spent = now - self._read_at if shape in self._shapes else 0.0
+        self._shapes.add(shape)
+        self._read_at, self._left = now, min(self._left - spent, self._deadline - now)
+        self._done += (1 - self._done) * (spent / (spent + self._left) if self._left > 0 else 1)
+        return min(1.0, max(step / self._steps, self._done)) if self._left > 0 else 1.0
 
     def extend(self, seconds: float) -> None:
         """Stretch the rest of the schedule by this many seconds, so that progress slows but never goes back."""
-        now = self._clock()
-        if self._began is not None and (spent := now - self._began) < self._seconds:
-            self._done += (1 - self._done) * spent / self._seconds
-            self._began, self._seconds = now, self._seconds - spent + seconds
+        self._left, self._deadline = self._left + seconds, self._deadline + seconds
 
 
 class TrainingStep:

@@ -13,7 +13,7 @@ from menndl.genome.genes import Training
 from menndl.nn.network import load_weights, to_arrays
 from menndl.store.checkpoint_file import Checkpoint, PartEpoch, TrainingState
 from menndl.training.augmentation import SYMMETRIES, augmented, brightened, erased, resized, warped, with_symmetries
-from menndl.training.examples import Examples
+from menndl.training.examples import Batch, Examples
 from menndl.training.focus import ExampleLosses, Focus
 from menndl.training.losses import Loss
 from menndl.training.step import Acceleration, ScheduleClock, TrainingStep, WeightAverage, warm_up_and_anneal
@@ -69,16 +69,16 @@ class Trainer:
     ) -> None:
         """Train until the steps or the seconds run out, or a hook stops it. At least one step is taken.
 
-        `seconds` leave out the first step, in which a GPU tunes its kernels, and `most_seconds` include it.
+        `seconds` leave out the first step at each size, in which kernels are tuned, and `most_seconds` include those.
         Both already lack the `reserved` seconds. What an epoch's hooks free of those goes to the training.
         """
         clock, kept_back = ScheduleClock(steps, self.state.progress, seconds, most_seconds), reserved()
         rate = rate or partial(warm_up_and_anneal, anneal=self._training.anneal)
         while not self.is_over:
             for images, loss_of in self._rest_of_epoch():
-                self._epoch_loss += self._step(self.at_present_size(images), loss_of, rate(self.state.progress))
+                self._epoch_loss += self._step(images, loss_of, rate(self.state.progress))
                 self.state.step += 1
-                before, self.state.progress = self.state.progress, clock.progress(self.state.step)
+                before, self.state.progress = self.state.progress, clock.progress(self.state.step, images.shape)
                 if self._average:
                     self._average.update(self.state.progress - before)
                 for hook in after_step:
@@ -143,30 +143,34 @@ class Trainer:
         self._epoch_start, self._epoch_loss = self.state.step - done.steps, torch.tensor(done.loss, device=self._device)
         all_targets = torch.from_numpy(examples.all_targets[order]).to(self._device)
         rows = source.indices(order).unbind()
-        for positions, indices, targets, batch in zip(order, rows, all_targets, source.batches(rows), strict=True):
-            images, loss_of = self._augment(batch, targets, positions)
+        for positions, indices, targets, inputs in zip(order, rows, all_targets, source.batches(rows), strict=True):
+            images, loss_of = self._mixed(self._augmented(Batch(inputs, targets, positions)))
             yield images, self._focus.recording(loss_of, targets, indices) if self._focus else loss_of
 
-    def _augment(
-        self, images: Tensor, targets: Tensor, positions: np.ndarray
-    ) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
-        training, loss_of = self._training, partial(self._loss, targets=targets, positions=positions)
-        shift = training.shift if self.state.symmetries.get("shift", True) else 0
-        images = augmented(images, shift, bool(self.state.flip), self._rng)
-        if symmetries := [name for name in SYMMETRIES if self.state.symmetries.get(name)]:
-            images = with_symmetries(images, symmetries, self._rng)
-        distorting = self.state.progress < _DISTORTED_SHARE
-        if distorting and (training.rotate or training.zoom):
-            images = warped(images, training.rotate, training.zoom, self._rng)
+    def _augmented(self, batch: Batch) -> Batch:
+        training, rng, distorting = self._training, self._rng, self.state.progress < _DISTORTED_SHARE
+
+        def move(images: Tensor) -> Tensor:
+            shift = training.shift if self.state.symmetries.get("shift", True) else 0
+            images = augmented(images, shift, bool(self.state.flip), rng)
+            images = with_symmetries(images, [name for name in SYMMETRIES if self.state.symmetries.get(name)], rng)
+            warps = distorting and (training.rotate or training.zoom)
+            return warped(images, training.rotate, training.zoom, rng) if warps else images
+
+        batch = batch.moved(move)
         if distorting and training.brightness:
-            images = brightened(images, training.brightness, self._rng)
+            batch = replace(batch, inputs=brightened(batch.inputs, training.brightness, rng))
         if training.erase:
-            images = erased(images, training.erase, self._rng)
-        if not training.mix:
+            batch = replace(batch, inputs=erased(batch.inputs, training.erase, rng))
+        return batch.moved(self.at_present_size)
+
+    def _mixed(self, batch: Batch) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+        """Give the inputs and their loss. Mixup blends each, and its loss, with that at the other end of the batch."""
+        images, loss_of = batch.inputs, partial(self._loss, targets=batch.targets, positions=batch.positions)
+        if not (mix := self._training.mix):
             return images, loss_of
-        # Mixup: each image is blended with the one at the other end of the batch, and so is its loss.
-        share = float(self._rng.beta(training.mix, training.mix))
-        others = partial(self._loss, targets=targets.flip(0), positions=positions[::-1])
+        share = float(self._rng.beta(mix, mix))
+        others = partial(self._loss, targets=batch.targets.flip(0), positions=batch.positions[::-1])
         return images.lerp(images.flip(0), share), lambda logits: loss_of(logits).lerp(others(logits), share)
 
     def _epoch_so_far(self) -> PartEpoch:

@@ -1,16 +1,17 @@
-"""Run a worker's trials: train a candidate and store it, or measure the speed of training."""
+"""Run a worker's trials: train a candidate and store it, run a pilot, or measure the speed of training."""
 
 import math
 import time
-import timeit
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
+from typing import Literal
 
 import numpy as np
 import torch
 
+from ensemble.contribution import calibrated_losses
 from menndl.data.splits import random_split
 from menndl.errors import MenndlError, warn
 from menndl.genome.backbones import frozen_nodes
@@ -28,25 +29,37 @@ from menndl.store.image_cache import map_images
 from menndl.store.network_file import TrainedNetwork, read_weights, was_flipped
 from menndl.store.run import Run
 from menndl.store.staging import map_staged_images
-from menndl.store.trial import Candidate, Speed, Trial
-from menndl.training.examples import Examples, ImageSource
+from menndl.store.trial import Candidate, PilotResult, Speed, Trial, compared_rows
+from menndl.training.examples import Examples, ImageSource, ShrunkSource
 from menndl.training.frozen import FrozenTrunks
-from menndl.training.hooks import Checkpointing, require_finite, stop_at_rungs
+from menndl.training.hooks import Checkpointing, PausedError, require_finite, stop_at_rungs
 from menndl.training.invariance import decide_for_each_output, decide_on_flips, decide_on_symmetries, possible_views
 from menndl.training.losses import EXAMPLE_LOSSES, Loss, supervised_loss, weighted_loss
 from menndl.training.recording import Recorder
-from menndl.training.speed import training_seconds
-from menndl.training.step import Acceleration, TrainingStep
-from menndl.training.trainer import Trainer
+from menndl.training.speed import kind_of, scoring_seconds, training_seconds
+from menndl.training.step import Acceleration, TrainingStep, autocast, training_dtype, tune_kernels_for
+from menndl.training.trainer import Hook, Trainer
 
 _WHITENING_SAMPLE_VALUES, _WHITENING_SAMPLE_IMAGES = 1_500_000, 1000
 # The share of a training's time, and of its learning rate, for learning from the validation images too.
 _REFIT_SHARE, _REFIT_RATE = 0.2, 0.3
 # With fewer validation images, counting the answers that a flip spoils lets harmful flips through.
 _FEWEST_TO_COUNT_FLIPPED = 500
-# A frozen pass is worth nothing until it is whole, so it may run over by this share of its time.
-_GRACE_OF_A_PASS = 0.15
-_CHECKED_IMAGES, _FEATURES_DROPPED_BY_COPIES = 16, 0.3
+_CHECKED_IMAGES, _LONGEST_WHOLE_SCORING = 16, 1.0
+
+
+@dataclass(frozen=True)
+class _Allowance:
+    """A training's `seconds` and `deadline`, which include scoring it. What `training_share` leaves is for a refit."""
+
+    seconds: float
+    deadline: float
+    seconds_for_one_view: float
+    most_views: int
+    training_share: float
+
+    def scoring(self, state: TrainingState) -> float:
+        return self.seconds_for_one_view * min(self.most_views, possible_views(state))
 
 
 class TrialRunner:
@@ -62,10 +75,11 @@ class TrialRunner:
     ) -> None:
         self.run, self.device, self._settings, self._acceleration = run, device, run.read_settings(), acceleration
         self.data = data = read_manifest(run)
+        self._on_batch, self._interrupting = on_batch, lambda: False
 
         def source(split: str) -> ImageSource:
             images = map_staged_images(run, split, on_batch) if staging else map_images(run, split)
-            return ImageSource(images, data.preprocessing, device, on_batch)
+            return ImageSource(images, data.preprocessing, device, self._tick)
 
         self._labelled = Examples.all_of(source("train"), data.train_targets)
         self.test = None if data.test_targets is None else Examples.all_of(source("test"))
@@ -73,7 +87,7 @@ class TrialRunner:
         self._importance = data.task.importance(data.train_targets) if balanced else np.ones(len(self._labelled))
         splits = {"train": self._labelled} | ({"test": self.test} if self.test else {})
         self._recorder = Recorder(run, data, self._settings, self._importance, device)
-        self.frozen = FrozenTrunks(run, data, splits, self._importance)
+        self.frozen = FrozenTrunks(run, data, splits, self._importance, self._tick)
 
     @property
     def checks_shifts(self) -> bool:
@@ -103,81 +117,172 @@ class TrialRunner:
         self, candidate: Candidate, began: float, deadline: float | None, pausing: Callable[[], bool] = lambda: False
     ) -> Trial | None:
         """Train a candidate and write its file, or return None if it paused. Times are this host's `time.time`."""
-        if candidate.genome.is_frozen:
-            return self._fit_head(candidate, began, deadline, pausing)
-        task, schedule, training = self.data.task, candidate.schedule, candidate.training
-        examples, validation = self.split(candidate.seed)
-        network = self.fresh_network(candidate.genome, candidate.seed, examples)
-        inherited_steps, parent_flipped = self._inherit(network, candidate)
-        loss, example_losses = self._loss(training), EXAMPLE_LOSSES[task.loss]
-        trained_before, acceleration = inherited_steps > 0, self._acceleration_for(network)
+        try:
+            if candidate.genome.is_frozen:
+                return self._fit_head(candidate, began, deadline, pausing)
+            examples, validation = self.split(candidate.seed)
+            network = self.fresh_network(candidate.genome, candidate.seed, examples)
+            inherited_steps, parent_flipped = self._inherit(network, candidate)
+            allowance = self._allowance(network, candidate, validation, deadline)
+            with self._shrinking_beforehand(network, examples, validation) as (smaller, checked):
+                trainer = self._trainer(network, candidate, smaller, inherited_steps > 0, parent_flipped)
+                is_saved = self._train(trainer, candidate, checked, allowance, pausing)
+            state = trainer.state
+            # Its graphs hold memory on the device.
+            del trainer
+            trained, latency = self._score(network, candidate, state, validation, allowance, is_saved and pausing)
+        except PausedError:
+            return None
+        state = replace(state, step=inherited_steps + state.step)
+        return self._recorder.store(candidate, trained, state, latency, began)
+
+    def pilot(self, genome: Genome, examples: int, seconds: float | None, pausing: Callable[[], bool]) -> PilotResult:
+        """Learn from at most this many examples, for about the `seconds`, and store nothing. It raises to pause."""
+        with self._interrupted_by(pausing):
+            if genome.trunk and genome.is_frozen:
+                return self.frozen.pilot(genome.trunk, examples, seconds)
+            training, validation = self.split(seed=0)
+            network, compared = self.fresh_network(genome, 0, training), validation.only(compared_rows(len(validation)))
+            recipe = replace(genome.training, flip=False, flip_vertical=False, quarter_turns=False, shift=0.0)
+            trainer = Trainer(network, training, recipe, self._loss(recipe), 0, acceleration=self._acceleration)
+            times, steps = [time.monotonic()], math.ceil(examples / recipe.batch_size)
+            trainer.train(steps, seconds or math.inf, after_step=[lambda _: times.append(time.monotonic())])
+            with autocast(self.device, training_dtype(self.device)):
+                logits = require_finite(compared.logits(network))
+            step_seconds = np.diff(times)
+            return PilotResult(
+                times[-1] - times[0],
+                float(np.median(step_seconds[1:] if step_seconds[1:].size else step_seconds)) / recipe.batch_size,
+                scoring_seconds(network, compared),
+                tuple(calibrated_losses(self.data.task, logits, compared.targets).tolist()),
+            )
+
+    def measure_speed(self, small: Genome, large: Genome, seconds: float) -> Speed:
+        """Train each of two networks for this long, and fit a straight line through the time that one image takes."""
+        first, (device, free_bytes) = self._time_steps(small, seconds), kind_of(self.device)
+        line = Speed.through(first, first if large == small else self._time_steps(large, seconds))
+        return replace(line, device=device, free_bytes=free_bytes)
+
+    def _tick(self) -> None:
+        self._on_batch()
+        if self._interrupting():
+            raise PausedError
+
+    @contextmanager
+    def _interrupted_by(self, pausing: Callable[[], bool]) -> Iterator[None]:
+        """Raise at the next batch once a pause is asked for, in work that leaves nothing to save."""
+        before, self._interrupting = self._interrupting, pausing
+        try:
+            yield
+        finally:
+            self._interrupting = before
+
+    @contextmanager
+    def _shrinking_beforehand(self, network: Network, *splits: Examples) -> Iterator[list[Examples]]:
+        """Have a CPU shrink each image once, and not at every step after it has been augmented at full size."""
+        if self.device.type != "cpu" or not (shrink := getattr(network, "shrink", None)):
+            yield list(splits)
+            return
+        source, network.shrink = ShrunkSource(self._labelled.source, shrink), torch.nn.Identity()
+        try:
+            yield [replace(each, source=source) for each in splits]
+        finally:
+            network.shrink = shrink
+
+    def _allowance(
+        self, network: Network, candidate: Candidate, validation: Examples, deadline: float | None
+    ) -> _Allowance:
+        schedule, share = candidate.schedule, 1 - _REFIT_SHARE * candidate.refit
+        if deadline is None:
+            return _Allowance(math.inf, math.inf, 0.0, schedule.most_views, share)
+        one_view = 1.1 * scoring_seconds(network, validation) * (len(validation) + len(self.test or ()))
+        seconds = math.inf if schedule.seconds is None else schedule.seconds
+        return _Allowance(seconds, deadline, one_view, schedule.most_views, share)
+
+    def _trainer(
+        self, network: Network, candidate: Candidate, examples: Examples, trained_before: bool, parent_flipped: bool
+    ) -> Trainer:
+        """Make a trainer that has yet to decide on its flips and shifts, or goes on from its checkpoint."""
+        training, example_losses = candidate.training, EXAMPLE_LOSSES[self.data.task.loss]
+        loss, acceleration = self._loss(training), self._acceleration_for(network)
         trainer = Trainer(
             network, examples, training, loss, candidate.seed, trained_before, example_losses, acceleration
         )
         if training.flip and not parent_flipped:
             trainer.state.flip = None
-        strict = self.checks_shifts
         trainer.state.symmetries = dict.fromkeys(
-            [*trainer.state.symmetries, *["shift"] * (strict and training.shift > 0)]
+            [*trainer.state.symmetries, *["shift"] * (self.checks_shifts and training.shift > 0)]
         )
-        checkpoint_path, refit_path = self.run.checkpoints(candidate.id)
-        if checkpoint := read_checkpoint(checkpoint_path, candidate):
+        if checkpoint := read_checkpoint(self.run.checkpoint(candidate.id), candidate):
             trainer.restore(checkpoint)
+        return trainer
 
-        state, share = trainer.state, 1 - _REFIT_SHARE * candidate.refit
-        seconds, end, one_view = math.inf, math.inf, 0.0
-        if deadline is not None:
-            seconds, end = math.inf if schedule.seconds is None else schedule.seconds, deadline
-            one_view = 1.1 * _seconds_per_image(network, validation) * (len(validation) + len(self.test or ()))
-
-        def scoring_seconds() -> float:
-            return one_view * min(schedule.most_views, possible_views(state))
-
-        checkpointing = Checkpointing(partial(write_checkpoint, checkpoint_path, candidate), pausing)
-        after_step = stop_at_rungs(schedule.rungs, validation, task.metric(self._settings.metric)), checkpointing
+    def _invariance_checks(self, validation: Examples, shift: float) -> list[Hook]:
+        task = self.data.task
+        if self.checks_shifts:
+            return [decide_for_each_output(task, validation, shift)]
         few = len(validation) < _FEWEST_TO_COUNT_FLIPPED and self._settings.space.has("flip_vertical")
-        after_epoch = [decide_on_symmetries(task, validation, few)] + [decide_on_flips(task, validation)] * (not few)
-        after_epoch = [decide_for_each_output(task, validation, training.shift)] if strict else after_epoch
-        was_finished, started = trainer.is_over, time.time()
-        if not was_finished:
-            trainer.train(
-                schedule.steps,
-                share * (seconds - scoring_seconds()) * (1 - state.progress),
-                most_seconds=share * (end - scoring_seconds() - started),
-                after_step=after_step,
-                after_epoch=after_epoch,
-                reserved=lambda: share * scoring_seconds(),
-            )
+        return [decide_on_symmetries(task, validation, few)] + [decide_on_flips(task, validation)] * (not few)
+
+    def _train(
+        self,
+        trainer: Trainer,
+        candidate: Candidate,
+        validation: Examples,
+        allowance: _Allowance,
+        pausing: Callable[[], bool],
+    ) -> bool:
+        """Train to the end of the schedule, or raise to pause. Tell whether the finished training is on disk."""
+        if trainer.is_over:
+            return True
+        state, schedule, share, started = trainer.state, candidate.schedule, allowance.training_share, time.time()
+        checkpointing = Checkpointing(partial(write_checkpoint, self.run.checkpoint(candidate.id), candidate), pausing)
+        rungs = stop_at_rungs(schedule.rungs, validation, self.data.task.metric(self._settings.metric))
+        seconds = share * (allowance.seconds - allowance.scoring(state)) * (1 - state.progress)
+        most_seconds = share * (allowance.deadline - allowance.scoring(state) - started)
+        tune_kernels_for(min(seconds, most_seconds), schedule.steps)
+        trainer.train(
+            schedule.steps,
+            seconds,
+            most_seconds=most_seconds,
+            after_step=(rungs, checkpointing),
+            after_epoch=self._invariance_checks(validation, candidate.training.shift),
+            reserved=lambda: share * allowance.scoring(state),
+        )
         if checkpointing.paused:
-            return None
-        to_come = scoring_seconds() + (time.time() - started) * (1 - share) / share
-        saved = was_finished or (state.progress >= 1 and checkpointing.save_finished(trainer, to_come))
-        # Its graphs hold memory on the device.
-        del trainer
-        scoring_began = time.time()
-        scoring, logits = self._with_useful_views(network, state, validation, schedule.most_views)
+            raise PausedError
+        to_come = allowance.scoring(state) + (time.time() - started) * (1 - share) / share
+        return state.progress >= 1 and checkpointing.save_finished(trainer, to_come)
+
+    def _score(
+        self,
+        network: Network,
+        candidate: Candidate,
+        state: TrainingState,
+        validation: Examples,
+        allowance: _Allowance,
+        pausing: Callable[[], bool] | Literal[False],
+    ) -> tuple[TrainedNetwork, float | None]:
+        """Score a network, with its refit between validation and test. Also give its latency, if that is wanted."""
+        began, slow = time.time(), pausing and allowance.scoring(state) > _LONGEST_WHOLE_SCORING
+        interrupted = partial(self._interrupted_by, pausing if pausing and slow else lambda: False)
+        with interrupted():
+            scoring, logits = self._with_useful_views(network, state, validation, allowance.most_views)
         outputs = {"validation": require_finite(logits)}
         if candidate.refit and state.progress >= 1:
-            limits = (1 - share) * (seconds - scoring_seconds()), end - scoring_seconds() - scoring_began
-            if not self._refit(network, candidate, state, validation, limits, refit_path if saved else None, pausing):
-                return None
+            seconds = (1 - allowance.training_share) * (allowance.seconds - allowance.scoring(state))
+            limits = seconds, allowance.deadline - allowance.scoring(state) - began
+            self._refit(network, candidate, state, validation, limits, pausing or None)
             load_weights(scoring, network.weights())
             outputs["check"] = require_finite(validation.only(slice(_CHECKED_IMAGES)).logits(scoring))
         if self.test:
-            outputs["test"] = require_finite(self.test.logits(scoring), "test")
+            with interrupted():
+                outputs["test"] = require_finite(self.test.logits(scoring), "test")
         frozen = frozen_nodes(trunk, network.graph.input_shape) if (trunk := candidate.genome.trunk) else ()
         weights = {name: array for name, array in network.weights().items() if name.partition(".")[0] not in frozen}
         curve = np.array(state.learning_curve)
         trained = TrainedNetwork(scoring.graph, weights, outputs, validation.positions, curve, bool(state.flip))
-        latency = _seconds_per_image(scoring, validation) if self._settings.trade_off == "latency" else None
-        return self._recorder.store(
-            candidate, trained, replace(state, step=inherited_steps + state.step), latency, began
-        )
-
-    def measure_speed(self, small: Genome, large: Genome, seconds: float) -> Speed:
-        """Train each of two networks for this long, and fit a straight line through the time that one image takes."""
-        first = self._time_steps(small, seconds)
-        return Speed.through(first, first if large == small else self._time_steps(large, seconds))
+        return trained, scoring_seconds(scoring, validation) if self._settings.trade_off == "latency" else None
 
     def _acceleration_for(self, network: Network) -> Acceleration:
         # A graph would silently freeze whatever a plugin's layer decides in Python.
@@ -226,12 +331,11 @@ class TrialRunner:
         state: TrainingState,
         validation: Examples,
         limits: tuple[float, float],
-        checkpoint_path: Path | None,
-        pausing: Callable[[], bool],
-    ) -> bool:
+        pausing: Callable[[], bool] | None,
+    ) -> None:
         """Go on training briefly on every labelled image, with those that the network has not seen twice as often.
 
-        `limits` are its share of the seconds, and those left. Return False if it paused, which takes a path.
+        `limits` are its share of the seconds, and those left. With `pausing` it has checkpoints, and raises to pause.
         """
         own, everything = (
             candidate.training,
@@ -242,28 +346,26 @@ class TrialRunner:
         loss, acceleration = self._loss(training), self._acceleration_for(network)
         trainer = Trainer(network, everything, training, loss, candidate.seed + 1, True, acceleration=acceleration)
         trainer.state.symmetries, hooks = state.symmetries, []
-        if checkpoint_path:
-            hooks.append(Checkpointing(partial(write_checkpoint, checkpoint_path, candidate), pausing))
-            if checkpoint := read_checkpoint(checkpoint_path, candidate):
+        if pausing:
+            path = self.run.checkpoints(candidate.id)[1]
+            hooks.append(Checkpointing(partial(write_checkpoint, path, candidate), pausing))
+            if checkpoint := read_checkpoint(path, candidate):
                 trainer.restore(checkpoint)
         steps, seconds = math.ceil(_REFIT_SHARE * candidate.schedule.steps), limits[0] * (1 - trainer.state.progress)
         trainer.train(steps, seconds, most_seconds=limits[1], after_step=hooks)
-        return trainer.state.progress >= 1
+        if trainer.state.progress < 1:
+            raise PausedError
 
     def _fit_head(
         self, candidate: Candidate, began: float, deadline: float | None, pausing: Callable[[], bool]
-    ) -> Trial | None:
-        data, trunk, held_out = self.data, candidate.genome.trunk, self.data.validation_indices
+    ) -> Trial:
+        data, trunk = self.data, candidate.genome.trunk
         assert trunk
-        deadline = deadline and deadline + _GRACE_OF_A_PASS * (deadline - began)
-        if (features := self.frozen.features(trunk, candidate.seed, deadline, pausing)) is None:
-            return None
-        # A fit has little chance in it, so a copy differs from its original by the features that it does without.
-        dropped = _FEATURES_DROPPED_BY_COPIES * (candidate.role == "retrain")
-        head = self.frozen.problem.fit(features["train"], trunk.bandwidth, candidate.seed, dropped)
+        with self._interrupted_by(pausing):
+            head, features = self.frozen.fit(candidate, deadline)
         logits = {"validation": require_finite(head.validation)}
         if head.out_of_fold is not None:
-            check = head.logits(features["train"][held_out[:_CHECKED_IMAGES]])
+            check = head.logits(features["validation"][:_CHECKED_IMAGES])
             logits |= {"out_of_fold": require_finite(head.out_of_fold), "check": check}
         if self.test:
             logits["test"] = require_finite(head.logits(features["test"]), "test")
@@ -272,20 +374,14 @@ class TrialRunner:
         weights = {**self.frozen.own_weights(trunk), **head.weights()}
         latency = None
         if self._settings.trade_off == "latency":
-            latency = _seconds_per_image(Network(graph).tuned_for(self.device), self._labelled)
-        trained = TrainedNetwork(graph, weights, logits, held_out, np.empty((0, 2)), False)
+            latency = scoring_seconds(Network(graph).tuned_for(self.device), self._labelled)
+        trained = TrainedNetwork(graph, weights, logits, data.validation_indices, np.empty((0, 2)), False)
         return self._recorder.store(candidate, trained, TrainingState(0, 1.0, False, [], []), latency, began)
 
     def _time_steps(self, genome: Genome, seconds: float) -> tuple[int, float]:
         """Return a network's multiply-adds, and the seconds that training takes for each image."""
         examples, training = self.split(seed=0)[0], genome.training
-        network, batch = self.fresh_network(genome, 0, examples), examples.only(slice(training.batch_size))
-        step = TrainingStep(network, training, self.device, acceleration=self._acceleration)
-        loss = supervised_loss(self.data.task, training)
-        return network.graph.cost().macs, training_seconds(step, batch, loss, seconds)
-
-
-def _seconds_per_image(network: Network, examples: Examples) -> float:
-    """Time prediction by the quickest of a few batches."""
-    sample = examples.only(slice(examples.inference_batch_size(network)))
-    return min(timeit.repeat(partial(sample.logits, network), number=1, repeat=3)) / len(sample)
+        network, loss = self.fresh_network(genome, 0, examples), supervised_loss(self.data.task, training)
+        with self._shrinking_beforehand(network, examples.only(slice(training.batch_size))) as [batch]:
+            step = TrainingStep(network, training, self.device, acceleration=self._acceleration)
+            return network.graph.cost().macs, training_seconds(step, batch, loss, seconds)

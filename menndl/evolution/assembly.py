@@ -1,0 +1,145 @@
+"""Measure a job's workers, and put its scheduler together from the arms that suit its data and settings."""
+
+import math
+import statistics
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import count
+
+from ensemble.contribution import Contributions
+from menndl.errors import warn
+from menndl.evolution.arms import Arm, Moment, Shared
+from menndl.evolution.budget import BudgetAccount
+from menndl.evolution.calibration import Calibration
+from menndl.evolution.finals import WorkerSpeeds
+from menndl.evolution.from_scratch import FromScratch, MoreTraining
+from menndl.evolution.master import Master
+from menndl.evolution.on_trunks import FineTunes, Heads
+from menndl.evolution.plan import Planner, TimeLimit
+from menndl.evolution.policy import Lengths, Slices, Trunks
+from menndl.evolution.scheduler import Scheduler
+from menndl.evolution.standings import Standings
+from menndl.evolution.trunk_costs import TrunkCosts, Weights
+from menndl.genome.interface import SHORTEST_SHRUNK_SIDE, Genome, GenomeFamily, TransferFamily
+from menndl.settings import Settings
+from menndl.store.history import History
+from menndl.store.plan import Plan
+from menndl.store.trial import Speed
+
+
+@dataclass(frozen=True)
+class SearchJob:
+    """What one job searches. It trains on `images` and scores `scored` more. Without `trunks`, all is from scratch."""
+
+    settings: Settings
+    genomes: GenomeFamily
+    images: int
+    scored: int
+    history: History
+    account: BudgetAccount
+    standings: Standings | None = None
+    trunks: tuple[TransferFamily, Weights] | None = None
+    refits: bool = False
+    contributions: Contributions | None = None
+    imported: Sequence[Genome] = ()
+
+    def run(self, master: Master, began: float) -> bool:
+        """Search until the budget is used, and tell whether the space ran out of genomes first."""
+        deadline = self.account.deadline(began, self._may_use_backbones())
+        planner, limit, speeds = Planner(self.settings, self.genomes, self.images, master.slots, self.scored), None, dict[int, Speed]()
+        if deadline is not None:
+            planner, limit, speeds = self._measured(master, planner, lambda: max(deadline - master.now(), 0.001))
+        reference = planner.reference_macs
+        by_kind = {kind: _median_of(speeds, kind, reference) for kind in {each.device for each in speeds.values()}}
+        rates = {kind: round(1 / each.seconds(reference), 1) for kind, each in sorted(by_kind.items())}
+        plan = Plan(planner.workers, rates, shrink=planner.genomes.reference_shrink)
+        shared = Shared(self.settings, plan, count(self.history.next_number()), self.refits, master.record_plan)
+        usual = max(rates.values(), default=1) if limit is None else rates[limit.speed.device]
+        known = WorkerSpeeds({slot: rates[each.device] / usual for slot, each in speeds.items()})
+        most = self.account.budget.networks
+        own = FromScratch(shared, planner, limit, most, self.history, known, self.contributions, self.imported)
+        trial = _trial_seconds(limit, reference) if limit else None
+        arms = [*self._on_trunks(shared, planner, limit, trial), own]
+        if (
+            limit
+            and self.settings.inherit != "never"
+            and self.settings.protocol == "fast"
+            and self.settings.epochs is None
+        ):
+            arms.append(MoreTraining(shared, planner, own))
+        master.run(Scheduler(arms, shared, self.history, most, self.standings, trial), deadline)
+        shared.record(shared.plan)
+        return own.exhausted
+
+    def _may_use_backbones(self) -> bool:
+        if not self.trunks or (problem := self.trunks[0].problem).dims != 2:
+            return False
+        return bool(self.trunks[1].named) or min(problem.image_shape[1:]) >= SHORTEST_SHRUNK_SIDE
+
+    def _measured(
+        self, master: Master, planner: Planner, time_left: Callable[[], float]
+    ) -> tuple[Planner, TimeLimit, dict[int, Speed]]:
+        """Time all workers at once, first on the smallest useful images, and on larger ones only if the time allows."""
+        history, resizes = self.history, self.settings.epochs is None
+        on_trunks = sum(history.trials[each.id].seconds for each, own in history.trained_in_outline() if own.pretrained)
+        spent = max(0.0, self.account.seconds - on_trunks / master.slots)
+
+        def limit_at(speed: Speed) -> TimeLimit:
+            return TimeLimit(time_left(), speed, self.scored, spent)
+
+        def usual(speeds: Mapping[int, Speed]) -> Speed:
+            [(kind, _)] = Counter(each.device for each in speeds.values()).most_common(1)
+            return _median_of(speeds, kind, planner.reference_macs)
+
+        speeds = master.measure(probed := self.genomes.shrunk_for(math.inf) if resizes else self.genomes)
+        if resizes:
+            planner = replace(planner, genomes=self.genomes.shrunk_for(planner.shortage(limit_at(usual(speeds)))))
+            speeds = speeds if planner.genomes == probed else master.measure(planner.genomes)
+        speed = usual(speeds)
+        if master.on_gpus and self.settings.protocol == "fast":
+            planner, calibrated = Calibration(master, limit_at).of(planner, speed)
+            speed = replace(calibrated, device=speed.device, free_bytes=speed.free_bytes)
+        return planner, limit_at(speed), speeds
+
+    def _on_trunks(self, shared: Shared, planner: Planner, limit: TimeLimit | None, trial: float | None) -> list[Arm]:
+        if not self.trunks or ((is_flat := self.trunks[0].problem.dims == 2) and not self._may_use_backbones()):
+            return []
+        (family, weights), guess, macs = self.trunks, Trunks.NOMINAL_SECONDS_PER_MAC, planner.reference_macs
+        most, nominal = self.account.budget.networks, planner.usual_macs() * guess
+        if limit:
+            guess = Lengths.SCORING_COST * limit.speed.seconds(macs) / macs
+        free_bytes = (limit and limit.speed.free_bytes) or math.inf
+        # Networks from scratch that filled in for a download would use up a budget of networks.
+        costs = TrunkCosts(family, weights, self.scored, guess, limit is not None, most is not None, free_bytes)
+        shared.plan = replace(shared.plan, channels=family.problem.image_shape[0] * is_flat)
+        if most and not limit:
+            # The smallest search has random filters too, and a backbone that was named gets a middling pass.
+            whole = weights.named.whole(Trunks.PILOT_SIDE) if weights.named else None
+            least = 2 * costs.pass_seconds(whole) if whole else Trunks.FEWEST_NOMINAL_SECONDS * (not is_flat)
+            nominal = max(nominal, least / most)
+        arms: list[Arm] = [Heads(shared, costs, trial, nominal), *[FineTunes(shared, costs, trial, nominal)] * is_flat]
+        moment = Moment(limit.seconds, limit.seconds * planner.workers) if limit else Moment(None, most or 1)
+        if weights.named and not any(arm.offer(moment) for arm in arms):
+            warn(f"{weights.named.source} does not fit the budget or the limits, so every network is from scratch.")
+        return arms
+
+
+def breeding_alone(
+    planner: Planner, history: History, most: int | None, limit: TimeLimit | None
+) -> tuple[Scheduler, FromScratch]:
+    """Make a scheduler whose one arm is the networks from scratch, for workers whose speed is known."""
+    shared = Shared(planner.settings, Plan(planner.workers), count(history.next_number()))
+    arm = FromScratch(shared, planner, limit, most, history)
+    return Scheduler([arm], shared, history, most), arm
+
+
+def _median_of(speeds: Mapping[int, Speed], kind: str, macs: float) -> Speed:
+    alike = sorted((each for each in speeds.values() if each.device == kind), key=lambda each: each.seconds(macs))
+    median = statistics.median(each.seconds(macs) for each in alike)
+    return (middle := alike[len(alike) // 2]).slower(median / middle.seconds(macs))
+
+
+def _trial_seconds(limit: TimeLimit, macs: float) -> float:
+    scoring = Lengths.SCORING_COST * limit.scored * limit.speed.seconds(macs)
+    return max(min(Slices.TRIAL_SHARE * limit.seconds, Slices.LONGEST_TRIAL), Slices.TRIAL_SCORINGS * scoring)

@@ -1,0 +1,164 @@
+"""The numbers that steer a search, in one table for each decision. results/ has the benchmarks behind them."""
+
+from typing import NamedTuple
+
+
+class Slices:
+    """How the scheduler tries its arms, and forecasts them."""
+
+    # An arm's first slice, as a share of a worker's time and at most these seconds. It must tell a winner from a loser.
+    TRIAL_SHARE, LONGEST_TRIAL = 0.08, 300.0
+    # A stored trial lasts this many scorings at least, or it would learn nothing.
+    TRIAL_SCORINGS = 3
+    # An arm's loss falls as its time to the power of minus these, until the run has measured that.
+    EXPONENTS = {"heads": 0.25, "fine-tunes": 0.3, "from scratch": 0.3, "more training": 0.1}  # noqa: RUF012
+    # They count as much as a measurement over this growth in the logarithm of time: one doubling.
+    PRIOR_WEIGHT = 0.7
+    # An arm is never written off, since a few validation examples can mislead.
+    LEAST_EXPONENT = 0.02
+    # An arm is judged by the mean of up to this many of its best networks.
+    LEADERS = 4
+    # Workers that are still starting after this long join later.
+    SECONDS_TO_AWAIT_WORKERS = 10.0
+    # The plan is made again when trainings run this many times faster or slower than measured.
+    DRIFT = 2.0
+    # Weights, gradients and the activations kept for them take about this many bytes for each activation of a batch.
+    BYTES_PER_ACTIVATION = 6
+
+
+class Closing:
+    """The time kept back for the model and the report: these seconds and a share, but at most either limit."""
+
+    SECONDS, SHARE = 6.5, 0.003
+    MOST_SHARE, MOST_SECONDS = 0.1, 60.0
+    # Reading, checking and copying a backbone's weights.
+    SECONDS_FOR_A_BACKBONE, MOST_SHARE_FOR_A_BACKBONE = 1.5, 0.05
+
+
+class Lengths:
+    """How long and how large networks from scratch are. plan.py has the formulas."""
+
+    # U and P, as the fewest epochs and the fewest steps. Augmentation slows learning, so it lengthens both.
+    USUAL, AMPLE, LONGER_IF_AUGMENTED = (4, 400), (8, 200), 1.4
+    PAPER_EPOCHS = 10
+    # Scoring an image costs this share of training on it. More networks are not worth a tenth of the time in scoring.
+    SCORING_COST, MOST_TIME_SCORING = 1 / 3, 0.1
+    # An ensemble wants four networks, and two long trainings beat four short ones.
+    WANTED_NETWORKS, FEWEST_NETWORKS = 4, 2
+    # size(L), and its floor as a share of the reference's multiply-adds: narrower layers save little time.
+    EARLY_GROWTH, GROWTH_SLOWS_AT, SMALLEST = 0.8, 4, 0.7
+    # A child may cost twice the plan. One that is far cheaper ends at three times the planned epochs.
+    MOST_MACS_OVER_PLANNED, MOST_EPOCHS_OVER_PLANNED = 2, 3
+    # Images are shrunk for a training that would get fewer steps.
+    WANTED_STEPS = 1000
+    # Mirror images are averaged over while scoring them all takes at most this share of a training.
+    MOST_TIME_ON_VIEWS = 0.12
+    # A new network is not worth starting for less than this share of a planned training.
+    SHORTEST = 0.1
+    # A survivor goes on at this share of its rate if it gets as long again, and in proportion otherwise.
+    SURVIVOR_RATE = 0.5
+
+
+class Finals:
+    """Exploring with cheap networks, and then training the best at full size."""
+
+    # Exploring: its share of the time, the least E that is worth it, the factor under the root, and a network's cost.
+    EXPLORING_SHARE, FEWEST_EXPLORED, EXPLORED_FACTOR, EXPLORING_COST = 0.35, 96, 24, 1 / 16
+    FEWEST_ROUNDS, WANTED_ROUNDS, WANTED_FINALISTS, MOST_LEADERS = 2, 8, 8, 16
+    # Finalists take turns at these: a share of the planned cost, and whether to use the recipe for long trainings.
+    VARIANTS = ((1, True), (1 / 3, True), (1, False), (1 / 2, True))
+    # The part of a slower worker's loss that is taken from its network's size, as an exponent. The rest costs epochs.
+    SIZE_EXPONENT = 0.6
+    # A worker's speed is judged on networks that differ, so only a large and repeated gap counts.
+    FEWEST_TIMINGS, LEAST_GAP, LARGEST_GAP = 2, 1.5, 8.0
+
+
+class Breeding:
+    """Populations, parents and children."""
+
+    # The slides' population. With the predictor it is only the founders, from fewer of which it learns little.
+    PAPER_POPULATION, PREDICTOR_POPULATION = 45, 12
+    CROSSOVER_CHANCE, TOURNAMENT_SIZE, ATTEMPTS = 0.3, 3, 100
+    # With this many births to a worker in the population's window, about two thirds of it has a fitness.
+    WINDOW_PER_WORKER = 3
+    # Without the predictor, a search of this many networks can risk a random founder after every third design.
+    NETWORKS_FOR_RANDOM_FOUNDERS = 12
+    # The predictor picks from a brood of this size. It shrinks for many workers, so that the master keeps up with them.
+    LARGEST_BROOD, SMALLEST_BROOD, BROOD_TIMES_WORKERS = 24, 2, 50_000
+    LEADERS, LEADER_CHANCE = 8, 0.8
+    BIRTHS_FOR_EACH_RIVAL, MOST_TRAININGS_OF_RIVAL = 4, 5
+
+
+class Stopping:
+    """`stop_early`."""
+
+    RUNGS = (0.25, 0.5)
+    # Only the latest scores count, so that the threshold rises with the population.
+    FEWEST_SCORES, REMEMBERED = 4, 32
+    # It trades finished networks for candidates, and an ensemble needs its members first.
+    FEWEST_NETWORKS, FEWEST_TRAININGS = 24, 3
+    # In planned trainings: with less time left, one is not worth stopping for another.
+    LAST_TRAINING = 1.5
+
+
+class Gpus:
+    """Batches and trainers on a GPU. None of these has been measured on one."""
+
+    # A larger batch or another trainer must raise a card's throughput by this factor.
+    WORTHWHILE = 1.2
+    # A larger batch must leave a training this many steps, or most of those that it had.
+    FEWEST_STEPS, STEPS_KEPT = 1000, 0.7
+    # A measured line is trusted up to this many times the cost of the network that was timed.
+    TRUSTED, MOST_DOUBLINGS = 1.5, 5
+    # More trainers take many seconds to start, and must be timed for long enough to overlap.
+    SHORTEST_SEARCH_TO_SHARE, SECONDS_TOGETHER = 600, 2.0
+
+
+class Choice(NamedTuple):
+    """A backbone, and the range of input sizes at which it is worth its cost."""
+
+    source: str
+    smallest: int
+    largest: int
+
+
+_FIRST, _ATTO, _TINY = "timm/efficientnet_b0.ra_in1k", "timm/convnext_atto.d2_in1k", "timm/convnext_tiny.fb_in22k"
+_SMALL_DINO, _BASE_DINO = Choice("facebook/dinov2-small", 154, 224), Choice("facebook/dinov2-base", 196, 224)
+
+
+class Trunks:
+    """Frozen passes, their heads, and fine-tuning."""
+
+    # The pilot's backbone and side, and the most training images that it passes.
+    PILOT, PILOT_SIDE, PILOT_IMAGES = _FIRST, 128, 400
+    # Images are like photographs if its last stage has this share less loss than any other, by these standard errors.
+    CLEAR_GAIN, CLEAR_ERRORS = 0.08, 1.5
+    # On photographs the best backbone that fits beats several lesser ones. On other images the best is not known.
+    FOR_PHOTOGRAPHS = (_BASE_DINO, _SMALL_DINO._replace(smallest=112), Choice(_TINY, 96, 160), Choice(_FIRST, 96, 224))
+    FOR_OTHER_IMAGES = (
+        Choice(_ATTO, 96, 160),
+        Choice(_TINY, 96, 224),
+        _SMALL_DINO,
+        Choice(_FIRST, 96, 160),
+        _BASE_DINO,
+    )
+    FOR_FINE_TUNING = (Choice(_TINY, 64, 224), Choice(_ATTO, 64, 224))
+    # The most that one pass takes of the time that is left: on photographs, on other images, and of random filters.
+    PHOTOGRAPHS_SHARE, OTHERS_SHARE, FILTERS_SHARE = 0.9, 0.3, 0.1
+    # A pass has these many heads, or one for each worker that shares it. Then heads are bred, a few to a pass.
+    FOUNDING_HEADS, MOST_SHARING, CHILDREN_PER_PASS = 4, 15, 2
+    # A head's fit takes at most this share of a worker's time, and the heads of a pass this share of the pass.
+    FIT_SHARE, FITS_PER_PASS = 0.1, 0.25
+    # A pass that has been begun stands in for one whose side is within this many pixels.
+    NEAR_SIDE = 32
+    # The fewest steps for which fine-tuning pays, the steps and epochs that it should have, and its cost in passes.
+    FEWEST_STEPS, AMPLE, TRAINING_COST = 200, (400, 4), 3.3
+    # Random filters, times the labelled signals, stay under this, so that their features fit in memory.
+    MOST_FILTERS_TIMES_SIGNALS = 2**22
+    FILTER_BANDWIDTHS = (1.0, 2.0)
+    # Without a clock, pretrained networks are at most this share of the networks, and are taken to have this speed.
+    MOST_NETWORKS_SHARE, NOMINAL_SECONDS_PER_MAC = 2 / 3, 4e-11
+    FEWEST_NOMINAL_SECONDS = 25
+
+
+DEFAULT_SOURCES = tuple(dict.fromkeys(each.source for each in (*Trunks.FOR_OTHER_IMAGES, *Trunks.FOR_FINE_TUNING)))

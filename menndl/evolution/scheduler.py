@@ -1,0 +1,156 @@
+"""Give each free worker to the arm that is expected to lower the ensemble's validation loss most for each second."""
+
+import math
+from collections import Counter, deque
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from menndl.evolution.arms import Arm, Moment, Offer, Shared, Work
+from menndl.evolution.policy import Trunks
+from menndl.evolution.standings import Standings
+from menndl.evolution.workers import Pilot
+from menndl.store.history import History
+from menndl.store.trial import FINE_TUNES, FROM_SCRATCH, HEADS, Candidate, Failure, PilotResult, Success, Trial
+
+
+class Scheduler:
+    """Ask for work, and tell of its results. It has no clock of its own, and goes on from a run's history.
+
+    It starts at `most` networks. An arm's first slice lasts `trial_seconds`. A single arm needs no `standings`.
+    """
+
+    def __init__(
+        self,
+        arms: Sequence[Arm],
+        shared: Shared,
+        history: History,
+        most: int | None,
+        standings: Standings | None = None,
+        trial_seconds: float | None = None,
+    ) -> None:
+        self._arms, self._shared, self._most = arms, shared, most
+        self._standings, self._trial_seconds = standings if arms[1:] else None, trial_seconds
+        self._unfinished, self._started = deque(history.unfinished("search")), Counter[str]()
+        self._candidates: dict[str, Candidate] = {}
+        # For each piece of work in hand: the seconds granted, and the time that will be left when it ends.
+        self._running: dict[str, tuple[float, float]] = {}
+        self._left_after_running, self._pilots = 0.0, dict[str, Arm]()
+        self._has_rivals = any(arm.name in (HEADS, FINE_TUNES) for arm in arms)
+        for candidate in history.candidates.values():
+            if candidate.role == "search":
+                self._born(candidate)
+                if trial := history.trials.get(candidate.id):
+                    self._started[candidate.arm] += 1
+                    self._learn(trial, None)
+
+    def ask(self, time_left: float | None, slot: int = 0) -> Work | None:
+        """Propose work, or None for now: a later `tell` may change that."""
+        started = self._started.total()
+        if started >= (self._most or math.inf) or (started and time_left is not None and time_left <= 0):
+            return None
+        moment = Moment(time_left, self._capacity(time_left), slot)
+        if self._unfinished:
+            # It may lack only its last steps.
+            return self._hand_out(self._unfinished.popleft(), moment, None)
+        arms = [arm for arm in self._arms if arm.name not in (HEADS, FINE_TUNES) or self._has_room_for_trunks()]
+        for arm in arms:
+            if work := arm.due(moment):
+                return self._begin(arm, work, moment, None)
+        if wait := max(arm.wait(moment) for arm in arms):
+            return self._fill_in(wait, moment)
+        for arm, offer in self._ranked(arms, moment):
+            if work := offer.start():
+                return self._begin(arm, work, moment, offer.seconds)
+            if wait := arm.wait(moment):
+                return self._fill_in(wait, moment)
+        return None
+
+    def tell(self, trial: Trial, slot: int = 0) -> None:
+        granted, left = self._running.pop(trial.id)
+        self._left_after_running -= left
+        if self._standings:
+            self._standings.grant(self._candidates[trial.id].arm, -granted)
+        self._learn(trial, slot)
+
+    def tell_pilot(self, pilot: Pilot, result: PilotResult | Failure) -> str:
+        """Note a pilot's result, and name its arm."""
+        (arm := self._pilots.pop(pilot.genome.family)).piloted(pilot, result)
+        if self._standings and isinstance(result, PilotResult) and result.losses:
+            # Without a clock, it counts as a part of one network.
+            self._standings.observe_pilot(arm.name, result.seconds if pilot.seconds else 0.25, np.array(result.losses))
+        return arm.name
+
+    def _capacity(self, time_left: float | None) -> float:
+        if time_left is None:
+            return (self._most or math.inf) - self._started.total()
+        return (self._shared.plan.workers - len(self._running)) * time_left + self._left_after_running
+
+    def _has_room_for_trunks(self) -> bool:
+        """Keep some of a budget of networks for those from scratch, since a head takes up one in a second."""
+        named = self._shared.settings.pretrained != "auto"
+        most = max(int(Trunks.MOST_NETWORKS_SHARE * self._most), named) if self._most else math.inf
+        return self._started[HEADS] + self._started[FINE_TUNES] < most
+
+    def _fill_in(self, wait: float, moment: Moment) -> Work | None:
+        """Train a short network from scratch while some arm cannot be judged, unless it soon can."""
+        is_first = not self._started[FROM_SCRATCH]
+        if self._trial_seconds is None or not (is_first or wait > self._trial_seconds / 3):
+            return None
+        arm = next(arm for arm in self._arms if arm.name == FROM_SCRATCH)
+        offer = arm.offer(replace(moment, trial=self._trial_seconds))
+        work = offer.start() if offer else None
+        return self._begin(arm, work, moment, offer.seconds) if work and offer else None
+
+    def _ranked(self, arms: Sequence[Arm], moment: Moment) -> list[tuple[Arm, Offer]]:
+        """List the offers, the most promising first. Beside other arms, the first network from scratch is a trial."""
+        standings, offers = self._standings, [(arm, offer) for arm in arms if (offer := arm.offer(moment))]
+        if not (standings and offers[1:]):
+            return offers
+        if self._has_rivals and self._trial_seconds and not standings.has_result(FROM_SCRATCH):
+            trial = replace(moment, trial=self._trial_seconds)
+            offers = [(arm, arm.offer(trial) or offer if arm.name == FROM_SCRATCH else offer) for arm, offer in offers]
+        rates = {
+            arm.name: standings.gain(arm.name, offer.seconds, offer.survivor) / max(offer.seconds, 1e-3)
+            for arm, offer in offers
+        }
+        if moment.time_left is not None:
+            gains = {name: float(f"{60 * rate:.2g}") for name, rate in rates.items() if rate < math.inf}
+            self._shared.plan = replace(self._shared.plan, gains=gains)
+        return sorted(offers, key=lambda pair: -rates[pair[0].name])
+
+    def _begin(self, arm: Arm, work: Work, moment: Moment, granted: float | None) -> Work:
+        if isinstance(work, Pilot):
+            self._pilots[work.genome.family] = arm
+            return work
+        self._born(work)
+        return self._hand_out(work, moment, granted)
+
+    def _hand_out(self, candidate: Candidate, moment: Moment, granted: float | None) -> Candidate:
+        time_left, own = moment.time_left or 0.0, candidate.schedule.seconds or 0.0
+        granted = (0.0 if candidate.genome.is_frozen else own) if granted is None else granted
+        self._running[candidate.id] = granted, (left := max(0.0, time_left - granted))
+        self._left_after_running += left
+        self._started[candidate.arm] += 1
+        if self._standings:
+            self._standings.grant(candidate.arm, granted)
+        return candidate
+
+    def _born(self, candidate: Candidate) -> None:
+        self._candidates[candidate.id] = candidate
+        for arm in self._arms:
+            arm.born(candidate)
+
+    def _learn(self, trial: Trial, slot: int | None) -> None:
+        candidate = self._candidates.pop(trial.id)
+        for arm in self._arms:
+            arm.learn(candidate, trial, slot)
+        if not isinstance(success := trial.outcome, Success):
+            self._started[candidate.arm] -= 1
+        elif self._standings:
+            # Without a time budget the clock plays no part, so that a seed repeats.
+            seconds = 1.0 if self._trial_seconds is None else trial.seconds
+            rank = -success.fitness if success.loss is None else success.loss
+            survivor = candidate.start.network if candidate.start and candidate.arm != FROM_SCRATCH else None
+            self._standings.observe(candidate.arm, trial.id, seconds, rank, survivor)

@@ -1,0 +1,129 @@
+"""Forecast what more time for an arm would take off the ensemble's validation loss.
+
+Each arm stands for the mean of its best networks, and has a loss for each compared example. The ensemble is the best
+mixture of the arms. An arm's losses are taken to fall as a power of its time, with an exponent that its results so far
+have measured. So an arm gains much if it has weight in the mixture or could come to, and has had little time.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from menndl.evolution.policy import Slices
+from menndl.task import Task
+
+_MIXING_STEPS = 25
+_LEAST_LOSS, _LARGEST_NATS = 1e-4, 30
+
+
+class _Network(NamedTuple):
+    rank: float
+    id: str
+    seconds: float
+    losses: np.ndarray
+
+
+@dataclass
+class _Standing:
+    """An arm's `losses` after `seconds`. Their logarithm has `fallen` while that of its time has `grown`."""
+
+    leaders: list[_Network] = field(default_factory=list)
+    losses: np.ndarray | None = None
+    seconds: float = 0.0
+    granted: float = 0.0
+    fallen: float = 0.0
+    grown: float = 0.0
+
+
+class Standings:
+    """`losses_of` reads a stored network's losses on the compared examples, and `importance` weighs those."""
+
+    def __init__(self, task: Task, losses_of: Callable[[str], np.ndarray | None], importance: np.ndarray) -> None:
+        self._task, self._losses_of, self._importance = task, losses_of, importance / importance.sum()
+        self._arms: dict[str, _Standing] = defaultdict(_Standing)
+
+    def has_result(self, arm: str) -> bool:
+        return self._arms[arm].losses is not None
+
+    def grant(self, arm: str, seconds: float) -> None:
+        """Count on work that has begun. Negative seconds take that back, once it has ended."""
+        self._arms[arm].granted = max(0.0, self._arms[arm].granted + seconds)
+
+    def observe_pilot(self, arm: str, seconds: float, losses: np.ndarray) -> None:
+        if not self.has_result(arm):
+            self._advance(self._arms[arm], seconds, losses)
+
+    def observe(self, arm: str, network_id: str, seconds: float, rank: float, survivor: str | None = None) -> None:
+        """Note a network. Its file is read only if its `rank`, of which less is better, is among its arm's best."""
+        standing, losses = self._arms[arm], None
+        if len(standing.leaders) < Slices.LEADERS or rank < standing.leaders[-1].rank:
+            losses = self._losses_of(network_id)
+        before = self._leader(survivor)
+        if losses is not None:
+            new = _Network(rank, network_id, seconds + (before.seconds if before else 0), losses)
+            standing.leaders = sorted([*standing.leaders, new], key=lambda each: each[:2])[: Slices.LEADERS]
+        if before:
+            # More training is measured against the network that it went on from.
+            standing.fallen += 0 if losses is None else math.log(self._mean(before.losses) / self._mean(losses))
+            standing.grown += math.log1p(seconds / before.seconds)
+            standing.losses = None
+        if standing.leaders:
+            tops = (standing.leaders[:count] for count in range(1, 1 + len(standing.leaders)))
+            means = (self._mixed(np.array([each.losses for each in top]), steps=0) for top in tops)
+            self._advance(standing, seconds, min(means, key=self._mean))
+
+    def gain(self, arm: str, seconds: float, survivor: str | None = None) -> float:
+        """Forecast the fall in the ensemble's loss from these further seconds. An arm with no result comes first."""
+        standing, forecasts = self._arms[arm], self._forecasts()
+        if survivor and (network := self._leader(survivor)):
+            forecasts[arm], so_far = network.losses, network.seconds
+        elif survivor or arm not in forecasts:
+            return 0.0 if survivor or standing.granted else math.inf
+        else:
+            so_far = standing.seconds + standing.granted
+        improved = forecasts[arm] * (1 + seconds / so_far) ** -self._exponent(arm)
+        return self._loss(forecasts) - self._loss(forecasts | {arm: improved})
+
+    def _advance(self, standing: _Standing, seconds: float, losses: np.ndarray) -> None:
+        seconds = max(seconds, 1e-3)
+        if standing.losses is not None:
+            standing.fallen += math.log(self._mean(standing.losses) / self._mean(losses))
+            standing.grown += math.log1p(seconds / standing.seconds)
+        standing.losses, standing.seconds = losses, standing.seconds + seconds
+
+    def _leader(self, network_id: str | None) -> _Network | None:
+        return next((each for arm in self._arms.values() for each in arm.leaders if each.id == network_id), None)
+
+    def _exponent(self, arm: str) -> float:
+        standing, prior = self._arms[arm], Slices.PRIOR_WEIGHT
+        return max(Slices.LEAST_EXPONENT, (prior * Slices.EXPONENTS[arm] + standing.fallen) / (prior + standing.grown))
+
+    def _forecasts(self) -> dict[str, np.ndarray]:
+        """Give each arm's losses as they should be once its present work has ended."""
+        return {
+            arm: each.losses * (1 + each.granted / each.seconds) ** -self._exponent(arm)
+            for arm, each in self._arms.items()
+            if each.losses is not None
+        }
+
+    def _loss(self, arms: Mapping[str, np.ndarray]) -> float:
+        return self._mean(self._mixed(np.array(list(arms.values())), _MIXING_STEPS))
+
+    def _mixed(self, losses: np.ndarray, steps: int) -> np.ndarray:
+        """Mix rows of losses as likelihoods, with weights that this many steps of expectation-maximisation find."""
+        best, count = min(losses, key=self._mean) + _LEAST_LOSS, losses.shape[1]
+        # A log loss is in nats already, and a squared error is so in units of twice the variance.
+        nats = (self._task.log_likelihood(best) - self._task.log_likelihood(1.001 * best)) / (0.001 * best.sum())
+        likelihoods, weights = np.exp(-(nats * losses).clip(max=_LARGEST_NATS)), np.full(len(losses), 1 / len(losses))
+        for _ in range(steps):
+            # One example's worth for every arm keeps a few examples from ruling any out.
+            shares = weights * (likelihoods @ (self._importance / (weights @ likelihoods)))
+            weights = (count * shares + 1) / (count + len(losses))
+        return -np.log(weights @ likelihoods) / nats
+
+    def _mean(self, losses: np.ndarray) -> float:
+        return float(self._importance @ losses) + _LEAST_LOSS
