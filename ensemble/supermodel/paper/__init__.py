@@ -1,1 +1,1 @@
-"""What only the Supermodel paper asks for: its recipes, GraSP pruning, skill selection and backbones."""
+"""What only the Supermodel paper asks for: its recipes, GraSP pruning and skill selection."""
