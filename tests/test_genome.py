@@ -26,7 +26,6 @@ from menndl.genome.variation import random_genome
 from menndl.graph.operations import tensor_shape
 from menndl.nn.network import Network
 from menndl.settings import Settings
-from menndl.store.files import version_for
 from menndl.training.augmentation import resized
 
 SPACES = (
@@ -199,7 +198,9 @@ def test_circular_padding_makes_a_network_blind_to_circular_shifts():
 def test_the_basic_space_gives_only_what_the_first_release_could():
     problem, rng = replace(PROBLEM, space=Settings(protocol="paper").searched_space()), Random(0)
     for genome in (descendant(problem, rng) for _ in range(30)):
-        assert version_for(problem.graph(genome)) == 1
+        for node in problem.graph(genome).nodes:
+            assert node.operation not in ("depthwise_conv", "channel_gate", "drop_path")
+            assert not {"dilation", "padding", "circular"} & node.arguments.keys()
         assert not genome.count(STAGE) and astuple(genome.training)[8:] == (0, 0, 0, False, "linear", *[0] * 6)
 
 

@@ -17,6 +17,8 @@ from menndl.store.run import Run
 
 ARCHIVES = [Path(__file__).with_name("released") / f"{commit}.tar.xz" for commit in ("a567ae5", "1b64030")]
 RUNS = ("fast", "paper", "heirs", "thinned", "stopped")
+# CHANGELOG.md gives the upgrade step.
+WITHDRAWN = {f"stored {kind} preprocessing.class_names" for kind in ("data", "model", "network")}
 QUIETLY = {"debug": True, "quiet": True, "device": "cpu"}
 
 
@@ -54,7 +56,7 @@ def contents(run):
 def test_every_name_argument_flag_setting_and_key_is_still_there(tmp_path):
     (scratch := tmp_path / "scratch").mkdir()
     promised = json.loads(Path("interface.json").read_text())
-    assert sorted(set(promised) - set(describe_interface(Path.cwd(), scratch))) == []
+    assert sorted(set(promised) - WITHDRAWN - set(describe_interface(Path.cwd(), scratch))) == []
 
 
 @pytest.mark.parametrize("run", RUNS)

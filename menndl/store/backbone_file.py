@@ -7,16 +7,7 @@ from pathlib import Path
 
 from menndl.errors import DamagedFileError
 from menndl.genome.backbones import Backbone
-from menndl.store.files import (
-    STAGES_VERSION,
-    Arrays,
-    from_json,
-    read_arrays,
-    reading_hdf5,
-    to_json,
-    write_arrays,
-    writing_hdf5,
-)
+from menndl.store.files import Arrays, from_json, read_arrays, reading_hdf5, to_json, write_arrays, writing_hdf5
 
 _REMEDY = "Repeat the run's `search` or `fit` command to restore it."
 
@@ -50,7 +41,7 @@ def backbone_path(run_folder: Path, source: str) -> Path:
 
 
 def write_backbone(run_folder: Path, pretrained: Pretrained) -> None:
-    with writing_hdf5(backbone_path(run_folder, pretrained.backbone.source), STAGES_VERSION) as file:
+    with writing_hdf5(backbone_path(run_folder, pretrained.backbone.source)) as file:
         file.attrs.update(backbone=to_json(pretrained.backbone), sha256=pretrained.sha256)
         write_arrays(file, "weights", pretrained.weights)
 

@@ -16,19 +16,13 @@ import h5py
 import numpy as np
 from pydantic import TypeAdapter
 
-from menndl.data.description import DESCRIBED_READING, Description
+from menndl.data.description import Description
 from menndl.errors import DamagedFileError, MenndlError, needing_room
-from menndl.graph.graph import Graph
 from menndl.store.checksums import USER_BLOCK_BYTES, file_matches, write_checksummed
 from menndl.task import Task
 from menndl.task.inputs import Preprocessing
 
-# A file carries the lowest version that can hold it, so that earlier releases read all that they can.
-FORMAT_VERSION = 1
-SUPERMODEL_VERSION = WEIGHTLESS_VERSION = 2
-STAGES_VERSION = 3
-KERNEL_FEATURES_VERSION = 4
-LATEST_VERSION = DESCRIBED_READING
+FORMAT_VERSION = 4
 Arrays = Mapping[str, np.ndarray]
 Stored = TypeVar("Stored")
 
@@ -61,11 +55,11 @@ def remove_temporaries(path: Path) -> None:
 
 
 @contextmanager
-def writing_hdf5(path: Path, version: int = FORMAT_VERSION, sweep: bool = False) -> Iterator[h5py.File]:
+def writing_hdf5(path: Path, sweep: bool = False) -> Iterator[h5py.File]:
     # Built in memory: HDF5 cannot close a file whose write has failed, and hides the cause.
     image = io.BytesIO()
     with h5py.File(image, "w", userblock_size=USER_BLOCK_BYTES) as file:
-        file.attrs["format_version"] = version
+        file.attrs["format_version"] = FORMAT_VERSION
         yield file
     with replacing(path, sweep) as temporary:
         write_checksummed(temporary, image.getbuffer())
@@ -89,9 +83,9 @@ def reading_hdf5(path: Path, what: str, check: bool = True) -> Iterator[h5py.Fil
 
 
 def require_known_version(version: int, path: Path) -> None:
-    if version > LATEST_VERSION:
+    if version > FORMAT_VERSION:
         raise MenndlError(
-            f"{path} has format version {version}, and this menndl reads up to {LATEST_VERSION}. Upgrade menndl."
+            f"{path} has format version {version}, and this menndl reads up to {FORMAT_VERSION}. Upgrade menndl."
         )
 
 
@@ -122,14 +116,9 @@ def from_json(kind: type[Stored], text: str | bytes) -> Stored:
 
 def write_task(file: h5py.File, preprocessing: Preprocessing, task: Task, description: Description | None) -> None:
     """Store what goes into a network and what comes out. A run that an earlier release began has no description."""
-    # Users' programs read the classes' names from `preprocessing`.
-    documented = asdict(preprocessing) | {"class_names": task.names}
-    file.attrs.update(preprocessing=json.dumps(documented), task=to_json(task))
-    is_new = task.kind != "classification" or preprocessing.dims != 2
-    if is_new or preprocessing.clip or preprocessing.has_large_offset or preprocessing.padded:
-        file.attrs["format_version"] = max(STAGES_VERSION, file.attrs["format_version"])
+    file.attrs.update(preprocessing=json.dumps(asdict(preprocessing)), task=to_json(task))
     if description:
-        file.attrs.update(data_description=to_json(description), format_version=DESCRIBED_READING)
+        file.attrs["data_description"] = to_json(description)
 
 
 def read_description(file: h5py.File) -> Description | None:
@@ -140,13 +129,3 @@ def read_task(file: h5py.File) -> tuple[Preprocessing, Task]:
     """Read what `write_task` stored. A file without a task is a classifier's."""
     preprocessing = file.attrs["preprocessing"]
     return from_json(Preprocessing, preprocessing), from_json(cast(Any, Task), file.attrs.get("task", preprocessing))
-
-
-def version_for(graph: Graph, least: int = FORMAT_VERSION) -> int:
-    """Give the lowest format version whose readers can build this graph."""
-    if any(node.operation == "kernel_features" for node in graph.nodes):
-        return max(KERNEL_FEATURES_VERSION, least)
-    operations = {"depthwise_conv", "channel_gate", "drop_path", "mirror_views", "backbone_input"}
-    arguments = {"dilation", "padding", "circular"}
-    newer = any(node.operation in operations or arguments & node.arguments.keys() for node in graph.nodes)
-    return max(STAGES_VERSION, least) if newer else least

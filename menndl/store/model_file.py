@@ -16,7 +16,6 @@ from menndl.errors import MenndlError
 from menndl.graph.graph import Graph
 from menndl.store.backbone_file import Origin
 from menndl.store.files import (
-    SUPERMODEL_VERSION,
     Arrays,
     from_json,
     read_arrays,
@@ -24,7 +23,6 @@ from menndl.store.files import (
     read_task,
     reading_hdf5,
     to_json,
-    version_for,
     write_arrays,
     write_task,
     writing_hdf5,
@@ -103,9 +101,6 @@ def write_model(
                 # Of pooled runs, one may be an earlier release's, which has none.
                 described = described or read_description(network)
             write_task(model, preprocessing, task, described)
-            model.attrs["format_version"] = version_for(
-                from_json(Graph, attributes["graph"]), model.attrs["format_version"]
-            )
             member.attrs.update(attributes)
             written.append((weights, _write_once(member, weights, written)))
         if origins:
@@ -132,7 +127,7 @@ def _write_once(member: h5py.Group, weights: Arrays, earlier: Sequence[tuple[Arr
 
 def write_supermodel(path: Path, stored: StoredModel, description: str) -> None:
     (network,) = stored.members
-    with writing_hdf5(path, version_for(network.graph, SUPERMODEL_VERSION), sweep=True) as model:
+    with writing_hdf5(path, sweep=True) as model:
         _write_calibration(model, stored.mixture, stored.familiarity, stored.seen)
         write_task(model, stored.preprocessing, stored.task, stored.description)
         if stored.pretrained:

@@ -16,13 +16,12 @@ from menndl.graph.graph import Graph
 from menndl.store.backbone_file import Origin, backbone_path, read_backbone
 from menndl.store.checksums import checksum_of
 from menndl.store.files import (
-    WEIGHTLESS_VERSION,
+    FORMAT_VERSION,
     Arrays,
     from_json,
     read_arrays,
     reading_hdf5,
     to_json,
-    version_for,
     write_arrays,
     write_task,
     writing_hdf5,
@@ -52,7 +51,7 @@ class TrainedNetwork:
 
 def write_network(path: Path, candidate: Candidate, trial: Trial, trained: TrainedNetwork, data: Manifest) -> None:
     assert isinstance(trial.outcome, Success)
-    with writing_hdf5(path, version_for(trained.graph)) as file:
+    with writing_hdf5(path) as file:
         # `candidate` and `trial` rebuild the journal. The plain attributes repeat them for readers with h5py alone.
         file.attrs.update(
             candidate=to_json(candidate),
@@ -174,10 +173,7 @@ def read_weights(path: Path) -> Arrays:
 def drop_weights(path: Path) -> int:
     """Rewrite a network's file without its weights, and return its new size."""
     with writing_hdf5(path) as weightless, reading_hdf5(path, "network file") as whole:
-        weightless.attrs.update(whole.attrs)
-        weightless.attrs.update(
-            format_version=max(WEIGHTLESS_VERSION, whole.attrs["format_version"]), weights_dropped=True
-        )
+        weightless.attrs.update(whole.attrs, format_version=FORMAT_VERSION, weights_dropped=True)
         for name in whole.keys() - {"weights"}:
             whole.copy(name, weightless)
     return path.stat().st_size

@@ -15,7 +15,7 @@ from pathlib import Path
 from menndl.data.readers.archives import UNPACKED_PREFIX
 from menndl.errors import MenndlError
 from menndl.settings import Settings, as_begun
-from menndl.store.files import STAGES_VERSION, replacing, require_known_version
+from menndl.store.files import FORMAT_VERSION, replacing, require_known_version
 
 _OWN_NAMES = ("data.h5", "model.h5", "journal.jsonl", "networks", "checkpoints", "cache")
 _SECONDS_TO_WRITE_A_NOTE = 60
@@ -127,7 +127,7 @@ class Run:
 
     def create(self, settings: Settings) -> None:
         with replacing(self.settings_file) as path:
-            stored = {"format_version": STAGES_VERSION, "settings": settings.model_dump(mode="json")}
+            stored = {"format_version": FORMAT_VERSION, "settings": settings.model_dump(mode="json")}
             stored["crc32"] = _checksum(stored["settings"])
             path.write_text(json.dumps(stored, indent=1) + "\n", encoding="utf-8")
 
