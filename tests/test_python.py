@@ -55,4 +55,4 @@ def test_the_example_of_a_custom_layer_and_metric(tmp_path):
 
 def test_built_in_names_cannot_be_taken():
     with pytest.raises(menndl.MenndlError, match="not built in"):
-        menndl.register_metric("accuracy", max)
+        menndl.register_metric("auc", max)

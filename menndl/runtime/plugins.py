@@ -12,15 +12,14 @@ import numpy as np
 from menndl.errors import MenndlError
 from menndl.genome.layers import CUSTOM_LAYERS, LAYER_TYPES, LayerType
 from menndl.graph.operations import OPERATIONS, Footprint, Shape
-from menndl.task.classification import Classification
+from menndl.task import TASKS
 from menndl.task.scoring import CUSTOM_METRICS
 
 if TYPE_CHECKING:
     from torch import nn
 
 VARIABLE = "MENNDL_PLUGINS"
-# Programs from before it was built in may register an `auc` of their own.
-_BUILT_IN_METRICS = set(Classification.fitness_metrics) - {"auc"}
+_BUILT_IN_METRICS = {name for task in TASKS.values() for name in task.fitness_metrics}
 _BUILT_IN = {*_BUILT_IN_METRICS, *LAYER_TYPES, *OPERATIONS, "classifier", "readout", "logits", "input"}
 _modules: dict[str, None] = {}
 
