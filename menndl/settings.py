@@ -23,12 +23,6 @@ _MAY_CHANGE_A_NUMBER = {"resize": False} | dict.fromkeys(
 )
 
 
-def as_begun(stored: dict[str, Any]) -> dict[str, Any]:
-    """Turn off whatever a run's settings lack because it came later, so that the run goes on as it began."""
-    later = dict.fromkeys(("predictor", "finals", "refit", "average_views", "balance"), False)
-    return {**later, "pretrained": "none", **stored, "space": BASIC_SPACE | stored["space"]}
-
-
 class Settings(BaseModel):
     """What is fixed when a run is created. The budget and the hardware may change, so they are not here."""
 

@@ -17,11 +17,12 @@ from menndl.analysis.verification import require_reproducible
 from menndl.errors import DamagedFileError, MenndlError, look_up, require_positive, warn
 from menndl.store.data_file import read_manifest
 from menndl.store.image_cache import map_images
+from menndl.store.migrations import manifest_with_copies
 from menndl.store.model_file import Familiarity, read_model, require_replaceable, write_model
 from menndl.store.network_file import read_record, read_validation_indices, was_refitted
 from menndl.store.pooling import load_pool, skipping_damaged
 from menndl.store.run import Run, run_holding
-from menndl.store.seen import manifest_with_copies, training_filter
+from menndl.store.seen import training_filter
 from menndl.store.trial import Success
 from menndl.task.answers import Mixture
 

@@ -38,9 +38,9 @@ from menndl.store.disk_budget import DiskBudget
 from menndl.store.history import History, best_genomes, load_history
 from menndl.store.image_cache import require_sound_cache
 from menndl.store.journal import Began, Budget, Ended, Event, Journal, Reported, WeightsDropped
+from menndl.store.migrations import load_for_run
 from menndl.store.network_file import read_logits
 from menndl.store.pooling import load_pool
-from menndl.store.resuming import load_for_run
 from menndl.store.run import Run, run_holding
 from menndl.store.trial import Role, Speed
 from menndl.support.signals import Stopped

@@ -25,7 +25,8 @@ from menndl.store.data_file import read_manifest, read_names
 from menndl.store.feature_cache import FeatureCache
 from menndl.store.history import best_genomes, load_history
 from menndl.store.image_cache import map_images, require_sound_cache
-from menndl.store.network_file import is_released_head, read_record, was_flipped
+from menndl.store.migrations import is_released_head
+from menndl.store.network_file import read_record, was_flipped
 from menndl.store.pooling import load_pool
 from menndl.store.run import Run
 from menndl.task import Task

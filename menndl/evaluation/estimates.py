@@ -7,8 +7,8 @@ from ensemble.evaluation import EnsembleReport
 from menndl.analysis.ensembles import Built
 from menndl.evaluation.scores import Evaluation, score
 from menndl.evaluation.testing import Testing, from_held_out, from_logits
+from menndl.store.migrations import manifest_with_copies
 from menndl.store.run import Run
-from menndl.store.seen import manifest_with_copies
 
 
 def testing_of(run: Run, ensembles: Sequence[Built]) -> Testing | None:

@@ -26,9 +26,10 @@ from menndl.errors import DamagedFileError, MenndlError, listing, printable
 from menndl.evaluation.scores import Evaluation, PartScores, Tested, score
 from menndl.store.data_file import read_names, read_test_facts
 from menndl.store.image_cache import map_images, require_sound_cache
+from menndl.store.migrations import manifest_with_copies
 from menndl.store.network_file import read_logits
 from menndl.store.run import Run
-from menndl.store.seen import copies_among, in_filter, manifest_with_copies
+from menndl.store.seen import copies_among, in_filter
 from menndl.task.answers import Answers, in_own_units
 
 if TYPE_CHECKING:

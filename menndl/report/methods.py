@@ -15,10 +15,10 @@ from menndl.store.backbone_file import Origin
 from menndl.store.data_file import read_versions
 from menndl.store.files import reading_hdf5
 from menndl.store.history import load_history
+from menndl.store.migrations import manifest_with_copies
 from menndl.store.model_file import StoredModel
 from menndl.store.network_file import origins_in, read_record, was_refitted
 from menndl.store.run import Run
-from menndl.store.seen import manifest_with_copies
 from menndl.store.trial import Success
 from menndl.support.units import readable
 from menndl.task.inputs import INPUT_NOUNS, readable_shape

@@ -124,12 +124,6 @@ def was_refitted(path: Path) -> bool:
         return "check" in file["logits"]
 
 
-def is_released_head(path: Path) -> bool:
-    """Tell whether a network is a head of the form that holds its examples, whose folds let near copies in."""
-    with reading_hdf5(path, "network file") as file:
-        return from_json(Graph, file.attrs["graph"]).holds_examples
-
-
 def has_weights(path: Path) -> bool:
     with reading_hdf5(path, "network file") as file:
         return "weights_dropped" not in file.attrs

@@ -11,9 +11,9 @@ from ensemble.pool import Entry, Pool
 from menndl.errors import DamagedFileError, MenndlError, warn
 from menndl.store.data_file import read_manifest
 from menndl.store.history import load_history
+from menndl.store.migrations import manifest_with_copies
 from menndl.store.network_file import read_logits
 from menndl.store.run import Run
-from menndl.store.seen import manifest_with_copies
 from menndl.support.collector import collector_paused
 
 Result = TypeVar("Result")

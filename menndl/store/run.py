@@ -14,7 +14,7 @@ from pathlib import Path
 
 from menndl.data.readers.archives import UNPACKED_PREFIX
 from menndl.errors import MenndlError
-from menndl.settings import Settings, as_begun
+from menndl.settings import Settings
 from menndl.store.files import FORMAT_VERSION, replacing, require_known_version
 
 _OWN_NAMES = ("data.h5", "model.h5", "journal.jsonl", "networks", "checkpoints", "cache")
@@ -104,6 +104,9 @@ class Run:
         return self.settings_file.is_file()
 
     def read_settings(self) -> Settings:
+        # Imported here because the other migrations need a `Run`.
+        from menndl.store.migrations import as_begun
+
         if not self.exists():
             raise MenndlError(f"{self.folder} is not a run. Give the folder that was --out for `fit` or `search`.")
         try:

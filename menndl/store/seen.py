@@ -1,37 +1,17 @@
 """Tell the examples that a model was trained on, from its run's images or from a filter in the model."""
 
 from contextlib import suppress
-from dataclasses import replace
-from functools import lru_cache
 
 import numpy as np
 
-from menndl.data.copies import copied_rows, find_copies
-from menndl.data.dataset import CopiedRows, Manifest
+from menndl.data.copies import find_copies
 from menndl.data.splits import hashes_of
 from menndl.errors import DamagedFileError
-from menndl.store.data_file import read_manifest
 from menndl.store.image_cache import map_images
 from menndl.store.run import Run
 
 # A Bloom filter of this size takes one new example in a million for a seen one.
 _BITS_FOR_AN_EXAMPLE, _PROBES = 29, 20
-
-
-def manifest_with_copies(run: Run) -> Manifest:
-    """Read the manifest. Earlier releases did not list the copies across the splits, so the cache is searched."""
-    data = read_manifest(run)
-    with suppress(DamagedFileError):
-        return replace(data, copies=data.copies or _copies_in_cache(run, data.fingerprint))
-    return data
-
-
-@lru_cache(maxsize=16)
-def _copies_in_cache(run: Run, fingerprint: str) -> CopiedRows:
-    data = read_manifest(run)
-    train, test = map_images(run, "train"), map_images(run, "test") if data.test_images else None
-    hashes = np.concatenate([hashes_of(each) for each in (train, test) if each is not None])
-    return copied_rows(find_copies(train, test, hashes, None), data.validation_indices)
 
 
 def copies_among(images: np.ndarray, run: Run) -> np.ndarray:

@@ -27,11 +27,12 @@ from menndl.store.backbone_file import Origin
 from menndl.store.data_file import read_manifest
 from menndl.store.history import load_history
 from menndl.store.image_cache import require_sound_cache
+from menndl.store.migrations import manifest_with_copies
 from menndl.store.model_file import Familiarity, Member, StoredModel, read_model, require_replaceable, write_supermodel
 from menndl.store.network_file import read_record, was_flipped, was_refitted
 from menndl.store.pooling import load_pool, skipping_damaged
 from menndl.store.run import Run, run_holding
-from menndl.store.seen import manifest_with_copies, training_filter
+from menndl.store.seen import training_filter
 from menndl.store.trial import Success
 from menndl.supermodel.calibration import calibrated
 from menndl.supermodel.compression import Compressor

@@ -8,8 +8,8 @@ from ensemble.combination import mean_prediction
 from ensemble.pool import Ensemble, Entry, Pool
 from menndl.analysis.ensembles import choice_like
 from menndl.analysis.held_out import hold_out
+from menndl.store.migrations import manifest_with_copies
 from menndl.store.run import Run
-from menndl.store.seen import manifest_with_copies
 from menndl.task.answers import Mixture
 
 

@@ -13,7 +13,8 @@ from menndl.genome.random_filters import has_random_filters
 from menndl.settings import Settings
 from menndl.store.backbone_file import backbone_path, read_backbone
 from menndl.store.checkpoint_file import TrainingState
-from menndl.store.network_file import TrainedNetwork, is_released_head, stored_trial, write_network
+from menndl.store.migrations import is_released_head
+from menndl.store.network_file import TrainedNetwork, stored_trial, write_network
 from menndl.store.run import Run
 from menndl.store.trial import Candidate, Success, Trial
 from menndl.task.classification import Classification

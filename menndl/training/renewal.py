@@ -9,7 +9,7 @@ import torch
 from menndl.errors import DamagedFileError, MenndlError, warn
 from menndl.store.history import load_history
 from menndl.store.image_cache import require_sound_cache
-from menndl.store.network_file import is_released_head
+from menndl.store.migrations import is_released_head
 from menndl.store.run import Run
 from menndl.store.trial import Candidate
 from menndl.training.trials import TrialRunner

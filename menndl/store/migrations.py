@@ -1,19 +1,26 @@
-"""Read a run's data. A run that an earlier release began keeps that release's examples, labels and splits."""
+"""What lets the runs of earlier releases open, and go on as they began."""
 
 from contextlib import suppress
 from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from menndl.data.dataset import Dataset, Manifest
+from menndl.data.copies import copied_rows, find_copies
+from menndl.data.dataset import CopiedRows, Dataset, Manifest
 from menndl.data.decoding.stacks import Files, stack
 from menndl.data.description import AmbiguityError
 from menndl.data.loading import load_dataset
 from menndl.data.readers.raw import DataOptions
-from menndl.errors import MenndlError
+from menndl.data.splits import hashes_of
+from menndl.errors import DamagedFileError, MenndlError
+from menndl.genome.space import BASIC_SPACE
+from menndl.graph.graph import Graph
 from menndl.store.data_file import different_data, options_for, read_manifest, read_names
-from menndl.store.image_cache import split_unlike
+from menndl.store.files import from_json, reading_hdf5
+from menndl.store.image_cache import map_images, split_unlike
 from menndl.store.run import Run
 from menndl.task.answers import in_own_units
 
@@ -23,7 +30,36 @@ _AS_BEGUN = (
 )
 
 
+def as_begun(stored: dict[str, Any]) -> dict[str, Any]:
+    """Turn off whatever a run's settings lack because it came later, so that the run goes on as it began."""
+    later = dict.fromkeys(("predictor", "finals", "refit", "average_views", "balance"), False)
+    return {**later, "pretrained": "none", **stored, "space": BASIC_SPACE | stored["space"]}
+
+
+def is_released_head(path: Path) -> bool:
+    """Tell whether a network is a head of the form that holds its examples, whose folds let near copies in."""
+    with reading_hdf5(path, "network file") as file:
+        return from_json(Graph, file.attrs["graph"]).holds_examples
+
+
+def manifest_with_copies(run: Run) -> Manifest:
+    """Read the manifest. Earlier releases did not list the copies across the splits, so the cache is searched."""
+    data = read_manifest(run)
+    with suppress(DamagedFileError):
+        return replace(data, copies=data.copies or _copies_in_cache(run, data.fingerprint))
+    return data
+
+
+@lru_cache(maxsize=16)
+def _copies_in_cache(run: Run, fingerprint: str) -> CopiedRows:
+    data = read_manifest(run)
+    train, test = map_images(run, "train"), map_images(run, "test") if data.test_images else None
+    hashes = np.concatenate([hashes_of(each) for each in (train, test) if each is not None])
+    return copied_rows(find_copies(train, test, hashes, None), data.validation_indices)
+
+
 def load_for_run(run: Run, path: Path, given: DataOptions) -> Dataset:
+    """Read a run's data. A run that an earlier release began keeps that release's examples, labels and splits."""
     options = options_for(run, given)
     if options.is_described:
         return load_dataset(path, options)
