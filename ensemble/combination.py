@@ -21,7 +21,7 @@ def mean_logits(task: Scoring, logits: np.ndarray, weights: Sequence[float]) -> 
 
 def majority_vote(task: Scoring, logits: np.ndarray, weights: Sequence[float]) -> np.ndarray:
     """Give each class its share of the votes. A trace of the mean prediction breaks ties."""
-    if task.kind != "classification":
+    if not task.has_exclusive_classes:
         raise EnsembleError("A vote needs one class for each image. Leave out --combine, to take the members' mean.")
     shares = np.average(task.decide(logits)[..., None] == np.arange(logits.shape[-1]), axis=0, weights=weights)
     return (1 - VOTE_TIE_BREAK) * shares + VOTE_TIE_BREAK * mean_prediction(task, logits, weights)

@@ -70,10 +70,11 @@ def evaluate(
     calibrated = (task.calibrate(combined[measured_on], temperature), labels[measured_on]) if measured_on else None
     decisions = np.stack([task.decide(task.link(each)) for each in logits[measured_on]]) if measured_on else None
     matrix = None if decisions is None else disagreement_matrix(decisions)
-    tested = (
-        (*calibrated, cutoffs, spread_of(logits["test"], chosen.weights)) if calibrated and "test" in labels else None
+    metrics, metrics_by_output = (
+        task.metrics(*calibrated, cutoffs, spread_of(logits["test"], chosen.weights))
+        if calibrated and "test" in labels
+        else ({}, {})
     )
-    classifies = task.kind == "classification"
 
     def details(entry: Entry) -> NetworkReport:
         score = task.score(task.link(entry.logits("test")), labels["test"]) if "test" in labels else None
@@ -88,20 +89,20 @@ def evaluate(
         test_accuracy=if_accuracy(task.score_name, scores.get("test")),
         measured_on=measured_on,
         union_accuracy=float(np.any(decisions == labels[measured_on], axis=0).mean())
-        if measured_on and classifies
+        if measured_on and task.has_exclusive_classes
         else None,
-        log_loss=float(task.losses(*calibrated).mean()) if calibrated and task.kind != "regression" else None,
+        log_loss=float(task.losses(*calibrated).mean()) if calibrated and task.gives_probabilities else None,
         calibration_error=task.calibration_error(*calibrated) if calibrated else None,
         diversity=None if matrix is None else diversity(matrix),
         pairwise_diversity=None if matrix is None else pairwise_diversity(matrix),
         disagreement=None if matrix is None else matrix.tolist(),
         member_details=list(map(details, chosen.members)),
         best_single=details(pool.ranking()[0]),
-        test_metrics=task.metrics(*tested) if tested else {},
+        test_metrics=metrics,
         task=task.kind,
         score_name=task.score_name,
         validation_score=scores.get("validation"),
         test_score=scores.get("test"),
-        test_metrics_by_output=task.metrics_by_output(*tested) if tested else {},
+        test_metrics_by_output=metrics_by_output,
         cutoffs=cutoffs,
     )

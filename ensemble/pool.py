@@ -19,6 +19,8 @@ class Scoring(Protocol):
     """
 
     score_name: ClassVar[str]
+    gives_probabilities: ClassVar[bool]
+    has_exclusive_classes: ClassVar[bool]
 
     @property
     def kind(self) -> str: ...
@@ -36,10 +38,7 @@ class Scoring(Protocol):
     ) -> Cutoffs: ...
     def metrics(
         self, predictions: np.ndarray, targets: np.ndarray, cutoffs: Cutoffs, spread: np.ndarray
-    ) -> dict[str, float]: ...
-    def metrics_by_output(
-        self, predictions: np.ndarray, targets: np.ndarray, cutoffs: Cutoffs, spread: np.ndarray
-    ) -> dict[str, dict[str, float]]: ...
+    ) -> tuple[dict[str, float], dict[str, dict[str, float]]]: ...
 
 
 def if_accuracy(score_name: str, score: float | None) -> float | None:

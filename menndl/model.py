@@ -38,21 +38,19 @@ class Model:
 
     def predict(self, images: ArrayLike) -> np.ndarray:
         """Predict each image's class by its own name, its numbers in their own units, or a 0/1 row of labels."""
-        decisions = self._inference.answers(self.member_logits(images)).decisions
-        if self.task == "classification":
-            return self.classes[decisions]
-        return _squeezed(decisions) if self.task == "regression" else decisions
+        answers = self._inference.answers(self.member_logits(images))
+        return answers.task.decode(answers.decisions)
 
     def predict_interval(self, images: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
         """Predict the low and the high end of each number's 95% interval. They are NaN if none was calibrated."""
-        if self.task != "regression":
+        if (task := self._inference.stored.task).gives_probabilities:
             raise MenndlError("Only a model of numbers has intervals. Use predict_proba.")
         answers = self._inference.answers(self.member_logits(images))
-        return _squeezed(answers.predictions - answers.margins), _squeezed(answers.predictions + answers.margins)
+        return task.decode(answers.predictions - answers.margins), task.decode(answers.predictions + answers.margins)
 
     def predict_proba(self, images: ArrayLike) -> np.ndarray:
         """Predict calibrated probabilities, shaped (images, classes), in the order of `classes`."""
-        if self.task == "regression":
+        if not self._inference.stored.task.gives_probabilities:
             raise MenndlError("A model of numbers has no probabilities. Use predict or predict_interval.")
         return self._inference.answers(self.member_logits(images)).predictions
 
@@ -64,10 +62,6 @@ class Model:
         if bad := left_out(source):
             raise MenndlError(f"{bad[0].name} {bad[0].why}, as do {len(bad) - 1} more. Fill or remove them.")
         return logits
-
-
-def _squeezed(values: np.ndarray) -> np.ndarray:
-    return values[:, 0] if values.shape[1] == 1 else values
 
 
 def inference_of(model: Model) -> "Inference":

@@ -12,15 +12,12 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 from menndl.errors import PLUGIN_HINT, MenndlError, look_up
 from menndl.genome.layers import LAYER_TYPES
 from menndl.genome.space import BASIC_SPACE, IMAGING_OPTIONS, SearchSpace
-from menndl.task import TASKS, TaskKind, require_metric
+from menndl.task import TASKS, require_metric
 
 Protocol = Literal["fast", "paper"]
 Augment = Literal["auto", "none"]
 _PAPER_BATCH_SIZE = 64
 _MOST_REFITTED_PER_CLASS = 20
-_MAY_CHANGE_A_NUMBER = {"resize": False} | dict.fromkeys(
-    ("rotate", "zoom", "brightness", "erase", "mix", "label_smoothing"), 0.0
-)
 
 
 class Settings(BaseModel):
@@ -31,7 +28,7 @@ class Settings(BaseModel):
     protocol: Protocol = "fast"
     augment: Augment = "auto"
     seed: Annotated[int, Field(ge=0, lt=2**63, default_factory=lambda: secrets.randbelow(2**31))]
-    task: TaskKind = "classification"
+    task: str = "classification"
     metric: str = "accuracy"
     epochs: Annotated[float, Field(gt=0, le=100_000)] | None = None
     population: Annotated[int, Field(ge=2)] | None = None
@@ -65,7 +62,9 @@ class Settings(BaseModel):
         return {"metric": task.fitness_metrics[0]} | given if task else given
 
     @model_validator(mode="after")
-    def _paper_ranks_by_accuracy(self) -> Self:
+    def _choices_fit_together(self) -> Self:
+        if self.task not in TASKS:
+            raise ValueError(f"task should be one of {', '.join(TASKS)}")
         if self.protocol == "paper" and self.metric != (usual := TASKS[self.task].fitness_metrics[0]):
             raise ValueError(f"the paper protocol ranks by {usual}; remove `metric`, or use the fast protocol")
         if self.protocol == "paper" and self.pretrained not in ("auto", "none"):
@@ -86,12 +85,12 @@ class Settings(BaseModel):
 
     @property
     def balances_classes(self) -> bool:
-        return self.balance and self.task == "classification" and self.metric in ("balanced_accuracy", "auc")
+        return self.balance and self.metric in TASKS[self.task].balanced_metrics
 
     @property
     def breeds_by_loss(self) -> bool:
         """Whether the metric is a default that moves in steps, so that the loss says the same with less noise."""
-        return (self.task, self.metric) in (("classification", "accuracy"), ("multilabel", "auc"))
+        return self.metric in TASKS[self.task].stepwise_metrics
 
     @property
     def may_average_views(self) -> bool:
@@ -130,9 +129,9 @@ class Settings(BaseModel):
         if self.protocol == "paper" or self.augment == "none":
             fixed |= {"shift": (0.0,), "flip": (False,), "mix": (0.0,), "erase": (0.0,)}
             fixed |= {name: (off,) for name, off in IMAGING_OPTIONS.items()}
-        if self.task == "regression":
-            # No check can show that these keep a size, a count or an intensity. A user who knows may list values.
-            fixed |= {name: (off,) for name, off in _MAY_CHANGE_A_NUMBER.items() if self.space.is_default(name)}
+        # A user who knows that one of these keeps the targets may list values.
+        unsafe = TASKS[self.task].unsafe_augmentations
+        fixed |= {name: (off,) for name, off in unsafe.items() if self.space.is_default(name)}
         if self.protocol == "paper":
             fixed |= {"batch_size": (_PAPER_BATCH_SIZE,), "resize": (False,)}
         return self.space.model_copy(update=fixed)

@@ -362,7 +362,7 @@ def test_a_matlab_file_of_structs_with_several_instruments(tmp_path):
     np.testing.assert_array_equal(dataset.train_images, SIGNALS + 1)
     assert (data.task.names, data.description.axes[0].coordinates[-1]) == (("Oil", "Starch"), 478)
     data = load(tmp_path / "a.mat", array="a", label_column="starch").manifest
-    np.testing.assert_allclose(data.task.decode(data.train_targets), values[:, 1:])
+    np.testing.assert_allclose(data.task.in_own_units(data.train_targets), values[:, 1:])
 
 
 def test_stacks_cubes_and_deep_pictures_keep_every_value(tmp_path):

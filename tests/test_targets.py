@@ -42,7 +42,7 @@ def read(tmp_path):
 
 
 def values_of(dataset):
-    return dataset.manifest.task.decode(dataset.manifest.train_targets)
+    return dataset.manifest.task.in_own_units(dataset.manifest.train_targets)
 
 
 def test_a_column_of_areas_is_a_target_whatever_its_decimal_mark(read):
@@ -107,7 +107,7 @@ def test_a_test_table_beside_the_training_table_has_values_of_its_own(read, tmp_
         )
     for path in (tmp_path, tmp_path / "train.csv"):
         data = load_dataset(path).manifest
-        np.testing.assert_allclose(data.task.decode(data.test_targets)[:, 0], AREAS[15:])
+        np.testing.assert_allclose(data.task.in_own_units(data.test_targets)[:, 0], AREAS[15:])
 
 
 def test_labels_from_lists_and_from_columns_are_the_same(read, tmp_path):
@@ -183,7 +183,7 @@ def test_an_augmentation_is_used_only_if_it_keeps_every_target(columns, allowed)
     (across, down), brightness, places = rng.uniform(4, 11, (2, 800)), rng.uniform(1, 2, 800), np.arange(16)
     blobs = np.exp(-((places - across[:, None, None]) ** 2 + (places[:, None] - down[:, None, None]) ** 2) / 3)
     images = (brightness[:, None, None] * blobs + rng.normal(0, 0.05, blobs.shape)).astype("f4")
-    task = Regression.from_values(values := np.stack([across, brightness], 1)[:, columns], tuple(map(str, columns)))
+    task = Regression.from_labels(values := np.stack([across, brightness], 1)[:, columns], tuple(map(str, columns)))
     examples = examples_of(images, task.encode(values))
     training = replace(TRAINING, batch_size=32, shift=0.07, flip=True, flip_vertical=True, quarter_turns=True)
     genome = genome_of(

@@ -36,12 +36,13 @@ class HeldOut:
 
     def answers(self, temperature: float) -> list[Answers]:
         """Give each round's answers at the model's temperature. One for each fold would sharpen the unlucky folds."""
-        if self.task.kind == "multilabel":
+        if self.task.has_thresholds:
             return [self._with_thresholds(each, temperature) for each in self.rounds]
         cutoffs = self.cutoffs(temperature)
-        return [
-            Answers.of_combined(self.task, each.predictions, each.spread, temperature, cutoffs) for each in self.rounds
-        ]
+        return [self._answers(each, temperature, cutoffs) for each in self.rounds]
+
+    def _answers(self, own: Round, temperature: float, cutoffs: Cutoffs) -> Answers:
+        return self.task.answers(self.task.calibrate(own.predictions, temperature), own.spread, cutoffs)
 
     def _with_thresholds(self, own: Round, temperature: float) -> Answers:
         """Decide each fold's labels by thresholds that are fitted on the other folds."""
@@ -49,7 +50,7 @@ class HeldOut:
         for fold in np.unique(own.folds):
             rows, rest = own.folds == fold, own.folds != fold
             cutoffs = cutoffs_from(self.task, [own.only(rest)], self.targets[rest], None, temperature)
-            parts.append(Answers.of_combined(self.task, own.predictions[rows], own.spread[rows], temperature, cutoffs))
+            parts.append(self._answers(own.only(rows), temperature, cutoffs))
             order.append(np.flatnonzero(rows))
         return Answers.joined(parts).only(np.argsort(np.concatenate(order)))
 

@@ -1,6 +1,6 @@
 """What a search would make of some data."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -11,8 +11,7 @@ from menndl.data.description import Description, LeftOut
 from menndl.data.loading import load_dataset
 from menndl.data.readers.raw import DataOptions
 from menndl.errors import printable
-from menndl.task.classification import ClassName
-from menndl.task.regression import Regression
+from menndl.task.protocol import ClassName
 
 
 @dataclass(frozen=True)
@@ -78,7 +77,7 @@ def inspect_data(path: Path, options: DataOptions) -> DataReport:
     files = [LeftOut(printable(each.name), printable(each.why)) for each in dataset.left_out]
     assert manifest.description
     return DataReport(
-        [] if isinstance(task, Regression) else classes,
+        classes if task.gives_probabilities else [],
         len(splits[0]),
         len(held_out),
         manifest.test_images,
@@ -93,15 +92,9 @@ def inspect_data(path: Path, options: DataOptions) -> DataReport:
         _named(dataset, dataset.near_copies),
         task.kind,
         manifest.preprocessing.dims,
-        list(_target_ranges(task, manifest.train_targets)) if isinstance(task, Regression) else [],
+        [TargetRange(*each) for each in task.ranges(manifest.train_targets)],
         replace(manifest.description, left_out=(*manifest.description.left_out, *files)),
     )
-
-
-def _target_ranges(task: Regression, targets: np.ndarray) -> Iterator[TargetRange]:
-    for name, values, mean, scale in zip(task.names, task.decode(targets).T, task.mean, task.scale, strict=True):
-        low, high = (float(f"{extreme(values):.12g}") for extreme in (np.nanmin, np.nanmax))
-        yield TargetRange(name, mean, scale, low, high, int(np.isnan(values).sum()))
 
 
 def _named(dataset: Dataset, pairs: Sequence[tuple[int, int]]) -> list[Duplicate]:

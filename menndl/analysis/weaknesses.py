@@ -11,7 +11,7 @@ from menndl.store.data_file import read_manifest
 from menndl.store.network_file import read_logits, read_record, read_validation_indices
 from menndl.store.run import Run
 from menndl.store.trial import Success
-from menndl.task.classification import Classification
+from menndl.task import Task
 from menndl.task.scoring import readable_score
 
 _FEWEST_STEPS, _GOOD_DESPITE_FEW_STEPS = 100, 0.95
@@ -30,7 +30,7 @@ def weaknesses(run: Run, built: Built) -> Iterator[str]:
         predictions = task.link(read_logits(files[0], "validation"))
         targets = data.train_targets[read_validation_indices(files[0])]
     score = task.score(predictions, targets)
-    if isinstance(task, Classification):
+    if task.has_exclusive_classes:
         yield from _class_weaknesses(task, task.decide(predictions), targets)
     else:
         saved = task.losses(task.baseline(targets), targets) - task.losses(predictions, targets)
@@ -39,7 +39,7 @@ def weaknesses(run: Run, built: Built) -> Iterator[str]:
                 f"The model is no better than always answering the mean: {readable_score(task.score_name, score)} on "
                 f"validation. {_ADVICE}"
             )
-    if task.kind == "regression" and not all(report.cutoffs.get("interval_floor", [0])):
+    if not task.gives_probabilities and not all(report.cutoffs.get("interval_floor", [0])):
         yield "Some predictions will have no interval, which takes validation examples that all members share."
     records = [read_record(file) for file in files]
     outcomes, pretrained = [trial.outcome for _, trial in records], any(each.genome.trunk for each, _ in records)
@@ -51,17 +51,17 @@ def weaknesses(run: Run, built: Built) -> Iterator[str]:
         )
 
 
-def _class_weaknesses(task: Classification, decisions: np.ndarray, targets: np.ndarray) -> Iterator[str]:
+def _class_weaknesses(task: Task, decisions: np.ndarray, targets: np.ndarray) -> Iterator[str]:
     counts, accuracy = np.bincount(targets, minlength=task.output_size), float((decisions == targets).mean())
     commonest = counts.max() / len(targets)
     # A lead of a standard error is often luck.
     if accuracy < 1 and accuracy <= commonest + np.sqrt(commonest * (1 - commonest) / len(targets)):
         yield (
-            f"The model is no better than always answering the commonest class, {task.class_names[counts.argmax()]!r}: "
+            f"The model is no better than always answering the commonest class, {task.names[counts.argmax()]!r}: "
             f"{accuracy:.1%} against {commonest:.1%} on validation. {_ADVICE}"
         )
     if never := sorted(set(np.flatnonzero(counts >= _FEWEST_TO_MISS).tolist()) - set(decisions.tolist())):
-        names = listing([repr(task.class_names[each]) for each in never])
+        names = listing([repr(task.names[each]) for each in never])
         yield (
             f"On the validation images the model never predicts {names}. "
             "Add images of those, give more --time, or start a run with --metric balanced_accuracy."

@@ -7,6 +7,7 @@ from typer import Argument, Option
 
 from menndl import settings
 from menndl.api import arguments
+from menndl.task import TASKS
 
 Data = Annotated[
     Path,
@@ -40,10 +41,7 @@ Metric = Annotated[
         "Numbers: rmse, mae or r2. Several labels: auc, average_precision or log_loss."
     ),
 ]
-Task = Annotated[
-    str,
-    Option(metavar="auto|classification|regression|multilabel", help="Predict a class, numbers, or several labels."),
-]
+Task = Annotated[str, Option(metavar="|".join(["auto", *TASKS]), help="Predict a class, numbers, or several labels.")]
 Dims = Annotated[
     int | None, Option(metavar="1|2|3", help="Signals, images or volumes, where the shape leaves it open.")
 ]

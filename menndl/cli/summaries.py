@@ -19,11 +19,13 @@ from menndl.report.wording import metric_title, metric_value, with_interval
 from menndl.runtime.doctor import Diagnosis
 from menndl.supermodel.request import Measures, SupermodelReport
 from menndl.support.units import readable, readable_size
+from menndl.task import TASKS
 from menndl.task.inputs import INPUT_NOUNS, readable_shape
 from menndl.task.scoring import readable_score, score_title
 
 _MOST_RANKS_SHOWN, _MOST_LINES, _MOST_OUTPUTS_SHOWN = 32, 100, 20
 _MAIN_METRICS = ("accuracy", "balanced_accuracy", "auc", "f1", "rmse", "mae", "r2")
+_OUTPUT_METRICS = ("rmse", "mae", "r2", "recall", "precision", "specificity", "auc")
 _METRICS = {
     "rmse": "RMSE {:.4g}",
     "mae": "MAE {:.4g}",
@@ -67,7 +69,7 @@ def scores_summary(found: Evaluation) -> str:
     parts = [["", "Examples", *map(metric_title, main)]] + [
         [value, f"{part.count:,}", *(_cell(part.metrics, name) for name in main)] for value, part in found.by.items()
     ]
-    names = ("rmse", "mae", "r2") if found.task == "regression" else ("recall", "precision", "specificity", "auc")
+    names = [name for name in _OUTPUT_METRICS if name in TASKS[found.task].measure.output_names]
     each = [["", "Examples", *map(metric_title, names)]] + [
         [
             str(row.name),
@@ -109,7 +111,7 @@ def data_summary(data: DataReport) -> str:
             f"{each.missing:,} missing"
             for each in data.targets
         ],
-        f"{len(data.classes):,} {'labels' if data.task == 'multilabel' else 'classes'} (training, validation, test)": [
+        f"{len(data.classes):,} {TASKS[data.task].outputs_noun} (training, validation, test)": [
             f"{each.train:>8,}{each.validation:>8,}{each.test:>8,}  {each.name}" for each in data.classes
         ],
         "Left out": list(by_cause(data.left_out)),
@@ -237,7 +239,7 @@ def ensemble_summary(report: EnsembleReport) -> str:
         for member, weight in zip(report.member_details, report.weights, strict=True)
     }
     rows["Best single network"] = f"{best.id}, fitness {best.fitness:.4f}{_on_test(report.score_name, best.test_score)}"
-    classifies = report.task == "classification"
+    classifies = TASKS[report.task].has_exclusive_classes
     for name, value, remark in (
         ("Validation", report.validation_score, ", which chose the members and so flatters them"),
         ("Test", report.test_score, ""),

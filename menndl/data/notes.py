@@ -15,8 +15,8 @@ from menndl.data.numbers import MISSING_MARKS
 from menndl.data.values import ValueTally
 from menndl.errors import listing
 from menndl.graph.operations import Shape
-from menndl.task.classification import ClassName
 from menndl.task.inputs import readable_shape
+from menndl.task.protocol import ClassName
 
 Namer = Callable[[int], str]
 _STRONG_IMBALANCE = 10
@@ -107,7 +107,7 @@ def layout_notes(given: Source, shape: Shape) -> Iterator[str]:
 
 
 def target_notes(manifest: Manifest, duplicates: int) -> Iterator[str]:
-    if classifies := manifest.task.kind == "classification":
+    if classifies := manifest.task.has_exclusive_classes:
         yield from _class_notes(manifest)
     else:
         known = [np.ma.masked_invalid(each) for each in (manifest.train_targets, manifest.validation_targets)]

@@ -26,7 +26,6 @@ from menndl.data.targets import Labels, array_name, guess_task, task_doubts
 from menndl.data.units import MOST_PARTS, Units, column_for_parts, facts_of, join, units_of
 from menndl.data.values import choose_normalisation, measure_values, standardised
 from menndl.errors import MenndlError, listing, printable
-from menndl.task.classification import Classification
 from menndl.task.inputs import INPUT_NOUNS
 
 _MOST_LINES = 20
@@ -95,7 +94,7 @@ def prepare(found: RawDataset, options: DataOptions) -> Dataset:
     # An array that is used whole needs no names.
     unnamed = description.id == POSITION_ID and not (bad or options.hold_out or training[1:])
     task, unused = manifest.task, [each.name for each in description.left_out]
-    guesses = task_doubts(task, manifest.train_targets) if isinstance(task, Classification) and not options.task else ()
+    guesses = task_doubts(task, manifest.train_targets) if task.has_exclusive_classes and not options.task else ()
     dataset = Dataset(
         replace(manifest, description=description, copies=copied_rows(copies, manifest.validation_indices)),
         images,

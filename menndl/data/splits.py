@@ -122,7 +122,7 @@ def fingerprints(
 
     hashes, labels = train[0], numbers(train[1])
     canonical = np.lexsort((labels, hashes))
-    outputs = [str(name) for name in names] if task.kind == "classification" else vars(task)
+    outputs = [str(name) for name in names] if task.has_exclusive_classes else vars(task)
     header = np.frombuffer(json.dumps([preprocessing.image_shape, outputs]).encode(), np.uint8)
     parts = [header, hashes[canonical], labels[canonical]]
     if test[0] is not None:

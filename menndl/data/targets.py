@@ -12,10 +12,9 @@ from menndl.data.dataset import MOST_CLASSES, SplitName, require_within
 from menndl.data.numbers import MISSING_CODES, are_numbers, bit_of, is_fractional, is_missing, is_number, parse_numbers
 from menndl.data.text import as_text
 from menndl.errors import MenndlError, listing
-from menndl.task import NO_SEGMENTATION, Task
+from menndl.task import NO_SEGMENTATION, TASKS, Task
 from menndl.task.classification import Classification, natural_order
-from menndl.task.multilabel import MultiLabel
-from menndl.task.regression import Regression
+from menndl.task.protocol import ClassName
 
 # A table's reader gives one text for each row. These stand between its columns, and between the items of a JSON list.
 COLUMN_BREAK, LIST_BREAK = "\x1f", "\x1e"
@@ -91,9 +90,9 @@ def _is_one_hot(array: np.ndarray) -> bool:
     return bool(np.isin(array, (0, 1)).all() and (array.sum(axis=1) == 1).all())
 
 
-def task_doubts(task: Classification, targets: np.ndarray) -> Iterator[str]:
+def task_doubts(task: Task, targets: np.ndarray) -> Iterator[str]:
     """Suggest another task for classes that look like measurements, or like lists of labels."""
-    names = [str(name) for name in task.class_names]
+    names = [str(name) for name in task.names]
     if are_numbers(names):
         thin = not _count_up(np.array(names)) or np.bincount(targets).min() <= 2
         if any(map(is_fractional, names)) or (len(names) > _MOST_GRADES and thin):
@@ -128,7 +127,7 @@ class Labels:
         for split, array in given.items():
             if array.ndim > 2:
                 raise MenndlError(f"{array_name('y', split)} has shape {array.shape}. {NO_SEGMENTATION}")
-        if kind == "classification":
+        if TASKS[kind].has_exclusive_classes:
             return cls(
                 kind, {each: _as_classes(array, array_name("y", each), counts[each]) for each, array in given.items()}
             )
@@ -137,7 +136,7 @@ class Labels:
             raise MenndlError("The splits have different numbers of targets. Give each the same columns.")
         whole, notes, doubts = np.concatenate(list(tables.values())), list[str](), list[str]()
         names = list(names) if len(names) == whole.shape[1] else _default_names(whole.shape[1])
-        if kind == "regression":
+        if not TASKS[kind].gives_probabilities:
             values = _without_codes(_numbers(whole, names), names, len(tables["train"]), doubts)
         elif whole.shape[1] == 1 and whole.dtype.kind == "U" and None in map(bit_of, set(whole[:, 0].tolist())):
             values, names = _from_lists(whole[:, 0].tolist(), len(tables["train"]), notes)
@@ -155,16 +154,7 @@ class Labels:
 
     def encoded(self, values: Mapping[SplitName, np.ndarray]) -> tuple[Task, dict[SplitName, np.ndarray]]:
         """Make the task and its targets from some rows of these labels. Only the training split's shape the task."""
-        if self.kind == "regression":
-            regression = Regression.from_values(values["train"], self.names)
-            return regression, {split: regression.encode(each) for split, each in values.items()}
-        if self.kind == "multilabel":
-            if not ((values["train"] == 1).any(axis=0) & (values["train"] == 0).any(axis=0)).any():
-                raise MenndlError(
-                    "No label is both present and absent in the training data, so there is none to learn."
-                )
-            return MultiLabel(self.names, "multilabel"), {split: each.astype("f4") for split, each in values.items()}
-        task = Classification.from_labels(values["train"])
+        task = TASKS[self.kind].from_labels(values["train"], self.names)
         require_within(task.output_size, MOST_CLASSES, "classes", "Check that the labels are classes, and not ids.")
         return task, {split: task.encode(each, split) for split, each in values.items()}
 
@@ -298,13 +288,13 @@ def targets_for(task: Task, given: np.ndarray, count: int, names: Sequence[str],
     """
     labels = Labels.parse({"train": given}, {"train": count}, task.kind, names)
     values = labels.values["train"]
-    if isinstance(task, Classification):
+    if task.has_exclusive_classes:
         # A folder's name is text, where an array's label is a number.
-        known = Classification(tuple(str(name).strip() for name in task.class_names))
+        known = Classification(tuple(str(name).strip() for name in task.names))
         return replace(labels, values={"test": known.encode(np.char.strip(values.astype(str)), "new")})
     places = {_folded(name): place for place, name in enumerate(task.names)}
     # A label that no cell lists is absent, but one without a column is unknown.
-    listed = task.kind == "multilabel" and given.dtype.kind == "U" and list(labels.names) != list(names)
+    listed = task.gives_probabilities and given.dtype.kind == "U" and list(labels.names) != list(names)
     if len(places) == task.output_size and all(_folded(name) in places for name in labels.names):
         aligned = np.full((count, task.output_size), 0.0 if listed else np.nan)
         aligned[:, [places[_folded(name)] for name in labels.names]] = values
@@ -318,5 +308,5 @@ def targets_for(task: Task, given: np.ndarray, count: int, names: Sequence[str],
     )
 
 
-def _folded(name: str) -> str:
-    return " ".join(name.casefold().replace("_", " ").split())
+def _folded(name: ClassName) -> str:
+    return " ".join(str(name).casefold().replace("_", " ").split())

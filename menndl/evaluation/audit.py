@@ -14,7 +14,6 @@ from torch import nn
 
 from ensemble.combination import mean_prediction
 from ensemble.pool import Pool
-from menndl.data.dataset import Manifest
 from menndl.data.folds import deal_out, linked_examples
 from menndl.errors import MenndlError
 from menndl.genome.cnn import CnnFamily
@@ -30,7 +29,6 @@ from menndl.store.network_file import read_record, was_flipped
 from menndl.store.pooling import load_pool
 from menndl.store.run import Run
 from menndl.task import Task
-from menndl.task.answers import in_own_units, joined_names
 from menndl.training.examples import Examples
 from menndl.training.kernel_head import HeadProblem
 from menndl.training.losses import supervised_loss
@@ -68,7 +66,7 @@ def audit(run: Run, seconds: float, device: str, say: Callable[[str], None]) -> 
             "Nothing that was trained in this time predicts held-out labels better than a constant answer does, so a "
             "ranking would be random. Give a longer --time. If that does not help, the labels may not show in the data."
         )
-    frame = _suspects(data, predictions)
+    frame = pd.DataFrame(task.suspects(predictions, targets))
     frame.insert(0, "input", read_names(run, "train", range(len(frame))))
     return frame.sort_values("score", ascending=False, kind="stable")
 
@@ -78,11 +76,7 @@ def _calibrated(task: Task, predictions: np.ndarray, targets: np.ndarray) -> np.
 
 
 def _beats_a_constant(task: Task, predictions: np.ndarray, targets: np.ndarray) -> bool:
-    if targets.ndim == 1:
-        constant = np.bincount(targets, minlength=task.output_size) / len(targets)
-    else:
-        constant = np.nanmean(targets, axis=0)
-    gains = task.losses(np.broadcast_to(constant, predictions.shape), targets) - task.losses(predictions, targets)
+    gains = task.losses(task.baseline(targets), targets) - task.losses(predictions, targets)
     return bool(gains.mean() > _CLEAR_ERRORS * gains.std() / math.sqrt(len(gains)))
 
 
@@ -183,19 +177,3 @@ def _affordable(runner: TrialRunner, run: Run, pool: Pool, seconds: float) -> tu
     shift = 0.0 if runner.checks_shifts else genome.training.shift
     training = replace(genome.training, flip=flip, flip_vertical=False, quarter_turns=False, shift=shift, focus=False)
     return replace(genome, training=training), steps, speed.seconds(problem.cost(genome).macs)
-
-
-def _suspects(data: Manifest, predictions: np.ndarray) -> pd.DataFrame:
-    """Score each label from 0 to 1, or each number by its error in root mean squares of all the errors."""
-    task, targets, names = data.task, data.train_targets, np.array(data.task.names)
-    if task.kind == "classification":
-        own, suggested = predictions[np.arange(len(targets)), targets], task.decide(predictions)
-        return pd.DataFrame({"label": names[targets], "suggested": names[suggested], "score": 1 - own})
-    errors = np.nan_to_num(np.abs(predictions - targets))
-    if task.kind == "multilabel":
-        given, suggested = (joined_names(names, each) for each in (targets, task.decide(predictions)))
-        return pd.DataFrame({"label": given, "suggested": suggested, "score": errors.max(axis=1)})
-    errors /= np.sqrt(np.nanmean(np.square(predictions - targets), axis=0)).clip(min=1e-12)
-    worst = np.arange(len(targets)), errors.argmax(axis=1)
-    given, suggested = (in_own_units(task, each)[worst] for each in (targets, predictions))
-    return pd.DataFrame({"label": given, "suggested": suggested, "score": errors[worst], "target": names[worst[1]]})

@@ -7,9 +7,6 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from menndl.task import Task
-from menndl.task.answers import in_own_units
-
 if TYPE_CHECKING:
     from menndl.inference import Inference
 
@@ -34,7 +31,7 @@ def saliency_of(model: "Inference", pixels: np.ndarray, logits: np.ndarray, outp
     """Explain one image, given its members' `logits`. By default the output is the likeliest, or the first number."""
     task, weights, size = model.stored.task, model.stored.mixture.weights, pixels.shape[:-1]
     if output is None:
-        output = 0 if task.kind == "regression" else int(model.answers(logits[:, None]).predictions.argmax())
+        output = int(model.answers(logits[:, None]).predictions.argmax()) if task.gives_probabilities else 0
     along_axes = [_windows(side, *_WINDOWS[len(size)]) for side in size]
     masks = [reduce(np.logical_and.outer, each) for each in product(*along_axes)]
     # The image's own median is less of a surprise to a network than black is.
@@ -44,7 +41,7 @@ def saliency_of(model: "Inference", pixels: np.ndarray, logits: np.ndarray, outp
         model.run(np.where(np.stack(masks[start : start + step])[..., None], fill, pixels)).logits
         for start in range(0, len(masks), step)
     ]
-    falls = _evidence(task, logits[:, None], output) - _evidence(task, np.concatenate(hidden, axis=1), output)
+    falls = task.evidence(logits[:, None], output) - task.evidence(np.concatenate(hidden, axis=1), output)
     # Each place gets the mean of the windows that cover it, one axis at a time.
     maps = falls.reshape(len(falls), *map(len, along_axes))
     for windows in along_axes:
@@ -58,10 +55,3 @@ def _windows(side: int, cells: int, width: int) -> np.ndarray:
     cell_of = np.arange(side) * min(cells, side) // side
     starts = np.arange(1 - width, cell_of[-1] + 1)[:, None]
     return (starts <= cell_of) & (cell_of < starts + width)
-
-
-def _evidence(task: Task, logits: np.ndarray, output: int) -> np.ndarray:
-    """Give the log odds of a class or a label, which do not saturate as its probability does, or else the number."""
-    if task.kind == "classification":
-        return logits[..., output] - np.logaddexp.reduce(np.delete(logits, output, axis=-1), axis=-1)
-    return in_own_units(task, logits)[..., output]

@@ -8,8 +8,8 @@ import numpy as np
 from menndl.evaluation import intervals
 from menndl.evaluation.intervals import Estimate, Support
 from menndl.task.answers import Answers
-from menndl.task.classification import ClassName
-from menndl.task.metrics import Metrics, OfClasses, OfLabels
+from menndl.task.metrics import Metrics, OfDecisions
+from menndl.task.protocol import ClassName
 
 _WEIGHTS_AT_ONCE, _FEW_UNITS = 10**7, 5
 # The other metrics are shares between 0 and 1.
@@ -88,7 +88,7 @@ class Tested:
         units, task = np.unique(self.groups, return_inverse=True)[1], self.answers.task
         rows = np.split(np.argsort(units, kind="stable"), np.cumsum(np.bincount(units))[:-1])
         targets = [np.ma.masked_invalid(self.targets[each]) for each in rows]
-        are_numbers = task.kind == "regression"
+        are_numbers = not task.gives_probabilities
         alike = np.array([are_numbers or not np.ma.filled(np.ma.ptp(each, axis=0), 0).any() for each in targets])
         means = np.array([np.ma.filled(each.mean(axis=0), np.nan) for each in targets]).astype(self.targets.dtype)
         pooled = Tested(self.answers.pooled(units), means, None, tuple(each.pooled(units) for each in self.repeats))
@@ -100,9 +100,7 @@ class Tested:
     def measure(self, weights: np.ndarray) -> tuple[Metrics, Metrics]:
         """Give the overall metrics, with the calibration's `gaps`, and each output's, as means over the rounds."""
         rounds = [each.measured(self.targets, weights) for each in (self.answers, *self.repeats)]
-        overall = [
-            each.overall | ({"gaps": each.gaps} if isinstance(each, OfClasses | OfLabels) else {}) for each in rounds
-        ]
+        overall = [each.overall | ({"gaps": each.gaps} if isinstance(each, OfDecisions) else {}) for each in rounds]
         return _mean_of(overall), _mean_of([each.by_output for each in rounds])
 
 
@@ -187,12 +185,12 @@ class _Supports:
 
     def __init__(self, tested: Tested, units: np.ndarray) -> None:
         targets, decisions, task = tested.targets, tested.answers.decisions, tested.answers.task
-        self._are_classes, outputs = targets.ndim == 1, np.arange(task.output_size)
+        self._are_classes, outputs = task.has_exclusive_classes, np.arange(task.output_size)
         known = np.ones((len(targets), len(outputs)), bool) if self._are_classes else ~np.isnan(targets)
         if self._are_classes:
             present, called = targets[:, None] == outputs, decisions[:, None] == outputs
         else:
-            present, called = (known,) * 2 if task.kind == "regression" else (targets == 1, (decisions == 1) & known)
+            present, called = (targets == 1, (decisions == 1) & known) if task.gives_probabilities else (known,) * 2
         masks = {
             "known": known,
             "present": present,

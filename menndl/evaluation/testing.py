@@ -30,7 +30,7 @@ from menndl.store.migrations import manifest_with_copies
 from menndl.store.network_file import read_logits
 from menndl.store.run import Run
 from menndl.store.seen import copies_among, in_filter
-from menndl.task.answers import Answers, in_own_units
+from menndl.task.answers import Answers
 
 if TYPE_CHECKING:
     from menndl.inference import Inference
@@ -116,7 +116,7 @@ def from_held_out(run: Run, choices: Sequence[tuple[HeldOut, float]]) -> Testing
     (first, _), models = choices[0], []
     for each, temperature in choices:
         answers, *repeats = each.answers(temperature)
-        models.append(Tested(answers, in_own_units(each.task, each.targets), each.groups, tuple(repeats)))
+        models.append(Tested(answers, each.task.in_own_units(each.targets), each.groups, tuple(repeats)))
     pictures, unseen = pictures_in(run, "train", first.positions), np.zeros(len(first.positions), bool)
     return Testing(models, pictures, "held-out training examples", list(first.notes), unseen)
 
@@ -138,7 +138,7 @@ def _was_trained_on(model: "Inference", data: Manifest) -> bool:
 
 def _of_test_set(run: Run, data: Manifest, answers: Sequence[Answers], where: str) -> Testing:
     assert data.test_targets is not None
-    rows, targets = np.arange(data.test_images), in_own_units(data.task, data.test_targets)
+    rows, targets = np.arange(data.test_images), data.task.in_own_units(data.test_targets)
     tested, seen = [Tested(each, targets, data.test_groups) for each in answers], ~data.fresh_test_rows
     return Testing(tested, pictures_in(run, "test", rows), where, [], seen, read_test_facts(run))
 
@@ -193,7 +193,7 @@ def _read_for(model: "Inference", path: Path, options: DataOptions) -> RawDatase
     """Read labelled data, whose columns and folders are told by the model's own names."""
     task, description = model.stored.task, model.stored.description
     names, options = tuple(map(str, task.names)), replace(model.expected.options(options), task=task.kind)
-    if task.kind == "classification":
+    if task.has_exclusive_classes:
         options = replace(options, known_classes=frozenset(names))
     else:
         options = replace(options, known_targets=(*options.known_targets, *names))

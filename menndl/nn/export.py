@@ -18,6 +18,7 @@ from menndl.errors import MenndlError, look_up, warn
 from menndl.nn.network import sharing_trunks
 from menndl.store.files import replacing
 from menndl.store.model_file import StoredModel
+from menndl.task import TASKS
 from menndl.task.inputs import FLAT_CONTRAST, Preprocessing, readable_shape
 from menndl.task.regression import Regression
 
@@ -120,7 +121,8 @@ class _Numbers(_Members):
         return values, values - margins, values + margins
 
 
-_MODELS = {"classification": _ClassProbabilities, "multilabel": _LabelProbabilities, "regression": _Numbers}
+# By a task's `link_name`.
+LINKS = {"softmax": _ClassProbabilities, "sigmoid": _LabelProbabilities, "standardised": _Numbers}
 
 
 class _Resizing(nn.Module):
@@ -149,7 +151,9 @@ def _write_onnx(program: ExportedProgram, metadata: dict[str, str], path: Path) 
         program,
         (),
         input_names=["images"],
-        output_names=["values", "low", "high"] if json.loads(metadata["task"]) == "regression" else ["probabilities"],
+        output_names=["probabilities"]
+        if TASKS[json.loads(metadata["task"])].gives_probabilities
+        else ["values", "low", "high"],
         dynamic_shapes=(
             {0: "batch"} | ({2: "height", 3: "width"} if json.loads(metadata["resize"])["inside"] else {}),
         ),
@@ -198,13 +202,16 @@ def export_model(stored: StoredModel, out: Path, resize: bool = False) -> None:
     facts = {name: getattr(preprocessing, name) for name in ("image_shape", "pixel_type", "white")}
     facts |= {"class_names": stored.task.names, "task": stored.task.kind}
     facts["resize"] = {"filter": "bilinear", "antialias": True, "padded": preprocessing.padded, "inside": resize}
-    if stored.task.kind == "multilabel":
+    if stored.task.has_thresholds:
         facts["thresholds"] = stored.mixture.cutoffs.get("thresholds", [0.5] * stored.task.output_size)
     if stored.description:
         facts["description"] = asdict(stored.description)
     if stored.pretrained:
         facts["pretrained"] = [vars(origin) for origin in stored.pretrained]
-    model, (channels, *size) = _MODELS[stored.task.kind](stored), preprocessing.image_shape
+    model, (channels, *size) = (
+        look_up(LINKS, stored.task.link_name, "link to export")(stored),
+        preprocessing.image_shape,
+    )
     module, free_axes = (_Resizing(model, preprocessing), (0, 2, 3)) if resize else (model, (0,))
     # An example of the model's own size would make the resizing a step that does nothing.
     example = torch.zeros(2, channels, *(side + 3 * resize for side in size), dtype=model.mean.dtype)

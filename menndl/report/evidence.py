@@ -18,21 +18,21 @@ Chart = tuple[str, str, str]
 def evidence(testing: Testing, evaluation: Evaluation) -> dict[str, Any]:
     """Gather what `evidence.html` shows."""
     tested, pictures, where = testing.models[0], testing.pictures, testing.where
-    task, key = tested.answers.task, "r2" if evaluation.task == "regression" else "auc"
+    task = tested.answers.task
+    key, draw = ("auc", _probability_charts) if task.gives_probabilities else ("r2", _number_charts)
     ranked = [number for number, each in enumerate(evaluation.per_class) if key in each.metrics]
     weakest = sorted(sorted(ranked, key=lambda number: evaluation.per_class[number].metrics[key].value)[:_MOST_CHARTED])
     rows, errors = _worst(tested)
     found = {
         "evaluation": evaluation,
         "where": where,
+        "task": task,
         "headline": task.score_name,
         "names": task.names,
-        "charts": list(
-            _number_charts(tested, weakest) if task.kind == "regression" else _probability_charts(tested, weakest)
-        ),
+        "charts": list(draw(tested, weakest)),
         "mistakes": thumbnails(pictures, rows, errors),
     }
-    return found | (_confusions(tested) if task.kind == "classification" else {"cells": None})
+    return found | (_confusions(tested) if task.has_exclusive_classes else {"cells": None})
 
 
 def thumbnails(pictures: Pictures, rows: Sequence[int], captions: Sequence[str]) -> list[dict[str, Any]]:
@@ -59,7 +59,7 @@ def _confusions(tested: Tested) -> dict[str, Any]:
 
 def _probability_charts(tested: Tested, outputs: list[int]) -> Iterator[Chart]:
     targets, probabilities = tested.targets, tested.answers.predictions
-    if targets.ndim == 1:
+    if tested.answers.task.has_exclusive_classes:
         curves = [(each + 1, targets == each, probabilities[:, each]) for each in outputs]
         given, came_true = probabilities.max(axis=1), tested.answers.decisions == targets
     else:
@@ -103,23 +103,20 @@ def _number_charts(tested: Tested, outputs: list[int]) -> Iterator[Chart]:
 
 def _worst(tested: Tested) -> tuple[list[int], list[str]]:
     """Find the worst mistakes, and describe each."""
-    task, targets, predicted, decisions = (
-        tested.answers.task,
-        tested.targets,
-        tested.answers.predictions,
-        tested.answers.decisions,
-    )
-    if targets.ndim == 1:
+    task, targets = tested.answers.task, tested.targets
+    predicted, decisions = tested.answers.predictions, tested.answers.decisions
+    if task.has_exclusive_classes:
         errors = (predicted.max(axis=1) * (decisions != targets))[:, None]
     else:
-        errors = np.nan_to_num(np.abs(predicted - targets) / getattr(task, "scale", 1) * (decisions != targets))
+        unit = task.in_own_units(np.ones(task.output_size)) - task.in_own_units(np.zeros(task.output_size))
+        errors = np.nan_to_num(np.abs(predicted - targets) / unit * (decisions != targets))
     rows = np.argsort(-errors.max(axis=1), kind="stable")[: min(_MISTAKES, errors.any(axis=1).sum())].tolist()
 
     def describe(row: int) -> str:
-        if targets.ndim == 1:
+        if task.has_exclusive_classes:
             return f"{task.names[targets[row]]}, taken for {task.names[decisions[row]]} at {errors[row, 0]:.0%}"
         name, true, given = (each[errors[row].argmax()] for each in (task.names, targets[row], predicted[row]))
-        if task.kind == "multilabel":
+        if task.gives_probabilities:
             return f"{name} is {'present' if true else 'absent'}, with a probability of {given:.0%}"
         return f"{name} is {true:.5g}, and was taken for {given:.5g}"
 

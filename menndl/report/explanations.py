@@ -44,7 +44,7 @@ def explain(
     require_replaceable_csv(index, _COLUMNS, "a list of explanations")
     # Written first too, so that a folder which was left half done is still known as ours.
     write_csv(pd.DataFrame(columns=_COLUMNS), index)
-    unit = "fall in value" if model.stored.task.kind == "regression" else "fall in log odds"
+    unit = "fall in log odds" if model.stored.task.gives_probabilities else "fall in value"
     rows: list[tuple[object, ...]] = []
     for batch in model.batches(source):
         for pixels, logits in zip(batch.pixels, batch.logits.swapaxes(0, 1), strict=True):

@@ -81,7 +81,7 @@ def methods_of(runs: Sequence[Run], summary: EnsembleReport) -> str:
 
 def _data(data: Manifest, shares_validation: bool) -> Iterator[str]:
     (channels, *size), task, described = data.preprocessing.image_shape, data.task, data.description
-    outputs = {"classification": "classes", "multilabel": "labels", "regression": "numeric target(s)"}[task.kind]
+    outputs = task.outputs_noun if task.gives_probabilities else f"numeric {task.output_noun}(s)"
     count, sides = len(data.train_targets), readable_shape(tuple(size))
     form = f"{'resized to' if data.preprocessing.resized else 'of'} {sides}"
     if described and described.axes[0].spacing:

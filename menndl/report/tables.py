@@ -17,7 +17,7 @@ from menndl.data.readers.raw import DataOptions
 from menndl.errors import MenndlError, listing, printable, warn
 from menndl.evaluation.testing import Testing
 from menndl.store.files import replacing
-from menndl.task.answers import joined_names
+from menndl.task.answers import Answers, joined_names
 
 if TYPE_CHECKING:
     from menndl.inference import Batch, Inference
@@ -59,19 +59,21 @@ def fold_predictions(testing: Testing) -> pd.DataFrame:
     [tested], facts = testing.models, testing.facts
     answers, targets, names = tested.answers, tested.targets, np.array(tested.answers.task.names)
     columns = {"id": facts["id"], "unit": facts.get("unit", facts["id"]), "fold": facts["fold"].astype(int)}
-    if answers.task.kind == "regression":
-        values = answers.predictions
-        columns |= _by_target(
-            names, true=targets, value=values, low=values - answers.margins, high=values + answers.margins
-        )
+    if answers.task.gives_probabilities:
+        columns |= {"true": joined_names(names, targets), "label": joined_names(names, answers.decisions)}
+        columns |= _probabilities(answers)
     else:
-        true, label = (
-            names[each] if each.ndim == 1 else joined_names(names, each) for each in (targets, answers.decisions)
-        )
-        columns |= {"true": true, "label": label} | {
-            f"p_{name}": each for name, each in zip(names, answers.predictions.T, strict=True)
-        }
+        columns |= _by_target(names, true=targets, **_intervals(answers))
     return pd.DataFrame(columns)
+
+
+def _probabilities(answers: Answers) -> dict[str, np.ndarray]:
+    return {f"p_{name}": each for name, each in zip(answers.task.names, answers.predictions.T, strict=True)}
+
+
+def _intervals(answers: Answers) -> dict[str, np.ndarray]:
+    values = answers.predictions
+    return {"value": values, "low": values - answers.margins, "high": values + answers.margins}
 
 
 def _by_target(names: np.ndarray, **arrays: np.ndarray) -> dict[str, np.ndarray]:
@@ -107,27 +109,20 @@ def predictions(
 def _columns(model: "Inference", batch: "Batch", with_probabilities: bool) -> dict[str, np.ndarray]:
     answers, task = model.answers(batch.logits), model.stored.task
     names, predicted = np.array(task.names), answers.predictions
-    if task.kind == "regression":
-        low, high = predicted - answers.margins, predicted + answers.margins
-        numbers = _by_target(names, value=predicted, low=low, high=high, spread=answers.spread)
-        return numbers | {"unfamiliarity": batch.unfamiliarity}
-    if several := task.kind == "multilabel":
-        labels, confidence = (
-            joined_names(names, answers.decisions),
-            np.where(answers.decisions, predicted, 1 - predicted).min(axis=1),
-        )
-    else:
-        labels, confidence = names[answers.decisions], predicted.max(axis=1)
-    disagreement = disagreement_by_image(task.decide(task.link(batch.logits)))
+    if not task.gives_probabilities:
+        return _by_target(names, **_intervals(answers), spread=answers.spread) | {"unfamiliarity": batch.unfamiliarity}
+    exclusive = task.has_exclusive_classes
+    confidence = (
+        predicted.max(axis=1) if exclusive else np.where(answers.decisions, predicted, 1 - predicted).min(axis=1)
+    )
     columns = {
-        "label": labels,
+        "label": joined_names(names, answers.decisions),
         "confidence": confidence,
-        "disagreement": disagreement,
+        "disagreement": disagreement_by_image(task.decide(task.link(batch.logits))),
         "unfamiliarity": batch.unfamiliarity,
     }
-    if not several:
+    if exclusive:
         # Without calibration there is no set, and a set always holds the likeliest class.
         [threshold] = model.stored.mixture.cutoffs.get("set_threshold", [np.nan])
         columns["label_set"] = joined_names(names, predicted >= np.minimum(threshold, confidence)[:, None])
-    shown = names if with_probabilities or several else ()
-    return columns | {f"p_{name}": predicted[:, place] for place, name in enumerate(shown)}
+    return columns | (_probabilities(answers) if with_probabilities or not exclusive else {})

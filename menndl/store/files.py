@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import h5py
 import numpy as np
@@ -19,7 +19,7 @@ from pydantic import TypeAdapter
 from menndl.data.description import Description
 from menndl.errors import DamagedFileError, MenndlError, needing_room
 from menndl.store.checksums import USER_BLOCK_BYTES, file_matches, write_checksummed
-from menndl.task import Task
+from menndl.task import TASKS, Task
 from menndl.task.inputs import Preprocessing
 
 FORMAT_VERSION = 4
@@ -126,6 +126,7 @@ def read_description(file: h5py.File) -> Description | None:
 
 
 def read_task(file: h5py.File) -> tuple[Preprocessing, Task]:
-    """Read what `write_task` stored. A file without a task is a classifier's."""
-    preprocessing = file.attrs["preprocessing"]
-    return from_json(Preprocessing, preprocessing), from_json(cast(Any, Task), file.attrs.get("task", preprocessing))
+    """Read what `write_task` stored. A file without a task has a classifier's among its preprocessing."""
+    task = file.attrs.get("task", preprocessing := file.attrs["preprocessing"])
+    kind = TASKS[json.loads(task).get("kind", "classification")]
+    return from_json(Preprocessing, preprocessing), from_json(kind, task)

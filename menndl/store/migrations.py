@@ -22,7 +22,6 @@ from menndl.store.data_file import different_data, options_for, read_manifest, r
 from menndl.store.files import from_json, reading_hdf5
 from menndl.store.image_cache import map_images, split_unlike
 from menndl.store.run import Run
-from menndl.task.answers import in_own_units
 
 _AS_BEGUN = (
     "{} goes on with the examples and labels that an earlier release read, which differ from what is read now. "
@@ -66,7 +65,7 @@ def load_for_run(run: Run, path: Path, given: DataOptions) -> Dataset:
     stored, refusal = read_manifest(run), None
     # That release guessed where this one asks, so each answer is tried. It did store the names of numbers and labels.
     attempts = [options]
-    if stored.task.kind != "classification":
+    if not stored.task.has_exclusive_classes:
         names = tuple(map(str, stored.task.names))
         attempts = [replace(options, known_targets=names), replace(options, label_column=names)]
     kept: Dataset | None = None
@@ -98,7 +97,7 @@ def _has_other_labels(stored: Manifest, found: Manifest) -> bool:
     """Tell labels that the user has changed from those that are only named or found missing otherwise now."""
     if stored.task.names != found.task.names:
         return False
-    before, now = (in_own_units(each.task, each.train_targets) for each in (stored, found))
+    before, now = (each.task.in_own_units(each.train_targets) for each in (stored, found))
     return not (np.isclose(before, now, rtol=1e-6) | np.isnan(before) | np.isnan(now)).all()
 
 

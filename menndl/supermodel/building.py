@@ -68,7 +68,7 @@ def build_supermodel(
             "or made cheaper than their trunks. Raise --max-macs, leave out the other flags, or search with "
             "--pretrained none."
         )
-    if whole.task.kind != "classification" and (
+    if not whole.task.has_exclusive_classes and (
         request.sparsity or request.selection != "none" or request.recipe not in ("search", "seeds", "cyclic")
     ):
         raise MenndlError(
@@ -184,7 +184,7 @@ class _Builder:
         return calibrated(self._runner.run, held_out, self._validation.positions, self._pool, self._chosen)
 
     def _averages_softmax(self, members: Sequence[Network]) -> bool:
-        return self._pool.task.kind == "classification" and all(each.graph.has_trunk for each in members)
+        return self._pool.task.has_exclusive_classes and all(each.graph.has_trunk for each in members)
 
     def _from_search(self) -> list[NamedNetwork]:
         members, k = [], self._request.k or min(DEFAULT_MEMBERS, len(self._pool.ranking()))
@@ -258,7 +258,7 @@ class _Builder:
             network = to_network(layers, shape)
             parts.append(Part(with_views(network.graph, axes), network.weights(), len(group)))
             tolerances.append(tolerance)
-        softmax = not by_views and self._pool.task.kind == "classification"
+        softmax = not by_views and self._pool.task.has_exclusive_classes
         whole, tolerance = (mixture_of if softmax else mean_of)(parts), max(tolerances, key=lambda each: each.tau)
         exact = whole.members == len(members) and needed <= left and not tolerance.tau
         return built(whole.graph, whole.weights), tolerance, exact

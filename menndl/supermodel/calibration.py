@@ -28,7 +28,7 @@ def calibrated(run: Run, logits: np.ndarray, positions: np.ndarray, pool: Pool, 
         return {name: np.mean([each[name] for each in fitted], axis=0) for name in fitted[0]}
 
     cutoffs = cutoffs_of(task.link(logits), rows=positions)
-    if members and pool.validation_targets is not None:
+    if members and pool.validation_targets is not None and not task.has_thresholds:
         chosen = Ensemble.uniform(list(members))
         held_out = hold_out(
             pool, data, run.read_settings().metric, choice_like(chosen, "top-k", len(members)), "softmax"
@@ -37,6 +37,6 @@ def calibrated(run: Run, logits: np.ndarray, positions: np.ndarray, pool: Pool, 
         lucky = cutoffs_of(
             mean_prediction(task, chosen.logits("validation"), chosen.weights), rows=data.validation_indices
         )
-        for name in cutoffs.keys() - {"thresholds"}:
+        for name in cutoffs:
             cutoffs[name] *= np.divide(honest[name], lucky[name], out=np.ones_like(lucky[name]), where=lucky[name] > 0)
     return Mixture(temperature=temperature, cutoffs={name: each.tolist() for name, each in cutoffs.items()})

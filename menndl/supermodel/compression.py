@@ -54,7 +54,7 @@ class Compressor:
         candidates = []
         for size in sorted({max(1, fitting), min(fitting + 1, len(members)), len(members)}):
             layers = compress(
-                merge(members[:size], tolerance), max_macs, sample, self.training.task.kind == "classification"
+                merge(members[:size], tolerance), max_macs, sample, self.training.task.has_exclusive_classes
             )
             candidates.append((self._score(layers, f"Compressed from {size} member(s)"), layers))
         score, layers = max(candidates, key=lambda each: each[0])

@@ -4,16 +4,13 @@ A task turns a network's `outputs` into `predictions` by its link, and those int
 the `targets`. In classification these four are logits, probabilities, the likeliest class and the true class.
 """
 
-from typing import Literal
-
 from menndl.errors import PLUGIN_HINT, MenndlError, look_up
 from menndl.task.classification import Classification
 from menndl.task.multilabel import MultiLabel
+from menndl.task.protocol import Task as Task
 from menndl.task.regression import Regression
 from menndl.task.scoring import CUSTOM_METRICS
 
-Task = Classification | Regression | MultiLabel
-TaskKind = Literal["classification", "regression", "multilabel"]
 TASKS: dict[str, type[Task]] = {"classification": Classification, "regression": Regression, "multilabel": MultiLabel}
 NO_SEGMENTATION = "Segmentation, with masks as targets, is not supported."
 

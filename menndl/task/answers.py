@@ -2,16 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ensemble.combination import COMBINERS, spread_of
 from ensemble.pool import Cutoffs
 from menndl.errors import look_up
-from menndl.task import Task
-from menndl.task.metrics import Measured, OfClasses, OfLabels, OfNumbers
-from menndl.task.multilabel import MultiLabel
-from menndl.task.regression import Regression
+from menndl.task.metrics import Measured
+
+if TYPE_CHECKING:
+    from menndl.task.protocol import Task
 
 
 @dataclass(frozen=True)
@@ -32,28 +33,17 @@ class Answers:
     are half the widths of their intervals, and the members' `spread`. For other tasks those have no columns.
     """
 
-    task: Task
+    task: "Task"
     predictions: np.ndarray
     decisions: np.ndarray
     margins: np.ndarray
     spread: np.ndarray
 
     @classmethod
-    def of(cls, task: Task, logits: np.ndarray, mixture: Mixture) -> "Answers":
+    def of(cls, task: "Task", logits: np.ndarray, mixture: Mixture) -> "Answers":
         combined = look_up(COMBINERS, mixture.combine, "way to combine")(task, logits, mixture.weights)
-        spread = spread_of(logits, mixture.weights) if isinstance(task, Regression) else combined[:, :0]
-        return cls.of_combined(task, combined, spread, mixture.temperature, mixture.cutoffs)
-
-    @classmethod
-    def of_combined(
-        cls, task: Task, combined: np.ndarray, spread: np.ndarray, temperature: float, cutoffs: Cutoffs
-    ) -> "Answers":
-        predictions = task.calibrate(combined, temperature)
-        if isinstance(task, Regression):
-            values = task.decode(predictions)
-            return cls(task, values, values, task.margins(spread, cutoffs) * task.scale, spread * task.scale)
-        decisions = task.decide(predictions, cutoffs) if isinstance(task, MultiLabel) else task.decide(predictions)
-        return cls(task, predictions, decisions, predictions[:, :0], predictions[:, :0])
+        spread = combined[:, :0] if task.gives_probabilities else spread_of(logits, mixture.weights)
+        return task.answers(task.calibrate(combined, mixture.temperature), spread, mixture.cutoffs)
 
     @classmethod
     def joined(cls, parts: Sequence["Answers"]) -> "Answers":
@@ -67,15 +57,14 @@ class Answers:
             return sums / np.bincount(members)[:, None]
 
         predictions = mean(self.predictions)
-        decisions = self.task.decide(mean(self.decisions) if isinstance(self.task, MultiLabel) else predictions)
+        decisions = self.task.decide(mean(self.decisions) if self.task.has_thresholds else predictions)
         # An example's interval says nothing of a mean's.
         return Answers(self.task, predictions, decisions, mean(self.margins) * np.nan, mean(self.spread))
 
     def measured(self, targets: np.ndarray, weights: np.ndarray | None = None) -> Measured:
         """Set these answers beside the truth, under `weights` that are shaped (examples, weightings)."""
-        kind = {"classification": OfClasses, "multilabel": OfLabels, "regression": OfNumbers}[self.task.kind]
         weights = np.ones((len(targets), 1)) if weights is None else weights
-        return kind(self.predictions, self.decisions, targets, weights, self.margins)
+        return self.task.measure(self.predictions, self.decisions, targets, weights, self.margins)
 
     def only(self, rows: np.ndarray) -> "Answers":
         return replace(self, task=self.task, **{name: array[rows] for name, array in self._arrays().items()})
@@ -84,11 +73,8 @@ class Answers:
         return {name: value for name, value in vars(self).items() if name != "task"}
 
 
-def in_own_units(task: Task, targets: np.ndarray) -> np.ndarray:
-    """Give stored targets as `Answers` has its decisions."""
-    return task.decode(targets) if isinstance(task, Regression) else targets
-
-
 def joined_names(names: np.ndarray, chosen: np.ndarray) -> np.ndarray:
-    """List the names that each row marks with a one, as text."""
+    """Give the name at each position that is chosen, or list those that each row marks with a one."""
+    if chosen.ndim == 1:
+        return names[chosen]
     return np.array([";".join(map(str, names[row == 1])) for row in chosen], str)

@@ -3,58 +3,45 @@
 import re
 import unicodedata
 from dataclasses import dataclass
-from typing import ClassVar, Literal
+from typing import Literal, Self
 
 import numpy as np
 
 from ensemble.pool import Cutoffs
 from menndl.errors import MenndlError, listing
 from menndl.task.metrics import OfClasses
-from menndl.task.scoring import (
-    CUSTOM_METRICS,
-    LEAST_PROBABILITY,
-    Metric,
-    best_temperature,
-    conformal_rank,
-    defined,
-    effective_count,
-    fitness,
-)
+from menndl.task.protocol import ClassName, Task
+from menndl.task.scoring import LEAST_PROBABILITY, best_temperature, conformal_rank, effective_count
 
-ClassName = int | str
 _BALANCING_STRENGTHS, _SHARPNESS = (0, 0.25, 0.5, 0.75, 1, 1.25, 1.5), (0.35, 0.5, 0.7, 1, 1.4, 2, 2.8)
 
 
 @dataclass(frozen=True)
-class Classification:
+class Classification(Task):
     """The stored task. Targets are positions in `class_names`, and classes run along the last axis of an array."""
 
     class_names: tuple[ClassName, ...]
     kind: Literal["classification"] = "classification"
-    # A key of `training.step.LOSSES`.
-    loss: ClassVar[str] = "cross_entropy"
-    score_name: ClassVar[str] = "accuracy"
-    # The first is the default.
-    fitness_metrics: ClassVar[tuple[str, ...]] = ("accuracy", "balanced_accuracy", "auc", "log_loss")
+    loss, link_name, measure, score_name = "cross_entropy", "softmax", OfClasses, "accuracy"
+    fitness_metrics = ("accuracy", "balanced_accuracy", "auc", "log_loss")
+    reported_metrics = ("accuracy", "balanced_accuracy", "auc")
+    balanced_metrics, stepwise_metrics = ("balanced_accuracy", "auc"), ("accuracy",)
+    output_noun, outputs_noun = "class", "classes"
+    gives_probabilities = has_exclusive_classes = survives_shifts = True
 
     @classmethod
-    def from_labels(cls, labels: np.ndarray) -> "Classification":
+    def from_labels(cls, labels: np.ndarray, names: tuple[str, ...]) -> Self:
         """Find the classes of the training labels, and sort them so that `2` comes before `10`."""
-        names = list({_spelling(name): name for name in np.unique(labels).tolist()}.values())
-        if len(names) < 2:
-            raise MenndlError(f"The training data has {len(names)} class(es). A classifier needs at least two.")
-        return cls(tuple(sorted(names, key=natural_order) if labels.dtype.kind == "U" else names))
+        found = list({_spelling(name): name for name in np.unique(labels).tolist()}.values())
+        if len(found) < 2:
+            raise MenndlError(f"The training data has {len(found)} class(es). A classifier needs at least two.")
+        return cls(tuple(sorted(found, key=natural_order) if labels.dtype.kind == "U" else found))
 
     @property
-    def names(self) -> tuple[ClassName, ...]:
+    def names(self) -> tuple[ClassName, ...]:  # type: ignore[override]
         return self.class_names
 
-    @property
-    def output_size(self) -> int:
-        return len(self.class_names)
-
-    def encode(self, labels: np.ndarray, split: str) -> np.ndarray:
-        """Turn the user's labels into targets."""
+    def encode(self, labels: np.ndarray, split: str = "train") -> np.ndarray:
         numbers = {_spelling(name): number for number, name in enumerate(self.class_names)}
         present, inverse = np.unique(labels, return_inverse=True)
         if unknown := [repr(name) for name in present.tolist() if _spelling(name) not in numbers]:
@@ -65,77 +52,54 @@ class Classification:
         return np.array([numbers[_spelling(name)] for name in present.tolist()], np.int64)[inverse]
 
     def decode(self, decisions: np.ndarray) -> np.ndarray:
-        """Turn decisions or targets into the user's labels."""
         return np.array(self.class_names)[decisions]
 
     def strata(self, targets: np.ndarray) -> np.ndarray:
-        """Number the sets of examples that a split should divide in equal shares."""
         return targets
 
-    @staticmethod
-    def link(outputs: np.ndarray) -> np.ndarray:
+    def link(self, outputs: np.ndarray) -> np.ndarray:
         return _softmax(outputs.astype(np.float64))
 
-    @staticmethod
-    def decide(predictions: np.ndarray) -> np.ndarray:
+    def narrowed_to(self, targets: np.ndarray) -> tuple[Task, np.ndarray]:
+        classes, targets = np.unique(targets, return_inverse=True)
+        return Classification(tuple(classes.tolist())), targets
+
+    def decide(self, predictions: np.ndarray, cutoffs: Cutoffs | None = None) -> np.ndarray:
         """Pick the likeliest class, from predictions or from outputs."""
         return predictions.argmax(axis=-1)
 
-    @staticmethod
-    def losses(predictions: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    def losses(self, predictions: np.ndarray, targets: np.ndarray) -> np.ndarray:
         """Compute each example's log loss."""
         return -np.log(predictions[np.arange(len(targets)), targets].clip(min=LEAST_PROBABILITY), dtype=np.float64)
 
     def output_losses(self, predictions: np.ndarray, targets: np.ndarray) -> np.ndarray:
         return self.losses(predictions, targets)[:, None]
 
-    @staticmethod
-    def log_likelihood(losses: np.ndarray) -> float:
-        return -float(losses.sum())
+    def evidence(self, outputs: np.ndarray, output: int) -> np.ndarray:
+        return outputs[..., output] - np.logaddexp.reduce(np.delete(outputs, output, axis=-1), axis=-1)
+
+    def suspects(self, predictions: np.ndarray, targets: np.ndarray) -> dict[str, np.ndarray]:
+        own, suggested = predictions[np.arange(len(targets)), targets], self.decide(predictions)
+        return {"label": self.decode(targets), "suggested": self.decode(suggested), "score": 1 - own}
 
     def baseline(self, targets: np.ndarray) -> np.ndarray:
-        """Predict the classes' shares for every example."""
         shares = np.bincount(targets, minlength=self.output_size) / len(targets)
         return np.broadcast_to(shares, (len(targets), len(shares)))
 
-    @staticmethod
-    def measured(predictions: np.ndarray, targets: np.ndarray) -> OfClasses:
-        return OfClasses(predictions, Classification.decide(predictions), targets, np.ones((len(targets), 1)))
-
-    def score(self, predictions: np.ndarray, targets: np.ndarray) -> float:
-        return self.measured(predictions, targets).value("accuracy")
-
-    def metrics(
-        self, predictions: np.ndarray, targets: np.ndarray, cutoffs: Cutoffs, spread: np.ndarray
-    ) -> dict[str, float]:
-        return defined(self.measured(predictions, targets), ("accuracy", "balanced_accuracy", "auc"))
-
-    @staticmethod
-    def metrics_by_output(
-        predictions: np.ndarray, targets: np.ndarray, cutoffs: Cutoffs, spread: np.ndarray
-    ) -> dict[str, dict[str, float]]:
-        return {}
-
-    @staticmethod
     def fit_cutoffs(
-        predictions: np.ndarray, targets: np.ndarray, spread: np.ndarray, units: np.ndarray | None = None
+        self, predictions: np.ndarray, targets: np.ndarray, spread: np.ndarray, units: np.ndarray | None = None
     ) -> Cutoffs:
         """Find the probability that a new image's true class reaches in 95 cases of 100, by conformal prediction."""
         own = predictions[np.arange(len(targets)), targets]
         missed = conformal_rank(count := effective_count(own, units))
         return {"set_threshold": [float(np.quantile(own, (missed - 0.5) / count, method="hazen")) if missed else 0.0]}
 
-    @staticmethod
-    def importance(targets: np.ndarray) -> np.ndarray:
-        """Weigh examples so that every class counts the same. The weights' mean is one."""
+    def importance(self, targets: np.ndarray) -> np.ndarray:
         weights = 1 / np.bincount(targets)[targets]
         return weights / weights.mean()
 
     def balancing_offsets(self, outputs: np.ndarray, targets: np.ndarray, counts: np.ndarray) -> np.ndarray:
-        """Find what to add to the outputs so that rare classes are predicted as readily as common ones.
-
-        `counts` are the classes' numbers of training images. Only the offsets' strength is fitted, so few images do.
-        """
+        """Fit only the strength of offsets by the classes' rarity, so that few images do."""
         rarity, importance = -np.log(counts.clip(min=1) / counts.max()), self.importance(targets)
 
         def loss(offsets: np.ndarray) -> float:
@@ -143,19 +107,11 @@ class Classification:
 
         return min((strength * rarity for strength in _BALANCING_STRENGTHS), key=loss)
 
-    def metric(self, name: str) -> Metric:
-        """Look up a fitness: a function of outputs and targets, of which more is better."""
-        return CUSTOM_METRICS.get(name) or (
-            lambda outputs, targets: fitness(self.measured(self.link(outputs), targets), name)
-        )
-
-    @staticmethod
-    def calibrate(predictions: np.ndarray, temperature: float) -> np.ndarray:
+    def calibrate(self, predictions: np.ndarray, temperature: float) -> np.ndarray:
         """Soften or sharpen probabilities, in their own precision. The likeliest class never changes."""
         return _softmax(np.log(predictions.clip(min=np.finfo(predictions.dtype).tiny)) / temperature)
 
-    @staticmethod
-    def fit_temperature(predictions: np.ndarray, targets: np.ndarray) -> float:
+    def fit_temperature(self, predictions: np.ndarray, targets: np.ndarray) -> float:
         """Find the temperature of least log loss. It allows for one unseen mistake, lest a small set give certainty."""
         logits, doubt = np.log(predictions.clip(min=LEAST_PROBABILITY)), 1 / (len(targets) + 2)
         true_logit = (1 - doubt) * logits[np.arange(len(targets)), targets].mean() + doubt * logits.mean()
@@ -164,10 +120,6 @@ class Classification:
             return np.log(np.exp(sharpness * logits).sum(axis=1)).mean(dtype=float) - sharpness * float(true_logit)
 
         return best_temperature(loss)
-
-    @staticmethod
-    def calibration_error(predictions: np.ndarray, targets: np.ndarray) -> float:
-        return Classification.measured(predictions, targets).value("calibration_error")
 
 
 def _softmax(logits: np.ndarray) -> np.ndarray:

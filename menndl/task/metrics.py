@@ -58,7 +58,7 @@ class Measured:
         return {name: self.of_outputs(name) for name in self.output_names}
 
 
-class _Decisions(Measured):
+class OfDecisions(Measured):
     """What classes and labels share: each output is a choice between present and absent."""
 
     overall_names = ("accuracy", "balanced_accuracy", "auc", "average_precision", "f1", "log_loss", "calibration_error")
@@ -143,7 +143,7 @@ class _Decisions(Measured):
         return csr_array((amounts[rows], (places[rows], rows)), (count, len(places))) @ self.weights
 
 
-class OfClasses(_Decisions):
+class OfClasses(OfDecisions):
     @cached_property
     def counts(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
         classes, right = self.predictions.shape[1], self.decisions == self.targets
@@ -174,7 +174,7 @@ class OfClasses(_Decisions):
         return -np.log(own.clip(_EPSILON, 1 - _EPSILON)) @ self.weights / self.weights.sum(axis=0)
 
 
-class OfLabels(_Decisions):
+class OfLabels(OfDecisions):
     @cached_property
     def counts(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
         known, true = ~np.isnan(self.targets), self.targets == 1

@@ -1,12 +1,10 @@
-"""What the tasks share in scoring, and the base of those that have one target for each output."""
+"""What the tasks share in scoring."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from typing import ClassVar
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from ensemble.pool import Cutoffs
 from menndl.task.metrics import Measured
 
 Metric = Callable[[np.ndarray, np.ndarray], float]
@@ -20,7 +18,7 @@ _TITLES = {"accuracy": "accuracy", "r2": "R²", "auc": "mean AUC"}
 
 
 def score_title(name: str) -> str:
-    return _TITLES[name]
+    return _TITLES.get(name, name)
 
 
 def readable_score(name: str, value: float) -> str:
@@ -62,62 +60,8 @@ def best_temperature(loss_at_sharpness: Callable[[float], float]) -> float:
     return math.exp(found.x)
 
 
-class SeparateOutputs:
-    """A task whose targets are shaped (examples, outputs). A missing one is NaN, and is left out of every score."""
-
-    names: tuple[str, ...]
-    fitness_metrics: ClassVar[Sequence[str]]
-    reported_metrics: ClassVar[Sequence[str]]
-
-    @property
-    def output_size(self) -> int:
-        return len(self.names)
-
-    def output_losses(self, predictions: np.ndarray, targets: np.ndarray) -> np.ndarray:
-        """Compute the loss of each example and output, which is NaN where the target is."""
-        raise NotImplementedError
-
-    def measured(self, predictions: np.ndarray, targets: np.ndarray, cutoffs: Cutoffs, spread: np.ndarray) -> Measured:
-        """Set predictions beside their targets, in the user's own units."""
-        raise NotImplementedError
-
-    def metrics_by_output(
-        self, predictions: np.ndarray, targets: np.ndarray, cutoffs: Cutoffs, spread: np.ndarray
-    ) -> dict[str, dict[str, float]]:
-        measured = self.measured(predictions, targets, cutoffs, spread)
-        values = {name: measured.of_outputs(name)[:, 0] for name in self.reported_metrics}
-        rows = (
-            {name: float(each[n]) for name, each in values.items() if np.isfinite(each[n])}
-            for n in range(self.output_size)
-        )
-        return {name: row for name, row in zip(self.names, rows, strict=True) if row}
-
-    def losses(self, predictions: np.ndarray, targets: np.ndarray) -> np.ndarray:
-        return np.nan_to_num(self.output_losses(predictions, targets)).mean(axis=-1)
-
-    def metrics(
-        self, predictions: np.ndarray, targets: np.ndarray, cutoffs: Cutoffs, spread: np.ndarray
-    ) -> dict[str, float]:
-        """Average each metric over the outputs that have it."""
-        return defined(self.measured(predictions, targets, cutoffs, spread), self.reported_metrics)
-
-    @staticmethod
-    def importance(targets: np.ndarray) -> np.ndarray:
-        return np.ones(len(targets))
-
-    @staticmethod
-    def baseline(targets: np.ndarray) -> np.ndarray:
-        """Predict the targets' mean for every example."""
-        known = ~np.isnan(targets)
-        return np.broadcast_to(np.nansum(targets, axis=0) / known.sum(axis=0).clip(min=1), targets.shape)
-
-    @staticmethod
-    def known(targets: np.ndarray, *arrays: np.ndarray) -> Iterator[tuple[int, list[np.ndarray]]]:
-        """Yield each output that has any target, with those targets and the same rows of the other arrays."""
-        for output in range(targets.shape[1]):
-            if (rows := ~np.isnan(targets[:, output])).any():
-                yield output, [each[rows, output] for each in (targets, *arrays)]
-
-
-def defined(measured: Measured, names: Sequence[str]) -> dict[str, float]:
-    return {name: value for name in names if math.isfinite(value := measured.value(name))}
+def known_targets(targets: np.ndarray, *arrays: np.ndarray) -> Iterator[tuple[int, list[np.ndarray]]]:
+    """Yield each output that has any target, with those targets and the same rows of the other arrays."""
+    for output in range(targets.shape[1]):
+        if (rows := ~np.isnan(targets[:, output])).any():
+            yield output, [each[rows, output] for each in (targets, *arrays)]

@@ -107,7 +107,7 @@ def decide_for_each_output(task: Task, validation: Examples, shift: float) -> Ho
 
         saved = by_guessing - (own := losses(plain))
         # A rare label may never be learnt well enough to tell, but a number that is not yet learnt must be waited for.
-        judged = saved if task.kind == "regression" else np.nansum(saved, axis=1, keepdims=True)
+        judged = np.nansum(saved, axis=1, keepdims=True) if task.gives_probabilities else saved
         if not (_deviations(judged) > _HARMFUL_DEVIATIONS).all():
             return
 
@@ -122,7 +122,7 @@ def decide_for_each_output(task: Task, validation: Examples, shift: float) -> Ho
             reaches = reaches_of(trainer.at_present_size(sample.read(slice(1))), shift)
             for offsets in filter(np.any, np.diag(reaches)):
                 ahead, back = (predict(partial(shifted, offsets=(sign * offsets).tolist())) for sign in (1, -1))
-                drifts = task.kind == "regression" and np.abs((ahead - back).mean(axis=0)).max() > _MOST_DRIFT
+                drifts = not task.gives_probabilities and np.abs((ahead - back).mean(axis=0)).max() > _MOST_DRIFT
                 if drifts or not (is_harmless(ahead, _UNFAMILIARITY) and is_harmless(back, _UNFAMILIARITY)):
                     return False
             return True

@@ -41,7 +41,7 @@ EXAMPLE_LOSSES: dict[str, Callable[..., Tensor]] = {
 
 
 def supervised_loss(task: Task, training: Training) -> Loss:
-    if task.kind == "classification":
+    if task.loss == "cross_entropy":
         # One operation where the mean would be a second.
         return lambda logits, targets, positions: functional.cross_entropy(
             logits, targets, label_smoothing=training.label_smoothing

@@ -17,7 +17,6 @@ from menndl.store.migrations import is_released_head
 from menndl.store.network_file import TrainedNetwork, stored_trial, write_network
 from menndl.store.run import Run
 from menndl.store.trial import Candidate, Success, Trial
-from menndl.task.classification import Classification
 
 
 @dataclass(frozen=True)
@@ -39,7 +38,6 @@ class Recorder:
     def _balanced(self, trained: TrainedNetwork, judged: str, positions: np.ndarray) -> TrainedNetwork:
         """Shift the classifier's bias, and the logits with it, so that its decisions suit a balanced metric."""
         task, targets = self.data.task, self.data.train_targets
-        assert isinstance(task, Classification)
         offsets = task.balancing_offsets(trained.logits[judged], targets[positions], np.bincount(targets))
         scale = next((node.arguments["factor"] for node in trained.graph.nodes if node.name == "logits"), 1.0)
         bias = (trained.weights["classifier.bias"] + offsets / scale).astype(np.float32)

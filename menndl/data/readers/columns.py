@@ -15,7 +15,7 @@ from menndl.data.readers.raw import DataOptions
 from menndl.data.readers.sheets import Sheet, chosen_column, column_of, columns_headed, label_columns, plain_heading
 from menndl.data.targets import COLUMN_BREAK, LIST_BREAK, guess_task
 from menndl.errors import MenndlError, listing
-from menndl.task import NO_SEGMENTATION
+from menndl.task import NO_SEGMENTATION, TASKS
 
 _LIKELY_LABELS = "species breed diagnosis dx finding category labelname classid labelid categoryid".split()  # noqa: SIM905
 _FREE_TEXT = {"remark", "remarks", "note", "notes", "comment", "comments"}
@@ -54,7 +54,7 @@ class Columns:
     def fault_in(self, row: int, task: str) -> str | None:
         """Say why a row cannot be used. Only a class must be there: a number may be missing, and a list empty."""
         cells = {"split": self.splits[row]} | ({"group": self.facts[self.group][row]} if self.group else {})
-        cells |= {"label": self.labels[row]} if task == "classification" else {}
+        cells |= {"label": self.labels[row]} if TASKS[task].has_exclusive_classes else {}
         if empty := [role for role, cell in cells.items() if not cell]:
             return f"has no {empty[0]}"
         if errors := [role for role, cell in cells.items() if _SPREADSHEET_ERROR.fullmatch(cell)]:
@@ -172,9 +172,8 @@ def _readings(sheet: Sheet, free: Cells, task: str | None) -> Iterator[list[int]
             "regression": _holds_amounts(cells),
             "classification": repeats,
             "multilabel": column in lists if bits or lists else repeats,
-            None: repeats or _holds_amounts(cells),
         }
-        if varies and fits[task] and column not in bits:
+        if varies and fits.get(task or "", repeats or _holds_amounts(cells)) and column not in bits:
             yield [column]
 
 
