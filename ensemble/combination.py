@@ -27,6 +27,11 @@ def majority_vote(task: Scoring, logits: np.ndarray, weights: Sequence[float]) -
     return (1 - VOTE_TIE_BREAK) * shares + VOTE_TIE_BREAK * mean_prediction(task, logits, weights)
 
 
+def calibrated_on(task: Scoring, predictions: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    """Calibrate predictions at the temperature that suits these targets best."""
+    return task.calibrate(predictions, task.fit_temperature(predictions, targets))
+
+
 def spread_of(logits: np.ndarray, weights: Sequence[float]) -> np.ndarray:
     """Compute the members' weighted standard deviation."""
     shares = np.asarray(weights, logits.dtype) / sum(weights)

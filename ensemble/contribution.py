@@ -6,6 +6,7 @@ from functools import lru_cache
 
 import numpy as np
 
+from ensemble.combination import calibrated_on
 from ensemble.pool import Scoring
 
 _MEMBERS = 8
@@ -35,6 +36,5 @@ class Contributions:
 
     def _likelihoods_of_targets(self, network_id: str) -> np.ndarray:
         # Calibrated, or a network would gain merely by smoothing its labels less.
-        task, predictions = self._task, self._task.link(self._logits(network_id))
-        calibrated = task.calibrate(predictions, task.fit_temperature(predictions, self._targets))
-        return np.exp(-task.losses(calibrated, self._targets).clip(max=_LARGEST_LOSS))
+        calibrated = calibrated_on(self._task, self._task.link(self._logits(network_id)), self._targets)
+        return np.exp(-self._task.losses(calibrated, self._targets).clip(max=_LARGEST_LOSS))

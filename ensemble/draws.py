@@ -10,7 +10,7 @@ from random import Random
 import numpy as np
 
 from ensemble.diversity import disagreement_matrix, diversity
-from ensemble.pool import Ensemble, Entry, Pool, Split
+from ensemble.pool import Ensemble, Pool, Split
 from ensemble.selection import greedy, top_1x
 
 # Of pools, in runs, and of ensembles, in networks.
@@ -63,7 +63,7 @@ def measure_draws(runs: Sequence[Pool], split: Split, labels: np.ndarray, repeat
                     size,
                     name,
                     tuple(position + 1 for position in positions),
-                    _ids(chosen.members),
+                    tuple(member.id for member in chosen.members),
                     task.score(np.average(scores, axis=0, weights=chosen.weights), labels),
                     diversity(disagreement_matrix(task.decide(scores))),
                 )
@@ -76,7 +76,3 @@ def _ensembles(pool: Pool, copies: int) -> Iterator[tuple[str, Ensemble]]:
         yield f"top-1x{copies}", top_1x(pool, copies)
     if pool.validation_targets is not None:
         yield "greedy", greedy(pool, SIZES[-1])
-
-
-def _ids(members: Sequence[Entry]) -> tuple[str, ...]:
-    return tuple(member.id for member in members)

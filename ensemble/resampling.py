@@ -10,7 +10,7 @@ from functools import cache
 
 import numpy as np
 
-from ensemble.combination import COMBINERS, spread_of
+from ensemble.combination import COMBINERS, calibrated_on, spread_of
 from ensemble.pool import Cutoffs, Ensemble, Entry, Pool, Scoring, Split
 
 Choice = Callable[[Pool], Ensemble]
@@ -48,8 +48,7 @@ def choose_without_each_fold(
         predictions, own_targets = task.link(entries[name].logits(own)), pool.targets(own)
         assert own_targets is not None
         weights = task.importance(own_targets) if pool.balanced else 1
-        temperature = task.fit_temperature(predictions, own_targets)
-        return weights * task.losses(task.calibrate(predictions, temperature), own_targets)
+        return weights * task.losses(calibrated_on(task, predictions, own_targets), own_targets)
 
     def restricted(kept: Mapping[Split, np.ndarray]) -> Pool:
         own = {name: whole[rows] for name, rows in kept.items() if (whole := pool.targets(name)) is not None}

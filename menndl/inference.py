@@ -37,10 +37,8 @@ class Inference:
 
     def run(self, pixels: np.ndarray) -> Batch:
         """Run decoded images of the model's size, with their channels last."""
-        images, known = (
-            Examples.all_of(ImageSource(pixels, self.stored.preprocessing, self.device)),
-            self.stored.familiarity,
-        )
+        images = Examples.all_of(ImageSource(pixels, self.stored.preprocessing, self.device))
+        known = self.stored.familiarity
         with recording(self._members.nodes[known.member if known else 0], known.nodes if known else ()) as recorded:
             outputs = np.concatenate([images.logits(network) for network in self.networks], axis=1)
         logits = np.stack(np.split(outputs, len(self.stored.members), axis=1))[self._members.places]

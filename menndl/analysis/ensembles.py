@@ -44,8 +44,11 @@ def build_ensemble(
     require_positive(k, "-k")
     look_up(COMBINERS, combine, "way to combine")
     if out:
+        # Imported here so that choosing an ensemble does not wait for torch.
+        from menndl.training.renewal import renew_heads
+
         require_replaceable(out)
-        _renew_heads(runs)
+        renew_heads(runs)
     whole = load_pool(runs)
     if network is not None:
         whole = whole.only(lambda entry: entry.id == network and entry.copy_of is None)
@@ -120,13 +123,6 @@ def measure(run: Run, pool: Pool, chosen: Ensemble, choice: Choice, combine: str
 
 def mixture_of(report: EnsembleReport) -> Mixture:
     return Mixture(tuple(report.weights), report.combine, report.temperature, report.cutoffs)
-
-
-def _renew_heads(runs: Sequence[Run]) -> None:
-    # Imported here so that choosing an ensemble does not wait for torch.
-    from menndl.training.renewal import renew_heads
-
-    renew_heads(runs)
 
 
 def _familiarity(files: Sequence[Path], runs: Sequence[Run]) -> Familiarity | None:

@@ -76,10 +76,8 @@ def hold_out(pool: Pool, data: Manifest, metric: str, choose: Choice, combine: s
     copies = () if data.copies is None else data.validation_indices[data.copies.validation]
     fresh = ~np.isin(positions, copies)
     if not fresh.any():
-        fresh, notes = (
-            ~fresh,
-            (*notes, "Every held-out example is a copy of a training example, so the scores are too good."),
-        )
+        fresh = ~fresh
+        notes = (*notes, "Every held-out example is a copy of a training example, so the scores are too good.")
     elif not fresh.all():
         notes = (*notes, f"{(~fresh).sum():,} copies of training examples are not scored.")
     groups = None if data.groups is None else data.groups[positions[fresh]]

@@ -51,17 +51,15 @@ def evaluate(
     the scores. Examples that a model was trained on are left out, unless `with_seen`.
     """
     files = [model_path(each) for each in (model, against) if each is not None]
-    run, options = (
-        Run(files[0].parent),
-        data_options(
-            skip_bad=skip_bad,
-            label_column=label_column,
-            group_column=group_column,
-            id_column=id_column,
-            array=array,
-            include=include,
-            exclude=exclude,
-        ),
+    run = Run(files[0].parent)
+    options = data_options(
+        skip_bad=skip_bad,
+        label_column=label_column,
+        group_column=group_column,
+        id_column=id_column,
+        array=array,
+        include=include,
+        exclude=exclude,
     )
     given, page = (None if each is None else as_path(each) for each in (data, out))
     return evaluate_in(run if run.exists() else None, files, given, replace(options, by=by), device, page, with_seen)

@@ -80,10 +80,8 @@ def prepare(found: RawDataset, options: DataOptions) -> Dataset:
             not options.normalise
         )
     manifest, copies, hashes = _manifest_of(splits, labels, images, test_images, options)
-    resized, white = (
-        any(header.size != form.size for header in headers),
-        None if normalisation == "each" else form.white,
-    )
+    resized = any(header.size != form.size for header in headers)
+    white = None if normalisation == "each" else form.white
     manifest = replace(
         manifest, preprocessing=replace(manifest.preprocessing, white=white, padded=form.padded, resized=resized)
     )

@@ -12,7 +12,7 @@ import pandas as pd
 import torch
 from torch import nn
 
-from ensemble.combination import mean_prediction
+from ensemble.combination import calibrated_on, mean_prediction
 from ensemble.pool import Pool
 from menndl.data.folds import deal_out, linked_examples
 from menndl.errors import MenndlError
@@ -58,7 +58,7 @@ def audit(run: Run, seconds: float, device: str, say: Callable[[str], None]) -> 
     if (heads := _stored_heads(pool)) is None:
         heads = _fresh_heads(runner, labelled, units)
     networks = _cross_validated(runner, pool, labelled, units, deadline, say)
-    sources = [_calibrated(task, each, targets) for each in (heads, networks) if each is not None]
+    sources = [calibrated_on(task, each, targets) for each in (heads, networks) if each is not None]
     mixes = (share * sources[0] + (1 - share) * sources[-1] for share in _SHARES_OF_HEADS)
     predictions = min(mixes, key=lambda each: task.losses(each, targets).mean())
     if not _beats_a_constant(task, predictions, targets):
@@ -69,10 +69,6 @@ def audit(run: Run, seconds: float, device: str, say: Callable[[str], None]) -> 
     frame = pd.DataFrame(task.suspects(predictions, targets))
     frame.insert(0, "input", read_names(run, "train", range(len(frame))))
     return frame.sort_values("score", ascending=False, kind="stable")
-
-
-def _calibrated(task: Task, predictions: np.ndarray, targets: np.ndarray) -> np.ndarray:
-    return task.calibrate(predictions, task.fit_temperature(predictions, targets))
 
 
 def _beats_a_constant(task: Task, predictions: np.ndarray, targets: np.ndarray) -> bool:
@@ -113,21 +109,13 @@ def _cross_validated(
 ) -> np.ndarray | None:
     """Train on three folds of four and predict the fourth, in turn. With time to spare, repeat with other folds."""
     data, strata = runner.data, runner.data.task.strata(runner.data.train_targets)
-    genome, steps, seconds_per_image = _affordable(runner, runner.run, pool, max(0.0, deadline - time.time()) / _FOLDS)
+    genome, steps, seconds_per_image = _affordable(runner, pool, max(0.0, deadline - time.time()) / _FOLDS)
     scoring = seconds_per_image * len(labelled) / 2
-    if (
-        deadline - time.time()
-        < _FOLDS * _FEWEST_USEFUL_STEPS * genome.training.batch_size * seconds_per_image + scoring
-    ):
+    seconds_per_step = genome.training.batch_size * seconds_per_image
+    if (left := deadline - time.time()) < _FOLDS * _FEWEST_USEFUL_STEPS * seconds_per_step + scoring:
         say("The time is too short to train networks, so ridge regressions alone judge the labels.")
         return None
-    rounds = int(
-        np.clip(
-            (deadline - time.time()) / (_FOLDS * steps * genome.training.batch_size * seconds_per_image + scoring),
-            1,
-            _MOST_ROUNDS,
-        )
-    )
+    rounds = int(np.clip(left / (_FOLDS * steps * seconds_per_step + scoring), 1, _MOST_ROUNDS))
     say(f"Training {rounds * _FOLDS} networks, each without a quarter of the images.")
     total, seen = np.zeros((len(labelled), data.task.output_size)), np.zeros((len(labelled), 1))
     for number in range(rounds * _FOLDS):
@@ -150,24 +138,21 @@ def _cross_validated(
     return total / seen
 
 
-def _affordable(runner: TrialRunner, run: Run, pool: Pool, seconds: float) -> tuple[Genome, int, float]:
+def _affordable(runner: TrialRunner, pool: Pool, seconds: float) -> tuple[Genome, int, float]:
     """Take the run's best genome from scratch, made smaller if one training would not fit these seconds.
 
     Also give the steps of a training, and the seconds that each image in them takes.
     """
-    data = runner.data
+    run, data = runner.run, runner.data
     problem = Problem(data.preprocessing.image_shape, data.task.output_size, run.read_settings().searched_space())
     family = CnnFamily(problem, len(data.train_targets))
     genome = next(iter(best_genomes(run, 1)), family.reference())
     batch_size = genome.training.batch_size
     steps = max(_FEWEST_STEPS, _EPOCHS * len(data.train_targets) * (_FOLDS - 1) // _FOLDS // batch_size)
-    speed, own = (
-        runner.measure_speed(family.scale(genome, problem.cost(genome).macs / 4, False), genome, 0.2),
-        problem.cost(genome).macs,
-    )
-    if (
-        macs := max(speed.macs(seconds / (steps * batch_size)), _SMALLEST_SHARE * problem.cost(family.reference()).macs)
-    ) < own:
+    own = problem.cost(genome).macs
+    speed = runner.measure_speed(family.scale(genome, own / 4, False), genome, 0.2)
+    least = _SMALLEST_SHARE * problem.cost(family.reference()).macs
+    if (macs := max(speed.macs(seconds / (steps * batch_size)), least)) < own:
         genome = family.scale(genome, macs, False)
     pretrained = {each.id for each, success in load_history(run, skim=True).trained_in_outline() if success.pretrained}
     flip = any(

@@ -39,10 +39,8 @@ def over_folds(runs: Sequence[Run], summaries: Sequence[EnsembleReport]) -> tupl
     tested = [part.models[0] for part in parts]
     # A group lies in one fold, and each fold numbers its own.
     groups = [each.groups * len(parts) + number for number, each in enumerate(tested) if each.groups is not None]
-    answers, targets = (
-        Answers.joined([each.answers for each in tested]),
-        np.concatenate([each.targets for each in tested]),
-    )
+    answers = Answers.joined([each.answers for each in tested])
+    targets = np.concatenate([each.targets for each in tested])
     places = [(run, row) for run, each in zip(runs, tested, strict=True) for row in range(len(each.targets))]
 
     def pictures(rows: Sequence[int]) -> list[tuple[str, np.ndarray | None]]:
@@ -59,10 +57,8 @@ def over_folds(runs: Sequence[Run], summaries: Sequence[EnsembleReport]) -> tupl
         f"{len(untested):,} example(s) are in no fold, as they are your own validation set or a class would be left "
         f"with nothing to train on: {listing(untested, 3)}."
     ] * bool(untested)
-    where, seen = (
-        f"{len(runs)} folds, each held out from a search of its own",
-        np.concatenate([part.seen for part in parts]),
-    )
+    where = f"{len(runs)} folds, each held out from a search of its own"
+    seen = np.concatenate([part.seen for part in parts])
     return folds, Testing(
         [Tested(answers, targets, np.concatenate(groups) if groups else None)], pictures, where, notes, seen, facts
     )

@@ -208,10 +208,8 @@ def export_model(stored: StoredModel, out: Path, resize: bool = False) -> None:
         facts["description"] = asdict(stored.description)
     if stored.pretrained:
         facts["pretrained"] = [vars(origin) for origin in stored.pretrained]
-    model, (channels, *size) = (
-        look_up(LINKS, stored.task.link_name, "link to export")(stored),
-        preprocessing.image_shape,
-    )
+    model = look_up(LINKS, stored.task.link_name, "link to export")(stored)
+    channels, *size = preprocessing.image_shape
     module, free_axes = (_Resizing(model, preprocessing), (0, 2, 3)) if resize else (model, (0,))
     # An example of the model's own size would make the resizing a step that does nothing.
     example = torch.zeros(2, channels, *(side + 3 * resize for side in size), dtype=model.mean.dtype)

@@ -43,10 +43,8 @@ def thumbnails(pictures: Pictures, rows: Sequence[int], captions: Sequence[str])
 
 
 def _confusions(tested: Tested) -> dict[str, Any]:
-    cells, classes = (
-        Counter(zip(tested.targets.tolist(), tested.answers.decisions.tolist(), strict=True)),
-        tested.answers.task.output_size,
-    )
+    cells = Counter(zip(tested.targets.tolist(), tested.answers.decisions.tolist(), strict=True))
+    classes = tested.answers.task.output_size
     many = classes > _MOST_CLASSES_IN_A_MATRIX
     return {
         "cells": cells,

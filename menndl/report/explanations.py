@@ -30,11 +30,9 @@ _COLUMNS = ["input", "explained", "picture", "map"]
 def explain(
     model: "Inference", images: Path | ArrayLike, out: Path, label: str | None, options: DataOptions
 ) -> pd.DataFrame:
-    source, names, index = (
-        model.expected.open(images, options),
-        model.stored.task.names,
-        out / "index.csv",
-    )
+    source = model.expected.open(images, options)
+    names = model.stored.task.names
+    index = out / "index.csv"
     require_within(len(source), _MOST_INPUTS, "inputs", "Each takes up to 343 predictions, so give fewer at a time.")
     output = (
         None if label is None else look_up({str(name): place for place, name in enumerate(names)}, label, "--label")
@@ -48,10 +46,8 @@ def explain(
     rows: list[tuple[object, ...]] = []
     for batch in model.batches(source):
         for pixels, logits in zip(batch.pixels, batch.logits.swapaxes(0, 1), strict=True):
-            name, found = (
-                printable(source.name(position := kept(source)[len(rows)])),
-                saliency_of(model, pixels, logits, output),
-            )
+            name = printable(source.name(position := kept(source)[len(rows)]))
+            found = saliency_of(model, pixels, logits, output)
             stem = f"{position:04d}-{re.sub(r'[^A-Za-z0-9]+', '-', Path(name).stem).strip('-')[:60]}"
             with replacing(out / f"{stem}.png") as path:
                 path.write_bytes(_picture(pixels, found, str(names[found.output]), unit))
@@ -66,11 +62,9 @@ def explain(
 
 
 def _picture(pixels: np.ndarray, found: Saliency, name: str, unit: str) -> bytes:
-    maps, reach, flat = (
-        (found.ensemble, found.disagreement),
-        float(np.abs(found.ensemble).max()) or 1.0,
-        pixels.ndim == 2,
-    )
+    maps = found.ensemble, found.disagreement
+    reach = float(np.abs(found.ensemble).max()) or 1.0
+    flat = pixels.ndim == 2
     if pixels.ndim == 4:
         # A volume shows the slice that matters most.
         depth = int(np.abs(found.ensemble).max(axis=(1, 2)).argmax())

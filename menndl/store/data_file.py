@@ -14,15 +14,7 @@ from menndl.data.decoding.formats import Format
 from menndl.data.description import FILE_ID
 from menndl.data.readers.raw import DataOptions
 from menndl.errors import MenndlError, printable, warn
-from menndl.store.files import (
-    read_arrays,
-    read_description,
-    read_task,
-    reading_hdf5,
-    write_arrays,
-    write_task,
-    writing_hdf5,
-)
+from menndl.store.files import read_arrays, read_task, reading_hdf5, write_arrays, write_task, writing_hdf5
 from menndl.store.image_cache import holds, write_cache
 from menndl.store.network_file import read_logits, read_record, read_validation_indices
 from menndl.store.run import Run
@@ -36,12 +28,10 @@ def options_for(run: Run, options: DataOptions) -> DataOptions:
     if not run.data.exists():
         return options
     with reading_hdf5(run.data, "data file") as file:
-        (preprocessing, task), description = read_task(file), read_description(file)
+        preprocessing, task, description = read_task(file)
         given_validation = bool(file.attrs.get("given_validation", False))
-    begun, normalisation = (
-        Format.of_model(preprocessing, description),
-        description.normalisation if description else "set",
-    )
+    begun = Format.of_model(preprocessing, description)
+    normalisation = description.normalisation if description else "set"
     sides = options.size and options.size * (len(begun.size) // len(options.size))
     for flag, given, own in (
         ("dims", options.dims, preprocessing.dims),
@@ -147,8 +137,10 @@ def _write_manifest(run: Run, dataset: Dataset) -> None:
 
 def read_manifest(run: Run) -> Manifest:
     with reading_hdf5(run.data, "data file") as file:
+        preprocessing, task, description = read_task(file)
         return Manifest(
-            *read_task(file),
+            preprocessing,
+            task,
             file["labels/train"][:],
             file["labels/test"][:] if "labels/test" in file else None,
             file["validation_indices"][:],
@@ -157,7 +149,7 @@ def read_manifest(run: Run) -> Manifest:
             file["groups"][:] if "groups" in file else None,
             file.attrs.get("split", ""),
             file["test_groups"][:] if "test_groups" in file else None,
-            read_description(file),
+            description,
             CopiedRows(**read_arrays(file["copies"])) if "copies" in file else None,
         )
 

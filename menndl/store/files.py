@@ -121,12 +121,9 @@ def write_task(file: h5py.File, preprocessing: Preprocessing, task: Task, descri
         file.attrs["data_description"] = to_json(description)
 
 
-def read_description(file: h5py.File) -> Description | None:
-    return from_json(Description, file.attrs["data_description"]) if "data_description" in file.attrs else None
-
-
-def read_task(file: h5py.File) -> tuple[Preprocessing, Task]:
+def read_task(file: h5py.File) -> tuple[Preprocessing, Task, Description | None]:
     """Read what `write_task` stored. A file without a task has a classifier's among its preprocessing."""
     task = file.attrs.get("task", preprocessing := file.attrs["preprocessing"])
     kind = TASKS[json.loads(task).get("kind", "classification")]
-    return from_json(Preprocessing, preprocessing), from_json(kind, task)
+    description = from_json(Description, file.attrs["data_description"]) if "data_description" in file.attrs else None
+    return from_json(Preprocessing, preprocessing), from_json(kind, task), description

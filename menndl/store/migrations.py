@@ -104,10 +104,8 @@ def _has_other_labels(stored: Manifest, found: Manifest) -> bool:
 def _from_stored_files(run: Run, stored: Manifest, path: Path, options: DataOptions) -> Dataset | None:
     """Decode the files that the run lists, if they lie with the given data and are as they were."""
     assert options.begun
-    counts, folder = (
-        {"train": len(stored.train_targets), "test": stored.test_images},
-        path if path.is_dir() else path.parent,
-    )
+    counts = {"train": len(stored.train_targets), "test": stored.test_images}
+    folder = path if path.is_dir() else path.parent
     files = [[Path(name) for name in read_names(run, split, range(count))] for split, count in counts.items() if count]
     if path.exists() and all(file.exists() and file.resolve().is_relative_to(folder.resolve()) for file in files[0]):
         with suppress(MenndlError):

@@ -19,7 +19,6 @@ from menndl.store.files import (
     Arrays,
     from_json,
     read_arrays,
-    read_description,
     read_task,
     reading_hdf5,
     to_json,
@@ -96,10 +95,10 @@ def write_model(
             member = model.create_group(f"members/{position}")
             with reading_hdf5(source, "network file") as network:
                 attributes = {name: network.attrs[name] for name in ("id", "graph", "description")}
-                (preprocessing, task), weights = read_task(network), weights_in(network)
+                (preprocessing, task, description), weights = read_task(network), weights_in(network)
                 origins += origins_in(network)
                 # Of pooled runs, one may be an earlier release's, which has none.
-                described = described or read_description(network)
+                described = described or description
             write_task(model, preprocessing, task, described)
             member.attrs.update(attributes)
             written.append((weights, _write_once(member, weights, written)))
@@ -177,13 +176,6 @@ def read_model(path: Path) -> StoredModel:
         if group := file.get("familiarity"):
             nodes = tuple(json.loads(group.attrs["nodes"]))
             familiarity = Familiarity(int(group.attrs["member"]), nodes, read_arrays(group))
-        return StoredModel(
-            *read_task(file),
-            members,
-            mixture,
-            selection,
-            origins_in(file),
-            familiarity,
-            read_description(file),
-            file["seen"][:] if "seen" in file else None,
-        )
+        preprocessing, task, description = read_task(file)
+        origins, seen = origins_in(file), file["seen"][:] if "seen" in file else None
+        return StoredModel(preprocessing, task, members, mixture, selection, origins, familiarity, description, seen)

@@ -25,28 +25,25 @@ def load_pool(runs: Sequence[Run]) -> Pool:
         raise MenndlError("Give at least one run.")
     settings = [run.read_settings() for run in runs]
     manifests = [manifest_with_copies(runs[0]), *map(read_manifest, runs[1:])]
+    data = manifests[0]
     for run, manifest, each in zip(runs, manifests, settings, strict=True):
-        if manifest.preprocessing.padded != manifests[0].preprocessing.padded:
+        if manifest.preprocessing.padded != data.preprocessing.padded:
             raise MenndlError(
                 f"Of {runs[0].folder} and {run.folder}, one pads its images and the other stretches them, so they "
                 "cannot be pooled. A run that is given --size stretches."
             )
-        if manifest.fingerprint != manifests[0].fingerprint:
-            raise MenndlError(f"{runs[0].folder} and {run.folder} are runs on different data, and cannot be pooled.")
-        if manifest.preprocessing.clip != manifests[0].preprocessing.clip:
-            raise MenndlError(
-                f"{runs[0].folder} and {run.folder} treat no-data values differently, and cannot be pooled."
-            )
-        if manifest.task != manifests[0].task:
-            raise MenndlError(
-                f"{runs[0].folder} and {run.folder} number their classes differently, and cannot be pooled."
-            )
+        for differ, how in (
+            (manifest.fingerprint != data.fingerprint, "are runs on different data"),
+            (manifest.preprocessing.clip != data.preprocessing.clip, "treat no-data values differently"),
+            (manifest.task != data.task, "number their classes differently"),
+        ):
+            if differ:
+                raise MenndlError(f"{runs[0].folder} and {run.folder} {how}, and cannot be pooled.")
         if each.metric != settings[0].metric:
             raise MenndlError(
                 f"{runs[0].folder} ranks by {settings[0].metric} and {run.folder} by {each.metric}, "
                 "so their fitnesses cannot be compared. Pool runs with the same metric."
             )
-    data = manifests[0]
     entries = _entries(runs, fresh := data.fresh_test_rows)
     if not any(entry.copy_of is None for entry in entries):
         raise MenndlError(f"No network has finished training in {runs[0].folder}. See `menndl status` for why.")

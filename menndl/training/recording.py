@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
+from ensemble.combination import calibrated_on
 from menndl.data.dataset import Manifest
 from menndl.genome.random_filters import has_random_filters
 from menndl.settings import Settings
@@ -31,8 +32,7 @@ class Recorder:
 
     def calibrated_loss(self, logits: np.ndarray, positions: np.ndarray) -> float:
         task, targets = self.data.task, self.data.train_targets[positions]
-        predictions = task.link(logits)
-        losses = task.losses(task.calibrate(predictions, task.fit_temperature(predictions, targets)), targets)
+        losses = task.losses(calibrated_on(task, task.link(logits), targets), targets)
         return float(np.average(losses, weights=self.importance[positions]))
 
     def _balanced(self, trained: TrainedNetwork, judged: str, positions: np.ndarray) -> TrainedNetwork:

@@ -195,10 +195,8 @@ def _with_the_rest(found: RawDataset, survey: Survey, by_table: bool) -> RawData
 
 def kinds_of(paths: list[Path]) -> str:
     """Count files by their endings, the commonest first, with an example of each."""
-    counts, first = (
-        Counter(path.suffix.lower() for path in paths),
-        {path.suffix.lower(): path for path in reversed(paths)},
-    )
+    counts = Counter(path.suffix.lower() for path in paths)
+    first = {path.suffix.lower(): path for path in reversed(paths)}
     return listing(
         [f"{count:,} {suffix or 'without an ending'} ({first[suffix]})" for suffix, count in counts.most_common()], 3
     )
