@@ -299,7 +299,7 @@ def targets_for(task: Task, given: np.ndarray, count: int, names: Sequence[str],
         aligned = np.full((count, task.output_size), 0.0 if listed else np.nan)
         aligned[:, [places[_folded(name)] for name in labels.names]] = values
         return replace(labels, values={"test": aligned})
-    unnamed = any(all(map(_PLAIN_NAMES.fullmatch, each)) for each in (labels.names, task.names))
+    unnamed = any(all(_PLAIN_NAMES.fullmatch(str(name)) for name in each) for each in (labels.names, task.names))
     if values.shape[1] == task.output_size and (unnamed or not by_name or labels.names == task.names) and not listed:
         return replace(labels, values={"test": values})
     raise MenndlError(
