@@ -6,6 +6,7 @@ from functools import lru_cache
 
 import numpy as np
 
+from ensemble.combination import calibrated_on
 from ensemble.pool import Scoring
 
 _MEMBERS = 8

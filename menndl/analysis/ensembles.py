@@ -17,11 +17,12 @@ from menndl.analysis.verification import require_reproducible
 from menndl.errors import DamagedFileError, MenndlError, look_up, require_positive, warn
 from menndl.store.data_file import read_manifest
 from menndl.store.image_cache import map_images
+from menndl.store.migrations import manifest_with_copies
 from menndl.store.model_file import Familiarity, read_model, require_replaceable, write_model
 from menndl.store.network_file import read_record, read_validation_indices, was_refitted
 from menndl.store.pooling import load_pool, skipping_damaged
 from menndl.store.run import Run, run_holding
-from menndl.store.seen import manifest_with_copies, training_filter
+from menndl.store.seen import training_filter
 from menndl.store.trial import Success
 from menndl.task.answers import Mixture
 
@@ -43,8 +44,11 @@ def build_ensemble(
     require_positive(k, "-k")
     look_up(COMBINERS, combine, "way to combine")
     if out:
+        # Imported here so that choosing an ensemble does not wait for torch.
+        from menndl.training.renewal import renew_heads
+
         require_replaceable(out)
-        _renew_heads(runs)
+        renew_heads(runs)
     whole = load_pool(runs)
     if network is not None:
         whole = whole.only(lambda entry: entry.id == network and entry.copy_of is None)
@@ -119,13 +123,6 @@ def measure(run: Run, pool: Pool, chosen: Ensemble, choice: Choice, combine: str
 
 def mixture_of(report: EnsembleReport) -> Mixture:
     return Mixture(tuple(report.weights), report.combine, report.temperature, report.cutoffs)
-
-
-def _renew_heads(runs: Sequence[Run]) -> None:
-    # Imported here so that choosing an ensemble does not wait for torch.
-    from menndl.training.renewal import renew_heads
-
-    renew_heads(runs)
 
 
 def _familiarity(files: Sequence[Path], runs: Sequence[Run]) -> Familiarity | None:

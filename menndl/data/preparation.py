@@ -26,7 +26,6 @@ from menndl.data.targets import Labels, array_name, guess_task, task_doubts
 from menndl.data.units import MOST_PARTS, Units, column_for_parts, facts_of, join, units_of
 from menndl.data.values import choose_normalisation, measure_values, standardised
 from menndl.errors import MenndlError, listing, printable
-from menndl.task.classification import Classification
 from menndl.task.inputs import INPUT_NOUNS
 
 _MOST_LINES = 20
@@ -81,10 +80,8 @@ def prepare(found: RawDataset, options: DataOptions) -> Dataset:
             not options.normalise
         )
     manifest, copies, hashes = _manifest_of(splits, labels, images, test_images, options)
-    resized, white = (
-        any(header.size != form.size for header in headers),
-        None if normalisation == "each" else form.white,
-    )
+    resized = any(header.size != form.size for header in headers)
+    white = None if normalisation == "each" else form.white
     manifest = replace(
         manifest, preprocessing=replace(manifest.preprocessing, white=white, padded=form.padded, resized=resized)
     )
@@ -95,7 +92,7 @@ def prepare(found: RawDataset, options: DataOptions) -> Dataset:
     # An array that is used whole needs no names.
     unnamed = description.id == POSITION_ID and not (bad or options.hold_out or training[1:])
     task, unused = manifest.task, [each.name for each in description.left_out]
-    guesses = task_doubts(task, manifest.train_targets) if isinstance(task, Classification) and not options.task else ()
+    guesses = task_doubts(task, manifest.train_targets) if task.has_exclusive_classes and not options.task else ()
     dataset = Dataset(
         replace(manifest, description=description, copies=copied_rows(copies, manifest.validation_indices)),
         images,

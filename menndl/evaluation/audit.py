@@ -12,9 +12,8 @@ import pandas as pd
 import torch
 from torch import nn
 
-from ensemble.combination import mean_prediction
+from ensemble.combination import calibrated_on, mean_prediction
 from ensemble.pool import Pool
-from menndl.data.dataset import Manifest
 from menndl.data.folds import deal_out, linked_examples
 from menndl.errors import MenndlError
 from menndl.genome.cnn import CnnFamily
@@ -25,11 +24,11 @@ from menndl.store.data_file import read_manifest, read_names
 from menndl.store.feature_cache import FeatureCache
 from menndl.store.history import best_genomes, load_history
 from menndl.store.image_cache import map_images, require_sound_cache
-from menndl.store.network_file import is_released_head, read_record, was_flipped
+from menndl.store.migrations import is_released_head
+from menndl.store.network_file import read_record, was_flipped
 from menndl.store.pooling import load_pool
 from menndl.store.run import Run
 from menndl.task import Task
-from menndl.task.answers import in_own_units, joined_names
 from menndl.training.examples import Examples
 from menndl.training.kernel_head import HeadProblem
 from menndl.training.losses import supervised_loss
@@ -59,7 +58,7 @@ def audit(run: Run, seconds: float, device: str, say: Callable[[str], None]) -> 
     if (heads := _stored_heads(pool)) is None:
         heads = _fresh_heads(runner, labelled, units)
     networks = _cross_validated(runner, pool, labelled, units, deadline, say)
-    sources = [_calibrated(task, each, targets) for each in (heads, networks) if each is not None]
+    sources = [calibrated_on(task, each, targets) for each in (heads, networks) if each is not None]
     mixes = (share * sources[0] + (1 - share) * sources[-1] for share in _SHARES_OF_HEADS)
     predictions = min(mixes, key=lambda each: task.losses(each, targets).mean())
     if not _beats_a_constant(task, predictions, targets):
@@ -67,21 +66,13 @@ def audit(run: Run, seconds: float, device: str, say: Callable[[str], None]) -> 
             "Nothing that was trained in this time predicts held-out labels better than a constant answer does, so a "
             "ranking would be random. Give a longer --time. If that does not help, the labels may not show in the data."
         )
-    frame = _suspects(data, predictions)
+    frame = pd.DataFrame(task.suspects(predictions, targets))
     frame.insert(0, "input", read_names(run, "train", range(len(frame))))
     return frame.sort_values("score", ascending=False, kind="stable")
 
 
-def _calibrated(task: Task, predictions: np.ndarray, targets: np.ndarray) -> np.ndarray:
-    return task.calibrate(predictions, task.fit_temperature(predictions, targets))
-
-
 def _beats_a_constant(task: Task, predictions: np.ndarray, targets: np.ndarray) -> bool:
-    if targets.ndim == 1:
-        constant = np.bincount(targets, minlength=task.output_size) / len(targets)
-    else:
-        constant = np.nanmean(targets, axis=0)
-    gains = task.losses(np.broadcast_to(constant, predictions.shape), targets) - task.losses(predictions, targets)
+    gains = task.losses(task.baseline(targets), targets) - task.losses(predictions, targets)
     return bool(gains.mean() > _CLEAR_ERRORS * gains.std() / math.sqrt(len(gains)))
 
 
@@ -118,21 +109,13 @@ def _cross_validated(
 ) -> np.ndarray | None:
     """Train on three folds of four and predict the fourth, in turn. With time to spare, repeat with other folds."""
     data, strata = runner.data, runner.data.task.strata(runner.data.train_targets)
-    genome, steps, seconds_per_image = _affordable(runner, runner.run, pool, max(0.0, deadline - time.time()) / _FOLDS)
+    genome, steps, seconds_per_image = _affordable(runner, pool, max(0.0, deadline - time.time()) / _FOLDS)
     scoring = seconds_per_image * len(labelled) / 2
-    if (
-        deadline - time.time()
-        < _FOLDS * _FEWEST_USEFUL_STEPS * genome.training.batch_size * seconds_per_image + scoring
-    ):
+    seconds_per_step = genome.training.batch_size * seconds_per_image
+    if (left := deadline - time.time()) < _FOLDS * _FEWEST_USEFUL_STEPS * seconds_per_step + scoring:
         say("The time is too short to train networks, so ridge regressions alone judge the labels.")
         return None
-    rounds = int(
-        np.clip(
-            (deadline - time.time()) / (_FOLDS * steps * genome.training.batch_size * seconds_per_image + scoring),
-            1,
-            _MOST_ROUNDS,
-        )
-    )
+    rounds = int(np.clip(left / (_FOLDS * steps * seconds_per_step + scoring), 1, _MOST_ROUNDS))
     say(f"Training {rounds * _FOLDS} networks, each without a quarter of the images.")
     total, seen = np.zeros((len(labelled), data.task.output_size)), np.zeros((len(labelled), 1))
     for number in range(rounds * _FOLDS):
@@ -155,24 +138,21 @@ def _cross_validated(
     return total / seen
 
 
-def _affordable(runner: TrialRunner, run: Run, pool: Pool, seconds: float) -> tuple[Genome, int, float]:
+def _affordable(runner: TrialRunner, pool: Pool, seconds: float) -> tuple[Genome, int, float]:
     """Take the run's best genome from scratch, made smaller if one training would not fit these seconds.
 
     Also give the steps of a training, and the seconds that each image in them takes.
     """
-    data = runner.data
+    run, data = runner.run, runner.data
     problem = Problem(data.preprocessing.image_shape, data.task.output_size, run.read_settings().searched_space())
     family = CnnFamily(problem, len(data.train_targets))
     genome = next(iter(best_genomes(run, 1)), family.reference())
     batch_size = genome.training.batch_size
     steps = max(_FEWEST_STEPS, _EPOCHS * len(data.train_targets) * (_FOLDS - 1) // _FOLDS // batch_size)
-    speed, own = (
-        runner.measure_speed(family.scale(genome, problem.cost(genome).macs / 4, False), genome, 0.2),
-        problem.cost(genome).macs,
-    )
-    if (
-        macs := max(speed.macs(seconds / (steps * batch_size)), _SMALLEST_SHARE * problem.cost(family.reference()).macs)
-    ) < own:
+    own = problem.cost(genome).macs
+    speed = runner.measure_speed(family.scale(genome, own / 4, False), genome, 0.2)
+    least = _SMALLEST_SHARE * problem.cost(family.reference()).macs
+    if (macs := max(speed.macs(seconds / (steps * batch_size)), least)) < own:
         genome = family.scale(genome, macs, False)
     pretrained = {each.id for each, success in load_history(run, skim=True).trained_in_outline() if success.pretrained}
     flip = any(
@@ -182,19 +162,3 @@ def _affordable(runner: TrialRunner, run: Run, pool: Pool, seconds: float) -> tu
     shift = 0.0 if runner.checks_shifts else genome.training.shift
     training = replace(genome.training, flip=flip, flip_vertical=False, quarter_turns=False, shift=shift, focus=False)
     return replace(genome, training=training), steps, speed.seconds(problem.cost(genome).macs)
-
-
-def _suspects(data: Manifest, predictions: np.ndarray) -> pd.DataFrame:
-    """Score each label from 0 to 1, or each number by its error in root mean squares of all the errors."""
-    task, targets, names = data.task, data.train_targets, np.array(data.task.names)
-    if task.kind == "classification":
-        own, suggested = predictions[np.arange(len(targets)), targets], task.decide(predictions)
-        return pd.DataFrame({"label": names[targets], "suggested": names[suggested], "score": 1 - own})
-    errors = np.nan_to_num(np.abs(predictions - targets))
-    if task.kind == "multilabel":
-        given, suggested = (joined_names(names, each) for each in (targets, task.decide(predictions)))
-        return pd.DataFrame({"label": given, "suggested": suggested, "score": errors.max(axis=1)})
-    errors /= np.sqrt(np.nanmean(np.square(predictions - targets), axis=0)).clip(min=1e-12)
-    worst = np.arange(len(targets)), errors.argmax(axis=1)
-    given, suggested = (in_own_units(task, each)[worst] for each in (targets, predictions))
-    return pd.DataFrame({"label": given, "suggested": suggested, "score": errors[worst], "target": names[worst[1]]})

@@ -15,10 +15,10 @@ from menndl.store.backbone_file import Origin
 from menndl.store.data_file import read_versions
 from menndl.store.files import reading_hdf5
 from menndl.store.history import load_history
+from menndl.store.migrations import manifest_with_copies
 from menndl.store.model_file import StoredModel
 from menndl.store.network_file import origins_in, read_record, was_refitted
 from menndl.store.run import Run
-from menndl.store.seen import manifest_with_copies
 from menndl.store.trial import Success
 from menndl.support.units import readable
 from menndl.task.inputs import INPUT_NOUNS, readable_shape
@@ -81,7 +81,7 @@ def methods_of(runs: Sequence[Run], summary: EnsembleReport) -> str:
 
 def _data(data: Manifest, shares_validation: bool) -> Iterator[str]:
     (channels, *size), task, described = data.preprocessing.image_shape, data.task, data.description
-    outputs = {"classification": "classes", "multilabel": "labels", "regression": "numeric target(s)"}[task.kind]
+    outputs = task.outputs_noun if task.gives_probabilities else f"numeric {task.output_noun}(s)"
     count, sides = len(data.train_targets), readable_shape(tuple(size))
     form = f"{'resized to' if data.preprocessing.resized else 'of'} {sides}"
     if described and described.axes[0].spacing:

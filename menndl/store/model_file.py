@@ -16,15 +16,12 @@ from menndl.errors import MenndlError
 from menndl.graph.graph import Graph
 from menndl.store.backbone_file import Origin
 from menndl.store.files import (
-    SUPERMODEL_VERSION,
     Arrays,
     from_json,
     read_arrays,
-    read_description,
     read_task,
     reading_hdf5,
     to_json,
-    version_for,
     write_arrays,
     write_task,
     writing_hdf5,
@@ -98,14 +95,11 @@ def write_model(
             member = model.create_group(f"members/{position}")
             with reading_hdf5(source, "network file") as network:
                 attributes = {name: network.attrs[name] for name in ("id", "graph", "description")}
-                (preprocessing, task), weights = read_task(network), weights_in(network)
+                (preprocessing, task, description), weights = read_task(network), weights_in(network)
                 origins += origins_in(network)
                 # Of pooled runs, one may be an earlier release's, which has none.
-                described = described or read_description(network)
+                described = described or description
             write_task(model, preprocessing, task, described)
-            model.attrs["format_version"] = version_for(
-                from_json(Graph, attributes["graph"]), model.attrs["format_version"]
-            )
             member.attrs.update(attributes)
             written.append((weights, _write_once(member, weights, written)))
         if origins:
@@ -132,7 +126,7 @@ def _write_once(member: h5py.Group, weights: Arrays, earlier: Sequence[tuple[Arr
 
 def write_supermodel(path: Path, stored: StoredModel, description: str) -> None:
     (network,) = stored.members
-    with writing_hdf5(path, version_for(network.graph, SUPERMODEL_VERSION), sweep=True) as model:
+    with writing_hdf5(path, sweep=True) as model:
         _write_calibration(model, stored.mixture, stored.familiarity, stored.seen)
         write_task(model, stored.preprocessing, stored.task, stored.description)
         if stored.pretrained:
@@ -182,13 +176,6 @@ def read_model(path: Path) -> StoredModel:
         if group := file.get("familiarity"):
             nodes = tuple(json.loads(group.attrs["nodes"]))
             familiarity = Familiarity(int(group.attrs["member"]), nodes, read_arrays(group))
-        return StoredModel(
-            *read_task(file),
-            members,
-            mixture,
-            selection,
-            origins_in(file),
-            familiarity,
-            read_description(file),
-            file["seen"][:] if "seen" in file else None,
-        )
+        preprocessing, task, description = read_task(file)
+        origins, seen = origins_in(file), file["seen"][:] if "seen" in file else None
+        return StoredModel(preprocessing, task, members, mixture, selection, origins, familiarity, description, seen)

@@ -14,8 +14,8 @@ from pathlib import Path
 
 from menndl.data.readers.archives import UNPACKED_PREFIX
 from menndl.errors import MenndlError
-from menndl.settings import Settings, as_begun
-from menndl.store.files import STAGES_VERSION, replacing, require_known_version
+from menndl.settings import Settings
+from menndl.store.files import FORMAT_VERSION, replacing, require_known_version
 
 _OWN_NAMES = ("data.h5", "model.h5", "journal.jsonl", "networks", "checkpoints", "cache")
 _SECONDS_TO_WRITE_A_NOTE = 60
@@ -104,6 +104,9 @@ class Run:
         return self.settings_file.is_file()
 
     def read_settings(self) -> Settings:
+        # Imported here because the other migrations need a `Run`.
+        from menndl.store.migrations import as_begun
+
         if not self.exists():
             raise MenndlError(f"{self.folder} is not a run. Give the folder that was --out for `fit` or `search`.")
         try:
@@ -127,7 +130,7 @@ class Run:
 
     def create(self, settings: Settings) -> None:
         with replacing(self.settings_file) as path:
-            stored = {"format_version": STAGES_VERSION, "settings": settings.model_dump(mode="json")}
+            stored = {"format_version": FORMAT_VERSION, "settings": settings.model_dump(mode="json")}
             stored["crc32"] = _checksum(stored["settings"])
             path.write_text(json.dumps(stored, indent=1) + "\n", encoding="utf-8")
 

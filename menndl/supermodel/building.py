@@ -27,11 +27,12 @@ from menndl.store.backbone_file import Origin
 from menndl.store.data_file import read_manifest
 from menndl.store.history import load_history
 from menndl.store.image_cache import require_sound_cache
+from menndl.store.migrations import manifest_with_copies
 from menndl.store.model_file import Familiarity, Member, StoredModel, read_model, require_replaceable, write_supermodel
 from menndl.store.network_file import read_record, was_flipped, was_refitted
 from menndl.store.pooling import load_pool, skipping_damaged
 from menndl.store.run import Run, run_holding
-from menndl.store.seen import manifest_with_copies, training_filter
+from menndl.store.seen import training_filter
 from menndl.store.trial import Success
 from menndl.supermodel.calibration import calibrated
 from menndl.supermodel.compression import Compressor
@@ -67,7 +68,7 @@ def build_supermodel(
             "or made cheaper than their trunks. Raise --max-macs, leave out the other flags, or search with "
             "--pretrained none."
         )
-    if whole.task.kind != "classification" and (
+    if not whole.task.has_exclusive_classes and (
         request.sparsity or request.selection != "none" or request.recipe not in ("search", "seeds", "cyclic")
     ):
         raise MenndlError(
@@ -183,7 +184,7 @@ class _Builder:
         return calibrated(self._runner.run, held_out, self._validation.positions, self._pool, self._chosen)
 
     def _averages_softmax(self, members: Sequence[Network]) -> bool:
-        return self._pool.task.kind == "classification" and all(each.graph.has_trunk for each in members)
+        return self._pool.task.has_exclusive_classes and all(each.graph.has_trunk for each in members)
 
     def _from_search(self) -> list[NamedNetwork]:
         members, k = [], self._request.k or min(DEFAULT_MEMBERS, len(self._pool.ranking()))
@@ -257,7 +258,7 @@ class _Builder:
             network = to_network(layers, shape)
             parts.append(Part(with_views(network.graph, axes), network.weights(), len(group)))
             tolerances.append(tolerance)
-        softmax = not by_views and self._pool.task.kind == "classification"
+        softmax = not by_views and self._pool.task.has_exclusive_classes
         whole, tolerance = (mixture_of if softmax else mean_of)(parts), max(tolerances, key=lambda each: each.tau)
         exact = whole.members == len(members) and needed <= left and not tolerance.tau
         return built(whole.graph, whole.weights), tolerance, exact

@@ -8,15 +8,16 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
+from ensemble.combination import calibrated_on
 from menndl.data.dataset import Manifest
 from menndl.genome.random_filters import has_random_filters
 from menndl.settings import Settings
 from menndl.store.backbone_file import backbone_path, read_backbone
 from menndl.store.checkpoint_file import TrainingState
-from menndl.store.network_file import TrainedNetwork, is_released_head, stored_trial, write_network
+from menndl.store.migrations import is_released_head
+from menndl.store.network_file import TrainedNetwork, stored_trial, write_network
 from menndl.store.run import Run
 from menndl.store.trial import Candidate, Success, Trial
-from menndl.task.classification import Classification
 
 
 @dataclass(frozen=True)
@@ -31,14 +32,12 @@ class Recorder:
 
     def calibrated_loss(self, logits: np.ndarray, positions: np.ndarray) -> float:
         task, targets = self.data.task, self.data.train_targets[positions]
-        predictions = task.link(logits)
-        losses = task.losses(task.calibrate(predictions, task.fit_temperature(predictions, targets)), targets)
+        losses = task.losses(calibrated_on(task, task.link(logits), targets), targets)
         return float(np.average(losses, weights=self.importance[positions]))
 
     def _balanced(self, trained: TrainedNetwork, judged: str, positions: np.ndarray) -> TrainedNetwork:
         """Shift the classifier's bias, and the logits with it, so that its decisions suit a balanced metric."""
         task, targets = self.data.task, self.data.train_targets
-        assert isinstance(task, Classification)
         offsets = task.balancing_offsets(trained.logits[judged], targets[positions], np.bincount(targets))
         scale = next((node.arguments["factor"] for node in trained.graph.nodes if node.name == "logits"), 1.0)
         bias = (trained.weights["classifier.bias"] + offsets / scale).astype(np.float32)

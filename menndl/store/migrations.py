@@ -1,21 +1,27 @@
-"""Read a run's data. A run that an earlier release began keeps that release's examples, labels and splits."""
+"""What lets the runs of earlier releases open, and go on as they began."""
 
 from contextlib import suppress
 from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from menndl.data.dataset import Dataset, Manifest
+from menndl.data.copies import copied_rows, find_copies
+from menndl.data.dataset import CopiedRows, Dataset, Manifest
 from menndl.data.decoding.stacks import Files, stack
 from menndl.data.description import AmbiguityError
 from menndl.data.loading import load_dataset
 from menndl.data.readers.raw import DataOptions
-from menndl.errors import MenndlError
+from menndl.data.splits import hashes_of
+from menndl.errors import DamagedFileError, MenndlError
+from menndl.genome.space import BASIC_SPACE
+from menndl.graph.graph import Graph
 from menndl.store.data_file import different_data, options_for, read_manifest, read_names
-from menndl.store.image_cache import split_unlike
+from menndl.store.files import from_json, reading_hdf5
+from menndl.store.image_cache import map_images, split_unlike
 from menndl.store.run import Run
-from menndl.task.answers import in_own_units
 
 _AS_BEGUN = (
     "{} goes on with the examples and labels that an earlier release read, which differ from what is read now. "
@@ -23,14 +29,43 @@ _AS_BEGUN = (
 )
 
 
+def as_begun(stored: dict[str, Any]) -> dict[str, Any]:
+    """Turn off whatever a run's settings lack because it came later, so that the run goes on as it began."""
+    later = dict.fromkeys(("predictor", "finals", "refit", "average_views", "balance"), False)
+    return {**later, "pretrained": "none", **stored, "space": BASIC_SPACE | stored["space"]}
+
+
+def is_released_head(path: Path) -> bool:
+    """Tell whether a network is a head of the form that holds its examples, whose folds let near copies in."""
+    with reading_hdf5(path, "network file") as file:
+        return from_json(Graph, file.attrs["graph"]).holds_examples
+
+
+def manifest_with_copies(run: Run) -> Manifest:
+    """Read the manifest. Earlier releases did not list the copies across the splits, so the cache is searched."""
+    data = read_manifest(run)
+    with suppress(DamagedFileError):
+        return replace(data, copies=data.copies or _copies_in_cache(run, data.fingerprint))
+    return data
+
+
+@lru_cache(maxsize=16)
+def _copies_in_cache(run: Run, fingerprint: str) -> CopiedRows:
+    data = read_manifest(run)
+    train, test = map_images(run, "train"), map_images(run, "test") if data.test_images else None
+    hashes = np.concatenate([hashes_of(each) for each in (train, test) if each is not None])
+    return copied_rows(find_copies(train, test, hashes, None), data.validation_indices)
+
+
 def load_for_run(run: Run, path: Path, given: DataOptions) -> Dataset:
+    """Read a run's data. A run that an earlier release began keeps that release's examples, labels and splits."""
     options = options_for(run, given)
     if options.is_described:
         return load_dataset(path, options)
     stored, refusal = read_manifest(run), None
     # That release guessed where this one asks, so each answer is tried. It did store the names of numbers and labels.
     attempts = [options]
-    if stored.task.kind != "classification":
+    if not stored.task.has_exclusive_classes:
         names = tuple(map(str, stored.task.names))
         attempts = [replace(options, known_targets=names), replace(options, label_column=names)]
     kept: Dataset | None = None
@@ -62,17 +97,15 @@ def _has_other_labels(stored: Manifest, found: Manifest) -> bool:
     """Tell labels that the user has changed from those that are only named or found missing otherwise now."""
     if stored.task.names != found.task.names:
         return False
-    before, now = (in_own_units(each.task, each.train_targets) for each in (stored, found))
+    before, now = (each.task.in_own_units(each.train_targets) for each in (stored, found))
     return not (np.isclose(before, now, rtol=1e-6) | np.isnan(before) | np.isnan(now)).all()
 
 
 def _from_stored_files(run: Run, stored: Manifest, path: Path, options: DataOptions) -> Dataset | None:
     """Decode the files that the run lists, if they lie with the given data and are as they were."""
     assert options.begun
-    counts, folder = (
-        {"train": len(stored.train_targets), "test": stored.test_images},
-        path if path.is_dir() else path.parent,
-    )
+    counts = {"train": len(stored.train_targets), "test": stored.test_images}
+    folder = path if path.is_dir() else path.parent
     files = [[Path(name) for name in read_names(run, split, range(count))] for split, count in counts.items() if count]
     if path.exists() and all(file.exists() and file.resolve().is_relative_to(folder.resolve()) for file in files[0]):
         with suppress(MenndlError):
