@@ -16,9 +16,7 @@ _REMEMBERED, _LARGEST_LOSS = 512, 100
 
 def calibrated_losses(task: Scoring, logits: np.ndarray, targets: np.ndarray) -> np.ndarray:
     """Give each example's loss at the best temperature. Without that, less label smoothing would seem a gain."""
-    predictions = task.link(logits)
-    calibrated = task.calibrate(predictions, task.fit_temperature(predictions, targets))
-    return task.losses(calibrated, targets).clip(max=_LARGEST_LOSS)
+    return task.losses(calibrated_on(task, task.link(logits), targets), targets).clip(max=_LARGEST_LOSS)
 
 
 class Contributions:

@@ -240,7 +240,9 @@ def test_huge_images_are_timed_small_and_no_network_is_planned_that_lacks_memory
     history = world.search(3000, predictor=False)
     assert world.probes[0][1].large.shrink == 16
     for each in history.candidates.values():
-        assert 4 * each.genome.training.batch_size * world.problem.cost(each.genome).activations < 2 * 2**29
+        # An image is shrunk as it is read.
+        activations = world.problem.cost(each.genome).activations - math.prod(world.shape)
+        assert 4 * each.genome.training.batch_size * activations < 2**29
 
 
 def test_a_survivor_gets_more_training_only_for_long_enough_and_in_its_lineage():

@@ -15,6 +15,7 @@ from menndl.data.description import Axis, Description
 from menndl.errors import listing, printable
 from menndl.evaluation.intervals import Estimate
 from menndl.evaluation.scores import Evaluation
+from menndl.report.progress import plan_lines
 from menndl.report.wording import metric_title, metric_value, with_interval
 from menndl.runtime.doctor import Diagnosis
 from menndl.supermodel.request import Measures, SupermodelReport
@@ -198,6 +199,11 @@ def status_summary(status: RunStatus) -> str:
             f"{best.parameters:,} parameters, {best.macs:,} multiply-adds"
         )
         rows["Genome"] = best.description
+    for name, arm in status.arms.items():
+        best_score = "" if arm.best_score is None else f", at best {readable_score(status.score_name, arm.best_score)}"
+        rows[name.capitalize()] = f"{readable(arm.seconds)} of workers' time, {arm.networks:,} network(s){best_score}"
+    for number, line in enumerate(plan_lines(status.plan) if status.plan else (), start=1):
+        rows[f"Plan {number}"] = line
     for point in status.front if status.front[1:] else ():
         latency = f", {1000 * point.seconds_per_image:.3g} ms an image" if point.seconds_per_image else ""
         rows[f"Front {point.id}"] = (

@@ -47,7 +47,11 @@ class SearchJob:
     def run(self, master: Master, began: float) -> bool:
         """Search until the budget is used, and tell whether the space ran out of genomes first."""
         deadline = self.account.deadline(began, self._may_use_backbones())
-        planner, limit, speeds = Planner(self.settings, self.genomes, self.images, master.slots, self.scored), None, dict[int, Speed]()
+        planner, limit, speeds = (
+            Planner(self.settings, self.genomes, self.images, master.slots, self.scored),
+            None,
+            dict[int, Speed](),
+        )
         if deadline is not None:
             planner, limit, speeds = self._measured(master, planner, lambda: max(deadline - master.now(), 0.001))
         reference = planner.reference_macs

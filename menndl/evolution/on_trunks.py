@@ -145,8 +145,9 @@ class Heads(_OnTrunks):
         """Find the first backbone that has had no pass as large as now fits, at the largest size that does."""
         own, capacity = self._seconds(moment)
         share = Trunks.PHOTOGRAPHS_SHARE if photographs or self._costs.weights.named else Trunks.OTHERS_SHARE
-        ladder = list(self._costs.options(Trunks.FOR_PHOTOGRAPHS if photographs else Trunks.FOR_OTHER_IMAGES, 28))
-        if (dims := self._family.problem.dims) != 2:
+        if (dims := self._family.problem.dims) == 2:
+            ladder = list(self._costs.options(Trunks.FOR_PHOTOGRAPHS if photographs else Trunks.FOR_OTHER_IMAGES, 28))
+        else:
             most = max(Trunks.MOST_FILTERS_TIMES_SIGNALS / self._family.labelled, FILTER_COUNTS[dims][-1])
             banks = (
                 self._costs.backbone(RANDOM_FILTERS).whole(count) for count in FILTER_COUNTS[dims] if count <= most

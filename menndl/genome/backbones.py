@@ -145,4 +145,6 @@ def shared_readouts(trunk: Trunk, image_shape: Shape, images: int) -> list[Trunk
 def frozen_nodes(trunk: Trunk, image_shape: Shape) -> list[str]:
     """Name the nodes that keep their pretrained weights."""
     early, every = (_stages(trunk, image_shape, count).finish().nodes[1:] for count in (trunk.frozen, trunk.cut))
-    return [each.name for each in every if each in early or (trunk.fixed_depthwise and each.operation == "depthwise_conv")]
+    return [
+        each.name for each in every if each in early or (trunk.fixed_depthwise and each.operation == "depthwise_conv")
+    ]

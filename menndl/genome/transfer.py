@@ -95,7 +95,9 @@ class TransferFamily:
         usual = Training("adamw", 1.0, 1.0, self.batch_size, 0.1, 0.07 * (epochs >= 3), flip=True)
         first, second = (STAGES, STAGES - 1) if like_photographs else (STAGES - 1, STAGES)
         ways = ((first, 1, 1.0), (first, 2, 1.0), (second, 1, 1.0), (first, 0, 0.5))
-        depthwise = any(node.operation == "depthwise_conv" for node in trunk_graph(whole, self.problem.image_shape).nodes)
+        depthwise = any(
+            node.operation == "depthwise_conv" for node in trunk_graph(whole, self.problem.image_shape).nodes
+        )
         for number, (cut, frozen, rate) in enumerate(ways):
             training = with_imaging_augmentation(usual, self.training, epochs, number)
             trunk = replace(whole, cut=cut, frozen=frozen, grid=1 if cut == STAGES else 3, fixed_depthwise=depthwise)

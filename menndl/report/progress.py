@@ -107,7 +107,7 @@ def _verdict(outcome: Success | Failure) -> str:
 def data_lines(dataset: Dataset) -> tuple[str, ...]:
     manifest = dataset.manifest
     (channels, *size), task = manifest.preprocessing.image_shape, manifest.task
-    outputs = {"classification": "classes", "regression": "targets", "multilabel": "labels"}[task.kind]
+    outputs = task.outputs_noun
     tests = f"{count:,}" if (count := manifest.test_images) else "no"
     return (
         f"Data: {len(manifest.train_targets):,} training and {tests} test {INPUT_NOUNS[len(size)]}s "

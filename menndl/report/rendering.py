@@ -10,6 +10,7 @@ from menndl.errors import MenndlError
 from menndl.evaluation.scores import Evaluation
 from menndl.evaluation.testing import Testing
 from menndl.report.evidence import evidence
+from menndl.report.progress import plan_lines
 from menndl.report.wording import interval_method, metric_title, metric_value, with_interval
 from menndl.store.files import replacing
 from menndl.support.units import readable
@@ -33,7 +34,7 @@ def write_page(out: Path, template: str, context: Mapping[str, Any]) -> None:
     )
     environment.filters |= {"percent": "{:.2%}".format, "thousands": "{:,}".format, "duration": readable}
     environment.filters |= {
-        each.__name__: each for each in (interval_method, metric_title, metric_value, with_interval)
+        each.__name__: each for each in (interval_method, metric_title, metric_value, with_interval, plan_lines)
     }
     environment.filters["score"] = lambda value, name: readable_score(name, value)
     with replacing(out, sweep=True) as path:

@@ -60,10 +60,6 @@ class Classification(Task):
     def link(self, outputs: np.ndarray) -> np.ndarray:
         return _softmax(outputs.astype(np.float64))
 
-    def narrowed_to(self, targets: np.ndarray) -> tuple[Task, np.ndarray]:
-        classes, targets = np.unique(targets, return_inverse=True)
-        return Classification(tuple(classes.tolist())), targets
-
     def decide(self, predictions: np.ndarray, cutoffs: Cutoffs | None = None) -> np.ndarray:
         """Pick the likeliest class, from predictions or from outputs."""
         return predictions.argmax(axis=-1)

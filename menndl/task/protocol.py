@@ -71,10 +71,6 @@ class Task(Scoring, Protocol):
         """Give each number's name, mean, deviation, lowest and highest value, and how often it is missing."""
         return ()
 
-    def narrowed_to(self, targets: np.ndarray) -> tuple["Task", np.ndarray]:
-        """Give the task that a sample with these targets poses, and the targets in its terms."""
-        return self, targets
-
     def importance(self, targets: np.ndarray) -> np.ndarray:
         """Weigh examples so that every class counts the same. The weights' mean is one."""
         return np.ones(len(targets))

@@ -159,7 +159,7 @@ class HeadProblem:
 
     @property
     def _ridges(self) -> tuple[float, ...]:
-        return _RIDGES + _FURTHER_RIDGES * (self.task.kind != "classification")
+        return _RIDGES + _FURTHER_RIDGES * (not self.task.has_exclusive_classes)
 
     def _wanted(self) -> Tensor:
         targets = torch.from_numpy(self.targets).to(self.device)
@@ -240,9 +240,9 @@ class HeadProblem:
         """Find the scores with the least loss on these images, and the factor and offset that make them outputs."""
         # One unseen mistake is allowed for, lest a small set give certainty.
         weights, doubt = torch.from_numpy(importance).to(self.device), 1 / (len(rows) + 2)
-        if self.task.kind == "regression":
+        if self.task.loss == "squared_error":
             return int(torch.stack([(weights @ (each - wanted).square()).sum() for each in scores]).argmin()), 1.0, 0.0
-        if self.task.kind == "multilabel":
+        if self.task.loss == "binary_cross_entropy":
             return _best_for_labels(scores, wanted + doubt * (0.5 - wanted), weights)
         targets = torch.from_numpy(self.targets[rows]).to(self.device)
 

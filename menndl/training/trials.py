@@ -92,7 +92,7 @@ class TrialRunner:
     @property
     def checks_shifts(self) -> bool:
         """Whether shifts must prove harmless. They are known to keep only the class of an image or a volume."""
-        return self.data.task.kind != "classification" or self.data.preprocessing.dims == 1
+        return not self.data.task.survives_shifts or self.data.preprocessing.dims == 1
 
     def split(self, seed: int) -> tuple[Examples, Examples]:
         """Divide the labelled images into those for training and those for validation."""
