@@ -18,21 +18,27 @@ import pandas as pd
 from contenders import RIVALS, timed
 from machine import processor
 
+import menndl
+from menndl.store.trial import FINE_TUNES, FROM_SCRATCH, HEADS, MORE_TRAINING
 from menndl.support.units import readable, to_seconds
 
+ARMS = (HEADS, FINE_TUNES, FROM_SCRATCH, MORE_TRAINING)
 COLUMNS = ("machine", "data", "budget", "contender", "seed", "test_accuracy", "validation_accuracy", "wall_seconds")
+COLUMNS += tuple(f"seconds of {arm}" for arm in ARMS)
 CONTENDERS = ("defaults", "from-scratch", "release", "finetune", "probe")
 
 
-def fit(data: Path, seconds: int, seed: int, *flags: str, source: Path | None = None) -> tuple[float, float, float]:
+def fit(data: Path, seconds: int, seed: int, *flags: str, source: Path | None = None) -> tuple[float, ...]:
     began, environment = time.monotonic(), os.environ | ({"PYTHONPATH": str(source.resolve())} if source else {})
     with tempfile.TemporaryDirectory() as folder:
         line = ["fit", data.resolve(), "--out", "run", "--time", seconds, "--seed", seed, "--json", *flags]
         output = subprocess.check_output([sys.executable, "-m", "menndl", *map(str, line)], cwd=folder, env=environment)
+        wall, arms = round(time.monotonic() - began), menndl.status(Path(folder, "run")).arms
     report = json.loads(output)
     # The rivals are scored on the whole test set.
     accuracy = report.get("test_metrics_with_copies", {}).get("accuracy", report["test_accuracy"])
-    return round(accuracy, 4), round(report["validation_accuracy"], 4), round(time.monotonic() - began)
+    spent = (round(arms[arm].seconds) if arm in arms else 0 for arm in ARMS)
+    return round(accuracy, 4), round(report["validation_accuracy"], 4), wall, *spent
 
 
 def rival(script: str, *arguments: object) -> tuple[float, None, float]:
@@ -76,7 +82,7 @@ def main() -> None:
                     done.add(key)
                     row = [*key, *measure(contender, data, seed, arguments)]
                     with arguments.table.open("a", newline="") as file:
-                        csv.writer(file, lineterminator="\n").writerow(row)
+                        csv.writer(file, lineterminator="\n").writerow(row + [None] * (len(COLUMNS) - len(row)))
     means = pd.read_csv(arguments.table).pivot_table("test_accuracy", ["machine", "budget", "data"], "contender")
     print((100 * means).round(1).to_string())
 

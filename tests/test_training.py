@@ -16,7 +16,7 @@ from menndl.store.checkpoint_file import read_checkpoint, write_checkpoint
 from menndl.store.trial import Candidate, Rung, Schedule
 from menndl.task.inputs import Preprocessing
 from menndl.training.augmentation import augmented, erased, resized
-from menndl.training.examples import ImageSource
+from menndl.training.examples import Batch, ImageSource
 from menndl.training.hooks import Checkpointing, stop_at_rungs
 from menndl.training.invariance import decide_on_flips
 from menndl.training.losses import EXAMPLE_LOSSES, supervised_loss
@@ -240,6 +240,15 @@ def test_an_extended_schedule_goes_on_from_where_it_stood():
     assert clock.progress(2) == 0.5
     now[0] = 15
     assert clock.progress(3) == 0.75
+
+
+def test_targets_that_are_maps_move_with_their_images_and_others_stay():
+    images, rng = torch.rand(8, 3, 12, 12), np.random.default_rng(0)
+    move, labels = partial(augmented, shift=0.2, flip=True, rng=rng), torch.arange(8)
+    moved = Batch(images, 2 * images[:, :1], np.arange(8)).moved(move)
+    assert not torch.equal(moved.inputs, images)
+    assert torch.equal(moved.targets, 2 * moved.inputs[:, :1])
+    assert Batch(images, labels, np.arange(8)).moved(move).targets is labels
 
 
 def test_whitening_decorrelates_patches():

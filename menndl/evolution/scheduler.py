@@ -37,6 +37,7 @@ class Scheduler:
         # For each piece of work in hand: the seconds granted, and the time that will be left when it ends.
         self._running: dict[str, tuple[float, float]] = {}
         self._left_after_running, self._pilots = 0.0, dict[str, Arm]()
+        self._left_after_trial: float | None = None
         self._has_rivals = any(arm.name in (HEADS, FINE_TUNES) for arm in arms)
         for candidate in history.candidates.values():
             if candidate.role == "search":
@@ -55,12 +56,18 @@ class Scheduler:
             # It may lack only its last steps.
             return self._hand_out(self._unfinished.popleft(), moment, None)
         arms = [arm for arm in self._arms if arm.name not in (HEADS, FINE_TUNES) or self._has_room_for_trunks()]
+        if self._has_rivals and not self._started[FROM_SCRATCH] and (work := self._fill_in(math.inf, moment)):
+            self._left_after_trial = self._running[work.id][1]
+            return work
         for arm in arms:
             if work := arm.due(moment):
                 return self._begin(arm, work, moment, None)
         if wait := max(arm.wait(moment) for arm in arms):
             return self._fill_in(wait, moment)
         for arm, offer in self._ranked(arms, moment):
+            # It may take all of a worker's time, so it must first be known to beat networks from scratch.
+            if arm.name == FINE_TUNES and time_left and self._left_after_trial is not None:
+                return self._fill_in(time_left - self._left_after_trial, moment)
             if work := offer.start():
                 return self._begin(arm, work, moment, offer.seconds)
             if wait := arm.wait(moment):
@@ -93,39 +100,34 @@ class Scheduler:
         most = max(int(Trunks.MOST_NETWORKS_SHARE * self._most), named) if self._most else math.inf
         return self._started[HEADS] + self._started[FINE_TUNES] < most
 
-    def _fill_in(self, wait: float, moment: Moment) -> Work | None:
+    def _fill_in(self, wait: float, moment: Moment) -> Candidate | None:
         """Train a short network from scratch while some arm cannot be judged, unless it soon can."""
-        is_first = not self._started[FROM_SCRATCH]
-        if self._trial_seconds is None or not (is_first or wait > self._trial_seconds / 3):
+        if self._trial_seconds is None or wait <= self._trial_seconds / 3:
             return None
         arm = next(arm for arm in self._arms if arm.name == FROM_SCRATCH)
         offer = arm.offer(replace(moment, trial=self._trial_seconds))
         work = offer.start() if offer else None
-        return self._begin(arm, work, moment, offer.seconds) if work and offer else None
+        return self._hand_out(self._born(work), moment, offer.seconds) if offer and isinstance(work, Candidate) else None
 
     def _ranked(self, arms: Sequence[Arm], moment: Moment) -> list[tuple[Arm, Offer]]:
-        """List the offers, the most promising first. Beside other arms, the first network from scratch is a trial."""
+        """List the offers by their gain for each second, but none before the largest gain if it leaves that no room."""
         standings, offers = self._standings, [(arm, offer) for arm in arms if (offer := arm.offer(moment))]
         if not (standings and offers[1:]):
             return offers
-        if self._has_rivals and self._trial_seconds and not standings.has_result(FROM_SCRATCH):
-            trial = replace(moment, trial=self._trial_seconds)
-            offers = [(arm, arm.offer(trial) or offer if arm.name == FROM_SCRATCH else offer) for arm, offer in offers]
-        rates = {
-            arm.name: standings.gain(arm.name, offer.seconds, offer.survivor) / max(offer.seconds, 1e-3)
-            for arm, offer in offers
-        }
+        gains = {arm.name: standings.gain(arm.name, offer.seconds, offer.survivor) for arm, offer in offers}
+        rates = {arm.name: gains[arm.name] / max(offer.seconds, 1e-3) for arm, offer in offers}
         if moment.time_left is not None:
-            gains = {name: float(f"{60 * rate:.2g}") for name, rate in rates.items() if rate < math.inf}
-            self._shared.plan = replace(self._shared.plan, gains=gains)
-        return sorted(offers, key=lambda pair: -rates[pair[0].name])
+            shown = {name: float(f"{60 * rate:.2g}") for name, rate in rates.items() if rate < math.inf}
+            self._shared.plan = replace(self._shared.plan, gains=shown)
+        _, best = max(offers, key=lambda pair: gains[pair[0].name])
+        room = moment.capacity - best.seconds
+        return sorted(offers, key=lambda pair: (pair[1] is not best and pair[1].seconds > room, -rates[pair[0].name]))
 
     def _begin(self, arm: Arm, work: Work, moment: Moment, granted: float | None) -> Work:
         if isinstance(work, Pilot):
             self._pilots[work.genome.family] = arm
             return work
-        self._born(work)
-        return self._hand_out(work, moment, granted)
+        return self._hand_out(self._born(work), moment, granted)
 
     def _hand_out(self, candidate: Candidate, moment: Moment, granted: float | None) -> Candidate:
         time_left, own = moment.time_left or 0.0, candidate.schedule.seconds or 0.0
@@ -137,13 +139,16 @@ class Scheduler:
             self._standings.grant(candidate.arm, granted)
         return candidate
 
-    def _born(self, candidate: Candidate) -> None:
+    def _born(self, candidate: Candidate) -> Candidate:
         self._candidates[candidate.id] = candidate
         for arm in self._arms:
             arm.born(candidate)
+        return candidate
 
     def _learn(self, trial: Trial, slot: int | None) -> None:
         candidate = self._candidates.pop(trial.id)
+        if candidate.arm == FROM_SCRATCH:
+            self._left_after_trial = None
         for arm in self._arms:
             arm.learn(candidate, trial, slot)
         if not isinstance(success := trial.outcome, Success):

@@ -73,7 +73,8 @@ class Standings:
             standing.losses = None
         if standing.leaders:
             tops = (standing.leaders[:count] for count in range(1, 1 + len(standing.leaders)))
-            means = (self._mixed(np.array([each.losses for each in top]), steps=0) for top in tops)
+            rows = (np.array([each.losses for each in top]) for top in tops)
+            means = (_mixed(each, self._nats(each), np.full(len(each), 1 / len(each))) for each in rows)
             self._advance(standing, seconds, min(means, key=self._mean))
 
     def gain(self, arm: str, seconds: float, survivor: str | None = None) -> float:
@@ -86,7 +87,12 @@ class Standings:
         else:
             so_far = standing.seconds + standing.granted
         improved = forecasts[arm] * (1 + seconds / so_far) ** -self._exponent(arm)
-        return self._loss(forecasts) - self._loss(forecasts | {arm: improved})
+        before, after = (np.array([*each.values()]) for each in (forecasts, forecasts | {arm: improved}))
+        nats = self._nats(before)
+        # Both are given the choice of both sets of weights, so that a better arm is never a loss.
+        mixtures = [self._weights(each, nats) for each in (before, after)]
+        old, new = (min(self._mean(_mixed(each, nats, weights)) for weights in mixtures) for each in (before, after))
+        return old - new
 
     def _advance(self, standing: _Standing, seconds: float, losses: np.ndarray) -> None:
         seconds = max(seconds, 1e-3)
@@ -110,20 +116,28 @@ class Standings:
             if each.losses is not None
         }
 
-    def _loss(self, arms: Mapping[str, np.ndarray]) -> float:
-        return self._mean(self._mixed(np.array(list(arms.values())), _MIXING_STEPS))
+    def _nats(self, losses: np.ndarray) -> float:
+        """Give the factor from losses to nats: one for a log loss, and half the precision for a squared error."""
+        best = min(losses, key=self._mean) + _LEAST_LOSS
+        return (self._task.log_likelihood(best) - self._task.log_likelihood(1.001 * best)) / (0.001 * best.sum())
 
-    def _mixed(self, losses: np.ndarray, steps: int) -> np.ndarray:
-        """Mix rows of losses as likelihoods, with weights that this many steps of expectation-maximisation find."""
-        best, count = min(losses, key=self._mean) + _LEAST_LOSS, losses.shape[1]
-        # A log loss is in nats already, and a squared error is so in units of twice the variance.
-        nats = (self._task.log_likelihood(best) - self._task.log_likelihood(1.001 * best)) / (0.001 * best.sum())
-        likelihoods, weights = np.exp(-(nats * losses).clip(max=_LARGEST_NATS)), np.full(len(losses), 1 / len(losses))
-        for _ in range(steps):
+    def _weights(self, losses: np.ndarray, nats: float) -> np.ndarray:
+        """Find the best mixture of rows of losses, by expectation-maximisation."""
+        (rows, count), likelihoods = losses.shape, _likelihoods(losses, nats)
+        weights = np.full(rows, 1 / rows)
+        for _ in range(_MIXING_STEPS):
             # One example's worth for every arm keeps a few examples from ruling any out.
             shares = weights * (likelihoods @ (self._importance / (weights @ likelihoods)))
-            weights = (count * shares + 1) / (count + len(losses))
-        return -np.log(weights @ likelihoods) / nats
+            weights = (count * shares + 1) / (count + rows)
+        return weights
 
     def _mean(self, losses: np.ndarray) -> float:
         return float(self._importance @ losses) + _LEAST_LOSS
+
+
+def _likelihoods(losses: np.ndarray, nats: float) -> np.ndarray:
+    return np.exp(-(nats * losses).clip(max=_LARGEST_NATS))
+
+
+def _mixed(losses: np.ndarray, nats: float, weights: np.ndarray) -> np.ndarray:
+    return -np.log(weights @ _likelihoods(losses, nats)) / nats
