@@ -58,7 +58,9 @@ def test_rank_0_trains_too_and_every_rank_gets_the_result(on_two_ranks):
     run, done = on_two_ranks
     assert (done.returncode, done.stdout) == (0, "22"), done.stderr
     events = [json.loads(line)["event"] for line in (run / "journal.jsonl").read_text().splitlines()]
-    assert [event for event in events if event != "heartbeat"][:4] == ["began", *["dispatched"] * 2, "reported"]
+    assert [event for event in events if event != "heartbeat"][:5] == [
+        *("began", "planned", "dispatched", "dispatched", "reported")
+    ]
 
 
 def test_large_messages_arrive_whole_and_an_idle_rank_sleeps(tmp_path):

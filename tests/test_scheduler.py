@@ -205,7 +205,7 @@ def test_any_search_ends_within_its_time_with_a_network(task, shape, labelled, s
 )
 def test_most_of_the_time_and_the_end_of_it_go_to_the_arm_that_wins(task, family, arms):
     skill = {"cnn": 1.0, "head": 1.0, "fine-tune": 1.0, family: 0.2}
-    history = World(task=task, skill=skill).search(600, predictor=False)
+    history = World(task=task, skill=skill, photographs=family == "head").search(600, predictor=False)
     assert sum(shares(history)[arm] for arm in arms) > 0.7
     last_long = next(each for each in reversed(history.trials.values()) if each.seconds > 30)
     assert history.arm_of(last_long) in arms
@@ -229,10 +229,13 @@ def test_a_larger_budget_buys_larger_backbones():
 
 
 def test_workers_train_while_a_backbone_downloads_and_are_free_once_it_is_there():
-    world = World(download_seconds=100, skill={"cnn": 1.0, "head": 0.2, "fine-tune": 1.0})
+    world = World(download_seconds=100, photographs=True, skill={"cnn": 1.0, "head": 0.2, "fine-tune": 1.0})
     history = world.search(600, predictor=False)
     assert history.jobs[0].busy_seconds > 0.9 * 2 * world.now
-    assert shares(history)[HEADS] > 0.5
+    # The trainings that filled in are a trial long, so none outlasts the download by more than that.
+    filling = [each.seconds for each in history.trials.values() if history.arm_of(each) == FROM_SCRATCH]
+    assert 100 <= sum(filling) / 2 <= 100 + max(filling) < 150
+    assert max(shares(history), key=shares(history).get) == HEADS
 
 
 def test_huge_images_are_timed_small_and_no_network_is_planned_that_lacks_memory():

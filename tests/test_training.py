@@ -236,6 +236,7 @@ def test_an_extended_schedule_goes_on_from_where_it_stood():
     clock = ScheduleClock(steps=1000, done=0, seconds=10, clock=lambda: now[0])
     clock.progress(1)
     now[0] = 5
+    assert clock.progress(2) == 0.5
     clock.extend(15)
     assert clock.progress(2) == 0.5
     now[0] = 15

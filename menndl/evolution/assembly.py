@@ -104,6 +104,9 @@ class SearchJob:
         if master.on_gpus and self.settings.protocol == "fast":
             planner, calibrated = Calibration(master, limit_at).of(planner, speed)
             speed = replace(calibrated, device=speed.device, free_bytes=speed.free_bytes)
+        if speed.free_bytes:
+            genomes = planner.genomes.with_memory_for(speed.free_bytes / Slices.BYTES_PER_ACTIVATION)
+            planner = replace(planner, genomes=genomes)
         return planner, limit_at(speed), speeds
 
     def _on_trunks(self, shared: Shared, planner: Planner, limit: TimeLimit | None, trial: float | None) -> list[Arm]:

@@ -226,15 +226,14 @@ class FineTunes(_OnTrunks):
         family, fixed = self._family, self._shared.settings.epochs
         seconds = self._seconds(moment)[0] / (1 if self._trial else 2)
         ample = max(Trunks.AMPLE[0] * family.batch_size, Trunks.AMPLE[1] * family.training)
-        for sizes in self._costs.options(Trunks.FOR_FINE_TUNING, 56):
-            fewest = Trunks.FEWEST_STEPS * family.batch_size
-            for options, images in (
-                [(sizes, fixed * family.training)] if fixed else [(sizes, ample), (sizes[-1:], fewest)]
-            ):
-                if found := next(
-                    (each for each in options if self._costs.tuning_seconds(each, images) <= seconds), None
-                ):
-                    return found
+        fewest, costs = Trunks.FEWEST_STEPS * family.batch_size, self._costs
+        for sizes in costs.options(Trunks.FOR_FINE_TUNING, 56):
+            ways = [(sizes, fixed * family.training)] if fixed else [(sizes, ample), (sizes[-1:], fewest)]
+            fitting = (each for own, images in ways for each in own if costs.tuning_seconds(each, images) <= seconds)
+            # Without a clock, a user who has chosen the backbone and the epochs has accepted their cost.
+            chosen = sizes[-1] if sizes and fixed and costs.weights.named and not self._trial else None
+            if found := next(fitting, chosen):
+                return found
         return None
 
     def _tuning(self, whole: Trunk, seconds: float) -> Candidate | None:

@@ -11,7 +11,7 @@ class Slices:
     # A stored trial lasts this many scorings at least, or it would learn nothing.
     TRIAL_SCORINGS = 3
     # An arm's loss falls as its time to the power of minus these, until the run has measured that.
-    EXPONENTS = {"heads": 0.25, "fine-tunes": 0.3, "from scratch": 0.3, "more training": 0.1}  # noqa: RUF012
+    EXPONENTS = {"heads": 0.28, "fine-tunes": 0.17, "from scratch": 0.25, "more training": 0.1}  # noqa: RUF012
     # They count as much as a measurement over this growth in the logarithm of time: one doubling.
     PRIOR_WEIGHT = 0.7
     # An arm is never written off, since a few validation examples can mislead.
@@ -32,7 +32,7 @@ class Closing:
     SECONDS, SHARE = 6.5, 0.003
     MOST_SHARE, MOST_SECONDS = 0.1, 60.0
     # Reading, checking and copying a backbone's weights.
-    SECONDS_FOR_A_BACKBONE, MOST_SHARE_FOR_A_BACKBONE = 1.5, 0.05
+    SECONDS_FOR_A_BACKBONE, MOST_SHARE_FOR_A_BACKBONE = 3.0, 0.05
 
 
 class Lengths:
@@ -87,6 +87,24 @@ class Breeding:
     LARGEST_BROOD, SMALLEST_BROOD, BROOD_TIMES_WORKERS = 24, 2, 50_000
     LEADERS, LEADER_CHANCE = 8, 0.8
     BIRTHS_FOR_EACH_RIVAL, MOST_TRAININGS_OF_RIVAL = 4, 5
+
+
+class Predicting:
+    """The model of genomes' scores."""
+
+    # A Gaussian process takes cubic time, so it remembers this many of the best results and as many of the latest.
+    REMEMBERED = 128
+    # The kernel is tuned again whenever the results have grown by this factor.
+    RETUNING_GROWTH = 1.6
+    FEWEST_RESULTS = 4
+    # How many standard deviations of its prediction a child is credited with, so that the unknown gets tried.
+    OPTIMISM = 1.0
+    # What a child loses, in standard deviations of the scores, for each doubling of its predicted training time.
+    SLOWNESS_PENALTY = 0.5
+    # The least variance, of the scores' 1, that is a genome's own. Without it, repeats could not tell neighbours apart.
+    OWN = 0.03
+    # The distance between genomes that are several mutations apart.
+    UNLIKE = 3.0
 
 
 class Stopping:

@@ -12,21 +12,8 @@ from typing import Any
 import numpy as np
 from deap import base, tools
 
+from menndl.evolution.policy import Predicting
 from menndl.genome.interface import Genome, GenomeFamily
-
-# A Gaussian process takes cubic time, so it remembers this many of the best results and as many of the latest.
-_REMEMBERED = 128
-# The kernel is tuned again whenever the results have grown by this factor.
-_RETUNING_GROWTH = 1.6
-_FEWEST_RESULTS = 4
-# How many standard deviations of its prediction a child is credited with, so that the unknown gets tried.
-_OPTIMISM = 1.0
-# What a child loses, in standard deviations of the scores, for each doubling of its predicted training time.
-_SLOWNESS_PENALTY = 0.5
-# The least variance, of the scores' 1, that is a genome's own. Without it, repeats could not tell neighbours apart.
-_OWN = 0.03
-# The distance between genomes that are several mutations apart.
-_UNLIKE = 3.0
 
 
 @dataclass(eq=False)
@@ -63,19 +50,21 @@ class Predictor:
     def __init__(self, genomes: GenomeFamily, trades_off: bool, refit_every: int = 1) -> None:
         self._genomes, self._trades_off, self._refit_every = genomes, trades_off, refit_every
         self._results: list[Observation] = []
-        self._count, self._next_tuning = 0, _FEWEST_RESULTS
+        self._count, self._next_tuning = 0, Predicting.FEWEST_RESULTS
         self._tuned: ScoreModel | None = None
         self.model: ScoreModel | None = None
 
     def observe(self, result: Observation) -> None:
         self._results.append(result)
         self._count += 1
-        if len(self._results) > 2.5 * _REMEMBERED:
-            older, latest = self._results[:-_REMEMBERED], self._results[-_REMEMBERED:]
-            self._results = best_of(older, [each.score for each in older], _REMEMBERED, self._trades_off) + latest
+        if len(self._results) > 2.5 * Predicting.REMEMBERED:
+            older, latest = self._results[: -Predicting.REMEMBERED], self._results[-Predicting.REMEMBERED :]
+            self._results = (
+                best_of(older, [each.score for each in older], Predicting.REMEMBERED, self._trades_off) + latest
+            )
         # Models are fitted only when they are first asked, so replaying a long history fits one.
         if self._count >= self._next_tuning:
-            self._next_tuning = math.ceil(_RETUNING_GROWTH * self._count)
+            self._next_tuning = math.ceil(Predicting.RETUNING_GROWTH * self._count)
             self.model = self._tuned = ScoreModel(self._genomes, list(self._results), self._trades_off, None)
         elif self._tuned and self._count % self._refit_every == 0:
             self.model = ScoreModel(self._genomes, list(self._results), self._trades_off, self._tuned)
@@ -97,7 +86,9 @@ class ScoreModel:
         """List leaders for an ensemble: first those of the better half that are unlike every better one listed."""
         varied: list[Observation] = []
         for each in self._ranking[: len(self._ranking) // 2]:
-            if len(varied) < count and all(math.dist(self._key(each), self._key(other)) > _UNLIKE for other in varied):
+            if len(varied) < count and all(
+                math.dist(self._key(each), self._key(other)) > Predicting.UNLIKE for other in varied
+            ):
                 varied.append(each)
         return [*varied, *(each for each in self._ranking if each not in varied)][:count]
 
@@ -105,9 +96,9 @@ class ScoreModel:
         """Pick the child that is most promising for its time, and with a trade-off beside the results no costlier."""
         inputs = self._inputs([self._genomes.features(child) for child in children], self._results[-1].effort)
         mean, deviation = self._process.predict(inputs, return_std=True)
-        promise = mean + _OPTIMISM * np.sqrt(np.maximum(0, deviation**2 - self._noise))
+        promise = mean + Predicting.OPTIMISM * np.sqrt(np.maximum(0, deviation**2 - self._noise))
         log_cost, log_seconds = self._cost_model.predict(inputs).T
-        promise -= _SLOWNESS_PENALTY * log_seconds
+        promise -= Predicting.SLOWNESS_PENALTY * log_seconds
         if self._trades_off:
             costs = np.log2([each.cost for each in self._results])
             order = np.argsort(costs)
@@ -147,7 +138,7 @@ class ScoreModel:
             smooth = ConstantKernel(0.5, (0.05, 20)) * Matern(3, (1.5, 20), nu=2.5)
             linear = ConstantKernel(0.02, (0.003, 1)) * DotProduct(1, "fixed")
             # What the features cannot explain is partly the genome's own, and comes back when it is trained again.
-            own = ConstantKernel(_OWN, (_OWN, 1)) * Matern(0.01, "fixed", nu=np.inf)
+            own = ConstantKernel(Predicting.OWN, (Predicting.OWN, 1)) * Matern(0.01, "fixed", nu=np.inf)
             process = GaussianProcessRegressor(smooth + linear + own + WhiteKernel(0.1, (0.02, 1)))
         inputs = self._inputs(self._features, [each.effort for each in self._results])
         # It warns when a setting of the kernel ends at its bound, which is what the bounds are for.

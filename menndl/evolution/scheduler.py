@@ -84,9 +84,10 @@ class Scheduler:
     def tell_pilot(self, pilot: Pilot, result: PilotResult | Failure) -> str:
         """Note a pilot's result, and name its arm."""
         (arm := self._pilots.pop(pilot.genome.family)).piloted(pilot, result)
-        if self._standings and isinstance(result, PilotResult) and result.losses:
-            # Without a clock, it counts as a part of one network.
-            self._standings.observe_pilot(arm.name, result.seconds if pilot.seconds else 0.25, np.array(result.losses))
+        # A budget of networks may be for one, so heads then stay untried, and come first.
+        counts = not (self._most and arm.name == HEADS)
+        if self._standings and counts and isinstance(result, PilotResult) and result.losses:
+            self._standings.observe_pilot(arm.name, result.seconds, np.array(result.losses))
         return arm.name
 
     def _capacity(self, time_left: float | None) -> float:
@@ -101,13 +102,15 @@ class Scheduler:
         return self._started[HEADS] + self._started[FINE_TUNES] < most
 
     def _fill_in(self, wait: float, moment: Moment) -> Candidate | None:
-        """Train a short network from scratch while some arm cannot be judged, unless it soon can."""
-        if self._trial_seconds is None or wait <= self._trial_seconds / 3:
+        """Train a short network from scratch while some arm cannot be judged, unless it soon can or networks are counted."""
+        if self._trial_seconds is None or self._most or wait <= self._trial_seconds / 3:
             return None
         arm = next(arm for arm in self._arms if arm.name == FROM_SCRATCH)
         offer = arm.offer(replace(moment, trial=self._trial_seconds))
         work = offer.start() if offer else None
-        return self._hand_out(self._born(work), moment, offer.seconds) if offer and isinstance(work, Candidate) else None
+        return (
+            self._hand_out(self._born(work), moment, offer.seconds) if offer and isinstance(work, Candidate) else None
+        )
 
     def _ranked(self, arms: Sequence[Arm], moment: Moment) -> list[tuple[Arm, Offer]]:
         """List the offers by their gain for each second, but none before the largest gain if it leaves that no room."""

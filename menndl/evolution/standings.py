@@ -124,11 +124,12 @@ class Standings:
     def _weights(self, losses: np.ndarray, nats: float) -> np.ndarray:
         """Find the best mixture of rows of losses, by expectation-maximisation."""
         (rows, count), likelihoods = losses.shape, _likelihoods(losses, nats)
-        weights = np.full(rows, 1 / rows)
+        weights, means = np.full(rows, 1 / rows), np.array([self._mean(each) for each in losses])
+        # Up to one example's worth for each arm keeps a few examples from ruling out one that is not far behind.
+        doubt = (means.min() / means) ** 2
         for _ in range(_MIXING_STEPS):
-            # One example's worth for every arm keeps a few examples from ruling any out.
             shares = weights * (likelihoods @ (self._importance / (weights @ likelihoods)))
-            weights = (count * shares + 1) / (count + rows)
+            weights = (count * shares + doubt) / (count + doubt.sum())
         return weights
 
     def _mean(self, losses: np.ndarray) -> float:

@@ -132,6 +132,9 @@ class CnnFamily:
     def limited_to(self, macs: float) -> "CnnFamily":
         return replace(self, problem=replace(self.problem, affordable_macs=macs))
 
+    def with_memory_for(self, activations: float) -> "CnnFamily":
+        return replace(self, problem=replace(self.problem, batch_activations=activations))
+
 
 def keeps_function(parent: Graph, wider: Graph) -> bool:
     """Tell whether a wider network computes what its parent did, once it has the parent's weights.

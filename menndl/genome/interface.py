@@ -84,3 +84,6 @@ class GenomeFamily(Protocol):
 
     def limited_to(self, macs: float) -> "GenomeFamily":
         """Give the same family, with new genomes shrunk to this cost where they can be."""
+
+    def with_memory_for(self, activations: float) -> "GenomeFamily":
+        """Give the same family, with batches of new genomes made small enough for this many activations."""

@@ -27,9 +27,7 @@ def repair(genome: Genome, problem: Problem) -> Genome:
     while True:
         footprints = problem.graph(genome).footprints()
         cost = Cost.of(footprints.values())
-        if fits(cost, problem):
-            return genome
-        if (shrunk := next(_reductions(genome, footprints, cost, problem), None)) is None:
+        if fits(cost, problem) or not (shrunk := next(_reductions(genome, footprints, cost, problem), None)):
             break
         genome = _tidy(shrunk, problem)
     if not within_limits(cost, problem):
@@ -37,7 +35,13 @@ def repair(genome: Genome, problem: Problem) -> Genome:
             f"The space holds no network within max_parameters and max_macs: shrinking ends at {cost.parameters:,} "
             f"parameters and {cost.macs:,} multiply-adds for these images. Raise the limit, or allow fewer channels."
         )
-    return genome
+    # Images are shrunk as they are read.
+    activations = cost.activations - math.prod(problem.image_shape) * (genome.shrink > 1)
+    if genome.training.batch_size * activations <= problem.batch_activations:
+        return genome
+    sizes = problem.space.choices("batch_size")
+    size = max((each for each in sizes if each * activations <= problem.batch_activations), default=min(sizes))
+    return replace(genome, training=replace(genome.training, batch_size=size))
 
 
 def within_limits(cost: Cost, problem: Problem) -> bool:

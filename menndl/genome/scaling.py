@@ -13,8 +13,6 @@ from menndl.genome.variation import by_resolution
 # Depth grows as this power of the cost, and width makes up the rest.
 _DEPTH_EXPONENT = 1 / 3
 _FEWEST_DEEPER = 1.5
-# Activations in one batch: 8 GB in 16 bits.
-_MOST_BATCH_ACTIVATIONS, _SMALLEST_BATCH = 4e9, 32
 _REGULARISED = {"shift": 0.125, "erase": 0.25, "drop_path": 0.1, "label_smoothing": 0.1}
 
 
@@ -27,11 +25,7 @@ def scaled(genome: Genome, macs: float, problem: Problem) -> Genome:
     widths = [_widened(deeper, estimate * 2 ** (step / 8), problem.space) for step in range(-4, 5)]
     costs = [(problem.cost(each), each) for each in widths]
     allowed = [pair for pair in costs if within_limits(pair[0], problem)] or costs[:1]
-    cost, chosen = min(allowed, key=lambda pair: abs(math.log(pair[0].macs / macs)))
-    batch_size = chosen.training.batch_size
-    while batch_size > _SMALLEST_BATCH and batch_size * cost.activations > _MOST_BATCH_ACTIVATIONS:
-        batch_size //= 2
-    return repair(replace(chosen, training=replace(chosen.training, batch_size=batch_size)), problem)
+    return repair(min(allowed, key=lambda pair: abs(math.log(pair[0].macs / macs)))[1], problem)
 
 
 def regularised(genome: Genome, problem: Problem) -> Genome:

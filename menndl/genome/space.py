@@ -184,7 +184,7 @@ def neighbour(setting: str, value: Setting, space: SearchSpace, rng: Random) -> 
 class Problem:
     """The data's shape and the space. `affordable_macs` is the plan's wish, which a valid genome may miss.
 
-    The designs see images that are `shrink` times smaller.
+    The designs see images that are `shrink` times smaller. A worker has memory for `batch_activations`.
     """
 
     image_shape: Shape
@@ -192,6 +192,7 @@ class Problem:
     space: SearchSpace
     affordable_macs: float = float("inf")
     shrink: int = 1
+    batch_activations: float = 4e9
 
     def __post_init__(self) -> None:
         """Adapt the default choices to the input, so that no mutation is spent on those that mean nothing for it."""
