@@ -44,7 +44,7 @@ Combine = Literal["softmax", "vote", "logits"]
 @with_parameters_of(SearchArguments)
 def fit(arguments: SearchArguments) -> EnsembleReport:
     """Search, choose an ensemble and write `model.h5` and `report.html` in `out`, all within `time`."""
-    return _search_then(_model_and_report, arguments)
+    return _search_then(_model_and_report, arguments, "menndl.training.renewal", "menndl.report.page")
 
 
 @with_parameters_of(SearchArguments)
@@ -249,7 +249,7 @@ def _model_and_report(run: Run) -> EnsembleReport:
     return with_estimates(run, built, evaluation)
 
 
-def _search_then(finish: Callable[[Run], Result], arguments: SearchArguments) -> Result:
+def _search_then(finish: Callable[[Run], Result], arguments: SearchArguments, *its_modules: str) -> Result:
     request = arguments.parsed()
     # Imported here so that `status` does not wait for DEAP.
     from menndl.api.jobs import run_search
@@ -257,7 +257,7 @@ def _search_then(finish: Callable[[Run], Result], arguments: SearchArguments) ->
     @user_errors()
     def work(workers: Workers) -> Result:
         with Reporter(arguments.quiet).running(request.budget, request.began) as reporter:
-            run_search(request, workers, reporter)
+            run_search(request, workers, reporter, its_modules)
             return finish(request.run)
 
     return launch(work, request.hardware)

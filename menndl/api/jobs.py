@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 
 import numpy as np
@@ -102,7 +103,8 @@ class RunWriter:
                 journal.append(event)
 
 
-def run_search(request: SearchRequest, workers: Workers, reporter: Reporter) -> None:
+def run_search(request: SearchRequest, workers: Workers, reporter: Reporter, needed_after: Sequence[str] = ()) -> None:
+    """Search. The modules `needed_after` it are loaded while the workers start, so that none delays its end."""
     run, imported = request.run, best_genomes(request.earlier_run) if request.earlier_run else []
     if not run.exists():
         run.require_room()
@@ -134,6 +136,8 @@ def run_search(request: SearchRequest, workers: Workers, reporter: Reporter) -> 
         if manifest.split and not settings.shares_validation:
             warn("The paper protocol splits at random, so near copies will cross its splits and inflate each fitness.")
         job = _job(run, settings, manifest, history, BudgetAccount(request.budget, history), weights)
+        for module in needed_after:
+            import_module(module)
         _search(replace(job, imported=imported), writer, request.began)
 
 

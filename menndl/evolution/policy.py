@@ -29,10 +29,10 @@ class Slices:
 class Closing:
     """The time kept back for the model and the report: these seconds and a share, but at most either limit."""
 
-    SECONDS, SHARE = 6.5, 0.003
-    MOST_SHARE, MOST_SECONDS = 0.1, 60.0
+    SECONDS, SHARE = 5.0, 0.003
+    MOST_SHARE, MOST_SECONDS = 0.15, 60.0
     # Reading, checking and copying a backbone's weights.
-    SECONDS_FOR_A_BACKBONE, MOST_SHARE_FOR_A_BACKBONE = 3.0, 0.05
+    SECONDS_FOR_A_BACKBONE, MOST_SHARE_FOR_A_BACKBONE = 2.0, 0.05
 
 
 class Lengths:

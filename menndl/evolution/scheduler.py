@@ -102,7 +102,7 @@ class Scheduler:
         return self._started[HEADS] + self._started[FINE_TUNES] < most
 
     def _fill_in(self, wait: float, moment: Moment) -> Candidate | None:
-        """Train a short network from scratch while some arm cannot be judged, unless it soon can or networks are counted."""
+        """Train a short network while some arm cannot be judged, unless it soon can or networks are counted."""
         if self._trial_seconds is None or self._most or wait <= self._trial_seconds / 3:
             return None
         arm = next(arm for arm in self._arms if arm.name == FROM_SCRATCH)

@@ -7,7 +7,7 @@ have measured. So an arm gains much if it has weight in the mixture or could com
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 

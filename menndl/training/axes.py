@@ -1,13 +1,15 @@
 """Find the principal axes of features that many examples share, and which so give no single example away."""
 
 import numpy as np
-from sklearn.utils.extmath import randomized_svd
+import torch
 
 from menndl.genome.expression import EXAMPLES_PER_AXIS
 
 # An outlier would get an axis of its own.
 _LARGEST_SHARE_OF_ONE = 1 / 3
 _NEGLIGIBLE = 1e-5
+# A randomised SVD finds the last axes well only if it looks for a few more.
+_SPARE_AXES = 10
 
 
 def shared_axes(centred: np.ndarray, units: np.ndarray, most: int) -> tuple[np.ndarray, np.ndarray]:
@@ -21,7 +23,10 @@ def shared_axes(centred: np.ndarray, units: np.ndarray, most: int) -> tuple[np.n
     distinct = min(len(centred), len(sizes) + (1 - likeness) * len(centred))
     if not (count := min(most, centred.shape[1], round(distinct) // EXAMPLES_PER_AXIS)):
         return centred[:0], np.empty(0)
-    loadings, lengths, axes = randomized_svd(centred, count, n_iter=2, random_state=0)
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        found = torch.svd_lowrank(torch.from_numpy(centred).float(), min(count + _SPARE_AXES, *centred.shape))
+    loadings, lengths, axes = (each[..., :count].numpy() for each in found)
     shares = np.array([max(each.max(), likeness * np.bincount(units, each).max()) for each in np.square(loadings).T])
     kept = (shares <= _LARGEST_SHARE_OF_ONE) & (lengths > _NEGLIGIBLE * lengths[0])
-    return axes[kept], np.square(lengths[kept]) / len(centred)
+    return axes.T[kept], np.square(lengths[kept]) / len(centred)
