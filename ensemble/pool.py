@@ -1,6 +1,5 @@
 """The stored predictions that ensembles are drawn from."""
 
-import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import ClassVar, Literal, Protocol
@@ -83,10 +82,7 @@ class Pool:
         """List the fittest network of each lineage, best first, without retrained copies."""
         fittest: dict[str, Entry] = {}
         for entry in by_fitness(entry for entry in self.entries if entry.copy_of is None):
-            known = fittest.setdefault(entry.lineage, entry)
-            # On a few dozen validation images a parent and its heir often tie.
-            if entry.fitness == known.fitness and (entry.loss or math.inf) < (known.loss or math.inf):
-                fittest[entry.lineage] = entry
+            fittest.setdefault(entry.lineage, entry)
         return list(fittest.values())
 
     def targets(self, split: Split) -> np.ndarray | None:
@@ -121,4 +117,5 @@ class Ensemble:
 
 
 def by_fitness(entries: Iterable[Entry]) -> list[Entry]:
-    return sorted(entries, key=lambda entry: (-entry.fitness, entry.id))
+    """Rank networks. On few validation examples many tie in fitness, and then the lower loss wins."""
+    return sorted(entries, key=lambda entry: (-entry.fitness, entry.loss or 0.0, entry.id))

@@ -30,12 +30,14 @@ class Moment:
 class Offer:
     """A slice that an arm could use, in workers' seconds or, without a clock, as one network.
 
-    `start` makes its work, or finds that there is none. It goes on from the `survivor`, if one is named.
+    `start` makes its work, or finds that there is none. It goes on from the `survivor`, if one is named. An arm that
+    can tell what share of its pilot's loss the slice should leave says so in `loss_left`.
     """
 
     seconds: float
     start: Callable[[], Work | None]
     survivor: str | None = None
+    loss_left: float | None = None
 
 
 @dataclass

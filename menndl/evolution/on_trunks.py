@@ -34,6 +34,8 @@ class _OnTrunks(Arm):
         self._tried, self._best = dict[Genome, str](), list[tuple[float, str, Genome]]()
         self._pilot: Pilot | None = None
         self._left_after_pilot, self._is_judged = 0.0, False
+        # The examples that the pilot learnt from, and its multiply-adds.
+        self._piloted_on: tuple[int, float] | None = None
 
     def wait(self, moment: Moment) -> float:
         if self._pilot:
@@ -44,6 +46,8 @@ class _OnTrunks(Arm):
         assert pilot.genome.trunk
         self._pilot, self._is_judged = None, self._is_judged or (isinstance(result, PilotResult) and pilot.examples > 0)
         self._costs.measure(pilot.genome.trunk, result)
+        if isinstance(result, PilotResult) and result.examples:
+            self._piloted_on = result.examples, self._family.macs(whole_of(pilot.genome.trunk))
 
     def born(self, candidate: Candidate) -> None:
         if candidate.arm == self.name:
@@ -59,6 +63,13 @@ class _OnTrunks(Arm):
         if moment.time_left is None:
             return (moment.capacity * self._nominal,) * 2
         return moment.time_left, moment.capacity
+
+    def _loss_left(self, whole: Trunk, by_examples: Callable[[float], float], seen: float) -> float | None:
+        """Forecast the share of the pilot's loss that is left after this many examples, where that is known."""
+        if not (self._piloted_on and self._costs.like_photographs):
+            return None
+        examples, macs = self._piloted_on
+        return by_examples(seen) / by_examples(examples) * (macs / self._family.macs(whole)) ** Trunks.BACKBONE_EXPONENT
 
     def _piloting(self, genome: Genome, examples: int, moment: Moment) -> Pilot | None:
         """Begin a pilot, once its weights are in the run. It takes half a trial, so that two fit beside one."""
@@ -127,7 +138,8 @@ class Heads(_OnTrunks):
             return None
         if whole := self._next_pass(moment, self._costs.like_photographs):
             seconds = self._costs.pass_seconds(whole) + len(self._founding_heads(whole, moment)) * fit
-            return Offer(seconds if self._trial else 1.0, partial(self._begin_pass, whole, moment))
+            left = self._loss_left(whole, self._loss_by_examples, self._family.training)
+            return Offer(seconds if self._trial else 1.0, partial(self._begin_pass, whole, moment), loss_left=left)
         if self._children < Trunks.CHILDREN_PER_PASS * len(self._passes) and self._best:
             return Offer(fit if self._trial else 1.0, self._bred)
         return None
@@ -137,6 +149,10 @@ class Heads(_OnTrunks):
         if candidate.arm == self.name and candidate.genome.trunk:
             self._passes.add(whole_of(candidate.genome.trunk))
             self._children += bool(candidate.parents)
+
+    def _loss_by_examples(self, examples: float) -> float:
+        wanted = Trunks.EXAMPLES_PER_OUTPUT * self._family.problem.outputs
+        return 1 + (wanted / examples) ** Trunks.HEAD_EXAMPLES_EXPONENT
 
     def _fit_seconds(self) -> float:
         return min(self._costs.guess * exact_head_macs(self._family.labelled), self._fit_limit or 0.0)
@@ -219,7 +235,17 @@ class FineTunes(_OnTrunks):
         own, steps, epochs = self._seconds(moment)[0], *Trunks.AMPLE
         ample = self._costs.tuning_seconds(whole, max(steps * self._family.batch_size, epochs * self._family.training))
         seconds = own / max(1, round(math.sqrt(own / ample)))
-        return Offer(seconds if self._trial else 1.0, partial(self._tuning, whole, seconds))
+        left = self._loss_left(whole, self._loss_by_examples, self._epochs(whole, seconds) * self._family.training)
+        return Offer(seconds if self._trial else 1.0, partial(self._tuning, whole, seconds), loss_left=left)
+
+    def _loss_by_examples(self, examples: float) -> float:
+        distinct = min(max(1, examples), self._family.training)
+        return distinct**-Trunks.TUNED_EXAMPLES_EXPONENT * max(1, examples / distinct) ** -Trunks.EPOCHS_EXPONENT
+
+    def _epochs(self, whole: Trunk, seconds: float) -> float:
+        scoring = self._costs.scoring_seconds(whole)
+        one = self._costs.tuning_seconds(whole, self._family.training) - scoring
+        return self._shared.settings.epochs or (seconds - scoring) / one
 
     def _largest(self, moment: Moment) -> Trunk | None:
         """Find the largest network that gets an ample training in the time, or else the best that gets enough."""
@@ -240,8 +266,7 @@ class FineTunes(_OnTrunks):
         costs, family, fixed = self._costs, self._family, self._shared.settings.epochs
         if not costs.fetch(whole.source):
             return None
-        scoring = costs.scoring_seconds(whole)
-        epochs = fixed or (seconds - scoring) / (costs.tuning_seconds(whole, family.training) - scoring)
+        epochs = self._epochs(whole, seconds)
         founders = (each for each in family.fine_tunings(whole, costs.like_photographs, epochs))
         found: tuple[Genome, *tuple[str, ...]] | None = next(
             ((each,) for each in founders if each not in self._tried), None

@@ -151,6 +151,11 @@ class Trunks:
     PILOT, PILOT_SIDE, PILOT_IMAGES = _FIRST, 128, 400
     # Images are like photographs if its last stage has this share less loss than any other, by these standard errors.
     CLEAR_GAIN, CLEAR_ERRORS = 0.08, 1.5
+    # On photographs, more time gains little without more examples or a larger backbone, so those forecast the loss.
+    # A head's goes as 1 + (50 x outputs / examples)^0.4, and as the backbone's multiply-adds to the power of -0.15.
+    EXAMPLES_PER_OUTPUT, HEAD_EXAMPLES_EXPONENT, BACKBONE_EXPONENT = 50, 0.4, 0.15
+    # A fine-tune's falls with these powers of its distinct examples and of its epochs.
+    TUNED_EXAMPLES_EXPONENT, EPOCHS_EXPONENT = 0.24, 0.05
     # On photographs the best backbone that fits beats several lesser ones. On other images the best is not known.
     FOR_PHOTOGRAPHS = (_BASE_DINO, _SMALL_DINO._replace(smallest=112), Choice(_TINY, 96, 160), Choice(_FIRST, 96, 224))
     FOR_OTHER_IMAGES = (

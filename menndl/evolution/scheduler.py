@@ -117,6 +117,9 @@ class Scheduler:
         standings, offers = self._standings, [(arm, offer) for arm in arms if (offer := arm.offer(moment))]
         if not (standings and offers[1:]):
             return offers
+        for arm, offer in offers:
+            if offer.loss_left:
+                standings.expect(arm.name, offer.seconds, offer.loss_left)
         gains = {arm.name: standings.gain(arm.name, offer.seconds, offer.survivor) for arm, offer in offers}
         rates = {arm.name: gains[arm.name] / max(offer.seconds, 1e-3) for arm, offer in offers}
         if moment.time_left is not None:

@@ -37,6 +37,7 @@ class _Standing:
     granted: float = 0.0
     fallen: float = 0.0
     grown: float = 0.0
+    expected_exponent: float | None = None
 
 
 class Standings:
@@ -56,6 +57,11 @@ class Standings:
     def observe_pilot(self, arm: str, seconds: float, losses: np.ndarray) -> None:
         if not self.has_result(arm):
             self._advance(self._arms[arm], seconds, losses)
+
+    def expect(self, arm: str, seconds: float, loss_left: float) -> None:
+        """Take an arm's own word for the share of its pilot's loss that a first slice of these seconds will leave."""
+        if (standing := self._arms[arm]).seconds and not (standing.leaders or standing.granted):
+            standing.expected_exponent = -math.log(loss_left) / math.log1p(max(seconds, 1e-3) / standing.seconds)
 
     def observe(self, arm: str, network_id: str, seconds: float, rank: float, survivor: str | None = None) -> None:
         """Note a network. Its file is read only if its `rank`, of which less is better, is among its arm's best."""
@@ -106,7 +112,8 @@ class Standings:
 
     def _exponent(self, arm: str) -> float:
         standing, prior = self._arms[arm], Slices.PRIOR_WEIGHT
-        return max(Slices.LEAST_EXPONENT, (prior * Slices.EXPONENTS[arm] + standing.fallen) / (prior + standing.grown))
+        expected = standing.expected_exponent or Slices.EXPONENTS[arm]
+        return max(Slices.LEAST_EXPONENT, (prior * expected + standing.fallen) / (prior + standing.grown))
 
     def _forecasts(self) -> dict[str, np.ndarray]:
         """Give each arm's losses as they should be once its present work has ended."""

@@ -29,8 +29,8 @@ class DiskBudget:
         self._members: set[str] = set()
         with suppress(MenndlError):
             self._members = {name.rpartition(":")[2] for name in member_ids(run.model)}
-        self._fittest: list[tuple[float, int, str]] = []
-        self._others: list[tuple[float, int, str]] = []
+        self._fittest: list[tuple[tuple[float, float], int, str]] = []
+        self._others: list[tuple[tuple[float, float], int, str]] = []
         self._parent_of: dict[str, str] = {}
         self._children: Counter[str] = Counter()
         self._warned, self._keeps_front, self._front = False, keeps_front, dict[str, Success]()
@@ -85,6 +85,6 @@ class DiskBudget:
         if self._keeps_front:
             self._front = dict(pareto_front([*self._front.items(), (network_id, success)]))
         # Among equals the earliest ranks first, as it does in a pool.
-        heapq.heappush(self._fittest, (success.fitness, -network_number(network_id), network_id))
+        heapq.heappush(self._fittest, (success.merit, -network_number(network_id), network_id))
         if len(self._fittest) > _FITTEST_KEPT:
             heapq.heappush(self._others, heapq.heappop(self._fittest))

@@ -154,7 +154,7 @@ class History:
         return [(trial, trial.outcome) for trial in self.trials.values() if isinstance(trial.outcome, Failure)]
 
     def best(self) -> tuple[Candidate, Success] | None:
-        best = min(self.trained_in_outline("search"), key=lambda pair: (-pair[1].fitness, pair[0].id), default=None)
+        best = max(self.trained_in_outline("search"), key=_place, default=None)
         return best and (self.candidates[best[0].id], best[1])
 
     def inherited_lineages(self) -> dict[str, str]:
@@ -224,12 +224,16 @@ def best_genomes(run: Run, count: int = 4) -> list[Genome]:
     """Read the fittest distinct genomes that a run trained from scratch, for another search to start from."""
     settings, history = run.read_settings(), load_history(run, skim=True)
     genomes: list[Genome] = []
-    for candidate, _ in sorted(history.trained_in_outline("search"), key=lambda pair: (-pair[1].fitness, pair[0].id)):
+    for candidate, _ in sorted(history.trained_in_outline("search"), key=_place, reverse=True):
         if len(genomes) < count and (genome := history.genome_from_scratch(candidate.id, settings)) not in genomes:
             genomes += [] if genome.trunk else [genome]
     if not history.best():
         raise MenndlError(f"No network has finished training in {run.folder}, so --from has nothing to start from.")
     return genomes
+
+
+def _place(network: tuple[Candidate | Outline, Success]) -> tuple[tuple[float, float], int]:
+    return network[1].merit, -network_number(network[0].id)
 
 
 def pareto_front(networks: Iterable[tuple[str, Success]]) -> list[tuple[str, Success]]:

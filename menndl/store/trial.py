@@ -130,6 +130,11 @@ class Success:
         return if_accuracy(self.score_name, self.score)
 
     @property
+    def merit(self) -> tuple[float, float]:
+        """What ranks networks. On few validation examples many tie in fitness, and then the lower loss wins."""
+        return self.fitness, -(self.loss or 0.0)
+
+    @property
     def price(self) -> float:
         """The cost that is traded off against fitness: the latency if it was measured, or else the multiply-adds."""
         return self.latency or self.cost.macs
@@ -160,7 +165,8 @@ class Trial:
 class PilotResult:
     """What a pilot measured: the seconds that it learnt for, and those to learn from and to score one example.
 
-    `losses` are those of the compared validation examples. A head's pilot has each readout's out-of-fold losses too.
+    `losses` are those of the compared validation examples, after learning from this many `examples`. A head's pilot has
+    each readout's out-of-fold losses too.
     """
 
     seconds: float
@@ -168,6 +174,7 @@ class PilotResult:
     scoring_seconds: float
     losses: tuple[float, ...] = ()
     readouts: dict[Trunk, tuple[float, ...]] = field(default_factory=dict)
+    examples: int = 0
 
 
 @dataclass(frozen=True)

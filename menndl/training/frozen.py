@@ -170,6 +170,7 @@ class FrozenTrunks:
             seconds=len(rows) * timed.learning_seconds,
             losses=tuple(calibrated_losses(data.task, best[1], data.train_targets[compared]).tolist()),
             readouts={readout: tuple(each.tolist()) for readout, each in losses.items()},
+            examples=len(rows) - len(compared),
         )
 
     def _problem_on(self, rows: np.ndarray, validation: np.ndarray, units: np.ndarray | None) -> HeadProblem:

@@ -155,6 +155,7 @@ class TrialRunner:
                 float(np.median(step_seconds[1:] if step_seconds[1:].size else step_seconds)) / recipe.batch_size,
                 scoring_seconds(network, compared),
                 tuple(calibrated_losses(self.data.task, logits, compared.targets).tolist()),
+                examples=len(step_seconds) * recipe.batch_size,
             )
 
     def measure_speed(self, small: Genome, large: Genome, seconds: float) -> Speed:
