@@ -180,9 +180,10 @@ def test_heads_are_chosen_on_every_image_and_weighed_against_the_rest_on_validat
     assert chosen(good, entry("far better", 6, crossed=False)).get("good", 0) < 0.3
 
 
-def test_of_a_parent_and_an_heir_that_tie_the_one_with_less_loss_ranks():
-    parent, heir = (Entry(name, 1.0, name, "a", None, loss=loss) for name, loss in (("a", 0.2), ("b", 0.1)))
-    assert Pool(TASK, (parent, heir), None, None).ranking() == [heir]
+def test_of_networks_that_tie_the_one_with_less_loss_ranks_first():
+    rows = (("a", "a", 0.2), ("b", "a", 0.1), ("c", "c", 0.05))
+    parent, heir, other = (Entry(name, 1.0, name, lineage, None, loss=loss) for name, lineage, loss in rows)
+    assert Pool(TASK, (parent, heir, other), None, None).ranking() == [other, heir]
 
 
 def test_flips_and_turns_give_each_image_one_of_its_own_orientations():

@@ -142,9 +142,10 @@ class World:
             return 50 * forward, PilotResult(0, learning, forward)
         last, earlier = (replace(trunk, cut=cut) for cut in (4, 3))
         readouts = {last: tuple(HARDNESS), earlier: tuple(HARDNESS * (2 if self.photographs else 0.9))}
-        losses = tuple(self._loss(pilot.genome.family, pilot.seconds))
-        seconds = pilot.seconds + min(256, self.labelled / 10) * forward
-        return seconds, PilotResult(pilot.seconds, learning, forward, losses, readouts if trunk.is_frozen else {})
+        examples = max(1, min(pilot.examples, int(pilot.seconds / learning)))
+        learnt, readouts = pilot.seconds, readouts if trunk.is_frozen else {}
+        result = PilotResult(learnt, learning, forward, tuple(self._loss(pilot.genome.family, learnt)), readouts)
+        return learnt + min(256, self.labelled / 10) * forward, replace(result, examples=examples)
 
     def _train(self, assignment, slowness):
         candidate, left = assignment.candidate, assignment.time_left
@@ -209,6 +210,15 @@ def test_most_of_the_time_and_the_end_of_it_go_to_the_arm_that_wins(task, family
     assert sum(shares(history)[arm] for arm in arms) > 0.7
     last_long = next(each for each in reversed(history.trials.values()) if each.seconds > 30)
     assert history.arm_of(last_long) in arms
+
+
+@pytest.mark.parametrize(
+    ("labelled", "seconds", "tuned_loss", "arm"), [(2000, 120, 0.7, HEADS), (50_000, 600, 0.5, FINE_TUNES)]
+)
+def test_on_few_photographs_a_better_pilot_is_not_enough_for_a_fine_tune(labelled, seconds, tuned_loss, arm):
+    skill = {"cnn": 3.0, "head": 0.8, "fine-tune": tuned_loss}
+    spent = shares(World((3, 32, 32), labelled, skill=skill, photographs=True).search(seconds, predictor=False))
+    assert max(spent, key=spent.get) == arm
 
 
 def test_the_plan_is_stored_with_the_speed_of_each_kind_of_device_as_measured_together():

@@ -85,7 +85,8 @@ class FromScratch(Arm):
         phase = self._finals_at(plan, time_left) or plan
         usual = phase.seconds or statistics.median(self._durations or [0.0])
         # A network is scored however little it has trained, and may be several times slower at that than planned.
-        shortest = max(Lengths.SHORTEST * usual, min(Slices.TRIAL_SCORINGS * phase.scoring_seconds, usual / 2))
+        scoring = phase.scoring_seconds
+        shortest = max(Lengths.SHORTEST * usual, scoring + min((Slices.TRIAL_SCORINGS - 1) * scoring, usual / 3))
         if self._has_trained and time_left <= max(shortest, Slices.TRIAL_SCORINGS * self._least_scoring()):
             return None
         seconds = schedule_of(phase, 1, time_left).seconds or min(usual, time_left) or time_left

@@ -251,7 +251,7 @@ class FineTunes(_OnTrunks):
         """Find the largest network that gets an ample training in the time, or else the best that gets enough."""
         family, fixed = self._family, self._shared.settings.epochs
         seconds = self._seconds(moment)[0] / (1 if self._trial else 2)
-        ample = max(Trunks.AMPLE[0] * family.batch_size, Trunks.AMPLE[1] * family.training)
+        ample = max(Trunks.AMPLE[0] * family.batch_size, Trunks.FEWEST_EPOCHS * family.training)
         fewest, costs = Trunks.FEWEST_STEPS * family.batch_size, self._costs
         for sizes in costs.options(Trunks.FOR_FINE_TUNING, 56):
             ways = [(sizes, fixed * family.training)] if fixed else [(sizes, ample), (sizes[-1:], fewest)]

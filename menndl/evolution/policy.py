@@ -176,6 +176,8 @@ class Trunks:
     NEAR_SIDE = 32
     # The fewest steps for which fine-tuning pays, the steps and epochs that it should have, and its cost in passes.
     FEWEST_STEPS, AMPLE, TRAINING_COST = 200, (400, 4), 3.3
+    # Larger images gain more than further epochs do, as long as a fine-tune gets its ample steps and these epochs.
+    FEWEST_EPOCHS = 0.5
     # Random filters, times the labelled signals, stay under this, so that their features fit in memory.
     MOST_FILTERS_TIMES_SIGNALS = 2**22
     FILTER_BANDWIDTHS = (1.0, 2.0)
