@@ -185,11 +185,12 @@ class Heads(_OnTrunks):
         return begun.source == wanted.source and begun.side >= enough
 
     def _founding_heads(self, whole: Trunk, moment: Moment) -> list[Genome]:
-        """List the heads of a pass, with the readouts that served the pilot best first."""
+        """List the heads of a pass: on photographs the last stage's first, then those that served the pilot best."""
 
-        def place(head: Genome) -> tuple[bool, float]:
+        def place(head: Genome) -> tuple[bool, bool, float]:
             assert head.trunk
-            return head.trunk.bandwidth != 1, self._readout_losses.get((head.trunk.cut, head.trunk.grid > 1), math.inf)
+            loss = self._readout_losses.get((head.trunk.cut, head.trunk.grid > 1), math.inf)
+            return head.trunk.bandwidth != 1, self._costs.like_photographs and head.trunk.cut < whole.cut, loss
 
         bandwidths = Trunks.FILTER_BANDWIDTHS if whole.source == RANDOM_FILTERS else BANDWIDTHS
         heads = sorted((head for each in bandwidths for head in self._family.heads(whole, each)), key=place)

@@ -2,7 +2,8 @@
 
 Each arm stands for the mean of its best networks, and has a loss for each compared example. The ensemble is the best
 mixture of the arms. An arm's losses are taken to fall as a power of its time, with an exponent that its results so far
-have measured. So an arm gains much if it has weight in the mixture or could come to, and has had little time.
+have measured, or else those of the other arms. So an arm gains much if it has weight in the mixture or could come to,
+and has had little time.
 """
 
 import math
@@ -112,8 +113,14 @@ class Standings:
 
     def _exponent(self, arm: str) -> float:
         standing, prior = self._arms[arm], Slices.PRIOR_WEIGHT
-        expected = standing.expected_exponent or Slices.EXPONENTS[arm]
+        expected = standing.expected_exponent or Slices.EXPONENTS[arm] * self._learnability(arm)
         return max(Slices.LEAST_EXPONENT, (prior * expected + standing.fallen) / (prior + standing.grown))
+
+    def _learnability(self, arm: str) -> float:
+        """Say how fast the other arms' losses have fallen, as a share of the usual. Noisy labels slow them all."""
+        others = {name: each for name, each in self._arms.items() if name != arm}
+        fallen = sum(each.fallen / Slices.EXPONENTS[name] for name, each in others.items())
+        return (Slices.PRIOR_WEIGHT + fallen) / (Slices.PRIOR_WEIGHT + sum(each.grown for each in others.values()))
 
     def _forecasts(self) -> dict[str, np.ndarray]:
         """Give each arm's losses as they should be once its present work has ended."""
