@@ -1,6 +1,7 @@
 """A stored model, ready to predict."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -32,9 +33,9 @@ class Model:
         self.task: str = stored.task.kind
         self.description: Description | None = stored.description
 
-    def __reduce__(self) -> tuple[type["Model"], tuple[StoredModel, str]]:
+    def __reduce__(self) -> tuple[Callable[..., "Model"], tuple[StoredModel, bool]]:
         """Support pickling, with which scikit-learn copies fitted estimators between processes."""
-        return Model, (self._inference.stored, str(self._inference.device))
+        return _unpickled, (self._inference.stored, self._inference.device.type != "cpu")
 
     def predict(self, images: ArrayLike) -> np.ndarray:
         """Predict each image's class by its own name, its numbers in their own units, or a 0/1 row of labels."""
@@ -62,6 +63,10 @@ class Model:
         if bad := left_out(source):
             raise MenndlError(f"{bad[0].name} {bad[0].why}, as do {len(bad) - 1} more. Fill or remove them.")
         return logits
+
+
+def _unpickled(stored: StoredModel, was_on_gpu: bool) -> Model:
+    return Model(stored, one_device("auto" if was_on_gpu else "cpu"))
 
 
 def inference_of(model: Model) -> "Inference":

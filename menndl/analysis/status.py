@@ -21,7 +21,8 @@ State = Literal["running", "finished", "stopped"]
 _LATEST_FAILURES = 20
 _COLUMNS = (
     "run id role generation parents fitness validation_accuracy parameters macs depth cumulative_steps "
-    "stopped_early seconds host description has_weights file finalist on_front seconds_per_image validation_score"
+    "stopped_early seconds host description has_weights file finalist on_front seconds_per_image validation_score "
+    "workers"
 )
 
 
@@ -81,6 +82,15 @@ class ArmStatus:
 
 
 @dataclass(frozen=True)
+class TeamStatus:
+    """The workers that are training one network together."""
+
+    id: str
+    workers: int
+    hosts: list[str]
+
+
+@dataclass(frozen=True)
 class RunStatus:
     """A run's progress. `trained`, `generations`, `seconds` and `utilisation` leave out retrained `copies`.
 
@@ -109,6 +119,7 @@ class RunStatus:
     score_name: str = "accuracy"
     arms: dict[str, ArmStatus] = field(default_factory=dict)
     plan: Plan | None = None
+    teams: list[TeamStatus] = field(default_factory=list)
 
 
 @collector_paused()
@@ -151,6 +162,10 @@ def read_status(run: Run) -> RunStatus:
         score_name=TASKS[settings.task].score_name,
         arms=_arms(history),
         plan=history.plan,
+        teams=[
+            TeamStatus(name, len(hosts), sorted(set(hosts)))
+            for name, hosts in (history.jobs[-1].teams.items() if running else ())
+        ],
     )
 
 
@@ -160,7 +175,7 @@ def _arms(history: History) -> dict[str, ArmStatus]:
         seconds[pilot.arm] += pilot.seconds
     for trial in (*history.trials.values(), *history.retried):
         if history.candidates.outline(trial.id).role == "search":
-            seconds[arm := history.arm_of(trial)] += trial.seconds
+            seconds[arm := history.arm_of(trial)] += trial.worker_seconds
             scores[arm] += [trial.outcome.score] if isinstance(trial.outcome, Success) else []
     return {arm: ArmStatus(own, len(scores[arm]), max(scores[arm], default=None)) for arm, own in seconds.items()}
 
@@ -217,5 +232,5 @@ def _rows(run: Run) -> Iterator[tuple[object, ...]]:
             *(success.fitness, success.accuracy, success.cost.parameters, success.cost.macs),
             *(candidate.genome.depth, success.cumulative_steps, success.stopped_early, trial.seconds, trial.host),
             *(describe(candidate.genome), candidate.id not in history.weightless, str(run.network(candidate.id))),
-            *(candidate.finalist, candidate.id in front, success.latency, success.score),
+            *(candidate.finalist, candidate.id in front, success.latency, success.score, trial.workers),
         )

@@ -202,6 +202,8 @@ def status_summary(status: RunStatus) -> str:
     for name, arm in status.arms.items():
         best_score = "" if arm.best_score is None else f", at best {readable_score(status.score_name, arm.best_score)}"
         rows[name.capitalize()] = f"{readable(arm.seconds)} of workers' time, {arm.networks:,} network(s){best_score}"
+    for team in status.teams:
+        rows[f"Team {team.id}"] = f"{team.workers:,} workers on {listing(team.hosts, 3)}"
     for number, line in enumerate(plan_lines(status.plan) if status.plan else (), start=1):
         rows[f"Plan {number}"] = line
     for point in status.front if status.front[1:] else ():

@@ -17,26 +17,32 @@ Work = Candidate | Pilot
 class Moment:
     """A free worker, and what is left: of the time, if there is a clock, and of all workers' seconds or of networks.
 
-    A `trial` is a slice of this many seconds, which must not commit the worker for longer.
+    A `trial` is a slice of this many seconds, which must not commit the worker for longer. `free` counts the workers
+    that could now form a team.
     """
 
     time_left: float | None
     capacity: float
     slot: int = 0
     trial: float | None = None
+    free: Callable[[], int] = lambda: 1
+
+    def team(self, planned: int) -> int:
+        """Size a team of about this many, so that no few workers are left over."""
+        free = self.free() if planned > 1 else 1
+        return free if free < 1.5 * planned else planned
 
 
 @dataclass(frozen=True)
 class Offer:
     """A slice that an arm could use, in workers' seconds or, without a clock, as one network.
 
-    `start` makes its work, or finds that there is none. It goes on from the `survivor`, if one is named. An arm that
-    can tell what share of its pilot's loss the slice should leave says so in `loss_left`.
+    `start` makes its work, or finds that there is none. An arm that can tell what share of its pilot's loss the slice
+    should leave says so in `loss_left`.
     """
 
     seconds: float
     start: Callable[[], Work | None]
-    survivor: str | None = None
     loss_left: float | None = None
 
 
@@ -49,6 +55,7 @@ class Shared:
     numbers: Iterator[int]
     refits: bool = False
     record: Callable[[Plan], None] = lambda plan: None
+    largest_team: int = 1
 
     def new_id(self) -> str:
         return network_id(self.settings, next(self.numbers))

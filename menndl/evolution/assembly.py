@@ -13,7 +13,7 @@ from menndl.evolution.arms import Arm, Moment, Shared
 from menndl.evolution.budget import BudgetAccount
 from menndl.evolution.calibration import Calibration
 from menndl.evolution.finals import WorkerSpeeds
-from menndl.evolution.from_scratch import FromScratch, MoreTraining
+from menndl.evolution.from_scratch import FromScratch
 from menndl.evolution.master import Master
 from menndl.evolution.on_trunks import FineTunes, Heads
 from menndl.evolution.plan import Planner, TimeLimit
@@ -58,20 +58,14 @@ class SearchJob:
         by_kind = {kind: _median_of(speeds, kind, reference) for kind in {each.device for each in speeds.values()}}
         rates = {kind: round(1 / each.seconds(reference), 1) for kind, each in sorted(by_kind.items())}
         plan = Plan(planner.workers, rates, shrink=planner.genomes.reference_shrink)
-        shared = Shared(self.settings, plan, count(self.history.next_number()), self.refits, master.record_plan)
+        numbers = count(self.history.next_number())
+        shared = Shared(self.settings, plan, numbers, self.refits, master.record_plan, planner.largest_team)
         usual = max(rates.values(), default=1) if limit is None else rates[limit.speed.device]
         known = WorkerSpeeds({slot: rates[each.device] / usual for slot, each in speeds.items()})
         most = self.account.budget.networks
         own = FromScratch(shared, planner, limit, most, self.history, known, self.contributions, self.imported)
         trial = _trial_seconds(limit, reference) if limit else None
         arms = [*self._on_trunks(shared, planner, limit, trial), own]
-        if (
-            limit
-            and self.settings.inherit != "never"
-            and self.settings.protocol == "fast"
-            and self.settings.epochs is None
-        ):
-            arms.append(MoreTraining(shared, planner, own))
         master.run(Scheduler(arms, shared, self.history, most, self.standings, trial), deadline)
         shared.record(shared.plan)
         return own.exhausted
@@ -86,7 +80,9 @@ class SearchJob:
     ) -> tuple[Planner, TimeLimit, dict[int, Speed]]:
         """Time all workers at once, first on the smallest useful images, and on larger ones only if the time allows."""
         history, resizes = self.history, self.settings.epochs is None
-        on_trunks = sum(history.trials[each.id].seconds for each, own in history.trained_in_outline() if own.pretrained)
+        on_trunks = sum(
+            history.trials[each.id].worker_seconds for each, own in history.trained_in_outline() if own.pretrained
+        )
         spent = max(0.0, self.account.seconds - on_trunks / master.slots)
 
         def limit_at(speed: Speed) -> TimeLimit:
@@ -126,7 +122,9 @@ class SearchJob:
             least = 2 * costs.pass_seconds(whole) if whole else Trunks.FEWEST_NOMINAL_SECONDS * (not is_flat)
             nominal = max(nominal, least / most)
         arms: list[Arm] = [Heads(shared, costs, trial, nominal), *[FineTunes(shared, costs, trial, nominal)] * is_flat]
-        moment = Moment(limit.seconds, limit.seconds * planner.workers) if limit else Moment(None, most or 1)
+        moment = Moment(None, most or 1)
+        if limit:
+            moment = Moment(limit.seconds, limit.seconds * planner.workers, free=lambda: planner.workers)
         if weights.named and not any(arm.offer(moment) for arm in arms):
             warn(f"{weights.named.source} does not fit the budget or the limits, so every network is from scratch.")
         return arms
@@ -137,6 +135,7 @@ def breeding_alone(
 ) -> tuple[Scheduler, FromScratch]:
     """Make a scheduler whose one arm is the networks from scratch, for workers whose speed is known."""
     shared = Shared(planner.settings, Plan(planner.workers), count(history.next_number()))
+    shared.largest_team = planner.largest_team
     arm = FromScratch(shared, planner, limit, most, history)
     return Scheduler([arm], shared, history, most), arm
 

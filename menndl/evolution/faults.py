@@ -20,18 +20,21 @@ class Retries:
         self._run, self.waiting = run, deque[Candidate]()
         self._checkpointed_at: dict[str, int] = {}
         self._seconds: dict[str, float] = defaultdict(float)
+        self.without_graphs: set[str] = set()
 
     def takes(self, candidate: Candidate, trial: Trial) -> bool:
         """Queue the candidate if this trial was not its last, and tell whether that is so."""
         if not isinstance(failure := trial.outcome, Failure) or failure.blame == "candidate":
             return False
-        # These retire their slot, and the next may well be on the same lost node, so they use up no try.
-        if failure.blame not in _LASTING:
+        # Only a worker's fault uses up a try. The others retire a slot, rule teams out, or are not met again.
+        if failure.blame == "graph":
+            self.without_graphs.add(candidate.id)
+        elif failure.blame not in _LASTING:
             checkpointed_at = self._latest_checkpoint(candidate)
-            if self._checkpointed_at.get(candidate.id) == checkpointed_at:
+            if failure.blame == "worker" and self._checkpointed_at.get(candidate.id) == checkpointed_at:
                 return False
             self._checkpointed_at[candidate.id] = checkpointed_at
-        self._seconds[candidate.id] += trial.seconds
+        self._seconds[candidate.id] += trial.worker_seconds
         self.waiting.append(candidate)
         return True
 
@@ -49,7 +52,8 @@ class Retries:
     def whole(self, last: Trial) -> Trial:
         """Give a candidate's last trial the seconds of all of them, and forget the candidate."""
         self._checkpointed_at.pop(last.id, None)
-        return replace(last, seconds=last.seconds + self._seconds.pop(last.id)) if last.id in self._seconds else last
+        self.without_graphs.discard(last.id)
+        return replace(last, seconds=last.seconds + self._seconds.pop(last.id, 0.0) / last.workers)
 
 
 class FailureWatch:

@@ -49,9 +49,8 @@ def finalist(
     """Make the finalist with this number. With `keep_cost`, the leaders are a front, and each keeps its size."""
     finals = plan.finals
     assert finals
-    count = min(
-        Finals.MOST_LEADERS, max(len(Finals.VARIANTS), finals.networks // (1 if keep_cost else len(Finals.VARIANTS)))
-    )
+    networks, variants = max(finals.networks, finals.entrants), len(Finals.VARIANTS)
+    count = min(Finals.MOST_LEADERS, max(variants, networks // (1 if keep_cost else variants)))
     leaders = model.leaders(count) if keep_cost else model.varied_leaders(count)
     turn, place = divmod(number, len(leaders))
     leader, (share, regularise) = leaders[place], Finals.VARIANTS[(turn + place) % len(Finals.VARIANTS)]

@@ -1,4 +1,4 @@
-"""The arms that need no pretrained weights: new networks and their children, and more training for a survivor."""
+"""The arm that needs no pretrained weights: new networks, their children, and the survivors of a heat."""
 
 import statistics
 from collections import deque
@@ -6,36 +6,19 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from random import Random
-from typing import NamedTuple
 
 from ensemble.contribution import Contributions
 from menndl.evolution.arms import Arm, Moment, Offer, Shared
 from menndl.evolution.breeding import Breeder, Offspring
 from menndl.evolution.finals import WorkerSpeeds, finalist
+from menndl.evolution.heats import Heat
 from menndl.evolution.plan import Planner, TimeLimit, affordable_views, schedule_of
-from menndl.evolution.policy import Lengths, Slices, Stopping
+from menndl.evolution.policy import Lengths, Slices, Teams
 from menndl.evolution.predictor import ScoreModel
 from menndl.genome.interface import Genome
 from menndl.store.history import History
 from menndl.store.plan import Trainings
-from menndl.store.trial import FROM_SCRATCH, MORE_TRAINING, Candidate, Rung, Schedule, Start, Success, Trial
-
-
-class EarlyStopping:
-    """Keep the median scores at each rung. A candidate is sent with them as thresholds, so no worker waits."""
-
-    def __init__(self) -> None:
-        self._scores: list[deque[float]] = [deque(maxlen=Stopping.REMEMBERED) for _ in Stopping.RUNGS]
-
-    def rungs(self) -> tuple[Rung, ...]:
-        return tuple(
-            Rung(progress, statistics.median_low(scores) if len(scores) >= Stopping.FEWEST_SCORES else None)
-            for progress, scores in zip(Stopping.RUNGS, self._scores, strict=True)
-        )
-
-    def observe(self, rung_scores: Sequence[float]) -> None:
-        for scores, score in zip(self._scores, rung_scores, strict=False):
-            scores.append(score)
+from menndl.store.trial import FROM_SCRATCH, Candidate, Schedule, Start, Success, Trial
 
 
 class FromScratch(Arm):
@@ -63,7 +46,7 @@ class FromScratch(Arm):
         self._done = sum(not success.pretrained for _, success in history.trained_in_outline("search"))
         self.plan, self._is_announced = planner.plan(self._done, most, limit), False
         self._breeder = Breeder(self._settings, self._genomes, self.plan, planner.workers, contributions, imported)
-        self._speeds, self._early_stopping = speeds or WorkerSpeeds(), EarlyStopping()
+        self._speeds, self._heat = speeds or WorkerSpeeds(), Heat()
         self._finalists = self._generation = 0
         self._resumed = {candidate.id for candidate in history.unfinished("search")}
         # Beside a digest of its genome, this is all that stays in memory of a finished network.
@@ -76,6 +59,22 @@ class FromScratch(Arm):
     def model(self) -> ScoreModel | None:
         """The predictor's model, once it has enough results."""
         return self._breeder.predictor.model
+
+    def wait(self, moment: Moment) -> float:
+        # Next to no time, so that the workers are not given anything else meanwhile.
+        return 1e-3 * self._heat.is_awaited(moment.time_left or 0.0)
+
+    def due(self, moment: Moment) -> Candidate | None:
+        if not (self._heat.started and self._limit and moment.time_left) or self.wait(moment):
+            return None
+        plan = self.plan_for(moment)
+        phase = self._finals_at(plan, moment.time_left) or plan
+        if (leader := self._heat.leader()) and self._heat.survivors < phase.networks:
+            self._adopt(plan, moment)
+            return self._survivor(*leader, phase, moment)
+        # The rest of a heat begins with its first entrant.
+        is_open = self._heat.started < phase.entrants and not (leader or self._heat.survivors)
+        return self._candidate(plan, moment) if is_open else None
 
     def offer(self, moment: Moment) -> Offer | None:
         time_left = moment.time_left
@@ -90,7 +89,7 @@ class FromScratch(Arm):
         if self._has_trained and time_left <= max(shortest, Slices.TRIAL_SCORINGS * self._least_scoring()):
             return None
         seconds = schedule_of(phase, 1, time_left).seconds or min(usual, time_left) or time_left
-        return Offer(seconds, partial(self._candidate, plan, moment))
+        return Offer(seconds * moment.team(phase.team), partial(self._candidate, plan, moment))
 
     def plan_for(self, moment: Moment) -> Trainings:
         """Give the plan: that of a trial, the one in hand, or else a new one for the time that is left."""
@@ -106,8 +105,9 @@ class FromScratch(Arm):
 
     def born(self, candidate: Candidate) -> None:
         self._has_trained = True
+        self._heat.born(candidate)
         if candidate.finalist:
-            self._finalists += 1
+            self._finalists += not candidate.start
         elif candidate.arm == self.name:
             self._breeder.born(candidate.id, candidate.genome)
         if candidate.start:
@@ -116,6 +116,7 @@ class FromScratch(Arm):
 
     def learn(self, candidate: Candidate, trial: Trial, slot: int | None) -> None:
         success = trial.outcome if isinstance(trial.outcome, Success) else None
+        self._heat.learn(candidate, trial)
         if candidate.arm != self.name:
             return
         if not candidate.finalist:
@@ -123,13 +124,13 @@ class FromScratch(Arm):
         if not success:
             return
         self._cumulative_steps[trial.id] = success.cumulative_steps
-        self._early_stopping.observe(success.rung_scores)
         if not success.stopped_early:
             self._durations.append(trial.seconds)
         if slot is not None:
             self._done += 1
-            # The steps of a resumed or inheriting training were not all taken in its seconds.
-            if self._limit and not (candidate.start or candidate.finalist or trial.id in self._resumed):
+            # The steps of a resumed or inheriting training were not all taken in its seconds, nor a team's by one slot.
+            shared = candidate.start or candidate.workers > 1 or trial.id in self._resumed
+            if self._limit and not (shared or candidate.finalist or success.stopped_early):
                 images = success.cumulative_steps * self._genomes.batch_size(candidate.genome)
                 speed = self._limit.speed
                 scoring = Lengths.SCORING_COST * self._limit.scored
@@ -171,7 +172,7 @@ class FromScratch(Arm):
         if offspring is None:
             return None
         new_id, start = self._shared.new_id(), self._start(offspring)
-        return Candidate(
+        candidate = Candidate(
             new_id,
             "search",
             offspring.genome,
@@ -184,15 +185,38 @@ class FromScratch(Arm):
             planned_seconds=plan.seconds,
             refit=self._shared.refits and not (plan.finals or moment.trial),
         )
+        return self._in_team(candidate, plan, moment)
+
+    def _in_team(self, candidate: Candidate, phase: Trainings, moment: Moment) -> Candidate:
+        """Give a new network its team, which is a smaller one if it must first compete in a heat."""
+        heat = self._heat
+        if heat.started >= phase.entrants or heat.survivors or heat.leader():
+            return replace(candidate, workers=moment.team(phase.team))
+        workers = max(1, moment.free() // (phase.entrants - heat.started))
+        schedule = replace(candidate.schedule, until=Teams.HEAT_SHARE, most_views=1)
+        # It is scored early, when a network that resizes has seen only small images.
+        genome = replace(candidate.genome, training=replace(candidate.genome.training, resize=False))
+        return replace(candidate, genome=genome, schedule=schedule, refit=False, workers=workers)
+
+    def _survivor(self, parent: Candidate, success: Success, phase: Trainings, moment: Moment) -> Candidate:
+        layers = {gene.id: gene.id for gene in parent.genome.genes}
+        start = Start(parent.id, layers, success.cumulative_steps, resize=False)
+        # Its schedule goes on from the heat's share, and the deadline ends it.
+        schedule = replace(self.schedule(phase, parent.genome, moment.time_left), seconds=parent.schedule.seconds)
+        workers = min(max(1, moment.free() // (phase.networks - self._heat.survivors)), self._shared.largest_team)
+        survivor = replace(parent, id=self._shared.new_id(), schedule=schedule, start=start, parents=(parent.id,))
+        return replace(survivor, refit=self._shared.refits, workers=workers)
 
     def _finalist(self, finals: Trainings, moment: Moment) -> Candidate:
         model, keep_cost, number = self.model, self._settings.trade_off != "none", self._finalists
         assert model
-        offspring = finalist(number, model, self._genomes, self.plan, self._speeds.of(moment.slot), keep_cost)
+        share = 1 if finals.entrants > self._heat.started else moment.team(finals.team) / finals.team
+        offspring = finalist(number, model, self._genomes, self.plan, share * self._speeds.of(moment.slot), keep_cost)
         new_id, seed = self._shared.new_id(), Random(f"{self._settings.seed}/final/{number}").getrandbits(31)
         schedule = self.schedule(finals, offspring.genome, moment.time_left)
         candidate = Candidate(new_id, "search", offspring.genome, seed, schedule, new_id, parents=offspring.parents)
-        return replace(candidate, generation=self._generation, finalist=True, refit=self._shared.refits)
+        candidate = replace(candidate, generation=self._generation, finalist=True, refit=self._shared.refits)
+        return self._in_team(candidate, finals, moment)
 
     def _own_schedule(self, plan: Trainings, genome: Genome, moment: Moment) -> Schedule:
         time_left = moment.time_left
@@ -200,13 +224,7 @@ class FromScratch(Arm):
             # Scores can be compared only if a slower worker gets longer. With too few results, exploring runs over.
             reserved = plan.finals_seconds if time_left >= plan.finals_seconds + plan.seconds / 2 else 0.0
             plan = replace(plan, seconds=plan.seconds / self._speeds.of(moment.slot), finals_seconds=reserved)
-        schedule, usual = (
-            self.schedule(plan, genome, time_left),
-            plan.seconds or statistics.median(self._durations or [0]),
-        )
-        if plan.stops_early and time_left is not None and time_left > Stopping.LAST_TRAINING * usual:
-            return replace(schedule, rungs=self._early_stopping.rungs())
-        return schedule
+        return self.schedule(plan, genome, time_left)
 
     def _start(self, offspring: Offspring) -> Start | None:
         parent = next(iter(offspring.parents), None)
@@ -214,52 +232,3 @@ class FromScratch(Arm):
         if not inherits or parent not in self._cumulative_steps or parent in self.weightless:
             return None
         return Start(parent, offspring.layer_map, self._cumulative_steps[parent])
-
-
-class _Survivor(NamedTuple):
-    loss: float
-    candidate: Candidate
-    steps: int
-    seconds: float
-
-
-class MoreTraining(Arm):
-    """Let a slightly wider heir go on from the weights of the best network from scratch, for at least half as long."""
-
-    name = MORE_TRAINING
-
-    def __init__(self, shared: Shared, planner: Planner, from_scratch: FromScratch) -> None:
-        self._shared, self._genomes, self._from_scratch = shared, planner.genomes, from_scratch
-        self._survivors: dict[str, _Survivor] = {}
-        self._seconds_before: dict[str, float] = {}
-
-    def offer(self, moment: Moment) -> Offer | None:
-        usable = (each for name, each in self._survivors.items() if name not in self._from_scratch.weightless)
-        if not (survivor := min(usable, key=lambda each: (each.loss, each.candidate.id), default=None)):
-            return None
-        plan = self._from_scratch.plan_for(moment)
-        schedule = self._from_scratch.schedule(plan, survivor.candidate.genome, moment.time_left)
-        seconds = schedule.seconds or 0.0
-        if plan.finals or seconds < max(survivor.seconds / 2, Slices.TRIAL_SCORINGS * plan.scoring_seconds):
-            return None
-        return Offer(seconds, partial(self._heir, survivor, schedule, seconds), survivor.candidate.id)
-
-    def born(self, candidate: Candidate) -> None:
-        if candidate.start and (parent := self._survivors.pop(candidate.start.network, None)):
-            self._seconds_before[candidate.id] = parent.seconds
-
-    def learn(self, candidate: Candidate, trial: Trial, slot: int | None) -> None:
-        success, seconds = trial.outcome, trial.seconds + self._seconds_before.pop(trial.id, 0.0)
-        # An heir's validation would be worthless if its parent had learnt from those images.
-        if isinstance(success, Success) and not (success.pretrained or success.stopped_early or candidate.refit):
-            loss = -success.fitness if success.loss is None else success.loss
-            self._survivors[trial.id] = _Survivor(loss, candidate, success.cumulative_steps, seconds)
-            self._survivors = dict(sorted(self._survivors.items(), key=lambda pair: pair[1].loss)[: Slices.LEADERS])
-
-    def _heir(self, survivor: _Survivor, schedule: Schedule, seconds: float) -> Candidate:
-        parent, new_id = survivor.candidate, self._shared.new_id()
-        rng = Random(f"{self._shared.settings.seed}/heir/{new_id}")
-        child, rate = self._genomes.widen(parent.genome, rng), Lengths.SURVIVOR_RATE * seconds / survivor.seconds
-        start = Start(parent.id, child.layer_map, survivor.steps, min(1.0, rate), resize=False)
-        heir = Candidate(new_id, "search", child.genome, rng.getrandbits(31), schedule, parent.training_id, start)
-        return replace(heir, generation=parent.generation, parents=(parent.id,), refit=self._shared.refits)

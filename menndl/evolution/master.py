@@ -1,18 +1,20 @@
-"""The master's loop: hand out work, record results, and retire workers that keep failing."""
+"""The master's loop: hand out work to workers and teams, record results, and retire workers that keep failing."""
 
 import math
 import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 from menndl.errors import MenndlError
 from menndl.evolution.faults import FailureWatch, Retries
-from menndl.evolution.policy import Slices
+from menndl.evolution.policy import Slices, Teams
 from menndl.evolution.retraining import Retraining
 from menndl.evolution.scheduler import Scheduler
-from menndl.evolution.workers import Assignment, Paused, Pilot, Probe, Reply, Request, Workers
+from menndl.evolution.teams import Formation, Roster
+from menndl.evolution.workers import Assignment, Left, Paused, Pilot, Present, Probe, Reply, Request, RollCall, Workers
 from menndl.genome.interface import GenomeFamily
 from menndl.store.journal import (
     HEARTBEAT_SECONDS,
@@ -46,6 +48,12 @@ class Master:
         # What each busy slot was sent, and when. `_sound` lists the slots that have shown that they can train.
         self._busy: dict[int, tuple[Request, float]] = {}
         self._sound: list[int] = []
+        self._roster = Roster(workers.host_of)
+
+    @property
+    def _patience(self) -> float:
+        # A team's members must give up on one another before any of them is taken to hang.
+        return min(Teams.PATIENCE, self._workers.hang_seconds / 2)
 
     @property
     def most_trainers(self) -> int:
@@ -102,78 +110,181 @@ class Master:
 
     def run(self, source: Scheduler | Retraining, deadline: float | None = None) -> None:
         """Hand out work until every worker is idle and the source has nothing for them."""
-        stop, watch, sound = self._workers.stop, FailureWatch(self.slots), set(self._sound)
+        stop, sound = self._workers.stop, set(self._sound)
+        self._source, self._deadline, self._watch = source, deadline, FailureWatch(self.slots)
         free = (slot for slot in reversed(range(self.slots)) if slot not in self._busy)
-        idle, paused = deque(sorted(free, key=lambda slot: slot in sound)), list[Paused]()
+        self._idle, paused = dict.fromkeys(sorted(free, key=lambda slot: slot in sound)), list[Paused]()
         while not (stop.cause or paused):
-            while idle and not stop.cause and (work := self._next(source, deadline, idle[-1])):
-                if isinstance(work, Assignment):
-                    self._record(Dispatched(self.now(), work.candidate))
-                self._send(idle.pop(), work)
-            # A worker that has still not started is not waited for.
-            if not stop.cause and all(isinstance(request, Probe) for request, _ in self._busy.values()):
+            for team in list(self._roster.teams):
+                if team.is_ready(self.now()):
+                    self._begin(team)
+                elif team.is_over(self.now()):
+                    self._end(team)
+            while self._idle and not stop.cause and (work := self._next(slot := next(reversed(self._idle)))):
+                self._hand_out(slot, work)
+            if not (stop.cause or self._roster.teams or any(map(self._is_awaited, self._busy))):
                 return
             for slot, reply in self._receive() if self._busy else ():
                 request, sent_at = self._busy.pop(slot)
                 if isinstance(reply, Paused):
                     paused.append(reply)
-                    continue
-                if isinstance(request, Pilot) and isinstance(source, Scheduler):
-                    self._learn_from_pilot(request, reply, source, self.now() - sent_at)
-                if not isinstance(request, Assignment) or self._learn(slot, request.candidate, reply, source, watch):
-                    # A slot that has just failed is the last choice for trying again.
-                    (idle.appendleft if self._retries.waiting or self._pilots else idle.append)(slot)
+                else:
+                    self._take(slot, request, reply, self.now() - sent_at)
         self._checkpoint()
         stop.raise_if_asked()
         raise MenndlError(paused[0].error)
+
+    def _is_awaited(self, slot: int) -> bool:
+        """Tell whether a slot has work to report. One that never started, or that its team has left, has none."""
+        request = self._busy[slot][0]
+        return isinstance(request, Pilot) or (isinstance(request, Assignment) and slot not in self._roster.left_behind)
 
     def _send(self, slot: int, request: Request) -> None:
         self._busy[slot] = request, self.now()
         self._workers.send(slot, request)
 
-    def _next(self, source: Scheduler | Retraining, deadline: float | None, slot: int) -> Assignment | Pilot | None:
-        time_left = None if deadline is None else deadline - self.now()
-        if self._retries.waiting and (time_left is None or time_left > 0):
-            return Assignment(self.folder, self._retries.waiting.popleft(), time_left, again=True)
-        work = self._pilots.popleft() if self._pilots else source.ask(time_left, slot)
+    def _time_left(self) -> float | None:
+        return None if self._deadline is None else self._deadline - self.now()
+
+    def _next(self, slot: int) -> Assignment | Pilot | None:
+        time_left, retries = self._time_left(), self._retries
+        if retries.waiting and (time_left is None or time_left > 0):
+            graphs = (candidate := retries.waiting.popleft()).id not in retries.without_graphs
+            return Assignment(self.folder, candidate, time_left, again=True, graphs=graphs)
+        free = cache(lambda: len(self._free_for_team(slot)))
+        work = self._pilots.popleft() if self._pilots else self._source.ask(time_left, slot, free)
         if isinstance(work, Pilot):
             return replace(work, run=self.folder)
         # Choosing may have taken a while, if it read a backbone's weights.
-        return Assignment(self.folder, work, deadline and deadline - self.now()) if work else None
+        return Assignment(self.folder, work, self._time_left()) if work else None
 
-    def _learn_from_pilot(self, pilot: Pilot, reply: Reply, scheduler: Scheduler, seconds: float) -> None:
-        assert isinstance(reply, PilotResult | Failure)
+    def _hand_out(self, slot: int, work: Assignment | Pilot) -> None:
+        wanted = self._source.workers_for(work.candidate) if isinstance(work, Assignment) else 1
+        slots = self._free_for_team(slot)[:wanted] if wanted > 1 else [slot]
+        if isinstance(work, Assignment) and slots[1:]:
+            self._call_team(work, slots)
+            return
+        if isinstance(work, Assignment):
+            self._record(Dispatched(self.now(), work.candidate))
+        del self._idle[slot]
+        self._send(slot, work)
+
+    def _take(self, slot: int, request: Request, reply: Reply, seconds: float) -> None:
+        """Act on a slot's reply, and find the slot its next place."""
+        team, was_left_behind = self._roster.team_of.get(slot), slot in self._roster.left_behind
+        self._roster.left_behind.discard(slot)
+        if isinstance(request, RollCall):
+            self._take_answer(slot, team, reply)
+        elif team and team.began_at is not None:
+            team.note(slot, reply, self.now())
+        elif isinstance(request, Assignment) and not was_left_behind:
+            assert isinstance(reply, Trial)
+            self._learn(request.candidate, reply, [slot])
+            self._free(slot, reply)
+        else:
+            if isinstance(request, Pilot):
+                self._learn_from_pilot(request, reply, seconds)
+            self._free(slot, reply)
+
+    def _free(self, slot: int, reply: Reply) -> None:
+        """Retire a slot, or call it to the team that awaits it, or else let it take more work."""
+        team = self._roster.team_of.pop(slot, None)
+        if isinstance(reply, Trial) and self._watch.retires(slot, reply):
+            assert isinstance(reply.outcome, Failure)
+            self._record(Retired(self.now(), slot, reply.host, reply.device, reply.outcome.cause))
+            if team:
+                team.awaited.discard(slot)
+        elif team and slot in team.awaited:
+            self._roster.team_of[slot] = team
+            self._send(slot, RollCall(self.folder, team.one_host))
+        elif isinstance(reply, Trial | Failure) and (self._retries.waiting or self._pilots):
+            # A slot that has just failed is the last choice for trying again.
+            self._idle = {slot: None} | self._idle
+        else:
+            self._idle[slot] = None
+
+    def _learn_from_pilot(self, pilot: Pilot, reply: Reply, seconds: float) -> None:
+        assert isinstance(reply, PilotResult | Failure) and isinstance(self._source, Scheduler)
         if isinstance(reply, Failure) and reply.blame != "candidate" and self._pilot_failures < _MOST_PROBES:
             self._pilot_failures += 1
             self._pilots.append(pilot)
         else:
-            self._record(Piloted(self.now(), scheduler.tell_pilot(pilot, reply), seconds))
+            self._record(Piloted(self.now(), self._source.tell_pilot(pilot, reply), seconds))
 
-    def _learn(
-        self, slot: int, candidate: Candidate, trial: Reply, source: Scheduler | Retraining, watch: FailureWatch
-    ) -> bool:
-        """Record a trial, and tell whether its slot may take more work."""
-        assert isinstance(trial, Trial)
+    def _learn(self, candidate: Candidate, trial: Trial, slots: list[int]) -> None:
         if isinstance(trial.outcome, Failure) and self._retries.got_further(candidate):
-            watch.forgive(slot)
+            for slot in slots:
+                self._watch.forgive(slot)
         if self._retries.takes(candidate, trial):
             self._record(Interrupted(self.now(), trial))
         else:
             self._record(Reported(self.now(), trial))
-            source.tell(self._retries.whole(trial), slot)
-        if retired := watch.retires(slot, trial):
-            assert isinstance(trial.outcome, Failure)
-            self._record(Retired(self.now(), slot, trial.host, trial.device, trial.outcome.cause))
-        return not retired
+            self._source.tell(self._retries.whole(trial), slots[0])
+
+    def _ends_at(self, slot: int) -> float:
+        """Estimate when a slot will be free. Work of unknown length is taken to be about to end."""
+        request, sent_at = self._busy.get(slot, (None, 0.0))
+        if isinstance(request, Assignment) and not request.candidate.genome.is_frozen:
+            return sent_at + min(request.candidate.schedule.seconds or math.inf, request.time_left or math.inf)
+        return sent_at + (request.seconds or 0.0 if isinstance(request, Pilot) else 0.0)
+
+    def _free_for_team(self, first: int) -> list[int]:
+        soon = self.now() + Teams.SOON * (self._time_left() or 0.0)
+        return self._roster.eligible(
+            first, [*self._idle, *(each for each in self._busy if self._ends_at(each) <= soon)]
+        )
+
+    def _call_team(self, assignment: Assignment, slots: list[int]) -> None:
+        to_answer = min(Teams.SECONDS_TO_ANSWER, Teams.SOON * (self._time_left() or math.inf))
+        team = self._roster.call(assignment, slots, max(self.now(), *map(self._ends_at, slots)) + to_answer)
+        for slot in self._idle.keys() & slots:
+            del self._idle[slot]
+            self._send(slot, RollCall(self.folder, team.one_host))
+
+    def _take_answer(self, slot: int, team: Formation | None, reply: Reply) -> None:
+        if team:
+            team.awaited.remove(slot)
+            if isinstance(reply, Present):
+                team.present[slot] = reply
+                return
+            if isinstance(reply, Left):
+                self._roster.note_unable(team, reply.cause)
+        host = self._workers.host_of(slot)
+        self._free(slot, Trial("", host, "", 0.0, reply) if isinstance(reply, Failure) else reply)
+
+    def _begin(self, team: Formation) -> None:
+        for slot in team.awaited:
+            del self._roster.team_of[slot]
+            self._roster.left_behind |= {slot} if isinstance(self._busy[slot][0], RollCall) else set()
+        if not team.present:
+            self._roster.dismiss(team)
+            self._retries.waiting.append(team.assignment.candidate)
+            return
+        hosts = tuple(map(self._workers.host_of, team.members))
+        self._record(Dispatched(self.now(), team.assignment.candidate, hosts if hosts[1:] else ()))
+        for slot, assignment in team.begin(self.now(), self._time_left(), self._patience):
+            self._send(slot, assignment)
+
+    def _end(self, team: Formation) -> None:
+        self._roster.dismiss(team)
+        trial = team.trial(self.now(), self._workers.host_of(team.members[0]))
+        candidate, outcome = team.assignment.candidate, trial.outcome
+        if isinstance(outcome, Failure) and outcome.blame == "team" and not self._retries.got_further(candidate):
+            self._roster.note_unable(team, outcome.cause)
+        self._learn(candidate, trial, team.members)
+        for slot, reply in team.replies.items():
+            self._free(slot, reply)
 
     def _checkpoint(self) -> None:
         """Pause all trainings. Failures go unrecorded: the stop may be their cause, and a resume tries again."""
         self._workers.pause()
         give_up = self.now() + SECONDS_TO_CHECKPOINT
-        while self._busy and self.now() < give_up:
+        while self._busy.keys() - self._roster.left_behind and self.now() < give_up:
             for slot, reply in self._receive():
                 del self._busy[slot]
-                if isinstance(reply, Trial) and not isinstance(reply.outcome, Failure):
+                if isinstance(reply, Trial) and not (
+                    isinstance(reply.outcome, Failure) or slot in self._roster.left_behind
+                ):
                     self._record(Reported(self.now(), reply))
 
     def _receive(self) -> list[tuple[int, Reply]]:

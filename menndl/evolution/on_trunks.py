@@ -4,12 +4,13 @@ import math
 import statistics
 from collections import deque
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from random import Random
 
 from menndl.evolution.arms import Arm, Moment, Offer, Shared, Work
-from menndl.evolution.policy import Breeding, Lengths, Slices, Trunks
+from menndl.evolution.policy import Breeding, Lengths, Slices, Teams, Trunks
 from menndl.evolution.trunk_costs import TrunkCosts, whole_of
 from menndl.evolution.workers import Pilot
 from menndl.genome.interface import BANDWIDTHS, FILTER_COUNTS, RANDOM_FILTERS, Genome, Trunk, exact_head_macs
@@ -90,11 +91,13 @@ class _OnTrunks(Arm):
                 return child, parent
         return None
 
-    def _candidate(self, genome: Genome, schedule: Schedule, *parents: str) -> Candidate:
+    def _candidate(self, genome: Genome, schedule: Schedule, *parents: str, workers: int = 1) -> Candidate:
         new_id = self._shared.new_id()
         seed = Random(f"{self._shared.settings.seed}/pretrained/{new_id}").getrandbits(31)
         refit = self._shared.refits and not genome.is_frozen
-        return Candidate(new_id, "search", genome, seed, schedule, new_id, parents=parents, refit=refit)
+        return Candidate(
+            new_id, "search", genome, seed, schedule, new_id, parents=parents, refit=refit, workers=workers
+        )
 
 
 class Heads(_OnTrunks):
@@ -198,7 +201,7 @@ class Heads(_OnTrunks):
         count = max(self._shared.plan.workers, min(Trunks.FOUNDING_HEADS, max(2, affordable)))
         if moment.time_left is None:
             count = min(Trunks.FOUNDING_HEADS, math.ceil(moment.capacity / 3) + bool(self._costs.weights.named))
-        return heads[: int(min(count, Trunks.MOST_SHARING))]
+        return heads[: int(min(count, Trunks.MOST_HEADS))]
 
     def _begin_pass(self, whole: Trunk, moment: Moment) -> Work | None:
         first, *rest = self._founding_heads(whole, moment)
@@ -207,7 +210,9 @@ class Heads(_OnTrunks):
         self._founders.extend(rest)
         planned = TrunkWork(whole.source, whole.side, self._costs.pass_seconds(whole))
         self._shared.revise(passes=(*self._shared.plan.passes, planned))
-        return self._head(first)
+        # The workers that get no head of their own help with the pass.
+        helpers = min(moment.free(), Trunks.MOST_SHARING) - len(rest) if self._trial else 1
+        return replace(self._head(first), workers=max(1, helpers))
 
     def _bred(self) -> Candidate | None:
         if found := self._child(lambda trunk: whole_of(trunk) in self._passes):
@@ -233,11 +238,23 @@ class FineTunes(_OnTrunks):
     def offer(self, moment: Moment) -> Offer | None:
         if not (whole := self._largest(moment)):
             return None
-        own, steps, epochs = self._seconds(moment)[0], *Trunks.AMPLE
-        ample = self._costs.tuning_seconds(whole, max(steps * self._family.batch_size, epochs * self._family.training))
-        seconds = own / max(1, round(math.sqrt(own / ample)))
+        own, team = self._seconds(moment)[0], self._team(moment)
+        seconds = team * own if team > 1 else own / max(1, round(math.sqrt(own / self._ample_seconds(whole))))
         left = self._loss_left(whole, self._loss_by_examples, self._epochs(whole, seconds) * self._family.training)
-        return Offer(seconds if self._trial else 1.0, partial(self._tuning, whole, seconds), loss_left=left)
+        return Offer(seconds if self._trial else 1.0, partial(self._tuning, whole, seconds, team), loss_left=left)
+
+    def _ample_seconds(self, whole: Trunk) -> float:
+        steps, epochs = Trunks.AMPLE
+        return self._costs.tuning_seconds(whole, max(steps * self._family.batch_size, epochs * self._family.training))
+
+    def _team(self, moment: Moment) -> int:
+        """Size a team, for as many fine-tunes as the root of the ample ones of the best backbone that all could pay."""
+        best = next(filter(None, self._costs.options(Trunks.FOR_FINE_TUNING, 56)), None)
+        if not (best and self._trial and moment.time_left) or self._shared.settings.epochs:
+            return 1
+        workers = self._shared.plan.workers
+        worth = min(math.sqrt(workers * moment.time_left / self._ample_seconds(best[-1])), Teams.MOST_NETWORKS)
+        return moment.team(min(round(workers / max(1, round(worth))), self._shared.largest_team))
 
     def _loss_by_examples(self, examples: float) -> float:
         distinct = min(max(1, examples), self._family.training)
@@ -251,7 +268,7 @@ class FineTunes(_OnTrunks):
     def _largest(self, moment: Moment) -> Trunk | None:
         """Find the largest network that gets an ample training in the time, or else the best that gets enough."""
         family, fixed = self._family, self._shared.settings.epochs
-        seconds = self._seconds(moment)[0] / (1 if self._trial else 2)
+        seconds = self._seconds(moment)[0] * (self._team(moment) if self._trial else 1 / 2)
         ample = max(Trunks.AMPLE[0] * family.batch_size, Trunks.FEWEST_EPOCHS * family.training)
         fewest, costs = Trunks.FEWEST_STEPS * family.batch_size, self._costs
         for sizes in costs.options(Trunks.FOR_FINE_TUNING, 56):
@@ -263,7 +280,7 @@ class FineTunes(_OnTrunks):
                 return found
         return None
 
-    def _tuning(self, whole: Trunk, seconds: float) -> Candidate | None:
+    def _tuning(self, whole: Trunk, seconds: float, team: int) -> Candidate | None:
         costs, family, fixed = self._costs, self._family, self._shared.settings.epochs
         if not costs.fetch(whole.source):
             return None
@@ -278,13 +295,14 @@ class FineTunes(_OnTrunks):
         steps = epochs * max(1, family.training // found[0].training.batch_size)
         schedule = Schedule(math.ceil(steps))
         if self._trial and not fixed:
-            schedule = Schedule(math.ceil(Lengths.MOST_EPOCHS_OVER_PLANNED * steps), seconds)
+            most_steps = math.ceil(Lengths.MOST_EPOCHS_OVER_PLANNED * steps)
+            schedule = Schedule(most_steps, seconds / team, planned_steps=math.ceil(steps))
         if not (planned := self._shared.plan.fine_tuning) or (planned.source, planned.side) != (
             whole.source,
             whole.side,
         ):
-            self._shared.revise(fine_tuning=TrunkWork(whole.source, whole.side, seconds, epochs))
-        return self._candidate(found[0], schedule, *found[1:])
+            self._shared.revise(fine_tuning=TrunkWork(whole.source, whole.side, seconds, epochs, team))
+        return self._candidate(found[0], schedule, *found[1:], workers=team)
 
 
 def looks_like_photographs(readouts: Mapping[Trunk, tuple[float, ...]]) -> bool:

@@ -13,7 +13,10 @@ If the four would be less than ample, or less than twice that with augmentation,
 
 A long budget explores for 0.35 of its time. If that holds E = 0.35 A W / (U + S) usual trainings, and E is 96 or more,
 it trains sqrt(24 E) networks, but at least eight to a worker if those can be of usual length. They cost at most a
-sixteenth of a finalist. The rest of the time goes to four to eight finalists, or one to a worker if that is more.
+sixteenth of a finalist. The rest of the time goes to four to eight finalists, in rounds if need be.
+
+Time is counted for all workers together. With more workers than the last round has networks, which are as many as two
+workers would train in that time and at most eight, each network gets a team and the length of all its members.
 """
 
 import math
@@ -22,7 +25,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from menndl.errors import MenndlError
-from menndl.evolution.policy import Breeding, Finals, Lengths, Slices, Stopping
+from menndl.evolution.policy import Breeding, Finals, Lengths, Slices, Teams
 from menndl.genome.interface import GenomeFamily
 from menndl.settings import Settings
 from menndl.store.plan import Trainings
@@ -51,7 +54,8 @@ def schedule_of(plan: Trainings, batch_size: int, time_left: float | None) -> Sc
         return Schedule(max(1, round(steps)))
     # Whole shares of what is left, so that the last training ends at the deadline.
     left = max(0.0, time_left - plan.finals_seconds)
-    return Schedule(math.ceil(Lengths.MOST_EPOCHS_OVER_PLANNED * steps), left / max(1, round(left / plan.seconds)))
+    seconds = left / max(1, round(left / plan.seconds))
+    return Schedule(math.ceil(Lengths.MOST_EPOCHS_OVER_PLANNED * steps), seconds, planned_steps=math.ceil(steps))
 
 
 @dataclass(frozen=True)
@@ -67,6 +71,10 @@ class Planner:
     @cached_property
     def reference_macs(self) -> float:
         return self.genomes.express(self.genomes.reference()).cost().macs
+
+    @property
+    def largest_team(self) -> int:
+        return max(1, self.images // Teams.FEWEST_EXAMPLES) if self.settings.protocol == "fast" else 1
 
     def plan(self, done: int, most: int | None, time_limit: TimeLimit | None) -> Trainings:
         """Plan the rest of a search that has trained `done` networks, and may train `most`."""
@@ -97,9 +105,9 @@ class Planner:
         """Say how many times too few steps, or how much too little memory, the reference network would have."""
         reference, speed = self.genomes.reference(), time_limit.speed
         batch, cost = self.genomes.batch_size(reference), self.genomes.express(reference).cost()
-        seconds = (
-            Lengths.WANTED_STEPS * batch * speed.seconds(cost.macs) * math.ceil(Lengths.WANTED_NETWORKS / self.workers)
-        )
+        rounds = Lengths.WANTED_NETWORKS / self.workers
+        rounds = math.ceil(rounds) if rounds >= 1 else max(rounds, 1 / self.largest_team)
+        seconds = Lengths.WANTED_STEPS * batch * speed.seconds(cost.macs) * rounds
         # Images shrink by up to twice the shortage, and memory must have room for a child of twice the cost.
         memory = 4 * Slices.BYTES_PER_ACTIVATION * batch * cost.activations / (speed.free_bytes or math.inf)
         return max(seconds / (time_limit.seconds + time_limit.spent), memory)
@@ -129,16 +137,27 @@ class Planner:
             plan, trainings = self._with_finals(plan, time_limit, explorable)
         elif fast and settings.epochs is None:
             trainings = self._trainings(time_limit.seconds / epoch_seconds, scoring)
-            plan = self._timed(plan, time_limit.seconds / trainings, time_limit)
-        networks = done + self.workers * trainings
-        wide = trainings >= Stopping.FEWEST_TRAININGS and networks >= Stopping.FEWEST_NETWORKS
-        return replace(
-            plan,
-            networks=min(networks, most or networks),
-            speed=speed,
-            stops_early=fast and settings.stop_early and most is None and wide,
-            scoring_seconds=Lengths.SCORING_COST * time_limit.scored * speed.seconds(plan.macs),
-        )
+            in_teams = self._in_teams(plan, time_limit.seconds, time_limit, most and most - done)
+            plan = in_teams or self._timed(plan, time_limit.seconds / trainings, time_limit)
+        networks = done + (plan.networks if plan.team > 1 else self.workers * trainings)
+        scoring_seconds = Lengths.SCORING_COST * time_limit.scored * speed.seconds(plan.macs) / plan.team
+        return replace(plan, networks=min(networks, most or networks), speed=speed, scoring_seconds=scoring_seconds)
+
+    def _in_teams(self, usual: Trainings, seconds: float, time_limit: TimeLimit, most: int | None) -> Trainings | None:
+        """Plan one round of teams for these seconds, if the workers outnumber the networks that their time is worth."""
+        epochs = self.workers * seconds / (self.images * time_limit.speed.seconds(usual.macs))
+        scoring = Lengths.SCORING_COST * time_limit.scored / self.images
+        worth = min(2 * replace(self, workers=2)._trainings(epochs / 2, scoring), Teams.MOST_NETWORKS)
+        if (team := min(round(self.workers / max(1, most or worth)), self.largest_team)) < 2:
+            return None
+        networks, entrants = round(self.workers / team), 0
+        if self.settings.stop_early and self.settings.inherit != "never" and not most:
+            fair = Teams.HEAT_SHARE * epochs / (Teams.FAIR_TRIAL * usual.epochs + scoring)
+            counts = (each * networks for each in Teams.ENTRANTS)
+            entrants = next((each for each in counts if each <= min(fair, self.workers)), 0)
+        plan = self._timed(usual, team * seconds * (1 - Teams.HEAT_SHARE * bool(entrants)), time_limit)
+        plan = replace(plan, seconds=seconds, scoring_seconds=plan.scoring_seconds / team)
+        return replace(plan, networks=networks, team=team, entrants=entrants)
 
     def _timed(self, usual: Trainings, seconds: float, time_limit: TimeLimit, most_macs: float = math.inf) -> Trainings:
         """Turn the usual training into one of this many seconds, with the size that suits its length."""
@@ -165,6 +184,7 @@ class Planner:
         fewest, most = math.ceil(Lengths.WANTED_NETWORKS / workers), math.ceil(Finals.WANTED_FINALISTS / workers)
         final_rounds = max(1, round(min(max(round(math.sqrt(ample)), fewest), most) * reserved / for_finals))
         finals = replace(self._timed(usual, reserved / final_rounds, time_limit), networks=workers * final_rounds)
+        finals = self._in_teams(usual, reserved, time_limit, None) or finals
 
         networks = math.sqrt(Finals.EXPLORED_FACTOR * explorable * workers)
         rounds = max(round(networks / workers), min(Finals.WANTED_ROUNDS, int(explorable)))

@@ -11,7 +11,7 @@ class Slices:
     # A stored trial lasts this many scorings at least, or it would learn nothing.
     TRIAL_SCORINGS = 3
     # An arm's loss falls as its time to the power of minus these, until the run has measured that.
-    EXPONENTS = {"heads": 0.28, "fine-tunes": 0.17, "from scratch": 0.25, "more training": 0.1}  # noqa: RUF012
+    EXPONENTS = {"heads": 0.28, "fine-tunes": 0.17, "from scratch": 0.25}  # noqa: RUF012
     # They count as much as a measurement over this growth in the logarithm of time: one doubling.
     PRIOR_WEIGHT = 0.7
     # An arm is never written off, since a few validation examples can mislead.
@@ -55,8 +55,6 @@ class Lengths:
     MOST_TIME_ON_VIEWS = 0.12
     # A new network is not worth starting for less than this share of a planned training.
     SHORTEST = 0.1
-    # A survivor goes on at this share of its rate if it gets as long again, and in proportion otherwise.
-    SURVIVOR_RATE = 0.5
 
 
 class Finals:
@@ -107,16 +105,21 @@ class Predicting:
     UNLIKE = 3.0
 
 
-class Stopping:
-    """`stop_early`."""
+class Teams:
+    """Several workers on one network. training/teamwork.py has the numbers for their batches and rates."""
 
-    RUNGS = (0.25, 0.5)
-    # Only the latest scores count, so that the threshold rises with the population.
-    FEWEST_SCORES, REMEMBERED = 4, 32
-    # It trades finished networks for candidates, and an ensemble needs its members first.
-    FEWEST_NETWORKS, FEWEST_TRAININGS = 24, 3
-    # In planned trainings: with less time left, one is not worth stopping for another.
-    LAST_TRAINING = 1.5
+    # The networks of a last round. An ensemble gains little from more.
+    MOST_NETWORKS = 8
+    # A member has at least this many examples of its own.
+    FEWEST_EXAMPLES = 64
+    # A team waits for the workers whose work ends within this share of the time left, and these seconds for an answer.
+    SOON, SECONDS_TO_ANSWER = 0.1, 20.0
+    # A member waits this long for the others. Once one has given up, the master waits this long for the rest.
+    PATIENCE, SECONDS_TO_DISBAND = 30.0, 8.0
+    # A heat takes this share of a training. It has these entrants for each survivor, the most that get a fair trial.
+    HEAT_SHARE, ENTRANTS = 0.15, (3, 2)
+    # A fair trial is this share of a usual training.
+    FAIR_TRIAL = 0.5
 
 
 class Gpus:
@@ -168,8 +171,10 @@ class Trunks:
     FOR_FINE_TUNING = (Choice(_TINY, 64, 224), Choice(_ATTO, 64, 224))
     # The most that one pass takes of the time that is left: on photographs, on other images, and of random filters.
     PHOTOGRAPHS_SHARE, OTHERS_SHARE, FILTERS_SHARE = 0.9, 0.3, 0.1
-    # A pass has these many heads, or one for each worker that shares it. Then heads are bred, a few to a pass.
-    FOUNDING_HEADS, MOST_SHARING, CHILDREN_PER_PASS = 4, 15, 2
+    # A pass has these many heads, or one for each worker up to a limit. Then heads are bred, a few to a pass.
+    FOUNDING_HEADS, MOST_HEADS, CHILDREN_PER_PASS = 4, 15, 2
+    # A pass has at most this many parts to share out.
+    MOST_SHARING = 128
     # A head's fit takes at most this share of a worker's time, and the heads of a pass this share of the pass.
     FIT_SHARE, FITS_PER_PASS = 0.1, 0.25
     # A pass that has been begun stands in for one whose side is within this many pixels.

@@ -19,7 +19,7 @@ class Retraining:
         self._number = history.next_number()
         self._unfinished = deque(each for each in history.unfinished("retrain") if each.parents == (original,))
 
-    def ask(self, time_left: float | None, slot: int = 0) -> Candidate | None:
+    def ask(self, time_left: float | None, slot: int = 0, free: object = None) -> Candidate | None:
         if self._missing <= 0:
             return None
         self._missing -= 1
@@ -31,6 +31,9 @@ class Retraining:
         return Candidate(
             copy_id, "retrain", self._genome, seed, Schedule(self._steps), copy_id, parents=(self._original,)
         )
+
+    def workers_for(self, candidate: Candidate) -> int:
+        return 1
 
     def tell(self, trial: Trial, slot: int = 0) -> None:
         self._missing += isinstance(trial.outcome, Failure)

@@ -2,8 +2,9 @@
 
 import math
 from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,6 +14,14 @@ from menndl.evolution.standings import Standings
 from menndl.evolution.workers import Pilot
 from menndl.store.history import History
 from menndl.store.trial import FINE_TUNES, FROM_SCRATCH, HEADS, Candidate, Failure, PilotResult, Success, Trial
+
+
+class _Grant(NamedTuple):
+    """Work in hand: the seconds of all its workers, and the time that will be left when it ends."""
+
+    seconds: float
+    left: float
+    workers: int
 
 
 class Scheduler:
@@ -34,8 +43,8 @@ class Scheduler:
         self._standings, self._trial_seconds = standings if arms[1:] else None, trial_seconds
         self._unfinished, self._started = deque(history.unfinished("search")), Counter[str]()
         self._candidates: dict[str, Candidate] = {}
-        # For each piece of work in hand: the seconds granted, and the time that will be left when it ends.
-        self._running: dict[str, tuple[float, float]] = {}
+        self._running: dict[str, _Grant] = {}
+        self._resumed, self._workers_in_use = len(self._unfinished), 0
         self._left_after_running, self._pilots = 0.0, dict[str, Arm]()
         self._left_after_trial: float | None = None
         self._has_rivals = any(arm.name in (HEADS, FINE_TUNES) for arm in arms)
@@ -46,18 +55,19 @@ class Scheduler:
                     self._started[candidate.arm] += 1
                     self._learn(trial, None)
 
-    def ask(self, time_left: float | None, slot: int = 0) -> Work | None:
+    def ask(self, time_left: float | None, slot: int = 0, free: Callable[[], int] = lambda: 1) -> Work | None:
         """Propose work, or None for now: a later `tell` may change that."""
         started = self._started.total()
         if started >= (self._most or math.inf) or (started and time_left is not None and time_left <= 0):
             return None
-        moment = Moment(time_left, self._capacity(time_left), slot)
+        moment = Moment(time_left, self._capacity(time_left), slot, free=free)
         if self._unfinished:
             # It may lack only its last steps.
-            return self._hand_out(self._unfinished.popleft(), moment, None)
+            candidate = self._unfinished.popleft()
+            return self._hand_out(candidate, moment, None, self._resuming_team(candidate, moment))
         arms = [arm for arm in self._arms if arm.name not in (HEADS, FINE_TUNES) or self._has_room_for_trunks()]
         if self._has_rivals and not self._started[FROM_SCRATCH] and (work := self._fill_in(math.inf, moment)):
-            self._left_after_trial = self._running[work.id][1]
+            self._left_after_trial = self._running[work.id].left
             return work
         for arm in arms:
             if work := arm.due(moment):
@@ -75,11 +85,22 @@ class Scheduler:
         return None
 
     def tell(self, trial: Trial, slot: int = 0) -> None:
-        granted, left = self._running.pop(trial.id)
-        self._left_after_running -= left
+        grant = self._running.pop(trial.id)
+        self._left_after_running -= grant.workers * grant.left
+        self._workers_in_use -= grant.workers
         if self._standings:
-            self._standings.grant(self._candidates[trial.id].arm, -granted)
+            self._standings.grant(_owner(self._candidates[trial.id]), -grant.seconds)
         self._learn(trial, slot)
+
+    def workers_for(self, candidate: Candidate) -> int:
+        return self._running[candidate.id].workers
+
+    def _resuming_team(self, candidate: Candidate, moment: Moment) -> int:
+        """Share this job's workers among the trainings that the last one left, however many it had."""
+        if not (candidate.schedule.planned_steps and moment.time_left):
+            return 1
+        share = min(self._shared.plan.workers // self._resumed, self._shared.largest_team)
+        return moment.team(share)
 
     def tell_pilot(self, pilot: Pilot, result: PilotResult | Failure) -> str:
         """Note a pilot's result, and name its arm."""
@@ -93,7 +114,7 @@ class Scheduler:
     def _capacity(self, time_left: float | None) -> float:
         if time_left is None:
             return (self._most or math.inf) - self._started.total()
-        return (self._shared.plan.workers - len(self._running)) * time_left + self._left_after_running
+        return max(1, self._shared.plan.workers - self._workers_in_use) * time_left + self._left_after_running
 
     def _has_room_for_trunks(self) -> bool:
         """Keep some of a budget of networks for those from scratch, since a head takes up one in a second."""
@@ -120,7 +141,7 @@ class Scheduler:
         for arm, offer in offers:
             if offer.loss_left:
                 standings.expect(arm.name, offer.seconds, offer.loss_left)
-        gains = {arm.name: standings.gain(arm.name, offer.seconds, offer.survivor) for arm, offer in offers}
+        gains = {arm.name: standings.gain(arm.name, offer.seconds) for arm, offer in offers}
         rates = {arm.name: gains[arm.name] / max(offer.seconds, 1e-3) for arm, offer in offers}
         if moment.time_left is not None:
             shown = {name: float(f"{60 * rate:.2g}") for name, rate in rates.items() if rate < math.inf}
@@ -135,14 +156,16 @@ class Scheduler:
             return work
         return self._hand_out(self._born(work), moment, granted)
 
-    def _hand_out(self, candidate: Candidate, moment: Moment, granted: float | None) -> Candidate:
+    def _hand_out(self, candidate: Candidate, moment: Moment, granted: float | None, workers: int = 0) -> Candidate:
         time_left, own = moment.time_left or 0.0, candidate.schedule.seconds or 0.0
-        granted = (0.0 if candidate.genome.is_frozen else own) if granted is None else granted
-        self._running[candidate.id] = granted, (left := max(0.0, time_left - granted))
-        self._left_after_running += left
+        workers = workers or candidate.workers
+        granted = (0.0 if candidate.genome.is_frozen else workers * own) if granted is None else granted
+        self._running[candidate.id] = _Grant(granted, left := max(0.0, time_left - granted / workers), workers)
+        self._left_after_running += workers * left
+        self._workers_in_use += workers
         self._started[candidate.arm] += 1
         if self._standings:
-            self._standings.grant(candidate.arm, granted)
+            self._standings.grant(_owner(candidate), granted)
         return candidate
 
     def _born(self, candidate: Candidate) -> Candidate:
@@ -161,7 +184,11 @@ class Scheduler:
             self._started[candidate.arm] -= 1
         elif self._standings:
             # Without a time budget the clock plays no part, so that a seed repeats.
-            seconds = 1.0 if self._trial_seconds is None else trial.seconds
+            seconds = 1.0 if self._trial_seconds is None else trial.worker_seconds
             rank = -success.fitness if success.loss is None else success.loss
-            survivor = candidate.start.network if candidate.start and candidate.arm != FROM_SCRATCH else None
-            self._standings.observe(candidate.arm, trial.id, seconds, rank, survivor)
+            self._standings.observe(_owner(candidate), trial.id, seconds, rank)
+
+
+def _owner(candidate: Candidate) -> str:
+    """Name the arm that proposed a candidate. A survivor's training is the rest of one from scratch."""
+    return candidate.arm if candidate.genome.family != "cnn" else FROM_SCRATCH

@@ -24,7 +24,6 @@ _LEAST_LOSS, _LARGEST_NATS = 1e-4, 30
 class _Network(NamedTuple):
     rank: float
     id: str
-    seconds: float
     losses: np.ndarray
 
 
@@ -64,35 +63,25 @@ class Standings:
         if (standing := self._arms[arm]).seconds and not (standing.leaders or standing.granted):
             standing.expected_exponent = -math.log(loss_left) / math.log1p(max(seconds, 1e-3) / standing.seconds)
 
-    def observe(self, arm: str, network_id: str, seconds: float, rank: float, survivor: str | None = None) -> None:
+    def observe(self, arm: str, network_id: str, seconds: float, rank: float) -> None:
         """Note a network. Its file is read only if its `rank`, of which less is better, is among its arm's best."""
-        standing, losses = self._arms[arm], None
-        if len(standing.leaders) < Slices.LEADERS or rank < standing.leaders[-1].rank:
-            losses = self._losses_of(network_id)
-        before = self._leader(survivor)
-        if losses is not None:
-            new = _Network(rank, network_id, seconds + (before.seconds if before else 0), losses)
+        standing = self._arms[arm]
+        leads = len(standing.leaders) < Slices.LEADERS or rank < standing.leaders[-1].rank
+        if leads and (losses := self._losses_of(network_id)) is not None:
+            new = _Network(rank, network_id, losses)
             standing.leaders = sorted([*standing.leaders, new], key=lambda each: each[:2])[: Slices.LEADERS]
-        if before:
-            # More training is measured against the network that it went on from.
-            standing.fallen += 0 if losses is None else math.log(self._mean(before.losses) / self._mean(losses))
-            standing.grown += math.log1p(seconds / before.seconds)
-            standing.losses = None
         if standing.leaders:
             tops = (standing.leaders[:count] for count in range(1, 1 + len(standing.leaders)))
             rows = (np.array([each.losses for each in top]) for top in tops)
             means = (_mixed(each, self._nats(each), np.full(len(each), 1 / len(each))) for each in rows)
             self._advance(standing, seconds, min(means, key=self._mean))
 
-    def gain(self, arm: str, seconds: float, survivor: str | None = None) -> float:
+    def gain(self, arm: str, seconds: float) -> float:
         """Forecast the fall in the ensemble's loss from these further seconds. An arm with no result comes first."""
         standing, forecasts = self._arms[arm], self._forecasts()
-        if survivor and (network := self._leader(survivor)):
-            forecasts[arm], so_far = network.losses, network.seconds
-        elif survivor or arm not in forecasts:
-            return 0.0 if survivor or standing.granted else math.inf
-        else:
-            so_far = standing.seconds + standing.granted
+        if arm not in forecasts:
+            return 0.0 if standing.granted else math.inf
+        so_far = standing.seconds + standing.granted
         improved = forecasts[arm] * (1 + seconds / so_far) ** -self._exponent(arm)
         before, after = (np.array([*each.values()]) for each in (forecasts, forecasts | {arm: improved}))
         nats = self._nats(before)
@@ -107,9 +96,6 @@ class Standings:
             standing.fallen += math.log(self._mean(standing.losses) / self._mean(losses))
             standing.grown += math.log1p(seconds / standing.seconds)
         standing.losses, standing.seconds = losses, standing.seconds + seconds
-
-    def _leader(self, network_id: str | None) -> _Network | None:
-        return next((each for arm in self._arms.values() for each in arm.leaders if each.id == network_id), None)
 
     def _exponent(self, arm: str) -> float:
         standing, prior = self._arms[arm], Slices.PRIOR_WEIGHT

@@ -10,14 +10,50 @@ from menndl.support.signals import StopRequest
 
 
 @dataclass(frozen=True)
+class RollCall:
+    """A request to get ready for a team, answered with `Present` or a `Failure`."""
+
+    run: Path
+    one_host: bool
+
+
+@dataclass(frozen=True)
+class Present:
+    """Where the team is to meet, should this worker lead it, and what identifies its GPU, if it has one."""
+
+    address: tuple[str, int]
+    gpu: str = ""
+
+
+@dataclass(frozen=True)
+class Seat:
+    """A worker's place in a team that meets at the `address`. It waits `patience` seconds for the other members."""
+
+    address: tuple[str, int]
+    rank: int
+    size: int
+    patience: float
+    own_gpus: bool = False
+
+
+@dataclass(frozen=True)
+class Left:
+    """A member has no result of its own. If there is a `cause`, its team has broken up."""
+
+    cause: str = ""
+
+
+@dataclass(frozen=True)
 class Assignment:
-    """A request to train, answered with a `Trial` or `Paused`. It has no deadline, as hosts' clocks may differ."""
+    """A request to train, answered with a `Trial`, `Paused` or `Left`. It has no deadline, as clocks may differ."""
 
     run: Path
     candidate: Candidate
     time_left: float | None
     # Whether another worker had it before, and may yet come back to life.
     again: bool = False
+    seat: Seat | None = None
+    graphs: bool = True
 
 
 @dataclass(frozen=True)
@@ -54,8 +90,8 @@ class Paused:
     error: str = ""
 
 
-Request = Assignment | Probe | Pilot
-Reply = Trial | Paused | Speed | PilotResult | Failure
+Request = Assignment | Probe | Pilot | RollCall
+Reply = Trial | Paused | Speed | PilotResult | Present | Left | Failure
 
 
 class Workers(Protocol):
@@ -76,6 +112,11 @@ class Workers(Protocol):
 
     @property
     def stop(self) -> StopRequest: ...
+
+    @property
+    def hang_seconds(self) -> float: ...
+
+    def host_of(self, slot: int) -> str: ...
 
     def send(self, slot: int, request: Request) -> None: ...
 

@@ -19,8 +19,7 @@ from menndl.genome.expression import describe
 from menndl.genome.features import features_of
 from menndl.genome.genes import STAGE, Genome
 from menndl.genome.interface import Child
-from menndl.genome.layers import CUSTOM_LAYERS
-from menndl.genome.repair import fit_depth, fits, repair
+from menndl.genome.repair import fit_depth, repair
 from menndl.genome.scaling import regularised, scaled
 from menndl.genome.space import Problem
 from menndl.genome.variation import crossover, mutations_in, random_genome
@@ -65,23 +64,6 @@ class CnnFamily:
 
     def cross(self, first: Genome, second: Genome, rng: Random) -> Child:
         return _child(fit_depth(crossover(first, second, rng), self.problem.space), _layers(first))
-
-    def widen(self, genome: Genome, rng: Random) -> Child:
-        """Widen one of the last two convolutions, where that costs least."""
-        options = [
-            genome.with_gene(gene.having(channels=wider))
-            for gene in [gene for gene in genome.features if gene.kind == "conv"][-2:]
-            for wider in [choice for choice in self.problem.space.channels if choice > int(gene.settings["channels"])][
-                :1
-            ]
-        ]
-        graph = self.express(genome)
-        safe = [
-            each
-            for each in options
-            if keeps_function(graph, wider := self.express(each)) and fits(wider.cost(), self.problem)
-        ]
-        return _child(rng.choice(safe or [genome]), _layers(genome))
 
     def scale(self, genome: Genome, macs: float, regularise: bool, longer: float = 1) -> Genome:
         rate = genome.training.learning_rate / math.sqrt(longer if genome.training.optimiser == "muon" else 1)
@@ -134,18 +116,6 @@ class CnnFamily:
 
     def with_memory_for(self, activations: float) -> "CnnFamily":
         return replace(self, problem=replace(self.problem, batch_activations=activations))
-
-
-def keeps_function(parent: Graph, wider: Graph) -> bool:
-    """Tell whether a wider network computes what its parent did, once it has the parent's weights.
-
-    It does not if it has lost a residual projection, or if a layer that pools over channels sees new ones.
-    """
-    before, after = parent.footprints(), wider.footprints()
-    pooling_over_channels = (node for node in parent.nodes if node.operation in ("layer_norm", *CUSTOM_LAYERS))
-    return before.keys() <= after.keys() and all(
-        before[node.name] == after[node.name] for node in pooling_over_channels
-    )
 
 
 def _layers(genome: Genome) -> set[tuple[int, str]]:

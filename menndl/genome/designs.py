@@ -14,7 +14,7 @@ _FINAL_SIDES, _KERNELS = {1: 8, 2: 4, 3: 4}, {1: 7, 2: 3, 3: 3}
 _MOST_WHITENED_CHANNELS = 8
 _MANY_IMAGES = 10_000
 # Muon moves a filter equally far in every step, so its best rate falls with the square root of their number.
-_STEPS_AT_USUAL_RATE = 800
+STEPS_AT_USUAL_RATE = 800
 # Shifts slow a network's learning, and pay that back only in a long training. A shorter one needs steps instead.
 _SHIFT, _FEWEST_EPOCHS_WITH_SHIFTS, _MOST_EPOCHS_RESIZED = 0.07, 6, 10
 _FEWEST_EPOCHS_WITH_FOCUS = 4
@@ -66,7 +66,7 @@ def training_for(
     steps, shifted = epochs * images / usual.batch_size, augmented and shifts and epochs >= _FEWEST_EPOCHS_WITH_SHIFTS
     return replace(
         usual,
-        learning_rate=min(1, math.sqrt(_STEPS_AT_USUAL_RATE / steps)) if augmented else 1,
+        learning_rate=min(1, math.sqrt(STEPS_AT_USUAL_RATE / steps)) if augmented else 1,
         shift=_SHIFT * shifted,
         # Smaller images buy more steps only when the clock ends a training.
         resize=timed and epochs < _MOST_EPOCHS_RESIZED * (1 + shifted),

@@ -52,9 +52,6 @@ class GenomeFamily(Protocol):
     def cross(self, first: Genome, second: Genome, rng: Random) -> Child:
         """Combine two parents. The child is valid only once it has been through `mutate`."""
 
-    def widen(self, genome: Genome, rng: Random) -> Child:
-        """Add capacity, if that can be done so that the child, given its parent's weights, computes the same."""
-
     def scale(self, genome: Genome, macs: float, regularise: bool, longer: float = 1) -> Genome:
         """Bring a genome to about this cost, for `longer` times as many steps, and if asked regularise it more."""
 

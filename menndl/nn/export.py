@@ -11,7 +11,6 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
-from torch.nn import functional
 
 from ensemble.combination import VOTE_TIE_BREAK
 from menndl.errors import MenndlError, look_up, warn
@@ -25,6 +24,8 @@ from menndl.task.regression import Regression
 OPSET = 20
 # Keeps the logarithm of a probability that has underflowed finite.
 _TINIEST = 1e-37
+# A protocol buffer holds 2 GiB, with the graph.
+_MOST_BYTES_IN_ONE_FILE = 2 * 10**9
 
 
 def _log_mean_softmax(logits: Tensor, weights: Tensor) -> Tensor:
@@ -134,18 +135,32 @@ class _Resizing(nn.Module):
         self._rounds = "int" in (preprocessing.pixel_type or "")
 
     def forward(self, images: Tensor) -> Tensor:
-        images = functional.interpolate(images, self._size, mode="bilinear", antialias=True)
+        # As two products, since TensorRT has no antialiased resize.
+        rows, columns = (_triangles(images.shape[2 + axis], self._size[axis], images.dtype) for axis in (0, 1))
+        images = rows @ images @ columns.T
         return self.model(images.round() if self._rounds else images)
 
 
-def _write_pt2(program: ExportedProgram, metadata: dict[str, str], path: Path) -> None:
+def _triangles(old: int, new: int, dtype: torch.dtype) -> Tensor:
+    """Give the weights of the old pixels in each new one, along one axis."""
+    centres = torch.arange(old, dtype=dtype) + 0.5
+    scale = (centres[-1] + 0.5) / new
+    distances = (centres - scale * (torch.arange(new, dtype=dtype)[:, None] + 0.5)).abs()
+    weights = (1 - distances / scale.clamp(min=1)).clamp(min=0)
+    return weights / weights.sum(1, keepdim=True)
+
+
+def _write_pt2(program: ExportedProgram, metadata: dict[str, str], path: Path, out: Path) -> None:
     # They would be stored as a pickle.
     program.example_inputs = None
     with path.open("wb") as file:
         torch.export.save(program, file, extra_files=metadata)
 
 
-def _write_onnx(program: ExportedProgram, metadata: dict[str, str], path: Path) -> None:
+def _write_onnx(program: ExportedProgram, metadata: dict[str, str], path: Path, out: Path) -> None:
+    # Imported here because it takes half a second.
+    from onnxscript import ir
+
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     converted = torch.onnx.export(
         program,
@@ -165,7 +180,14 @@ def _write_onnx(program: ExportedProgram, metadata: dict[str, str], path: Path) 
     # Stack traces of the export, with this machine's paths.
     for node in converted.model.graph:
         node.metadata_props.clear()
-    path.write_bytes(converted.model_proto.SerializeToString())
+    weights = converted.model.graph.initializers.values()
+    if sum(each.const_value.nbytes for each in weights if each.const_value) < _MOST_BYTES_IN_ONE_FILE:
+        path.write_bytes(converted.model_proto.SerializeToString())
+        return
+    if (data := out.with_name(f"{out.name}.data")).exists() and not out.exists():
+        raise MenndlError(f"This model's weights would overwrite {data}. Move that, or give another --out.")
+    ir.save(converted.model, path, "protobuf", external_data=data.name)
+    warn(f"The weights are too large for one ONNX file, so they are in {data}. Keep the two files together.")
 
 
 _WRITERS = {".onnx": _write_onnx, ".pt2": _write_pt2}
@@ -219,4 +241,4 @@ def export_model(stored: StoredModel, out: Path, resize: bool = False) -> None:
         program = torch.export.export(
             module.eval(), (example,), dynamic_shapes=(dict.fromkeys(free_axes, torch.export.Dim.DYNAMIC),)
         )
-        write(program, {name: json.dumps(value) for name, value in facts.items()}, path)
+        write(program, {name: json.dumps(value) for name, value in facts.items()}, path, out)

@@ -54,9 +54,10 @@ def member_view(network_id: str, history: History, data: Manifest) -> MemberView
     while child.parents and child.parents[0] in history.candidates:
         parent = history.trials.get(child.parents[0])
         link = (
-            "retrained"
-            if child.role == "retrain"
-            or (child.genome == history.candidates[child.parents[0]].genome and not child.start)
+            "went on"
+            if child.start and child.genome == history.candidates[child.parents[0]].genome
+            else "retrained"
+            if child.role == "retrain" or child.genome == history.candidates[child.parents[0]].genome
             else "scaled up"
             if child.finalist
             else f"crossed with {child.parents[1]}"

@@ -77,7 +77,8 @@ class Reporter:
     def observe(self, event: Event) -> None:
         elapsed = event.at - self._began
         if isinstance(event, Dispatched):
-            self.say(f"{readable(elapsed):>7} {event.candidate.id} starts: {describe(event.candidate.genome)}")
+            candidate, team = event.candidate, f" on {len(event.team)} workers" * bool(event.team)
+            self.say(f"{readable(elapsed):>7} {candidate.id} starts{team}: {describe(candidate.genome)}")
         elif isinstance(event, Reported):
             trial = event.trial
             self._trained += isinstance(trial.outcome, Success)
@@ -135,10 +136,9 @@ def plan_lines(plan: Plan) -> list[str]:
     if plan.channels > 3 and (plan.passes or plan.fine_tuning):
         lines.append(f"the backbones see the {plan.channels} channels averaged into three.")
     if tuning := plan.fine_tuning:
-        lines.append(f"fine-tune {_trunk(tuning)}, for about {tuning.epochs:.3g} epochs.")
+        lines.append(f"fine-tune {_trunk(tuning)}, for about {tuning.epochs:.3g} epochs{_team(tuning.team)}.")
     if own := plan.from_scratch:
-        text = f"{'explore ' * bool(own.finals)}{_phase(own)} on {plan.workers} worker(s), while that pays."
-        text += " Weak ones stop early, which makes room for more." * own.stops_early
+        text = f"{'explore ' * bool(own.finals)}{_phase(own)}, on {plan.workers} worker(s) while that pays."
         text += f" To train for enough steps, they start with images {plan.shrink} times smaller." * (plan.shrink > 1)
         if own.finals:
             text += f" For the last {readable(own.finals_seconds)}, the best are scaled up: {_phase(own.finals)}."
@@ -156,4 +156,9 @@ def _phase(plan: Trainings) -> str:
     epochs = f"{plan.epochs:,.0f} epochs" if plan.epochs >= 100 else f"{plan.epochs:.3g} epochs"
     length = epochs if plan.seconds is None else f"{readable(plan.seconds)} (about {epochs})"
     size = f"{plan.macs / 1e9:.3g}G" if plan.macs >= 999.5e6 else f"{plan.macs / 1e6:.3g}M"
-    return f"about {plan.networks:,} networks of about {size} multiply-adds, each for {length}"
+    heat = f", as the best of {plan.entrants} that begin" * bool(plan.entrants)
+    return f"about {plan.networks:,} networks of about {size} multiply-adds, each for {length}{_team(plan.team)}{heat}"
+
+
+def _team(workers: int) -> str:
+    return f" with a team of {workers:,}" * (workers > 1)

@@ -34,10 +34,10 @@ class Timeline:
                 origin = event.at - end if job and event.role == "search" else None
                 if job and origin is not None:
                     self.available.append((end, end := end + job.seconds, job.began.slots))
-                    self.busy += [(since - origin, end, 1) for since in job.running_since.values()]
+                    self.busy += [(since - origin, end, workers) for since, workers in job.running()]
             elif isinstance(event, Reported | Interrupted) and origin is not None:
                 self._finished_at[event.trial.id] = at = event.at - origin
-                self.busy.append((at - event.trial.seconds, at, 1))
+                self.busy.append((at - event.trial.seconds, at, event.trial.workers))
 
     def points(self, member_files: Container[str]) -> list[Point]:
         """Place each network in time. One that the journal missed stands at the end."""

@@ -15,10 +15,10 @@ _MIOPEN_FOLDERS = ("MIOPEN_USER_DB_PATH", "MIOPEN_CUSTOM_CACHE_DIR")
 
 def visible_gpus() -> tuple[str, ...]:
     """Identify this process's GPUs. Their numbers would not do, since schedulers renumber them for each rank."""
-    return tuple(map(_identity, range(torch.cuda.device_count())))
+    return tuple(map(identity, range(torch.cuda.device_count())))
 
 
-def _identity(number: int) -> str:
+def identity(number: int) -> str:
     try:
         properties = torch.cuda.get_device_properties(number)
     except (RuntimeError, torch.cuda.DeferredCudaCallError):
@@ -29,7 +29,7 @@ def _identity(number: int) -> str:
 
 def why_unusable(device: str) -> str | None:
     """Run a kernel on a GPU. If that fails, give the cause and the remedy."""
-    _keep_miopen_on_this_node()
+    _set_up_miopen()
     try:
         _run_a_kernel(device)
     except (RuntimeError, AssertionError, torch.cuda.DeferredCudaCallError) as error:
@@ -49,8 +49,10 @@ def _run_a_kernel(device: str) -> None:
     functional.conv2d(ones, ones).item()
 
 
-def _keep_miopen_on_this_node() -> None:
-    """Move MIOpen's databases out of the home folder, where the locks of many ranks make them fail."""
+def _set_up_miopen() -> None:
+    """Have MIOpen keep tensors channels-last, and its databases on this node: in a home folder their locks fail."""
+    if torch.version.hip:
+        os.environ.setdefault("PYTORCH_MIOPEN_SUGGEST_NHWC", "1")
     if torch.version.hip and (folder := private_folder(Path(tempfile.gettempdir()))):
         (folder / "miopen").mkdir(exist_ok=True)
         for variable in _MIOPEN_FOLDERS:

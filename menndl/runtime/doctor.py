@@ -4,10 +4,11 @@ import shutil
 import socket
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 
@@ -15,7 +16,9 @@ from menndl.data.decoding.stacks import Rows
 from menndl.data.preparation import prepare
 from menndl.data.readers.raw import DataOptions, RawDataset, RawSplit
 from menndl.errors import MenndlError, user_errors
-from menndl.evolution.workers import Probe, Reply
+from menndl.evolution.policy import Teams
+from menndl.evolution.teams import Formation
+from menndl.evolution.workers import Assignment, Left, Present, Probe, Reply, Request, RollCall
 from menndl.genome.cnn import CnnFamily
 from menndl.genome.space import Problem
 from menndl.runtime.launch import is_master, own_slots
@@ -28,12 +31,13 @@ from menndl.store.data_file import store_dataset
 from menndl.store.files import replacing
 from menndl.store.run import Run
 from menndl.store.staging import remove_staged_images
-from menndl.store.trial import Failure, Speed
+from menndl.store.trial import Candidate, Failure, Schedule, Speed, Trial
 from menndl.support.signals import StopRequest
 from menndl.support.units import readable_size
 
 _LEAST_FREE_BYTES = 10**9
-_IMAGES, _SIDE = 64, 16
+_IMAGES, _SIDE, _RANKS_IN_A_TEAM = 64, 16, 16
+Value = TypeVar("Value")
 
 
 @dataclass
@@ -48,6 +52,9 @@ class RankCheck:
     writes_folder: bool = False
     images_per_second: float | None = None
     problems: list[str] = field(default_factory=list)
+    # The size of the team in which it trained, or what kept it from that.
+    team: int = 0
+    team_problem: str = ""
 
 
 @dataclass(frozen=True)
@@ -69,8 +76,8 @@ def diagnose(folder: Path, hardware: Hardware) -> Diagnosis:
     with ExitStack() as cleanup:
         cleanup.callback(remove_staged_images)
         scratch = _scratch_run(existing, cleanup) if is_master() else None
-        own = _check_rank(world, hardware, world.gather(scratch)[0] if world else scratch)
-        ranks = world.gather(own) if world else [own]
+        own = _check_rank(world, hardware, _gathered(world, scratch)[0])
+        ranks = _gathered(world, own)
     library, launcher, mpi_problems, notes = _check_mpi(world)
     problems, free = [*mpi_problems, *_grouped_problems(ranks)], shutil.disk_usage(existing).free
     if free < _LEAST_FREE_BYTES:
@@ -79,6 +86,13 @@ def diagnose(folder: Path, hardware: Hardware) -> Diagnosis:
         notes.append("Workers train on the CPU. If you expect GPUs, ask the scheduler for them and use a CUDA torch.")
     if world and any(rank.cores == 1 for rank in ranks):
         notes.append("A rank has a single core. If the node has more to spare, pass Open MPI `--bind-to none`.")
+    if broken := next((rank for rank in ranks if rank.team_problem), None):
+        notes.append(
+            f"Rank {broken.rank} on {broken.host} could not train in a team: {broken.team_problem}. Set "
+            "GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME to the interface that joins the nodes, as `ip address` names it."
+        )
+    elif ranks[0].team > 1:
+        notes.append(f"A team of {ranks[0].team} workers trained one network.")
     notes += site_advice() if library else ()
     return Diagnosis(library, launcher, ranks, free, problems, notes, library_file())
 
@@ -123,39 +137,73 @@ def _scratch_run(parent: Path, cleanup: ExitStack) -> Run | str:
 
 
 def _check_rank(world: World | None, hardware: Hardware, scratch: Run | str | None) -> RankCheck:
-    check = RankCheck(world.rank if world else 0, socket.gethostname())
-    try:
-        slots = own_slots(hardware, world)
-        check.cores, check.devices = sum(slot.threads for slot in slots), [slot.device for slot in slots]
-        if not isinstance(scratch, Run):
-            raise MenndlError(scratch)
-        check.sees_folder = scratch.exists()
-        if not check.sees_folder:
-            raise MenndlError(f"{scratch.folder.parent} is not rank 0's folder. Put the run on a shared file system.")
-        with user_errors(), replacing(scratch.folder / f"rank-{check.rank}") as path:
-            path.write_bytes(b"written")
-        check.writes_folder = True
-        check.images_per_second = min(_training_speeds(scratch, slots, hardware))
-    except MenndlError as error:
-        check.problems.append(str(error))
+    check, workers = RankCheck(world.rank if world else 0, socket.gethostname()), None
+    with ExitStack() as cleanup:
+        try:
+            slots = own_slots(hardware, world)
+            check.cores, check.devices = sum(slot.threads for slot in slots), [slot.device for slot in slots]
+            if not isinstance(scratch, Run):
+                raise MenndlError(scratch)
+            check.sees_folder = scratch.exists()
+            if not check.sees_folder:
+                folder = scratch.folder.parent
+                raise MenndlError(f"{folder} is not rank 0's folder. Put the run on a shared file system.")
+            with user_errors(), replacing(scratch.folder / f"rank-{check.rank}") as path:
+                path.write_bytes(b"written")
+            check.writes_folder = True
+            workers = cleanup.enter_context(closing(LocalWorkers(slots, hardware.hang_seconds, StopRequest())))
+            check.images_per_second = min(_training_speeds(scratch, slots, workers))
+        except MenndlError as error:
+            check.problems.append(str(error))
+        if all(_gathered(world, not check.problems)) and workers and isinstance(scratch, Run):
+            _try_a_team(check, world, scratch, workers)
     return check
 
 
-def _training_speeds(run: Run, slots: list[Slot], hardware: Hardware) -> Iterator[float]:
-    problem = Problem((1, _SIDE, _SIDE), 2, run.read_settings().searched_space())
-    probe = Probe.of(run.folder, CnnFamily(problem, _IMAGES))
+def _gathered(world: World | None, own: Value) -> list[Value]:
+    return world.gather(own) if world else [own]
+
+
+def _family(run: Run) -> CnnFamily:
+    return CnnFamily(Problem((1, _SIDE, _SIDE), 2, run.read_settings().searched_space()), _IMAGES)
+
+
+def _replies(workers: LocalWorkers, requests: Mapping[int, Request]) -> dict[int, Reply]:
     replies: dict[int, Reply] = {}
-    with closing(LocalWorkers(slots, hardware.hang_seconds, StopRequest())) as workers:
-        for slot in range(workers.slots):
-            workers.send(slot, probe)
-        while len(replies) < workers.slots:
-            replies.update(workers.receive(1))
-    for slot, reply in replies.items():
+    for slot, request in requests.items():
+        workers.send(slot, request)
+    while len(replies) < len(requests):
+        replies.update(workers.receive(1))
+    return replies
+
+
+def _training_speeds(run: Run, slots: list[Slot], workers: LocalWorkers) -> Iterator[float]:
+    probe = Probe.of(run.folder, family := _family(run))
+    for slot, reply in _replies(workers, dict.fromkeys(range(workers.slots), probe)).items():
         if isinstance(reply, Failure):
             remedy = "" if reply.blame == "device" else " Check that memory is free, or leave the node out."
             raise MenndlError(f"A training step on {slots[slot].device} failed: {reply.cause}.{remedy}")
         assert isinstance(reply, Speed)
-        yield 1 / reply.seconds(problem.cost(probe.large).macs)
+        yield 1 / reply.seconds(family.problem.cost(probe.large).macs)
+
+
+def _try_a_team(check: RankCheck, world: World | None, run: Run, workers: LocalWorkers) -> None:
+    """Have up to two workers of each rank train one network with those of the neighbouring ranks."""
+    number, own = check.rank // _RANKS_IN_A_TEAM, range(min(2, workers.slots))
+    ranks = slice(number * _RANKS_IN_A_TEAM, (number + 1) * _RANKS_IN_A_TEAM)
+    call = RollCall(run.folder, len(set(_gathered(world, check.host)[ranks])) == 1)
+    answers = {2 * check.rank + slot: reply for slot, reply in _replies(workers, dict.fromkeys(own, call)).items()}
+    replies = {slot: reply for each in _gathered(world, answers)[ranks] for slot, reply in each.items()}
+    present = {slot: reply for slot, reply in replies.items() if isinstance(reply, Present)}
+    if len(present) == len(replies) > 1:
+        name = f"0-{number:06d}"
+        candidate = Candidate(name, "search", _family(run).reference(0.5), 0, Schedule(4 * len(present)), name)
+        team = Formation(Assignment(run.folder, candidate, None), set(), call.one_host, 0.0, present)
+        seats = team.begin(0.0, None, min(Teams.PATIENCE, workers.hang_seconds / 2))
+        replies = _replies(workers, {slot % 2: each for slot, each in seats if slot in answers})
+    outcomes = (reply.outcome if isinstance(reply, Trial) else reply for reply in replies.values())
+    check.team_problem = next((each.cause for each in outcomes if isinstance(each, Failure | Left) and each.cause), "")
+    check.team = len(present) * (not check.team_problem)
 
 
 def _grouped_problems(ranks: list[RankCheck]) -> Iterator[str]:

@@ -1,16 +1,18 @@
 """Carry out the master's requests on one device, and turn whatever goes wrong into a reply."""
 
 import gc
+import math
 import os
 import time
 import traceback
 from collections.abc import Callable
+from contextlib import closing
 
 import torch
 
 from menndl.errors import DiskFullError, first_line
-from menndl.evolution.workers import Paused, Pilot, Probe, Reply, Request
-from menndl.runtime.devices import why_unusable
+from menndl.evolution.workers import Assignment, Left, Paused, Pilot, Present, Probe, Reply, Request, RollCall
+from menndl.runtime.devices import identity, why_unusable
 from menndl.runtime.local import PLAIN_STEPS, failed
 from menndl.runtime.slots import Slot
 from menndl.store.files import remove_temporaries
@@ -21,7 +23,8 @@ from menndl.support.signals import StopRequest
 from menndl.training.acceleration import checked_acceleration
 from menndl.training.frozen import OutOfTimeError
 from menndl.training.hooks import PausedError
-from menndl.training.step import Acceleration
+from menndl.training.step import Acceleration, RecordingError
+from menndl.training.team import ALONE, Group, MeetingPoint, TeamBrokenError
 from menndl.training.trainer import DivergedError
 from menndl.training.trials import TrialRunner
 
@@ -34,21 +37,26 @@ class Executor:
         self._pausing, self._beat = pausing, beat
         self._slot, self._device = slot, torch.device(slot.device)
         self._runner: TrialRunner | None = None
+        self._meeting_point: MeetingPoint | None = None
         torch.set_num_threads(slot.threads)
         # The first optimiser imports for seconds.
         torch.optim.SGD([torch.zeros(1)])
-        self._unusable = why_unusable(slot.device) if slot.is_gpu else None
+        cause = why_unusable(slot.device) if slot.is_gpu else None
+        self._unusable = Failure(cause, blame="device") if cause else None
         self._acceleration = Acceleration.PLAIN
         if slot.is_gpu and not self._unusable:
             torch.cuda.set_device(self._device)
             # The check also loads the libraries that the first training would otherwise wait for.
             if not os.environ.get(PLAIN_STEPS):
-                self._acceleration = checked_acceleration(self._device)
+                try:
+                    self._acceleration = checked_acceleration(self._device)
+                except RecordingError as error:
+                    self._unusable = Failure(str(error), traceback.format_exc())
 
     def execute(self, request: Request, sent_at: float, catch: type[Exception] = Exception) -> Reply:
         """Answer a request. `sent_at` is on this host's clock: it may have waited while this process started."""
         if self._unusable:
-            return failed(request, self._slot, 0.0, Failure(self._unusable, blame="device"))
+            return failed(request, self._slot, 0.0, self._unusable)
         began, is_loaded = time.time(), False
         try:
             if self._runner is None or self._runner.run.folder != request.run:
@@ -60,6 +68,10 @@ class Executor:
             return Paused(str(error))
         except PausedError:
             return Paused()
+        except TeamBrokenError as error:
+            return Left(str(error))
+        except RecordingError as error:
+            failure = Failure(str(error), traceback.format_exc(), "graph")
         except DivergedError as error:
             failure = Failure(f"diverged: {error}", blame="candidate")
         except OutOfTimeError as error:
@@ -70,6 +82,8 @@ class Executor:
         except catch as error:
             failure = Failure(f"{type(error).__name__}: {error}", traceback.format_exc())
         finally:
+            if not isinstance(request, RollCall):
+                self._meeting_point = None
             if self._slot.is_gpu:
                 # A training's tensors are held by reference cycles, and the next may need their room.
                 gc.collect()
@@ -80,23 +94,38 @@ class Executor:
             return runner.measure_speed(request.small, request.large, request.seconds)
         if isinstance(request, Pilot):
             return runner.pilot(request.genome, request.examples, request.seconds, self._pausing)
-        if request.again:
+        if isinstance(request, RollCall):
+            self._meeting_point = MeetingPoint(request.one_host)
+            return Present(self._meeting_point.address, identity(self._device.index) if self._slot.is_gpu else "")
+        return self._train(runner, request, began, sent_at)
+
+    def _train(self, runner: TrialRunner, request: Assignment, began: float, sent_at: float) -> Reply:
+        candidate, seat = request.candidate, request.seat
+        if request.again and not (seat and seat.rank):
             remove_temporaries(path := runner.run.network(request.candidate.id))
             if finished := stored_trial(path, request.candidate):
                 return finished
         deadline = None if request.time_left is None else sent_at + request.time_left
-        return runner.train_and_store(request.candidate, began, deadline, self._pausing) or Paused()
+        if seat and seat.rank and candidate.genome.is_frozen:
+            runner.help_with_pass(candidate, deadline, self._pausing)
+            return Left()
+        with closing(Group(**vars(seat)) if seat and not candidate.genome.is_frozen else ALONE) as team:
+            return runner.train_and_store(candidate, began, deadline, self._pausing, team, request.graphs) or Left()
 
 
 class InlineWorkers:
     """One worker in the master's process. It raises any exception but divergence, for a debugger to catch."""
 
     slots = most_trainers = 1
+    hang_seconds = math.inf
 
     def __init__(self, slot: Slot, stop: StopRequest) -> None:
         self.stop, self.on_gpus = stop, slot.is_gpu
         self._executor = Executor(slot, lambda: stop.cause is not None)
         self._waiting: list[tuple[Request, float]] = []
+
+    def host_of(self, slot: int) -> str:
+        return ""
 
     def send(self, slot: int, request: Request) -> None:
         self._waiting.append((request, time.time()))

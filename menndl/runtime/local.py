@@ -170,6 +170,9 @@ class LocalWorkers:
     def is_busy(self) -> bool:
         return any(worker.request for worker in self._workers.values())
 
+    def host_of(self, slot: int) -> str:
+        return self._places[0].host
+
     def send(self, slot: int, request: Request) -> None:
         if slot not in self._workers:
             self._workers[slot] = _Worker(self._places[slot % self.slots], self.hang_seconds)
@@ -209,4 +212,4 @@ def failed(request: Request, slot: Slot, seconds: float, failure: Failure) -> Re
 
 def worker_failed(reply: Reply) -> bool:
     outcome = reply.outcome if isinstance(reply, Trial) else reply
-    return isinstance(outcome, Failure) and outcome.blame == "worker"
+    return isinstance(outcome, Failure) and outcome.blame in ("worker", "graph")

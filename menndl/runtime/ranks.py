@@ -60,7 +60,11 @@ class RankWorkers:
         self._sent: dict[int, dict[int, tuple[Request, float]]] = {}
         self._silences: dict[int, float] = {}
         self._silent: set[int] = set()
-        self._checked_at = time.monotonic()
+        self._checked_at, self.hang_seconds = time.monotonic(), local.hang_seconds
+
+    def host_of(self, slot: int) -> str:
+        rank, local_slot = self._places[slot % self.slots]
+        return self._slots_by_rank[rank][local_slot].host
 
     def send(self, slot: int, request: Request) -> None:
         trainer, first = divmod(slot, self.slots)

@@ -26,7 +26,6 @@ class TrainingState:
     progress: float
     flip: bool | None
     learning_curve: list[tuple[int, float]]
-    rung_scores: list[float]
     part_epoch: PartEpoch | None = None
     symmetries: dict[str, bool | None] = field(default_factory=dict)
 
@@ -51,13 +50,14 @@ def write_checkpoint(path: Path, candidate: Candidate, checkpoint: Checkpoint) -
             write_arrays(file, group, getattr(checkpoint, group))
 
 
-def read_checkpoint(path: Path, candidate: Candidate) -> Checkpoint | None:
-    """Read a checkpoint, if this very candidate left one."""
+def read_checkpoint(path: Path, candidate: Candidate, of_parent: bool = False) -> Checkpoint | None:
+    """Read a checkpoint, if this very candidate left one, or with `of_parent` one with the same genome."""
     if not path.exists():
         return None
     try:
         with reading_hdf5(path, "checkpoint") as file:
-            if from_json(Candidate, file.attrs["candidate"]) != candidate:
+            writer = from_json(Candidate, file.attrs["candidate"])
+            if writer.genome != candidate.genome if of_parent else writer != candidate:
                 return None
             state = from_json(TrainingState, file.attrs["position"])
             return Checkpoint(state, *(read_arrays(file[group]) for group in _GROUPS if group in file))

@@ -44,6 +44,8 @@ class Job:
     reported_seconds: float = 0.0
     running_since: dict[str, float] = field(default_factory=dict)
     retired: list[Retired] = field(default_factory=list)
+    # The hosts of each team's members, by its network.
+    teams: dict[str, tuple[str, ...]] = field(default_factory=dict)
 
     @property
     def seconds(self) -> float:
@@ -51,7 +53,16 @@ class Job:
 
     @property
     def busy_seconds(self) -> float:
-        return self.reported_seconds + sum(self.last_seen - since for since in self.running_since.values())
+        return self.reported_seconds + sum((self.last_seen - since) * workers for since, workers in self.running())
+
+    def running(self) -> list[tuple[float, int]]:
+        """List the start and the number of workers of each training that has not reported."""
+        return [(since, len(self.teams.get(name, ())) or 1) for name, since in self.running_since.items()]
+
+    def finish(self, trial: Trial) -> None:
+        self.running_since.pop(trial.id, None)
+        self.teams.pop(trial.id, None)
+        self.reported_seconds += trial.worker_seconds
 
     def is_live(self) -> bool:
         if self.ended:
@@ -115,14 +126,14 @@ class History:
                 self.trials.pop(network_id, None)
                 self.weightless.discard(network_id)
                 job.running_since[network_id] = event.at
+                if event.team:
+                    job.teams[network_id] = event.team
             case Reported(_, trial) if trial.id in self.candidates.known:
                 self.trials[trial.id], self.sizes[trial.id] = trial, trial.file_bytes
-                job.running_since.pop(trial.id, None)
-                job.reported_seconds += trial.seconds
+                job.finish(trial)
             case Interrupted(_, trial) if trial.id in self.candidates.known:
                 self.retried.append(trial)
-                job.running_since.pop(trial.id, None)
-                job.reported_seconds += trial.seconds
+                job.finish(trial)
             case Planned():
                 self.plan = event.plan
             case Piloted():

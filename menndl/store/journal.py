@@ -40,6 +40,8 @@ class Began:
 class Dispatched:
     at: float
     candidate: Candidate
+    # The host of each member, if a team trains it.
+    team: tuple[str, ...] = ()
     event: Literal["dispatched"] = "dispatched"
 
 
@@ -49,6 +51,7 @@ class DispatchedOutline:
 
     at: float
     candidate: Outline
+    team: tuple[str, ...] = ()
     event: Literal["dispatched"] = "dispatched"
     line: bytes = b""
 

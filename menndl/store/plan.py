@@ -10,6 +10,7 @@ class Trainings:
     """The networks to train from scratch. `networks` is an estimate, and `seconds` one's share of a time budget.
 
     With `finals`, this is the phase that explores, and the last `finals_seconds` belong to that second phase.
+    Each network has a `team` of this many workers. If there are `entrants`, they first compete for those teams.
     """
 
     networks: int
@@ -19,11 +20,12 @@ class Trainings:
     epochs: float
     images: int
     seconds: float | None = None
-    stops_early: bool = False
     scoring_seconds: float = 0.0
     speed: Speed | None = None
     finals: "Trainings | None" = None
     finals_seconds: float = 0.0
+    team: int = 1
+    entrants: int = 0
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,7 @@ class TrunkWork:
     side: int
     seconds: float
     epochs: float | None = None
+    team: int = 1
 
 
 @dataclass(frozen=True)

@@ -20,25 +20,18 @@ def compared_rows(validation_examples: int) -> slice:
 
 
 @dataclass(frozen=True)
-class Rung:
-    """A share of the schedule at which a training is scored, and stopped if that is below the threshold `bar`."""
-
-    progress: float
-    bar: float | None
-
-
-@dataclass(frozen=True)
 class Schedule:
     """A training's length. The learning rate anneals over the steps or the seconds, whichever run out first.
 
     The network may average its predictions over `most_views` mirror images. A head takes no steps, and its `seconds`
-    are those for its fit.
+    are those for its fit. A team's batch depends on the `planned_steps`. A heat stops at the share `until` of it all.
     """
 
     steps: int
     seconds: float | None = None
-    rungs: tuple[Rung, ...] = ()
     most_views: int = 1
+    planned_steps: int = 0
+    until: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -46,6 +39,7 @@ class Start:
     """The stored network whose weights a training begins with, and the steps that they have been trained for.
 
     `learning_rate` multiplies the genome's, and `resize` can turn the genome's off. Neither is passed on to copies.
+    A survivor, which has no resizing, takes up its parent's training where that stopped, if the checkpoint is there.
     """
 
     network: str
@@ -73,10 +67,12 @@ class Candidate:
     planned_seconds: float | None = None
     # Once it has been scored, it learns from the validation images too.
     refit: bool = False
+    # The size of the team that it was planned for.
+    workers: int = 1
 
     @property
     def arm(self) -> str:
-        """The arm that it belongs to. An heir differs from a child that inherits by its lack of resizing."""
+        """The arm that it belongs to. A survivor differs from a child that inherits by its lack of resizing."""
         if self.genome.family == "cnn":
             return MORE_TRAINING if self.start and not self.start.resize else FROM_SCRATCH
         return HEADS if self.genome.is_frozen else FINE_TUNES
@@ -111,7 +107,6 @@ class Success:
     cumulative_steps: int
     cost: Cost
     digest: str
-    rung_scores: tuple[float, ...] = ()
     stopped_early: bool = False
     # The calibrated validation loss, and the seconds to predict one image, where the settings ask for them.
     loss: float | None = None
@@ -142,16 +137,19 @@ class Success:
 
 @dataclass(frozen=True)
 class Failure:
-    """Why a training failed. `blame` is on the candidate alone, its worker, an unusable GPU, or a lost rank."""
+    """Why a training failed. `blame` is on the candidate alone, its worker, an unusable GPU, or a lost rank.
+
+    Otherwise it is on a CUDA graph, or on a team in which no member is known to be at fault.
+    """
 
     cause: str
     traceback: str = ""
-    blame: Literal["candidate", "worker", "device", "rank"] = "worker"
+    blame: Literal["candidate", "worker", "device", "rank", "graph", "team"] = "worker"
 
 
 @dataclass(frozen=True)
 class Trial:
-    """The result of a candidate. `file_bytes` is the size of the network's file, or 0 if that is not known."""
+    """The result of a candidate. `file_bytes` is the size of its file, or 0 if not known. `host` is a team leader's."""
 
     id: str
     host: str
@@ -159,6 +157,11 @@ class Trial:
     seconds: float
     outcome: Success | Failure
     file_bytes: int = 0
+    workers: int = 1
+
+    @property
+    def worker_seconds(self) -> float:
+        return self.workers * self.seconds
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from menndl.errors import first_line, warn
 from menndl.genome.genes import Training
-from menndl.training.step import Acceleration, TrainingStep
+from menndl.training.step import Acceleration, RecordingError, TrainingStep
 
 # The last steps are replayed. Their rates differ, so that one frozen into a graph shows.
 _RATES = (0.2, 0.2, 1.0, 0.1, 0.5, 0.1)
@@ -22,13 +22,15 @@ _CHECKS = (
 
 
 def checked_acceleration(device: torch.device) -> Acceleration:
-    """Give the highest level that passes its check, and warn of one that fails."""
+    """Give the highest level that passes its check, and warn of one that fails. A failed recording raises."""
     passed, trained = Acceleration.PLAIN, cache(partial(_trained, device))
     for level, name, optimisers in _CHECKS:
         try:
             errors = [_error(trained(each, level), trained(each, Acceleration.PLAIN)) for each in optimisers]
             error = float(torch.stack(errors).max())
             problem = None if error <= _TOLERANCE else f"they moved the weights differently, by {error:.0%}"
+        except RecordingError:
+            raise
         except Exception as failure:
             problem = first_line(failure)
         if problem:
@@ -54,8 +56,6 @@ def _trained(device: torch.device, optimiser: str, level: Acceleration) -> list[
     before = [each.clone() for each in tensors]
     for batch, target, rate in zip(images.to(device), targets.to(device), _RATES, strict=True):
         step(batch.permute(0, 3, 1, 2), partial(functional.cross_entropy, target=target), rate)
-    if step.acceleration != level:
-        raise RuntimeError("a step could not be recorded")
     return [now - then for now, then in zip(tensors, before, strict=True)]
 
 

@@ -52,6 +52,12 @@ def _box(corner: Iterable[int], sides: Iterable[int]) -> tuple[slice, ...]:
     return slice(None), slice(None), *(slice(start, start + side) for start, side in zip(corner, sides, strict=True))
 
 
+def _beside(images: Tensor, values: np.ndarray) -> Tensor:
+    """Put values on the images' device. From pinned memory, that does not wait for a GPU's earlier work."""
+    tensor = torch.from_numpy(values).to(images.dtype)
+    return tensor.pin_memory().to(images.device, non_blocking=True) if images.is_cuda else tensor
+
+
 def _channels_last(images: Tensor) -> Tensor:
     return images.contiguous(memory_format=torch.channels_last_3d if images.ndim == 5 else torch.channels_last)
 
@@ -77,16 +83,14 @@ def warped(images: Tensor, degrees: float, zoom: float, rng: np.random.Generator
     by_row = np.stack([-sines * height / width, cosines], 1)[:, None, None] * rows[:, None, None]
     by_column = np.stack([cosines, sines * width / height], 1)[:, None, None] * columns[:, None]
     # The sum of the two is `affine_grid`, at a fraction of its cost.
-    grid = torch.from_numpy(by_row).to(images) + torch.from_numpy(by_column).to(images)
+    grid = _beside(images, by_row) + _beside(images, by_column)
     images = functional.grid_sample(images, grid, padding_mode="border", align_corners=False)
     return _channels_last(images)
 
 
 def brightened(images: Tensor, share: float, rng: np.random.Generator) -> Tensor:
     """Change each image's contrast by up to this share, and its brightness by up to twice that of the deviation."""
-    contrast, brightness = torch.from_numpy(rng.uniform(-share, share, (2, len(images), *[1] * (images.ndim - 1)))).to(
-        images
-    )
+    contrast, brightness = _beside(images, rng.uniform(-share, share, (2, len(images), *[1] * (images.ndim - 1))))
     return torch.addcmul(2 * brightness, images, 1 + contrast)
 
 

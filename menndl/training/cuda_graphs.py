@@ -35,9 +35,9 @@ class GraphRecorder:
 
 
 class RecordedStep:
-    """A step for batches of one shape. The loss runs between its two graphs, and so may differ from batch to batch.
+    """A step for batches of one shape, in three graphs. The loss and a team's averaging run between them.
 
-    `update` takes the logits and their gradient.
+    `backward` takes the logits and their gradient, and gives the weights' gradients.
     """
 
     def __init__(
@@ -45,19 +45,27 @@ class RecordedStep:
         recorder: GraphRecorder,
         images: Tensor,
         forward: Callable[[Tensor], Tensor],
-        update: Callable[[Tensor, Tensor], None],
+        backward: Callable[[Tensor, Tensor], list[Tensor]],
+        update: Callable[[], None],
     ) -> None:
         self._images = images.clone()
         logits, self._forward = recorder.record(lambda: forward(self._images))
         self._logits, self._gradient = logits.detach(), torch.zeros_like(logits)
-        _, self._update = recorder.record(lambda: update(logits, self._gradient))
+        self._gradients, self._backward = recorder.record(lambda: backward(logits, self._gradient))
+        _, self._update = recorder.record(update)
 
     def __call__(
-        self, images: Tensor, loss_of: Callable[[Tensor], Tensor], scaled: Callable[[Tensor], Tensor]
+        self,
+        images: Tensor,
+        loss_of: Callable[[Tensor], Tensor],
+        scaled: Callable[[Tensor], Tensor],
+        average: Callable[[list[Tensor]], None],
     ) -> Tensor:
         self._images.copy_(images)
         self._forward()
         loss = loss_of(logits := self._logits.detach().requires_grad_())
         self._gradient.copy_(torch.autograd.grad(scaled(loss), logits)[0])
+        self._backward()
+        average(self._gradients)
         self._update()
         return loss.detach()

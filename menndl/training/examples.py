@@ -13,6 +13,8 @@ from torch import Tensor, nn
 
 from menndl.nn.network import Network
 from menndl.task.inputs import Preprocessing
+from menndl.training.precision import exact_float32
+from menndl.training.team import ALONE, Team
 
 _RESIDENT_SHARE_OF_FREE_MEMORY = 0.4
 _UPLOADED_VALUES, _PREFETCHED_BATCHES = 2**24, 3
@@ -36,7 +38,7 @@ class ImageSource:
         device: torch.device,
         on_batch: Callable[[], None] = lambda: None,
     ) -> None:
-        self.device, self._on_batch = device, on_batch
+        self.device, self._on_batch, self._preprocessing = device, on_batch, preprocessing
         # As `tensor_shape` has it.
         self._images, self._clip = images[:, None] if preprocessing.dims == 1 else images, preprocessing.clip
         # A large mean comes off before the values become float32.
@@ -52,6 +54,13 @@ class ImageSource:
 
     def __len__(self) -> int:
         return len(self._images)
+
+    def resident_part(self, positions: np.ndarray) -> "ImageSource | None":
+        """Give a source of these images alone, if a GPU has room for them and not for all."""
+        if self._resident is not None or not _fits(self._images[: len(positions)], self.device):
+            return None
+        images = self._images[positions, 0] if self._preprocessing.dims == 1 else self._images[positions]
+        return ImageSource(images, self._preprocessing, self.device, self._on_batch)
 
     def indices(self, positions: np.ndarray) -> Tensor:
         """Put positions where `batch` can use them with no transfer."""
@@ -142,11 +151,15 @@ class Batch:
 
 @dataclass(frozen=True)
 class Examples:
-    """Some of a source's images. `all_targets` covers the whole source, and is empty if the images have no labels."""
+    """Some of a source's images. `all_targets` covers the whole source, and is empty if the images have no labels.
+
+    The members of a `team` share the work of learning from them and of scoring them.
+    """
 
     source: ImageSource
     positions: np.ndarray
     all_targets: np.ndarray
+    team: Team = ALONE
 
     @classmethod
     def all_of(cls, source: ImageSource, targets: np.ndarray | None = None) -> "Examples":
@@ -161,6 +174,15 @@ class Examples:
 
     def only(self, rows: np.ndarray | slice) -> "Examples":
         return replace(self, positions=self.positions[rows])
+
+    def own_share(self, seed: int) -> "Examples":
+        """Give the random share that this member of the team learns from."""
+        if self.team.size == 1:
+            return self
+        positions = np.sort(self.team.shard(np.random.default_rng(seed).permutation(self.positions)))
+        if part := self.source.resident_part(positions):
+            return Examples.all_of(part, self.all_targets[positions])
+        return Examples(self.source, positions, self.all_targets)
 
     def draw(self, count: int, rng: np.random.Generator) -> "Examples":
         return self.only(rng.permutation(len(self))[:count])
@@ -185,12 +207,11 @@ class Examples:
         """Run the network in evaluation mode. Outside autocast that is in float32, which any machine reproduces."""
         was_training = network.training
         network.eval()
-        batches = self.source.indices(self.positions).split(self.inference_batch_size(network))
-        # cuDNN would otherwise round float32 convolutions to ten bits.
-        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        batches = self.source.indices(self.team.shard(self.positions)).split(self.inference_batch_size(network))
+        with exact_float32():
             logits = torch.cat([network(transform(batch)) for batch in self.source.batches(batches)])
         network.train(was_training)
-        return logits.float().cpu().numpy()
+        return self.team.gather(logits.float().cpu(), len(self)).numpy()
 
 
 def _is_gpu(device: torch.device) -> bool:

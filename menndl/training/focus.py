@@ -24,7 +24,8 @@ class Focus:
 
     def begin_epoch(self, positions: np.ndarray, progress: float) -> None:
         losses = self._losses.cpu().numpy()
-        self._easy = (losses < np.median(losses[positions])) & (_BEGINS < progress < _ENDS)
+        median = np.median(losses[positions])
+        self._easy = (losses < median) & (_BEGINS < progress < _ENDS) & np.isfinite(median)
 
     def thinned(self, order: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         return order[~self._easy[order] | (rng.random(len(order)) < _EASY_KEPT)]
@@ -44,4 +45,6 @@ class Focus:
         return {"losses": self._losses.cpu().numpy().copy(), "easy": self._easy}
 
     def load_state(self, arrays: Arrays) -> None:
-        self._losses, self._easy = torch.tensor(arrays["losses"], device=self._losses.device), arrays["easy"]
+        # A team of another size may have held another number of examples.
+        if len(arrays["easy"]) == len(self._easy):
+            self._losses, self._easy = torch.tensor(arrays["losses"], device=self._losses.device), arrays["easy"]

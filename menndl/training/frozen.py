@@ -97,7 +97,7 @@ class FrozenTrunks:
         if deadline is not None and (seconds := candidate.schedule.seconds):
             most_macs = seconds / seconds_per_mac(self._device)
             deadline -= seconds * min(1, problem.exact_macs() / most_macs)
-        stored, compute = self._pass(trunk, candidate.seed, deadline)
+        stored, compute = self.run_pass(trunk, candidate.seed, deadline)
         rows, features = stored.read("train", compute)
         if len(rows) < len(problem.targets):
             problem = self._problem_on(rows, np.searchsorted(rows, problem.validation), None)
@@ -106,7 +106,9 @@ class FrozenTrunks:
         test = {"test": stored.read("test", compute)[1]} if "test" in self._splits else {}
         return head, {"validation": features[problem.validation], **test}
 
-    def _pass(self, trunk: Trunk, seed: int, deadline: float | None) -> tuple[FeatureCache, Callable[[Part], Arrays]]:
+    def run_pass(
+        self, trunk: Trunk, seed: int, deadline: float | None
+    ) -> tuple[FeatureCache, Callable[[Part], Arrays]]:
         """Compute the features that the run lacks, as far as the time allows. They are kept part by part."""
         stored = FeatureCache(self._run, trunk, self._data)
         extractor = cache(partial(self._extractor, self._readouts(trunk)))

@@ -1,21 +1,19 @@
-"""The trainer's hooks for a search: checkpoints and early stopping."""
+"""The trainer's hook that saves checkpoints, and pauses a training."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import numpy as np
 
 from menndl.store.checkpoint_file import Checkpoint
-from menndl.store.trial import Rung
-from menndl.task.scoring import Metric
-from menndl.training.examples import Examples
-from menndl.training.trainer import DivergedError, Hook, Trainer
+from menndl.training.team import TeamBrokenError
+from menndl.training.trainer import DivergedError, Trainer
 
 # This leaves a slow file system some seconds in which to write one, before a minute of work is at stake.
 CHECKPOINT_SECONDS = 55.0
 # A pause waits for scoring that takes no longer than this.
 _SECONDS_TO_FINISH = 3.0
-_RUNG_IMAGES = 1000
 
 
 def require_finite(logits: np.ndarray, split: str = "validation") -> np.ndarray:
@@ -38,8 +36,8 @@ class Checkpointing:
     def __call__(self, trainer: Trainer) -> None:
         if trainer.is_over:
             return
-        self.paused = self._pausing()
-        if self.paused or time.monotonic() - self._saved_at > CHECKPOINT_SECONDS:
+        self.paused = bool(trainer.team.agree(self._pausing())[0])
+        if trainer.team.is_leader and (self.paused or time.monotonic() - self._saved_at > CHECKPOINT_SECONDS):
             self._save(trainer.checkpoint())
             self._saved_at = time.monotonic()
         if self.paused:
@@ -48,21 +46,20 @@ class Checkpointing:
     def save_finished(self, trainer: Trainer, to_come: float) -> bool:
         """Save a finished training, unless little would be lost in the seconds `to_come`. Tell whether it was saved."""
         at_stake = time.monotonic() - self._saved_at + to_come
-        if worthwhile := to_come > _SECONDS_TO_FINISH or at_stake > CHECKPOINT_SECONDS / 2:
+        [worthwhile] = trainer.team.agree(to_come > _SECONDS_TO_FINISH or at_stake > CHECKPOINT_SECONDS / 2)
+        if worthwhile and trainer.team.is_leader:
             self._save(trainer.checkpoint())
-        return worthwhile
+        return bool(worthwhile)
 
-
-def stop_at_rungs(rungs: Sequence[Rung], validation: Examples, fitness: Metric) -> Hook:
-    """Make a hook that scores the network at each rung, and stops it if the score is below the rung's threshold."""
-    sample = validation.evenly_spaced(_RUNG_IMAGES)
-
-    def after_step(trainer: Trainer) -> None:
-        scores = trainer.state.rung_scores
-        if len(scores) < len(rungs) and (rung := rungs[len(scores)]).progress <= trainer.state.progress < 1:
-            logits = require_finite(sample.logits(trainer.network, trainer.at_present_size))
-            scores.append(fitness(logits, sample.targets))
-            if rung.bar is not None and scores[-1] < rung.bar:
-                trainer.stop()
-
-    return after_step
+    @contextmanager
+    def saving_if_the_team_breaks(self, trainer: Trainer) -> Iterator[None]:
+        """Have the first two members save what has been learnt, since the leader may be the one that has gone."""
+        steps_before = trainer.state.step
+        try:
+            yield
+        except TeamBrokenError:
+            # This passes the news on to the members that are still waiting.
+            trainer.team.close()
+            if trainer.team.rank < 2 and trainer.state.step > steps_before and not trainer.is_over:
+                self._save(trainer.checkpoint())
+            raise

@@ -21,6 +21,7 @@ from menndl.nn.network import to_arrays
 from menndl.store.files import Arrays
 from menndl.task import Task
 from menndl.training.axes import shared_axes
+from menndl.training.precision import exact_float32
 
 _RIDGES = (0.005, 0.03, 0.2)
 # Numbers and rare labels are often noisier than classes.
@@ -56,6 +57,7 @@ class KernelHead:
     out_of_fold: np.ndarray | None
 
     @torch.no_grad()
+    @exact_float32()
     def logits(self, features: np.ndarray) -> np.ndarray:
         batches = torch.from_numpy(features).split(_ROWS_AT_ONCE)
         logits = [functional.linear(self.basis(each.to(self.bias.device)), self.weight, self.bias) for each in batches]
@@ -100,6 +102,7 @@ class HeadProblem:
         return exact_head_macs(len(self.targets), len(self._ridges) * len(list(self._outputs_known_together())))
 
     @torch.no_grad()
+    @exact_float32()
     def fit(
         self,
         features: np.ndarray,

@@ -45,7 +45,13 @@ class Recorder:
         return replace(trained, weights={**trained.weights, "classifier.bias": bias}, logits=logits)
 
     def store(
-        self, candidate: Candidate, trained: TrainedNetwork, state: TrainingState, latency: float | None, began: float
+        self,
+        candidate: Candidate,
+        trained: TrainedNetwork,
+        state: TrainingState,
+        latency: float | None,
+        began: float,
+        workers: int = 1,
     ) -> Trial:
         task, trunk, out_of_fold = self.data.task, candidate.genome.trunk, "out_of_fold" in trained.logits
         judged, positions = (
@@ -62,7 +68,6 @@ class Recorder:
             state.step,
             trained.graph.cost(),
             hashlib.sha256(logits.tobytes()).hexdigest()[:16],
-            tuple(state.rung_scores),
             stopped_early=state.progress < 1,
             loss=self.calibrated_loss(trained.logits[judged], positions)
             if self.settings.uses_predictor or trunk
@@ -75,7 +80,7 @@ class Recorder:
         trained = replace(trained, symmetries={name: bool(used) for name, used in state.symmetries.items()})
         if trunk and not has_random_filters(trunk):
             trained = replace(trained, origin=read_backbone(backbone_path(self.run.folder, trunk.source)).origin)
-        trial = Trial(candidate.id, socket.gethostname(), str(self.device), time.time() - began, success)
+        trial = Trial(candidate.id, socket.gethostname(), str(self.device), time.time() - began, success, 0, workers)
         # A worker that was given up for lost may have been overtaken. The first file stands, unless it is outdated.
         if (earlier := stored_trial(path := self.run.network(candidate.id), candidate)) and not is_released_head(path):
             return earlier

@@ -35,8 +35,8 @@ def training_seconds(step: TrainingStep, batch: Examples, loss: Loss, seconds: f
 
 def scoring_seconds(network: Network, examples: Examples) -> float:
     """Time prediction by the quickest of a few batches, and return the seconds for each image."""
-    sample = examples.only(slice(examples.inference_batch_size(network)))
-    return min(timeit.repeat(partial(sample.logits, network), number=1, repeat=3)) / len(sample)
+    sample = examples.only(slice(examples.team.size * examples.inference_batch_size(network)))
+    return examples.team.agree(min(timeit.repeat(partial(sample.logits, network), number=1, repeat=3)) / len(sample))[0]
 
 
 @cache

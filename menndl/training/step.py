@@ -9,7 +9,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from menndl.errors import first_line, warn
+from menndl.errors import first_line
 from menndl.genome.genes import Training
 from menndl.nn.network import channels_last, to_arrays
 from menndl.store.files import Arrays
@@ -34,6 +34,10 @@ class Acceleration(IntEnum):
     PLAIN = 0
     BATCHED = 1
     GRAPHS = 2
+
+
+class RecordingError(RuntimeError):
+    """A CUDA graph could not be recorded, after which the process's CUDA context is not safe."""
 
 
 def training_dtype(device: torch.device) -> torch.dtype:
@@ -108,7 +112,10 @@ class ScheduleClock:
 
 
 class TrainingStep:
-    """Update a network from one batch. `trained` says that its weights have been trained before."""
+    """Update a network from one batch. `trained` says that its weights have been trained before.
+
+    `average` is given the gradients before each update.
+    """
 
     def __init__(
         self,
@@ -117,10 +124,12 @@ class TrainingStep:
         device: torch.device,
         trained: bool = False,
         acceleration: Acceleration = Acceleration.PLAIN,
+        average: Callable[[list[Tensor]], None] = lambda gradients: None,
     ) -> None:
         self._network = channels_last(network, device).train()
         self._device, self._dtype, self.acceleration = device, training_dtype(device), acceleration
         parameters: list[Tensor] = [each for each in network.parameters() if each.requires_grad]
+        self._parameters, self._average = parameters, average
         muon = partial(BatchedMuon if acceleration >= Acceleration.BATCHED else Muon, dtype=self._dtype)
         self._optimisers = OPTIMISERS[training.optimiser](parameters, training, muon)
         for optimiser in self._optimisers:
@@ -147,16 +156,18 @@ class TrainingStep:
             self._rehearsals += 1
             return self._recorder.rehearse(directly)
         self._recorded = self._recorded or self._record(images)
-        if not self._recorded:
-            return directly()
         self._rate.fill_(rate)
-        return self._recorded(images, loss_of, self._scaler.scale)
+        return self._recorded(images, loss_of, self._scaler.scale, self._average)
 
     def _take_directly(self, images: Tensor, loss_of: Callable[[Tensor], Tensor], rate: float) -> Tensor:
         loss = loss_of(self._forward(images))
         self._scaler.scale(loss).backward()
+        self._average(self._gradients())
         self._update(rate)
         return loss.detach()
+
+    def _gradients(self) -> list[Tensor]:
+        return [each.grad for each in self._parameters if each.grad is not None]
 
     def _forward(self, images: Tensor) -> Tensor:
         with autocast(self._device, self._dtype):
@@ -172,22 +183,15 @@ class TrainingStep:
             optimiser.zero_grad()
         self._scaler.update()
 
-    def _record(self, images: Tensor) -> RecordedStep | None:
-        def update(logits: Tensor, gradient: Tensor) -> None:
+    def _record(self, images: Tensor) -> RecordedStep:
+        def backward(logits: Tensor, gradient: Tensor) -> list[Tensor]:
             logits.backward(gradient)
-            self._update(self._rate)
+            return self._gradients()
 
         try:
-            return RecordedStep(self._recorder, images, self._forward, update)
+            return RecordedStep(self._recorder, images, self._forward, backward, partial(self._update, self._rate))
         except RuntimeError as error:
-            warn(f"A step could not be recorded as a CUDA graph: {first_line(error)}. Its network trains without one.")
-        # Nothing recorded was run, but the gradients and the scaler were left in the middle of a step.
-        self._network.zero_grad()
-        self._scaler = torch.amp.GradScaler(
-            self._device.type, self._scaler.get_scale(), enabled=self._scaler.is_enabled()
-        )
-        self.acceleration = Acceleration.BATCHED
-        return None
+            raise RecordingError(f"a step could not be recorded as a CUDA graph: {first_line(error)}") from error
 
     def state(self) -> Arrays:
         return to_arrays(

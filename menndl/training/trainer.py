@@ -17,6 +17,8 @@ from menndl.training.examples import Batch, Examples
 from menndl.training.focus import ExampleLosses, Focus
 from menndl.training.losses import Loss
 from menndl.training.step import Acceleration, ScheduleClock, TrainingStep, WeightAverage, warm_up_and_anneal
+from menndl.training.team import TeamBrokenError
+from menndl.training.teamwork import Rounds, member_recipe
 
 Hook = Callable[["Trainer"], None]
 # Rotation and zoom blur an image, so a training ends on images as sharp and as bright as those it will be given.
@@ -32,6 +34,9 @@ class Trainer:
 
     A hook may read `state`, change its `flip` and `symmetries`, take a `checkpoint` or call `stop`. The setting `focus`
     takes effect only with `example_losses`.
+
+    If the examples have a team, every member makes the same calls. Steps are then still counted in batches of the size
+    in `training`, of which there should be about `planned_steps`, and hooks run after each round.
     """
 
     def __init__(
@@ -44,16 +49,19 @@ class Trainer:
         trained: bool = False,
         example_losses: ExampleLosses | None = None,
         acceleration: Acceleration = Acceleration.PLAIN,
+        planned_steps: int = 0,
     ) -> None:
-        self.network, self._examples, self._training, self._loss, self._seed = network, examples, training, loss, seed
-        self._device = examples.source.device
-        self._step = TrainingStep(network, training, self._device, trained, acceleration)
-        self.state = TrainingState(0, 0.0, training.flip, [], [])
+        self.network, self.team, self._loss, self._seed = network, examples.team, loss, seed
+        self._examples, self._device = examples.own_share(seed), examples.source.device
+        self._training = own = member_recipe(training, self.team.size, planned_steps, self._device.type)
+        self._batches_in_a_step = max(1, round(self.team.size * own.batch_size / training.batch_size))
+        self.rounds = Rounds(self.team, network)
+        self._step = TrainingStep(network, own, self._device, trained, acceleration, self.rounds.average_gradients)
+        self.state = TrainingState(0, 0.0, training.flip, [])
         self.state.symmetries = {name: True for name in SYMMETRIES if getattr(training, name)}
         self._average = WeightAverage(network) if training.average else None
-        self._focus = (
-            Focus(example_losses, len(examples.source), self._device) if training.focus and example_losses else None
-        )
+        count = len(self._examples.source)
+        self._focus = Focus(example_losses, count, self._device) if training.focus and example_losses else None
         self._stopped = False
 
     def train(
@@ -74,11 +82,16 @@ class Trainer:
         """
         clock, kept_back = ScheduleClock(steps, self.state.progress, seconds, most_seconds), reserved()
         rate = rate or partial(warm_up_and_anneal, anneal=self._training.anneal)
+        self.join_team()
         while not self.is_over:
-            for images, loss_of in self._rest_of_epoch():
+            for images, loss_of, is_last in self._rest_of_epoch():
                 self._epoch_loss += self._step(images, loss_of, rate(self.state.progress))
-                self.state.step += 1
-                before, self.state.progress = self.state.progress, clock.progress(self.state.step, images.shape)
+                self._epoch_steps += 1
+                self.state.step += self._batches_in_a_step
+                progress, before = clock.progress(self.state.step, images.shape), self.state.progress
+                if not self.rounds.is_complete(is_last):
+                    continue
+                self.state.progress = self.rounds.end(progress, before)
                 if self._average:
                     self._average.update(self.state.progress - before)
                 for hook in after_step:
@@ -88,12 +101,23 @@ class Trainer:
             epoch = self._epoch_so_far()
             self.state.learning_curve.append((self.state.step, epoch.loss / epoch.steps))
             self.state.part_epoch = None
+            self.rounds.level()
             for hook in () if self._stopped else after_epoch:
                 hook(self)
             clock.extend(freed := kept_back - reserved())
             kept_back -= freed
         if self._average:
             self._average.apply()
+            self.rounds.level()
+
+    def join_team(self) -> None:
+        """Take on the leader's weights."""
+        if self.team.agree(self.state.step) != [self.state.step]:
+            raise TeamBrokenError("its members read different checkpoints")
+        if not self.team.is_leader:
+            # Each member has its own dropout.
+            torch.manual_seed(hash((self._seed, self.state.step, self.team.rank)))
+        self.rounds.begin()
 
     @property
     def is_over(self) -> bool:
@@ -127,8 +151,8 @@ class Trainer:
         if self._device.type == "cuda" and "cuda" in checkpoint.random:
             torch.cuda.set_rng_state(torch.tensor(checkpoint.random["cuda"]), self._device)
 
-    def _rest_of_epoch(self) -> Iterator[tuple[Tensor, Callable[[Tensor], Tensor]]]:
-        """Yield each augmented batch that the epoch still lacks, with the loss as a function of its logits."""
+    def _rest_of_epoch(self) -> Iterator[tuple[Tensor, Callable[[Tensor], Tensor], bool]]:
+        """Yield each batch that the epoch still lacks, its loss as a function of its logits, and whether it is last."""
         examples, source = self._examples, self._examples.source
         self._rng = rng = np.random.default_rng([self._seed, len(self.state.learning_curve)])
         order = rng.permutation(examples.positions)
@@ -136,16 +160,18 @@ class Trainer:
             if self.state.part_epoch is None:
                 self._focus.begin_epoch(examples.positions, self.state.progress)
             order = self._focus.thinned(order, rng)
+            order = np.resize(order, int(self.team.agree(len(order))[0]))
         size = min(self._training.batch_size, len(order))
         order = order[: len(order) // size * size].reshape(-1, size)
         done = self.state.part_epoch or PartEpoch(0, 0.0, dict(rng.bit_generator.state))
         rng.bit_generator.state, order = done.generator, order[done.steps :]
-        self._epoch_start, self._epoch_loss = self.state.step - done.steps, torch.tensor(done.loss, device=self._device)
+        self._epoch_steps, self._epoch_loss = done.steps, torch.tensor(done.loss, device=self._device)
         all_targets = torch.from_numpy(examples.all_targets[order]).to(self._device)
         rows = source.indices(order).unbind()
         for positions, indices, targets, inputs in zip(order, rows, all_targets, source.batches(rows), strict=True):
             images, loss_of = self._mixed(self._augmented(Batch(inputs, targets, positions)))
-            yield images, self._focus.recording(loss_of, targets, indices) if self._focus else loss_of
+            loss_of = self._focus.recording(loss_of, targets, indices) if self._focus else loss_of
+            yield images, loss_of, indices is rows[-1]
 
     def _augmented(self, batch: Batch) -> Batch:
         training, rng, distorting = self._training, self._rng, self.state.progress < _DISTORTED_SHARE
@@ -177,4 +203,4 @@ class Trainer:
         # The only wait for the device.
         if not math.isfinite(loss := self._epoch_loss.item()):
             raise DivergedError(f"the loss was {loss} by step {self.state.step}")
-        return PartEpoch(self.state.step - self._epoch_start, loss, dict(self._rng.bit_generator.state))
+        return PartEpoch(self._epoch_steps, loss, dict(self._rng.bit_generator.state))

@@ -1,9 +1,10 @@
 """Run a worker's trials: train a candidate and store it, run a pilot, or measure the speed of training."""
 
 import math
+import secrets
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal
@@ -23,7 +24,7 @@ from menndl.graph.operations import tensor_shape
 from menndl.nn.inheritance import inherit
 from menndl.nn.network import Network, built, load_weights
 from menndl.nn.pretrained import load_trunk
-from menndl.store.checkpoint_file import TrainingState, read_checkpoint, write_checkpoint
+from menndl.store.checkpoint_file import Checkpoint, TrainingState, read_checkpoint, write_checkpoint
 from menndl.store.data_file import read_manifest
 from menndl.store.image_cache import map_images
 from menndl.store.network_file import TrainedNetwork, read_weights, was_flipped
@@ -31,13 +32,14 @@ from menndl.store.run import Run
 from menndl.store.staging import map_staged_images
 from menndl.store.trial import Candidate, PilotResult, Speed, Trial, compared_rows
 from menndl.training.examples import Examples, ImageSource, ShrunkSource
-from menndl.training.frozen import FrozenTrunks
-from menndl.training.hooks import Checkpointing, PausedError, require_finite, stop_at_rungs
+from menndl.training.frozen import FrozenTrunks, OutOfTimeError
+from menndl.training.hooks import Checkpointing, PausedError, require_finite
 from menndl.training.invariance import decide_for_each_output, decide_on_flips, decide_on_symmetries, possible_views
 from menndl.training.losses import EXAMPLE_LOSSES, Loss, supervised_loss, weighted_loss
 from menndl.training.recording import Recorder
 from menndl.training.speed import kind_of, scoring_seconds, training_seconds
 from menndl.training.step import Acceleration, TrainingStep, autocast, training_dtype, tune_kernels_for
+from menndl.training.team import ALONE, Team
 from menndl.training.trainer import Hook, Trainer
 
 _WHITENING_SAMPLE_VALUES, _WHITENING_SAMPLE_IMAGES = 1_500_000, 1000
@@ -75,7 +77,7 @@ class TrialRunner:
     ) -> None:
         self.run, self.device, self._settings, self._acceleration = run, device, run.read_settings(), acceleration
         self.data = data = read_manifest(run)
-        self._on_batch, self._interrupting = on_batch, lambda: False
+        self._on_batch, self._interrupting, self._may_record = on_batch, lambda: False, True
 
         def source(split: str) -> ImageSource:
             images = map_staged_images(run, split, on_batch) if staging else map_images(run, split)
@@ -94,12 +96,13 @@ class TrialRunner:
         """Whether shifts must prove harmless. They are known to keep only the class of an image or a volume."""
         return not self.data.task.survives_shifts or self.data.preprocessing.dims == 1
 
-    def split(self, seed: int) -> tuple[Examples, Examples]:
+    def split(self, seed: int, team: Team = ALONE) -> tuple[Examples, Examples]:
         """Divide the labelled images into those for training and those for validation."""
         data, held_out = self.data, self.data.validation_indices
         if not self._settings.shares_validation:
             held_out = random_split(data.task.strata(data.train_targets), seed, data.groups)
-        return self._labelled.only(np.delete(self._labelled.positions, held_out)), self._labelled.only(held_out)
+        labelled = replace(self._labelled, team=team)
+        return labelled.only(np.delete(labelled.positions, held_out)), labelled.only(held_out)
 
     def fresh_network(self, genome: Genome, seed: int, examples: Examples, as_identity: bool = True) -> Network:
         torch.manual_seed(seed)
@@ -114,27 +117,43 @@ class TrialRunner:
         return network
 
     def train_and_store(
-        self, candidate: Candidate, began: float, deadline: float | None, pausing: Callable[[], bool] = lambda: False
+        self,
+        candidate: Candidate,
+        began: float,
+        deadline: float | None,
+        pausing: Callable[[], bool] = lambda: False,
+        team: Team = ALONE,
+        graphs: bool = True,
     ) -> Trial | None:
-        """Train a candidate and write its file, or return None if it paused. Times are this host's `time.time`."""
-        try:
-            if candidate.genome.is_frozen:
-                return self._fit_head(candidate, began, deadline, pausing)
-            examples, validation = self.split(candidate.seed)
-            network = self.fresh_network(candidate.genome, candidate.seed, examples)
-            inherited_steps, parent_flipped = self._inherit(network, candidate)
-            allowance = self._allowance(network, candidate, validation, deadline)
-            with self._shrinking_beforehand(network, examples, validation) as (smaller, checked):
-                trainer = self._trainer(network, candidate, smaller, inherited_steps > 0, parent_flipped)
-                is_saved = self._train(trainer, candidate, checked, allowance, pausing)
-            state = trainer.state
-            # Its graphs hold memory on the device.
-            del trainer
-            trained, latency = self._score(network, candidate, state, validation, allowance, is_saved and pausing)
-        except PausedError:
-            return None
+        """Train a candidate and write its file, which only a team's leader does. It raises to pause.
+
+        Times are this host's `time.time`.
+        """
+        if candidate.genome.is_frozen:
+            return self._fit_head(candidate, began, deadline, pausing)
+        self._may_record = graphs
+        examples, validation = self.split(candidate.seed, team)
+        network = self.fresh_network(candidate.genome, candidate.seed, examples)
+        earlier = self._heat_checkpoint(candidate)
+        inherited_steps, parent_flipped = (0, False) if earlier else self._inherit(network, candidate)
+        allowance = self._allowance(network, candidate, validation, deadline)
+        with self._shrinking_beforehand(network, examples, validation) as (smaller, checked):
+            trainer = self._trainer(network, candidate, smaller, inherited_steps > 0, parent_flipped)
+            if checkpoint := read_checkpoint(self.run.checkpoint(candidate.id), candidate) or earlier:
+                trainer.restore(checkpoint)
+            is_saved = self._train(trainer, candidate, checked, allowance, pausing)
+        state = trainer.state
+        # Its graphs hold memory on the device.
+        del trainer, earlier, checkpoint
+        trained, latency = self._score(network, candidate, state, validation, allowance, is_saved and pausing)
         state = replace(state, step=inherited_steps + state.step)
-        return self._recorder.store(candidate, trained, state, latency, began)
+        return self._recorder.store(candidate, trained, state, latency, began, team.size) if team.is_leader else None
+
+    def help_with_pass(self, candidate: Candidate, deadline: float | None, pausing: Callable[[], bool]) -> None:
+        """Compute some of the features for another worker's head."""
+        assert candidate.genome.trunk
+        with self._interrupted_by(pausing), suppress(OutOfTimeError):
+            self.frozen.run_pass(candidate.genome.trunk, secrets.randbits(31), deadline)
 
     def pilot(self, genome: Genome, examples: int, seconds: float | None, pausing: Callable[[], bool]) -> PilotResult:
         """Learn from at most this many examples, for about the `seconds`, and store nothing. It raises to pause."""
@@ -203,20 +222,21 @@ class TrialRunner:
     def _trainer(
         self, network: Network, candidate: Candidate, examples: Examples, trained_before: bool, parent_flipped: bool
     ) -> Trainer:
-        """Make a trainer that has yet to decide on its flips and shifts, or goes on from its checkpoint."""
+        """Make a trainer that has yet to decide on its flips and shifts."""
         training, example_losses = candidate.training, EXAMPLE_LOSSES[self.data.task.loss]
         loss, acceleration = self._loss(training), self._acceleration_for(network)
-        trainer = Trainer(
-            network, examples, training, loss, candidate.seed, trained_before, example_losses, acceleration
-        )
+        seed, steps = candidate.seed, candidate.schedule.planned_steps
+        trainer = Trainer(network, examples, training, loss, seed, trained_before, example_losses, acceleration, steps)
         if training.flip and not parent_flipped:
             trainer.state.flip = None
         trainer.state.symmetries = dict.fromkeys(
             [*trainer.state.symmetries, *["shift"] * (self.checks_shifts and training.shift > 0)]
         )
-        if checkpoint := read_checkpoint(self.run.checkpoint(candidate.id), candidate):
-            trainer.restore(checkpoint)
         return trainer
+
+    def _heat_checkpoint(self, candidate: Candidate) -> Checkpoint | None:
+        start = candidate.start
+        return start and read_checkpoint(self.run.heat_checkpoint(start.network), candidate, of_parent=True)
 
     def _invariance_checks(self, validation: Examples, shift: float) -> list[Hook]:
         task = self.data.task
@@ -235,21 +255,29 @@ class TrialRunner:
     ) -> bool:
         """Train to the end of the schedule, or raise to pause. Tell whether the finished training is on disk."""
         if trainer.is_over:
+            trainer.join_team()
             return True
         state, schedule, share, started = trainer.state, candidate.schedule, allowance.training_share, time.time()
         checkpointing = Checkpointing(partial(write_checkpoint, self.run.checkpoint(candidate.id), candidate), pausing)
-        rungs = stop_at_rungs(schedule.rungs, validation, self.data.task.metric(self._settings.metric))
         seconds = share * (allowance.seconds - allowance.scoring(state)) * (1 - state.progress)
         most_seconds = share * (allowance.deadline - allowance.scoring(state) - started)
         tune_kernels_for(min(seconds, most_seconds), schedule.steps)
-        trainer.train(
-            schedule.steps,
-            seconds,
-            most_seconds=most_seconds,
-            after_step=(rungs, checkpointing),
-            after_epoch=self._invariance_checks(validation, candidate.training.shift),
-            reserved=lambda: share * allowance.scoring(state),
-        )
+
+        def end_heat(trainer: Trainer) -> None:
+            if schedule.until <= state.progress < 1:
+                if trainer.team.is_leader:
+                    write_checkpoint(self.run.heat_checkpoint(candidate.id), candidate, trainer.checkpoint())
+                trainer.stop()
+
+        with checkpointing.saving_if_the_team_breaks(trainer):
+            trainer.train(
+                schedule.steps,
+                seconds,
+                most_seconds=most_seconds,
+                after_step=(end_heat, checkpointing),
+                after_epoch=self._invariance_checks(validation, candidate.training.shift),
+                reserved=lambda: share * allowance.scoring(state),
+            )
         if checkpointing.paused:
             raise PausedError
         to_come = allowance.scoring(state) + (time.time() - started) * (1 - share) / share
@@ -278,17 +306,19 @@ class TrialRunner:
             outputs["check"] = require_finite(validation.only(slice(_CHECKED_IMAGES)).logits(scoring))
         if self.test:
             with interrupted():
-                outputs["test"] = require_finite(self.test.logits(scoring), "test")
+                outputs["test"] = require_finite(replace(self.test, team=validation.team).logits(scoring), "test")
         frozen = frozen_nodes(trunk, network.graph.input_shape) if (trunk := candidate.genome.trunk) else ()
         weights = {name: array for name, array in network.weights().items() if name.partition(".")[0] not in frozen}
         curve = np.array(state.learning_curve)
         trained = TrainedNetwork(scoring.graph, weights, outputs, validation.positions, curve, bool(state.flip))
-        return trained, scoring_seconds(scoring, validation) if self._settings.trade_off == "latency" else None
+        timed = self._settings.trade_off == "latency"
+        return trained, scoring_seconds(scoring, replace(validation, team=ALONE)) if timed else None
 
     def _acceleration_for(self, network: Network) -> Acceleration:
         # A graph would silently freeze whatever a plugin's layer decides in Python.
         has_plugins = any(node.operation in CUSTOM_LAYERS for node in network.graph.nodes)
-        return min(self._acceleration, Acceleration.BATCHED) if has_plugins else self._acceleration
+        may_record = self._may_record and not has_plugins
+        return self._acceleration if may_record else min(self._acceleration, Acceleration.BATCHED)
 
     def _inherit(self, network: Network, candidate: Candidate) -> tuple[int, bool]:
         """Copy the parent's weights, if there is a parent. Return its steps, and whether it trained with flips."""
@@ -338,10 +368,8 @@ class TrialRunner:
 
         `limits` are its share of the seconds, and those left. With `pausing` it has checkpoints, and raises to pause.
         """
-        own, everything = (
-            candidate.training,
-            self._labelled.only(np.append(self._labelled.positions, validation.positions)),
-        )
+        own, positions = candidate.training, np.append(self._labelled.positions, validation.positions)
+        everything = replace(self._labelled, positions=positions, team=validation.team)
         training = replace(own, learning_rate=_REFIT_RATE * own.learning_rate, resize=False, flip=bool(state.flip))
         training = replace(training, rotate=0, zoom=0, brightness=0)
         loss, acceleration = self._loss(training), self._acceleration_for(network)
@@ -377,7 +405,7 @@ class TrialRunner:
         if self._settings.trade_off == "latency":
             latency = scoring_seconds(Network(graph).tuned_for(self.device), self._labelled)
         trained = TrainedNetwork(graph, weights, logits, data.validation_indices, np.empty((0, 2)), False)
-        return self._recorder.store(candidate, trained, TrainingState(0, 1.0, False, [], []), latency, began)
+        return self._recorder.store(candidate, trained, TrainingState(0, 1.0, False, []), latency, began)
 
     def _time_steps(self, genome: Genome, seconds: float) -> tuple[int, float]:
         """Return a network's multiply-adds, and the seconds that training takes for each image."""

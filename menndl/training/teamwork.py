@@ -1,0 +1,93 @@
+"""How a team shares a training: each member's batch and rate, and how often the members average.
+
+They average their gradients at every step, which is one step on their joined batch. Where that would take too much of
+their time, they take local steps, and average their weights after a round of those.
+"""
+
+import math
+import time
+from dataclasses import replace
+
+from torch import Tensor, nn
+
+from menndl.genome.designs import STEPS_AT_USUAL_RATE
+from menndl.genome.genes import Training
+from menndl.training.team import Team
+
+# The joined batch grows for nothing while a training keeps this many steps.
+_FEWEST_STEPS = 1000
+# A member's batch is at least this share of the genome's, and this large. A GPU is no quicker on a smaller one.
+_SMALLEST_SHARE, _SMALLEST_BATCH = {"cpu": 0.25, "cuda": 1.0}, 16
+# The rate grows with the root of the joined batch, but not past what suits the steps that are left, or this.
+_HIGHEST_RATE = 2.0
+# Local steps begin once averaging takes the first share of the time, and a round then brings that down to the second.
+_TOO_MUCH_AVERAGING, _WANTED_AVERAGING = 0.15, 0.05
+_LONGEST_ROUND, _MOST_OF_A_TRAINING, _TIMED_STEPS = 32, 0.01, 4
+
+
+def member_recipe(training: Training, members: int, steps: int, device_type: str) -> Training:
+    """Give each member's batch size and rate, for a training as long as this many of the genome's own batches."""
+    if members == 1:
+        return training
+    share = min(1, max(_SMALLEST_SHARE[device_type], max(1, steps / _FEWEST_STEPS) / members))
+    batch = min(training.batch_size, max(_SMALLEST_BATCH, 8 * round(share * training.batch_size / 8)))
+    growth, own = members * batch / training.batch_size, training.learning_rate
+    highest = min(_HIGHEST_RATE, math.sqrt(STEPS_AT_USUAL_RATE * growth / max(1, steps)))
+    return replace(training, batch_size=batch, learning_rate=min(own * math.sqrt(growth), max(own, highest)))
+
+
+class Rounds:
+    """Keep the members' networks alike. A round is the steps between two averages, and the leader sets its length.
+
+    `length` fixes that instead.
+    """
+
+    def __init__(self, team: Team, network: nn.Module, length: int | None = None) -> None:
+        self._team, self._is_fixed, self.length = team, length is not None or team.size == 1, length or 1
+        self._network, self._learnt = network, [each for each in network.parameters() if each.requires_grad]
+        self._taken, self._ended_at, self._step_seconds = 0, 0.0, list[float]()
+        self._averaging_seconds = 0.0
+
+    def begin(self) -> None:
+        self._team.follow_leader([*self._network.parameters(), *self._statistics()])
+        timings = []
+        for _ in range(0 if self._is_fixed else 3):
+            began = time.monotonic()
+            self._team.average(self._learnt)
+            timings.append(time.monotonic() - began)
+        self._averaging_seconds, self._ended_at = min(timings, default=0.0), time.monotonic()
+
+    def average_gradients(self, gradients: list[Tensor]) -> None:
+        if self.length == 1:
+            self._team.average(gradients)
+
+    def is_complete(self, is_last_of_epoch: bool) -> bool:
+        """Note a step, and tell whether it ends a round."""
+        self._taken += 1
+        return is_last_of_epoch or self._taken >= self.length
+
+    def end(self, progress: float, progress_before: float) -> float:
+        """End a round, and give the leader's progress."""
+        if self.length > 1:
+            self._team.average(self._learnt)
+        wanted = self.length if self._is_fixed else self._wanted((progress - progress_before) / self._taken)
+        progress, length = self._team.agree(progress, wanted)
+        self.length, self._taken = int(length), 0
+        return progress
+
+    def level(self) -> None:
+        """Make the networks equal, with their batch statistics, so that the members can share a scoring."""
+        self._team.average([*self._learnt, *self._statistics()])
+
+    def _statistics(self) -> list[Tensor]:
+        return [each for each in self._network.buffers() if each.is_floating_point()]
+
+    def _wanted(self, progress_of_a_step: float) -> int:
+        now, averaging = time.monotonic(), self._averaging_seconds
+        self._step_seconds = [*self._step_seconds[1 - _TIMED_STEPS :], (now - self._ended_at - averaging) / self._taken]
+        self._ended_at, share = now, averaging / max(*self._step_seconds, 1e-6)
+        # The optimisers differ once they have taken local steps, so there is no way back.
+        if len(self._step_seconds) < _TIMED_STEPS or (self.length == 1 and share < _TOO_MUCH_AVERAGING):
+            return self.length
+        most = min(_LONGEST_ROUND, _MOST_OF_A_TRAINING / max(progress_of_a_step, 1e-9))
+        return max(2, round(min(share / _WANTED_AVERAGING, most)))
