@@ -7,6 +7,7 @@ from pathlib import Path
 from menndl.evolution.assembly import breeding_alone
 from menndl.evolution.master import Master
 from menndl.evolution.plan import Planner, TimeLimit
+from menndl.evolution.workers import Left, Present, RollCall
 from menndl.genome.cnn import CnnFamily
 from menndl.genome.interface import Child
 from menndl.genome.space import Problem, SearchSpace
@@ -21,15 +22,39 @@ CORE = Speed(2e-4, 3e-11)
 CIFAR = CnnFamily(Problem((3, 32, 32), 10, SearchSpace()), 45_000)
 
 
-class SimulatedWorkers:
+class OnFakeClock:
+    """Workers whose `answer` says how long a request takes, and what comes of it. A team has its leader's."""
+
+    hang_seconds, per_host = 600, 4
+
+    def host_of(self, slot):
+        return f"host {slot // self.per_host}"
+
+    def send(self, slot, request):
+        seat = getattr(request, "seat", None)
+        if isinstance(request, RollCall):
+            seconds, reply = 0, Present(("", slot))
+        elif seat and seat.rank:
+            seconds, reply = self._led_for, Left()
+        else:
+            self._led_for, reply = seconds, _ = self.answer(slot, request)
+        heapq.heappush(self._running, (self.now + seconds, slot, reply))
+
+    def receive(self, timeout):
+        self.now, slot, reply = heapq.heappop(self._running)
+        return [(slot, reply)]
+
+
+class SimulatedWorkers(OnFakeClock):
     def __init__(self, slots, fitness, duration, broken, genomes, speeds):
         self._broken, self._genomes, self._speeds, self.slot_of = broken, genomes, speeds or {}, {}
         self.slots, self._fitness, self._duration = slots, fitness, duration
         self.now, self._running, self.stop = 0.0, [], StopRequest()
 
-    def send(self, slot, task):
-        candidate = task.candidate
-        seconds, fitness = self._duration(candidate), self._fitness(candidate.genome)
+    def answer(self, slot, task):
+        candidate, until = task.candidate, task.candidate.schedule.until
+        seconds, fitness = until * self._duration(candidate), self._fitness(candidate.genome)
+        seconds = min(seconds, task.time_left) if candidate.start and task.time_left else seconds
         cost = self._genomes.express(candidate.genome).cost()
         # On the clock, a slower worker takes fewer steps.
         speed, step_seconds = (
@@ -43,16 +68,8 @@ class SimulatedWorkers:
         )
         if slot in self._broken:
             outcome, seconds = Failure("bad GPU"), 0.001
-        for reached, rung in enumerate(candidate.schedule.rungs, start=1):
-            outcome = replace(outcome, rung_scores=(fitness,) * reached)
-            if rung.bar is not None and fitness < rung.bar:
-                outcome, seconds = replace(outcome, stopped_early=True), seconds * rung.progress
-                break
-        heapq.heappush(self._running, (self.now + seconds, slot, Trial(candidate.id, "", "", seconds, outcome)))
-
-    def receive(self, timeout):
-        self.now, slot, trial = heapq.heappop(self._running)
-        return [(slot, trial)]
+        outcome = replace(outcome, stopped_early=True) if until < 1 and isinstance(outcome, Success) else outcome
+        return seconds, Trial(candidate.id, "", "", seconds, outcome)
 
 
 def simulate(
@@ -98,9 +115,6 @@ class BitStrings:
 
     def cross(self, first, second, rng):
         return Child(first[:12] + second[12:], {})
-
-    def widen(self, genome, rng):
-        return Child(genome, {})
 
     def scale(self, genome, macs, regularise, longer):
         return genome

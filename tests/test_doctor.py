@@ -13,6 +13,7 @@ def test_a_sound_job_passes_and_leaves_nothing(tmp_path):
         (1, True, True),
     ]
     assert all(rank["images_per_second"] > 0 and rank["cores"] and rank["host"] for rank in found["ranks"])
+    assert [rank["team"] for rank in found["ranks"]] == [2, 2]
     assert not list(tmp_path.iterdir())
 
 

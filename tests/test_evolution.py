@@ -128,20 +128,6 @@ def test_timed_trainings_fill_the_budget_and_end_on_it(seconds, slots):
     assert len(history.trials) >= max(slots, 2 if seconds < 100 else 4)
 
 
-def test_stopping_early_tries_more_candidates_and_stops_only_weak_ones():
-    def fitness(genome):
-        return Random(describe(genome)).random()
-
-    halved, whole = (timed(600, fitness, stop_early=chosen, predictor=False) for chosen in (True, False))
-    assert len(halved.trials) > 1.3 * len(whole.trials)
-    stopped, finished = (
-        [success.fitness for _, success in halved.trained() if success.stopped_early is early]
-        for early in (True, False)
-    )
-    assert statistics.mean(stopped) < 0.5 < statistics.mean(finished)
-    assert not any(success.stopped_early for _, success in whole.trained())
-
-
 def test_breeding_for_the_ensemble_prefers_a_weaker_network_with_other_mistakes():
     labels = np.zeros(100, int)
 

@@ -33,6 +33,7 @@ from menndl.store.history import load_history
 from menndl.store.network_file import read_weights
 from menndl.store.run import Run
 from menndl.store.trial import Failure, Schedule, Trial
+from menndl.training.hooks import PausedError
 from menndl.training.trials import TrialRunner
 
 
@@ -172,10 +173,10 @@ def test_a_training_paused_at_any_point_of_its_refit_ends_with_the_same_weights(
     whole = read_weights(path)
     for each in (path, *Run(run).checkpoints(candidate.id)):
         each.unlink()
-    pauses = 0
-    while not runner.train_and_store(candidate, 0, None, pausing=lambda: True):
-        pauses += 1
-    assert pauses == 19 + 3
+    for _ in range(19 + 3):
+        with pytest.raises(PausedError):
+            runner.train_and_store(candidate, 0, None, pausing=lambda: True)
+    assert runner.train_and_store(candidate, 0, None, pausing=lambda: True)
     np.testing.assert_equal(read_weights(path), whole)
 
 

@@ -77,13 +77,15 @@ def test_replayed_steps_follow_the_rate_the_loss_and_the_size_of_images(digits, 
     assert losses[1] == pytest.approx(losses[0], rel=0.01)
 
 
-def test_a_network_that_cannot_be_recorded_trains_without_graphs(digits, device, caplog):
+def test_scoring_is_exact_whatever_precision_the_program_has_chosen(digits, device, monkeypatch):
     source = examples_of(digits["x_train"], digits["y_train"], device)
-    trainer = trainer_for(source, Acceleration.GRAPHS, optimiser="muon")
-    trainer.network.classifier.register_forward_hook(lambda *given: given[2].sum().item() and None)
-    trainer.train(60)
-    assert caplog.text.count("could not be recorded") == 1
-    assert TASK.score(source.logits(trainer.network), source.targets) > 0.93
+    network = trainer_for(source, Acceleration.PLAIN).network
+    exact = source.logits(network)
+    for each, precision in ((torch.backends.cudnn.conv, "ieee"), (torch.backends.cuda.matmul, "tf32")):
+        monkeypatch.setattr(each, "fp32_precision", precision)
+    monkeypatch.setattr(torch.backends.mkldnn.matmul, "fp32_precision", "bf16")
+    np.testing.assert_array_equal(source.logits(network), exact)
+    assert torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
 def test_batched_muon_moves_weights_as_muon_does_in_a_fixed_number_of_operations():

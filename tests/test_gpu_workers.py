@@ -8,12 +8,14 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from fake_gpu import FakeRecorder
 from simulation import CIFAR
 
 import menndl
 from menndl.api.arguments import SearchArguments
 from menndl.api.jobs import run_search
 from menndl.evolution.calibration import Calibration
+from menndl.evolution.faults import Retries
 from menndl.evolution.master import Master
 from menndl.evolution.plan import Planner, TimeLimit
 from menndl.evolution.workers import Assignment, Probe
@@ -27,7 +29,7 @@ from menndl.store.history import load_history
 from menndl.store.run import Run
 from menndl.store.trial import Failure, Speed
 from menndl.support.signals import StopRequest
-from menndl.training import trials
+from menndl.training import step, trials
 
 MISSING = Slot("cuda:63", 1)
 
@@ -83,6 +85,7 @@ def test_miopen_keeps_its_databases_on_the_node_unless_told_otherwise(monkeypatc
     assert devices.why_unusable("cuda:0") is None
     assert Path(os.environ["MIOPEN_USER_DB_PATH"]).is_relative_to(tmp_path)
     assert Path(os.environ["MIOPEN_USER_DB_PATH"]).is_dir() and os.environ["MIOPEN_CUSTOM_CACHE_DIR"] == "mine"
+    assert os.environ["PYTORCH_MIOPEN_SUGGEST_NHWC"] == "1"
 
 
 def test_running_out_of_gpu_memory_is_the_candidates_fault(run, monkeypatch):
@@ -93,6 +96,16 @@ def test_running_out_of_gpu_memory_is_the_candidates_fault(run, monkeypatch):
     candidate = next(iter(load_history(Run(run)).candidates.values()))
     trial = Executor(Slot("cpu", 1)).execute(Assignment(run, candidate, None), 0)
     assert (trial.outcome.blame, worker_failed(trial), "20.00 GiB" in trial.outcome.cause) == ("candidate", False, True)
+
+
+def test_a_failed_recording_costs_the_process_and_the_network_goes_on_without_graphs(run, monkeypatch):
+    monkeypatch.setattr(step, "GraphRecorder", FakeRecorder)
+    monkeypatch.setattr(FakeRecorder, "record", lambda self, work: torch.ones(2).item())
+    candidate, retries = next(iter(load_history(Run(run)).candidates.values())), Retries(Run(run))
+    (executor := Executor(Slot("cpu", 1)))._acceleration = step.Acceleration.GRAPHS
+    trial = executor.execute(Assignment(run, candidate, None), 0)
+    assert worker_failed(trial) and retries.takes(candidate, trial) and retries.without_graphs == {candidate.id}
+    assert executor.execute(Assignment(run, candidate, None, graphs=False), 0).outcome.fitness > 0.5
 
 
 def test_loading_the_images_is_not_charged_to_the_first_training(run, monkeypatch):
@@ -118,6 +131,7 @@ class ModelledGpus:
     """Cards whose step takes the longer of Python's time and the kernels', which trainers on one card take in turns."""
 
     slots, most_trainers, stop = 2, 3, StopRequest()
+    host_of = str
 
     def __init__(self, host_seconds, most_values=float("inf")):
         self._host_seconds, self._most_values, self._sent = host_seconds, most_values, []

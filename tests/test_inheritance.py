@@ -7,15 +7,11 @@ import numpy as np
 import pytest
 import torch
 from helpers import NORM, POOL, RELU, TRAINING, conv, editing, genome_of
-from hypothesis import given
-from test_genome import descendant, problems, rngs
 from test_merging import settled
 
-from menndl.genome.cnn import CnnFamily
 from menndl.genome.designs import DESIGNS, at_width
 from menndl.genome.expression import describe
 from menndl.genome.genes import Gene
-from menndl.genome.repair import repair
 from menndl.genome.space import Problem, SearchSpace
 from menndl.genome.variation import add_block
 from menndl.graph.operations import tensor_shape
@@ -59,22 +55,6 @@ def test_any_wider_layer_or_larger_kernel_keeps_the_function(genome):
     ]
     for child in [genome, *map(genome.with_gene, changes)]:
         assert_same_function(genome, child)
-
-
-@pytest.mark.parametrize("genome", GENOMES, ids=describe)
-def test_an_heir_of_every_design_is_wider_and_keeps_the_function(genome):
-    for seed in range(4):
-        heir = CnnFamily(PROBLEM, 1000).widen(genome, Random(seed)).genome
-        assert PROBLEM.cost(heir).macs > PROBLEM.cost(genome).macs
-        assert_same_function(genome, heir)
-
-
-@given(problems, rngs)
-def test_an_heir_of_any_genome_is_valid_and_keeps_the_function(problem, rng):
-    genome = descendant(problem, rng)
-    heir = CnnFamily(problem, 1000).widen(genome, rng).genome
-    assert repair(heir, problem) == heir
-    assert_same_function(genome, heir, problem)
 
 
 @pytest.mark.parametrize("genome", GENOMES, ids=describe)

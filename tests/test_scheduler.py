@@ -1,6 +1,5 @@
 """The whole scheduler, with all its arms, on modelled workers and a fake clock."""
 
-import heapq
 import math
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -9,6 +8,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from simulation import OnFakeClock
 
 from menndl.evolution.assembly import SearchJob
 from menndl.evolution.budget import BudgetAccount
@@ -71,7 +71,7 @@ class Weights:
 
 
 @dataclass
-class World:
+class World(OnFakeClock):
     """Workers on which scoring, a first step and a pilot cannot be cut short. `skill` is each family's loss at 10 s."""
 
     shape: tuple = (3, 64, 64)
@@ -108,14 +108,10 @@ class World:
         job.run(Master(Path(), self, history.apply, lambda: self.now), 0.0)
         return history
 
-    def send(self, slot, request):
+    def answer(self, slot, request):
         answer = {Probe: self._probe, Pilot: self._pilot}.get(type(request), self._train)
-        seconds, reply = answer(request, self.slowness.get(slot, 1))
-        heapq.heappush(self._running, (self.now + seconds, slot, reply))
-
-    def receive(self, timeout):
-        self.now, slot, reply = heapq.heappop(self._running)
-        return [(slot, reply)]
+        team = request.seat.size if getattr(request, "seat", None) else 1
+        return answer(request, self.slowness.get(slot, 1) / team)
 
     def _forward(self, genome, slowness):
         trunk, reading = genome.trunk, 1e-9 * math.prod(self.shape)
@@ -158,9 +154,11 @@ class World:
             seconds, learnt = min(max(0, ends - self.now), max(0, left - fit)) + fit, whole
         else:
             step, scoring = 3 * forward * genome.training.batch_size, self.scored * forward
-            learnt = max(step, min(min(schedule.seconds, left) - scoring, schedule.steps * step))
+            learnt = max(step, min(schedule.until * min(schedule.seconds, left) - scoring, schedule.steps * step))
             seconds = learnt + scoring
-        self._spent[candidate.id] = learnt + (self._spent[candidate.start.network] if candidate.start else 0)
+        self._spent[candidate.id] = learnt * (assignment.seat.size if assignment.seat else 1) + (
+            self._spent[candidate.start.network] if candidate.start else 0
+        )
         self._losses[candidate.id] = losses = self._loss(genome.family, self._spent[candidate.id])
         steps = 0 if genome.is_frozen else round(learnt / step)
         cost, loss = self.problem.cost(genome), losses.mean()
@@ -174,7 +172,7 @@ class World:
 def shares(history):
     seconds = dict.fromkeys((HEADS, FINE_TUNES, FROM_SCRATCH, MORE_TRAINING), 0.0)
     for trial in history.trials.values():
-        seconds[history.arm_of(trial)] += trial.seconds
+        seconds[history.arm_of(trial)] += trial.worker_seconds
     return {arm: own / sum(seconds.values()) for arm, own in seconds.items()}
 
 
@@ -185,7 +183,7 @@ def shares(history):
         [(1, 40), (12, 2000), (1, 8, 8), (3, 32, 32), (3, 200, 300), (1, 2048, 2048), (1, 32, 32, 32)]
     ),
     labelled=st.sampled_from([60, 600, 3900, 20_000]),
-    slots=st.sampled_from([1, 2, 5]),
+    slots=st.sampled_from([1, 2, 5, 40]),
     seconds=st.sampled_from([40, 120, 600]),
     photographs=st.booleans(),
     winner=st.sampled_from(["cnn", "head", "fine-tune"]),
@@ -256,19 +254,6 @@ def test_huge_images_are_timed_small_and_no_network_is_planned_that_lacks_memory
         # An image is shrunk as it is read.
         activations = world.problem.cost(each.genome).activations - math.prod(world.shape)
         assert 4 * each.genome.training.batch_size * activations < 2**29
-
-
-def test_a_survivor_gets_more_training_only_for_long_enough_and_in_its_lineage():
-    world = World((1, 8, 8), 5000, slots=1)
-    # New networks stop gaining, as each has as much time as the last.
-    history = world.search(200, pretrained="none", predictor=False)
-    heirs = [each for each in history.candidates.values() if each.arm == MORE_TRAINING]
-    assert heirs
-    for each in heirs:
-        parent = history.candidates[each.start.network]
-        assert each.schedule.seconds >= history.trials[parent.id].seconds / 2
-        assert (each.training_id, each.genome.training) == (parent.training_id, parent.genome.training)
-    assert not shares(world.search(200, pretrained="none", predictor=False, inherit="never"))[MORE_TRAINING]
 
 
 def test_a_backbone_that_a_worker_cannot_run_is_left_out(monkeypatch, caplog):

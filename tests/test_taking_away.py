@@ -3,12 +3,14 @@
 import csv
 import json
 import os
+import pickle
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import h5py
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 import tifffile
@@ -20,6 +22,7 @@ import menndl
 from menndl.data.loading import load_dataset
 from menndl.data.readers.raw import DataOptions
 from menndl.genome.genes import STAGE
+from menndl.model import inference_of
 from menndl.store.run import Run
 from menndl.store.trial import Candidate, Schedule
 from menndl.training.trials import TrialRunner
@@ -111,6 +114,21 @@ def test_onnx_runtime_agrees_with_predict(untidy, tmp_path):
     np.testing.assert_allclose(probabilities.max(axis=1), predicted.confidence, atol=1e-4)
     assert [names[each] for each in probabilities.argmax(axis=1)] == predicted.label.tolist()
     assert run_onnx(tmp_path / "model.onnx", images[:1])[1].shape == (1, len(NAMES))
+
+
+def test_weights_that_are_too_large_for_one_onnx_file_go_beside_it(fitted, digits, tmp_path, monkeypatch):
+    monkeypatch.setattr("menndl.nn.export._MOST_BYTES_IN_ONE_FILE", 1000)
+    images, model = digits["x_test"][:20], fitted[0] / "model.h5"
+    probabilities = run_onnx(menndl.export(model, tmp_path / "large.onnx", resize=True), images[:, None])[1]
+    np.testing.assert_allclose(probabilities, menndl.load_model(model).predict_proba(images), atol=1e-4)
+    assert sorted(each.name for each in tmp_path.iterdir()) == ["large.onnx", "large.onnx.data"]
+    assert "Resize" not in {node.op_type for node in onnx.load(tmp_path / "large.onnx").graph.node}
+
+
+def test_a_model_that_was_pickled_on_a_gpu_loads_without_one(fitted, digits):
+    model = menndl.load_model(fitted[0], device="cpu")
+    expected, inference_of(model).device = model.predict(digits["x_test"]), torch.device("cuda:7")
+    np.testing.assert_array_equal(pickle.loads(pickle.dumps(model)).predict(digits["x_test"]), expected)
 
 
 def test_a_supermodel_exports(compressed, digits, tmp_path):

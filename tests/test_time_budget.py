@@ -19,6 +19,7 @@ from menndl.store.run import Run
 from menndl.store.trial import FROM_SCRATCH, HEADS, Schedule
 from menndl.task.multilabel import MultiLabel
 from menndl.training import frozen
+from menndl.training.hooks import PausedError
 from menndl.training.kernel_head import HeadProblem
 from menndl.training.step import ScheduleClock, tune_kernels_for
 from menndl.training.trials import TrialRunner
@@ -65,7 +66,8 @@ def test_a_pass_that_runs_out_of_time_still_gives_a_head(head, tmp_path, monkeyp
 
 def test_a_head_pauses_at_the_next_batch(head, tmp_path):
     runner, candidate = head
-    assert runner.train_and_store(candidate, 0, None, lambda: any(tmp_path.glob("features/*/*.h5"))) is None
+    with pytest.raises(PausedError):
+        runner.train_and_store(candidate, 0, None, lambda: any(tmp_path.glob("features/*/*.h5")))
     assert len(list(tmp_path.glob("features/*/*.h5"))) == 1
 
 

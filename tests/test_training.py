@@ -13,11 +13,11 @@ from ensemble.supermodel.tracing import trace
 from menndl.genome.expression import to_graph
 from menndl.nn.network import Network
 from menndl.store.checkpoint_file import read_checkpoint, write_checkpoint
-from menndl.store.trial import Candidate, Rung, Schedule
+from menndl.store.trial import Candidate, Schedule
 from menndl.task.inputs import Preprocessing
 from menndl.training.augmentation import augmented, erased, resized
 from menndl.training.examples import Batch, ImageSource
-from menndl.training.hooks import Checkpointing, stop_at_rungs
+from menndl.training.hooks import Checkpointing
 from menndl.training.invariance import decide_on_flips
 from menndl.training.losses import EXAMPLE_LOSSES, supervised_loss
 from menndl.training.step import ScheduleClock, warm_up_and_anneal
@@ -158,14 +158,6 @@ def test_checkpoints_do_not_wait_for_the_end_of_an_epoch(data, monkeypatch):
     steps = []
     trainer_for(data).train(4, after_step=[Checkpointing(lambda checkpoint: steps.append(checkpoint.state.step))])
     assert steps == [1, 2, 3]
-
-
-@pytest.mark.parametrize(("thresholds", "steps"), [((1.1, 0), 10), ((0, 1.1), 20), ((None, 0.2), 40)])
-def test_a_training_stops_at_the_first_rung_that_it_misses(data, thresholds, steps):
-    rungs, trainer = (Rung(0.25, thresholds[0]), Rung(0.5, thresholds[1])), trainer_for(data)
-    trainer.train(40, after_step=[stop_at_rungs(rungs, data[1], TASK.metric("accuracy"))])
-    assert (trainer.state.step, trainer.state.progress) == (steps, steps / 40)
-    assert len(trainer.state.rung_scores) == min(2, steps // 10)
 
 
 def test_resizing_ends_at_full_size_and_spares_short_sides():

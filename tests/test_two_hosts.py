@@ -10,6 +10,7 @@ from contextlib import ExitStack, suppress
 import psutil
 import pytest
 from helpers import command, have_ended, mpiexec, network_files, started, stored, wait_until
+from team_checks import JOINED_STEP, team_of, teams_at_work
 
 import menndl
 from menndl.store.history import load_history
@@ -37,9 +38,9 @@ class Hosts:
     def on(self, host):
         return [str(self._folder / "on"), host]
 
-    def launcher(self):
+    def launcher(self, ranks=2):
         places = "-hosts", "alpha,beta", "-launcher", "ssh", "-launcher-exec", str(self._folder / "ssh")
-        return [*self.on("alpha"), *mpiexec(2), *places, "-genv", "UCX_TLS", "tcp,self"]
+        return [*self.on("alpha"), *mpiexec(ranks), *places, "-genv", "UCX_TLS", "tcp,self"]
 
     def kill(self, host):
         for pid in subprocess.check_output(["ip", "netns", "pids", f"{self._prefix}-{host}"]).split():
@@ -108,3 +109,22 @@ def test_a_search_on_two_hosts_is_signalled_loses_a_host_and_resumes(hosts, digi
     assert (done.returncode, status.state, status.interrupted) == (0, "finished", 0), done.stderr
     assert status.trained == len(files) + 3
     assert all(path.read_bytes() == content for path, content in files.items())
+
+
+def test_a_teams_step_across_two_hosts_is_one_workers_step_on_the_joined_batch(hosts, tmp_path):
+    assert team_of(hosts.launcher(), JOINED_STEP, tmp_path, one_host=False) == "sgd adamw muon"
+
+
+def test_a_team_on_two_hosts_outlives_a_killed_member_and_a_frozen_one(hosts, digits_file, tmp_path):
+    (config := tmp_path / "small.toml").write_text("pretrained = 'none'\n[space]\nmax_macs = 2_000_000")
+    run, flags = tmp_path / "run", ("--networks", 1, "--workers", 2, "--device", "cpu", "--hang-after", "16s")
+    line = "search", digits_file, "--out", run, "--config", config, "--time", "100s", *flags
+    with started(*line, launcher=hosts.launcher()) as job:
+        members = teams_at_work(job, run, formed=1, workers=4)
+        assert menndl.status(run).teams[0].hosts == ["alpha", "beta"]
+        members[-1].kill()
+        teams_at_work(job, run, formed=2)[0].suspend()
+        log = job.communicate(timeout=150)[1]
+    status, [row] = menndl.status(run), menndl.networks(run).itertuples()
+    assert (job.returncode, status.state, status.failed, len(status.failures)) == (0, "finished", 0, 2), log
+    assert row.workers >= 2 and row.validation_accuracy > 0.95 and not row.stopped_early

@@ -36,17 +36,26 @@ def member_recipe(training: Training, members: int, steps: int, device_type: str
     return replace(training, batch_size=batch, learning_rate=min(own * math.sqrt(growth), max(own, highest)))
 
 
+def round_length(present: int, share: float, progress_of_a_step: float) -> int:
+    """Count the steps between averages, if an average takes this share of a step's time."""
+    # The optimisers differ once they have taken local steps, so there is no way back.
+    if present == 1 and share < _TOO_MUCH_AVERAGING:
+        return 1
+    most = min(_LONGEST_ROUND, _MOST_OF_A_TRAINING / max(progress_of_a_step, 1e-9))
+    return max(2, round(min(share / _WANTED_AVERAGING, most)))
+
+
 class Rounds:
-    """Keep the members' networks alike. A round is the steps between two averages, and the leader sets its length.
+    """Keep the members' networks alike. A round is the steps between two averages, and the leader sets its length."""
 
-    `length` fixes that instead.
-    """
-
-    def __init__(self, team: Team, network: nn.Module, length: int | None = None) -> None:
-        self._team, self._is_fixed, self.length = team, length is not None or team.size == 1, length or 1
+    def __init__(self, team: Team, network: nn.Module) -> None:
+        self._team, self._is_fixed, self.length = team, team.size == 1, 1
         self._network, self._learnt = network, [each for each in network.parameters() if each.requires_grad]
         self._taken, self._ended_at, self._step_seconds = 0, 0.0, list[float]()
         self._averaging_seconds = 0.0
+
+    def fix(self, length: int) -> None:
+        self.length, self._is_fixed = length, True
 
     def begin(self) -> None:
         self._team.follow_leader([*self._network.parameters(), *self._statistics()])
@@ -86,8 +95,5 @@ class Rounds:
         now, averaging = time.monotonic(), self._averaging_seconds
         self._step_seconds = [*self._step_seconds[1 - _TIMED_STEPS :], (now - self._ended_at - averaging) / self._taken]
         self._ended_at, share = now, averaging / max(*self._step_seconds, 1e-6)
-        # The optimisers differ once they have taken local steps, so there is no way back.
-        if len(self._step_seconds) < _TIMED_STEPS or (self.length == 1 and share < _TOO_MUCH_AVERAGING):
-            return self.length
-        most = min(_LONGEST_ROUND, _MOST_OF_A_TRAINING / max(progress_of_a_step, 1e-9))
-        return max(2, round(min(share / _WANTED_AVERAGING, most)))
+        is_timed = len(self._step_seconds) == _TIMED_STEPS
+        return round_length(self.length, share, progress_of_a_step) if is_timed else self.length

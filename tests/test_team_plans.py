@@ -1,0 +1,86 @@
+"""How the master and the scheduler form teams, on simulated workers."""
+
+from random import Random
+
+import pytest
+from simulation import CIFAR, CORE, timed
+from test_scheduler import World
+
+from menndl.evolution.plan import Planner, TimeLimit
+from menndl.evolution.workers import Left
+from menndl.genome.expression import describe
+from menndl.settings import Settings
+from menndl.store.history import History
+from menndl.store.journal import Dispatched
+from menndl.store.trial import FINE_TUNES, HEADS, MORE_TRAINING
+
+
+def hosts_of_teams(monkeypatch):
+    teams, apply = [], History.apply
+
+    def noting(self, event):
+        teams.extend([event.team] if isinstance(event, Dispatched) else [])
+        apply(self, event)
+
+    monkeypatch.setattr(History, "apply", noting)
+    return teams
+
+
+@pytest.mark.parametrize("workers", [4, 8, 64])
+def test_many_slow_workers_get_the_networks_of_two_quick_ones(workers):
+    two, many = (
+        Planner(Settings(), CIFAR, 45_000, count).plan(0, None, TimeLimit(360, CORE.slower(count / 2), 15_000))
+        for count in (2, workers)
+    )
+    assert (two.networks, two.team, many.networks, many.team) == (2, 1, 2, workers // 2)
+    assert (many.macs, many.epochs) == pytest.approx((two.macs, two.epochs))
+
+
+def test_teams_keep_to_a_host_and_leave_no_worker_idle(monkeypatch):
+    teams = hosts_of_teams(monkeypatch)
+    history = World((3, 32, 32), 50_000, slots=8).search(60, pretrained="none")
+    assert sorted(teams) == [("host 0",) * 4, ("host 1",) * 4]
+    assert history.jobs[0].busy_seconds > 0.85 * 8 * 60
+
+
+@pytest.mark.parametrize(("seconds", "explores"), [(12, False), (400, True)])
+def test_the_leaders_of_a_heat_go_on_with_the_workers_of_the_rest(seconds, explores):
+    def fitness(genome):
+        return Random(describe(genome)).random()
+
+    history = timed(seconds, fitness, slots=48, stop_early=True)
+    candidates, trials = history.candidates.values(), history.trials
+    entrants = sorted((each for each in candidates if each.schedule.until < 1), key=lambda each: -fitness(each.genome))
+    survivors = [each for each in candidates if each.arm == MORE_TRAINING]
+    assert 4 <= len(survivors) <= 8 and len(entrants) >= 2 * len(survivors)
+    assert [(each.start.network, each.training_id) for each in survivors] == [
+        (each.id, each.id) for each in entrants[: len(survivors)]
+    ]
+    assert sum(trials[each.id].workers for each in survivors) == sum(trials[each.id].workers for each in entrants) == 48
+    assert all(each.finalist is explores for each in survivors)
+    assert sum(trials[each.id].worker_seconds for each in survivors) > 0.5 * 48 * seconds
+    assert history.jobs[0].busy_seconds > 0.97 * 48 * seconds
+
+
+def test_the_paper_protocol_and_set_epochs_have_no_teams():
+    for chosen in ({"protocol": "paper"}, {"epochs": 3}):
+        assert Planner(Settings(**chosen), CIFAR, 45_000, 64).plan(0, None, TimeLimit(600, CORE)).team == 1
+
+
+@pytest.mark.parametrize(("family", "arm"), [("fine-tune", FINE_TUNES), ("head", HEADS)])
+def test_fine_tunes_and_frozen_passes_get_teams(family, arm):
+    skill = {"cnn": 1.0, "head": 1.0, "fine-tune": 1.0, family: 0.1}
+    history = World(labelled=50_000, slots=40, skill=skill, photographs=True).search(100, predictor=False)
+    assert max(each.workers for each in history.trials.values() if history.arm_of(each) == arm) >= 10
+
+
+@pytest.mark.parametrize(("reach", "largest"), [(4, 4), (1, 1)])
+def test_workers_that_cannot_reach_one_another_go_on_in_smaller_teams(reach, largest, monkeypatch, caplog):
+    class Cut(World):
+        def answer(self, slot, request):
+            seat = getattr(request, "seat", None)
+            return (1, Left("no route")) if seat and seat.size > reach else super().answer(slot, request)
+
+    history = Cut((3, 32, 32), 50_000, slots=16).search(60, pretrained="none")
+    assert max(each.workers for each in history.trials.values()) == largest and not history.failures()
+    assert "GLOO_SOCKET_IFNAME" in caplog.text and ("trains alone" in caplog.text) == (reach == 1)
