@@ -1,4 +1,4 @@
-"""Say where a large job's compute goes. The real master and scheduler drive modelled GPUs and links, on a fake clock."""
+"""Say where a large job's compute goes. The real scheduler drives modelled GPUs and links, on a fake clock."""
 
 import argparse
 import heapq
@@ -22,7 +22,7 @@ from menndl.support.signals import StopRequest
 from menndl.training.teamwork import member_recipe, round_length
 
 GPUS_IN_A_NODE, SECONDS_TO_FORM, MEMBERS = 8, 5.0, 8
-# Between nodes: a link's bytes a second, and its latency. Within a node they are the first pair.
+# A link's bytes a second, and its latency. The first joins the GPUs of a node.
 LINKS = {"NVLink": (150e9, 5e-6), "InfiniBand": (12.5e9, 10e-6), "Ethernet": (1.25e9, 100e-6)}
 
 
@@ -45,7 +45,7 @@ class ModelledGpus:
         if isinstance(request, RollCall):
             heapq.heappush(self._replies, (self.now + 0.01, slot, Present(("one" if request.one_host else "", 0))))
             return
-        candidate, seat, schedule = request.candidate, request.seat, request.candidate.schedule
+        seat, schedule = request.seat, request.candidate.schedule
         seconds = max(0.0, min(schedule.until * schedule.seconds, request.time_left))
         reply = Left() if seat and seat.rank else self._trial(request, seconds)
         heapq.heappush(self._replies, (self.now + seconds, slot, reply))
@@ -63,10 +63,8 @@ class ModelledGpus:
         waiting = ring * (rounds + 1) / (ring * (rounds + 1) + in_epoch * step)
         learning = max(0.0, size * (seconds - SECONDS_TO_FORM * (size > 1)) - self._scored * GPU.seconds(cost.macs) / 3)
         before = self.computed[candidate.start.network] if candidate.start else 0.0
-        self.computed[candidate.id], self.averaging = (
-            before + learning * (1 - waiting),
-            self.averaging + learning * waiting,
-        )
+        self.computed[candidate.id] = before + learning * (1 - waiting)
+        self.averaging += learning * waiting
         loss = self.computed[candidate.id] ** -0.1 * self._rng.lognormvariate(0, 0.02) if learning else 9.0
         taken = round(learning / GPU.seconds(cost.macs) / candidate.training.batch_size)
         success = Success(-loss, -loss, taken, cost, "", stopped_early=candidate.schedule.until < 1, loss=loss)
@@ -87,10 +85,8 @@ def main() -> None:
     for name, (shape, classes, images, scored) in DATA.items():
         for link in list(LINKS)[1:]:
             genomes, history = CnnFamily(Problem(shape, classes, settings.searched_space()), images), History()
-            gpus, planner = (
-                ModelledGpus(slots, genomes, scored, link),
-                Planner(settings, genomes, images, slots, scored),
-            )
+            gpus = ModelledGpus(slots, genomes, scored, link)
+            planner = Planner(settings, genomes, images, slots, scored)
             history.apply(Began(0, "search", Budget(seconds), slots, "", 0))
             scheduler, _ = breeding_alone(planner, history, None, TimeLimit(seconds, GPU, scored))
             Master(Path(), gpus, history.apply, lambda gpus=gpus: gpus.now).run(scheduler, seconds)

@@ -69,7 +69,8 @@ class Work:
         networks = [Network(self.family.express(self.family.reference())).tuned_for(CPU) for _ in range(workers)]
         networks[0].initialise(self.train.draw(1000, np.random.default_rng(seed)).read())
         with ThreadPoolExecutor(workers) as threads:
-            return list(threads.map(member, range(workers), networks))[0]
+            leaders, *_ = threads.map(member, range(workers), networks)
+        return leaders
 
     def error(self, contender: str, epochs: float, workers: int, seed: int) -> float:
         if contender == "independent":

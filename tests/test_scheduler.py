@@ -156,9 +156,8 @@ class World(OnFakeClock):
             step, scoring = 3 * forward * genome.training.batch_size, self.scored * forward
             learnt = max(step, min(schedule.until * min(schedule.seconds, left) - scoring, schedule.steps * step))
             seconds = learnt + scoring
-        self._spent[candidate.id] = learnt * (assignment.seat.size if assignment.seat else 1) + (
-            self._spent[candidate.start.network] if candidate.start else 0
-        )
+        before = self._spent[candidate.start.network] if candidate.start else 0
+        self._spent[candidate.id] = before + learnt * (assignment.seat.size if assignment.seat else 1)
         self._losses[candidate.id] = losses = self._loss(genome.family, self._spent[candidate.id])
         steps = 0 if genome.is_frozen else round(learnt / step)
         cost, loss = self.problem.cost(genome), losses.mean()

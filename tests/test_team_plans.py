@@ -48,14 +48,13 @@ def test_the_leaders_of_a_heat_go_on_with_the_workers_of_the_rest(seconds, explo
     def fitness(genome):
         return Random(describe(genome)).random()
 
-    history = timed(seconds, fitness, slots=48, stop_early=True)
+    history = timed(seconds, fitness, slots=48, stop_early=True, strategy="founders")
     candidates, trials = history.candidates.values(), history.trials
     entrants = sorted((each for each in candidates if each.schedule.until < 1), key=lambda each: -fitness(each.genome))
     survivors = [each for each in candidates if each.arm == MORE_TRAINING]
     assert 4 <= len(survivors) <= 8 and len(entrants) >= 2 * len(survivors)
-    assert [(each.start.network, each.training_id) for each in survivors] == [
-        (each.id, each.id) for each in entrants[: len(survivors)]
-    ]
+    assert {each.start.network for each in survivors} == {each.id for each in entrants[: len(survivors)]}
+    assert all(each.training_id == each.start.network for each in survivors)
     assert sum(trials[each.id].workers for each in survivors) == sum(trials[each.id].workers for each in entrants) == 48
     assert all(each.finalist is explores for each in survivors)
     assert sum(trials[each.id].worker_seconds for each in survivors) > 0.5 * 48 * seconds

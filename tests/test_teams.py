@@ -138,10 +138,8 @@ def test_a_survivor_takes_up_its_heat_and_a_paused_team_goes_on_with_other_membe
     survivor = replace(whole, id="a-000012", start=Start(entrant.id, {}, 15, resize=False))
 
     def train(candidate, size=1, pausing=False):
-        runners = [TrialRunner(Run(run), torch.device("cpu")) for _ in range(size)]
-        return together(
-            size, lambda team: runners[team.rank].train_and_store(candidate, 0, None, lambda: pausing, team)
-        )
+        trainings = [TrialRunner(Run(run), torch.device("cpu")).train_and_store for _ in range(size)]
+        return together(size, lambda team: trainings[team.rank](candidate, 0, None, lambda: pausing, team))
 
     outcomes = [train(each)[0].outcome for each in (whole, entrant, survivor)]
     assert [(each.cumulative_steps, each.stopped_early) for each in outcomes] == [(60, False), (15, True), (60, False)]
