@@ -66,9 +66,9 @@ class Scheduler:
             candidate = self._unfinished.popleft()
             return self._hand_out(candidate, moment, None, self._resuming_team(candidate, moment))
         arms = [arm for arm in self._arms if arm.name not in (HEADS, FINE_TUNES) or self._has_room_for_trunks()]
-        if self._has_rivals and not self._started[FROM_SCRATCH] and (work := self._fill_in(math.inf, moment)):
-            self._left_after_trial = self._running[work.id].left
-            return work
+        if self._has_rivals and not self._started[FROM_SCRATCH] and (trial := self._fill_in(math.inf, moment)):
+            self._left_after_trial = self._running[trial.id].left
+            return trial
         for arm in arms:
             if work := arm.due(moment):
                 return self._begin(arm, work, moment, None)

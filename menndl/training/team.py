@@ -16,6 +16,8 @@ from menndl.errors import first_line
 
 Address = tuple[str, int]
 _LOOPBACK = "127.0.0.1"
+# Its stubs lack what it takes to build a group directly.
+_TORCH: Any = distributed
 
 
 class TeamBrokenError(Exception):
@@ -62,7 +64,7 @@ class MeetingPoint:
     def __init__(self, one_host: bool) -> None:
         listener = socket.create_server((own_address(one_host), 0), backlog=socket.SOMAXCONN)
         self.address: Address = listener.getsockname()
-        self._store = distributed.TCPStore(
+        self._store = _TORCH.TCPStore(
             *self.address, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
         )
 
@@ -77,19 +79,18 @@ class Group(Team):
         self.rank, self.size, self._patience = rank, size, timedelta(seconds=patience)
         self._nccl: Any = None
         with _noticing_breaks():
-            store = distributed.TCPStore(*address, timeout=1.5 * self._patience)
-            # Its stubs lack the options' real names.
-            gloo: Any = distributed.ProcessGroupGloo
+            store = _TORCH.TCPStore(*address, timeout=1.5 * self._patience)
+            gloo = _TORCH.ProcessGroupGloo
             options = gloo._Options()
             options._devices = [gloo.create_device(hostname=own_address(address[0] == _LOOPBACK))]
             options._timeout = 1.5 * self._patience
-            self._gloo = gloo(distributed.PrefixStore("gloo", store), rank, size, options)
+            self._gloo = gloo(_TORCH.PrefixStore("gloo", store), rank, size, options)
             self._gloo.set_timeout(self._patience)
             if own_gpus:
                 # By default a lost member ends the others' processes too.
                 os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "2")
-                nccl = distributed.ProcessGroupNCCL
-                self._nccl = nccl(distributed.PrefixStore("nccl", store), rank, size, nccl.Options())
+                nccl = _TORCH.ProcessGroupNCCL
+                self._nccl = nccl(_TORCH.PrefixStore("nccl", store), rank, size, nccl.Options())
 
     def gather(self, own: Tensor, count: int) -> Tensor:
         shares = [torch.empty_like(own) for _ in range(self.size)]

@@ -1,13 +1,15 @@
 """How a team shares a training: each member's batch and rate, and how often the members average.
 
 They average their gradients at every step, which is one step on their joined batch. Where that would take too much of
-their time, they take local steps, and average their weights after a round of those.
+their time, they take local steps. After a round of those they average their weights, with Nesterov momentum on the
+change, as in DiLoCo (Douillard et al., 2023).
 """
 
 import math
 import time
 from dataclasses import replace
 
+import torch
 from torch import Tensor, nn
 
 from menndl.genome.designs import STEPS_AT_USUAL_RATE
@@ -15,14 +17,16 @@ from menndl.genome.genes import Training
 from menndl.training.team import Team
 
 # The joined batch grows for nothing while a training keeps this many steps.
-_FEWEST_STEPS = 1000
+_FEWEST_STEPS = 600
 # A member's batch is at least this share of the genome's, and this large. A GPU is no quicker on a smaller one.
-_SMALLEST_SHARE, _SMALLEST_BATCH = {"cpu": 0.25, "cuda": 1.0}, 16
+_SMALLEST_SHARE, _SMALLEST_BATCH = {"cpu": 0.5, "cuda": 1.0}, 16
 # The rate grows with the root of the joined batch, but not past what suits the steps that are left, or this.
-_HIGHEST_RATE = 2.0
+_HIGHEST_RATE = 3.0
 # Local steps begin once averaging takes the first share of the time, and a round then brings that down to the second.
-_TOO_MUCH_AVERAGING, _WANTED_AVERAGING = 0.15, 0.05
-_LONGEST_ROUND, _MOST_OF_A_TRAINING, _TIMED_STEPS = 32, 0.01, 4
+_TOO_MUCH_AVERAGING, _WANTED_AVERAGING = 0.3, 0.1
+_LONGEST_ROUND, _MOST_OF_A_TRAINING, _TIMED_STEPS = 32, 0.025, 4
+# A mean of local steps is shorter than each of them, and this momentum makes up for that.
+_OUTER_MOMENTUM = 0.6
 
 
 def member_recipe(training: Training, members: int, steps: int, device_type: str) -> Training:
@@ -50,12 +54,13 @@ class Rounds:
 
     def __init__(self, team: Team, network: nn.Module) -> None:
         self._team, self._is_fixed, self.length = team, team.size == 1, 1
-        self._network, self._learnt = network, [each for each in network.parameters() if each.requires_grad]
+        self._network, self._learnt = network, list[Tensor](each for each in network.parameters() if each.requires_grad)
         self._taken, self._ended_at, self._step_seconds = 0, 0.0, list[float]()
         self._averaging_seconds = 0.0
+        self._anchors, self._velocities = list[Tensor](), list[Tensor]()
 
     def fix(self, length: int) -> None:
-        self.length, self._is_fixed = length, True
+        self.length, self._is_fixed = length if self._team.size > 1 else 1, True
 
     def begin(self) -> None:
         self._team.follow_leader([*self._network.parameters(), *self._statistics()])
@@ -65,6 +70,7 @@ class Rounds:
             self._team.average(self._learnt)
             timings.append(time.monotonic() - began)
         self._averaging_seconds, self._ended_at = min(timings, default=0.0), time.monotonic()
+        self._anchor()
 
     def average_gradients(self, gradients: list[Tensor]) -> None:
         if self.length == 1:
@@ -79,10 +85,24 @@ class Rounds:
         """End a round, and give the leader's progress."""
         if self.length > 1:
             self._team.average(self._learnt)
+            self._take_outer_step()
         wanted = self.length if self._is_fixed else self._wanted((progress - progress_before) / self._taken)
         progress, length = self._team.agree(progress, wanted)
         self.length, self._taken = int(length), 0
+        self._anchor()
         return progress
+
+    def _anchor(self) -> None:
+        """Remember the weights at which a round of local steps begins."""
+        if self.length > 1:
+            self._anchors = [each.detach().clone() for each in self._learnt]
+            self._velocities = self._velocities or [torch.zeros_like(each) for each in self._anchors]
+
+    @torch.no_grad()
+    def _take_outer_step(self) -> None:
+        torch._foreach_mul_(self._velocities, _OUTER_MOMENTUM)
+        torch._foreach_add_(self._velocities, torch._foreach_sub(self._learnt, self._anchors))
+        torch._foreach_add_(self._learnt, self._velocities, alpha=_OUTER_MOMENTUM)
 
     def level(self) -> None:
         """Make the networks equal, with their batch statistics, so that the members can share a scoring."""

@@ -235,8 +235,9 @@ class TrialRunner:
         return trainer
 
     def _heat_checkpoint(self, candidate: Candidate) -> Checkpoint | None:
-        start = candidate.start
-        return start and read_checkpoint(self.run.heat_checkpoint(start.network), candidate, of_parent=True)
+        if not candidate.start:
+            return None
+        return read_checkpoint(self.run.heat_checkpoint(candidate.start.network), candidate, of_parent=True)
 
     def _invariance_checks(self, validation: Examples, shift: float) -> list[Hook]:
         task = self.data.task
