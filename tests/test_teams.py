@@ -125,7 +125,11 @@ def test_the_interface_can_be_named(monkeypatch):
 def test_the_batch_grows_only_while_steps_are_left_and_slow_links_get_local_steps():
     usual = replace(TRAINING, batch_size=128, learning_rate=0.25)
     short, long = (member_recipe(usual, 4, steps, "cpu") for steps in (500, 100_000))
-    assert (short, long.batch_size, long.learning_rate) == (replace(usual, batch_size=64, learning_rate=0.25 * 2**0.5), 128, 0.25)
+    assert (short, long.batch_size, long.learning_rate) == (
+        replace(usual, batch_size=64, learning_rate=0.25 * 2**0.5),
+        128,
+        0.25,
+    )
     assert member_recipe(usual, 4, 500, "cuda") == replace(usual, learning_rate=0.5)
     assert [round_length(1, share, 1e-6) for share in (0.01, 0.5, 100)] == [1, 5, 32]
     assert (round_length(1, 100, 0.005), round_length(5, 0.01, 1e-6)) == (5, 2)

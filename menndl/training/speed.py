@@ -34,9 +34,10 @@ def training_seconds(step: TrainingStep, batch: Examples, loss: Loss, seconds: f
 
 
 def scoring_seconds(network: Network, examples: Examples) -> float:
-    """Time prediction by the quickest of a few batches, and return the seconds for each image."""
+    """Time prediction by the median of a few batches, and return the seconds for each image."""
     sample = examples.only(slice(examples.team.size * examples.inference_batch_size(network)))
-    return examples.team.agree(min(timeit.repeat(partial(sample.logits, network), number=1, repeat=3)) / len(sample))[0]
+    timings = timeit.repeat(partial(sample.logits, network), number=1, repeat=3)
+    return examples.team.agree(statistics.median(timings) / len(sample))[0]
 
 
 @cache

@@ -78,10 +78,18 @@ class Trainer:
         """Train until the steps or the seconds run out, or a hook stops it. At least one step is taken.
 
         `seconds` leave out the first step at each size, in which kernels are tuned, and `most_seconds` include those.
-        Both already lack the `reserved` seconds. What an epoch's hooks free of those goes to the training.
+        Both already lack the `reserved` seconds. The schedule follows the hooks' changes to those.
         """
         clock, kept_back = ScheduleClock(steps, self.state.progress, seconds, most_seconds), reserved()
         rate = rate or partial(warm_up_and_anneal, anneal=self._training.anneal)
+
+        def run(hooks: Sequence[Hook]) -> None:
+            nonlocal kept_back
+            for hook in hooks:
+                hook(self)
+            before, kept_back = kept_back, reserved()
+            clock.extend(before - kept_back)
+
         self.join_team()
         while not self.is_over:
             for images, loss_of, is_last in self._rest_of_epoch():
@@ -94,18 +102,14 @@ class Trainer:
                 self.state.progress = self.rounds.end(progress, before)
                 if self._average:
                     self._average.update(self.state.progress - before)
-                for hook in after_step:
-                    hook(self)
+                run(after_step)
                 if self.is_over:
                     break
             epoch = self._epoch_so_far()
             self.state.learning_curve.append((self.state.step, epoch.loss / epoch.steps))
             self.state.part_epoch = None
             self.rounds.level()
-            for hook in () if self._stopped else after_epoch:
-                hook(self)
-            clock.extend(freed := kept_back - reserved())
-            kept_back -= freed
+            run(() if self._stopped else after_epoch)
         if self._average:
             self._average.apply()
             self.rounds.level()

@@ -11,6 +11,7 @@ from typing import Literal
 
 import numpy as np
 import torch
+from torch import nn
 
 from ensemble.contribution import calibrated_losses
 from menndl.data.splits import random_split
@@ -50,7 +51,7 @@ _FEWEST_TO_COUNT_FLIPPED = 500
 _CHECKED_IMAGES, _LONGEST_WHOLE_SCORING = 16, 1.0
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Allowance:
     """A training's `seconds` and `deadline`, which include scoring it. What `training_share` leaves is for a refit."""
 
@@ -59,6 +60,7 @@ class _Allowance:
     seconds_for_one_view: float
     most_views: int
     training_share: float
+    is_confirmed: bool = False
 
     def scoring(self, state: TrainingState) -> float:
         return self.seconds_for_one_view * min(self.most_views, possible_views(state))
@@ -203,7 +205,7 @@ class TrialRunner:
         if self.device.type != "cpu" or not (shrink := getattr(network, "shrink", None)):
             yield list(splits)
             return
-        source, network.shrink = ShrunkSource(self._labelled.source, shrink), torch.nn.Identity()
+        source, network.shrink = ShrunkSource(self._labelled.source, shrink), nn.Identity()
         try:
             yield [replace(each, source=source) for each in splits]
         finally:
@@ -215,9 +217,12 @@ class TrialRunner:
         schedule, share = candidate.schedule, 1 - _REFIT_SHARE * candidate.refit
         if deadline is None:
             return _Allowance(math.inf, math.inf, 0.0, schedule.most_views, share)
-        one_view = 1.1 * scoring_seconds(network, validation) * (len(validation) + len(self.test or ()))
         seconds = math.inf if schedule.seconds is None else schedule.seconds
-        return _Allowance(seconds, deadline, one_view, schedule.most_views, share)
+        return _Allowance(seconds, deadline, self._one_view(network, validation), schedule.most_views, share)
+
+    def _one_view(self, network: nn.Module, validation: Examples) -> float:
+        assert isinstance(network, Network)
+        return 1.1 * scoring_seconds(network, validation) * (len(validation) + len(self.test or ()))
 
     def _trainer(
         self, network: Network, candidate: Candidate, examples: Examples, trained_before: bool, parent_flipped: bool
@@ -270,12 +275,19 @@ class TrialRunner:
                     write_checkpoint(self.run.heat_checkpoint(candidate.id), candidate, trainer.checkpoint())
                 trainer.stop()
 
+        def confirm_scoring(trainer: Trainer) -> None:
+            # The other workers may still have been idle when it was first timed.
+            first, is_due = allowance.seconds_for_one_view, state.progress > schedule.until / 2
+            if is_due and first > _LONGEST_WHOLE_SCORING and not allowance.is_confirmed:
+                allowance.seconds_for_one_view = max(first, self._one_view(trainer.network, validation))
+                allowance.is_confirmed = True
+
         with checkpointing.saving_if_the_team_breaks(trainer):
             trainer.train(
                 schedule.steps,
                 seconds,
                 most_seconds=most_seconds,
-                after_step=(end_heat, checkpointing),
+                after_step=(confirm_scoring, end_heat, checkpointing),
                 after_epoch=self._invariance_checks(validation, candidate.training.shift),
                 reserved=lambda: share * allowance.scoring(state),
             )
