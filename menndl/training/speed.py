@@ -1,7 +1,9 @@
 """Time training steps, scoring and a device's arithmetic."""
 
 import statistics
+import time
 import timeit
+from collections.abc import Callable
 from functools import cache, partial
 
 import psutil
@@ -16,8 +18,13 @@ from menndl.training.step import TrainingStep
 _STEPS_BETWEEN_WAITS = {"cpu": 1, "cuda": 8}
 
 
+def clock_for(device: torch.device) -> Callable[[], float]:
+    """Choose a clock for comparing steps. One thread's own time is steady, however many others share its core."""
+    return time.thread_time if device.type == "cpu" and torch.get_num_threads() == 1 else time.perf_counter
+
+
 def training_seconds(step: TrainingStep, batch: Examples, loss: Loss, seconds: float) -> float:
-    """Train on one batch for about this long, and return the seconds that each image took."""
+    """Train on one batch for about this long, and return the seconds that each image took by `clock_for`."""
     device = batch.source.device
     targets, indices = torch.from_numpy(batch.targets).to(device), batch.source.indices(batch.positions)
     loss_of = partial(loss, targets=targets, positions=batch.positions)
@@ -29,7 +36,7 @@ def training_seconds(step: TrainingStep, batch: Examples, loss: Loss, seconds: f
     take(step.slow_steps)
     steps, timings = _STEPS_BETWEEN_WAITS[device.type], list[float]()
     while sum(timings) < seconds:
-        timings.append(timeit.timeit(partial(take, steps), number=1))
+        timings.append(timeit.timeit(partial(take, steps), timer=clock_for(device), number=1))
     return statistics.median(timings) / steps / len(batch)
 
 

@@ -38,7 +38,7 @@ from menndl.training.hooks import Checkpointing, PausedError, require_finite
 from menndl.training.invariance import decide_for_each_output, decide_on_flips, decide_on_symmetries, possible_views
 from menndl.training.losses import EXAMPLE_LOSSES, Loss, supervised_loss, weighted_loss
 from menndl.training.recording import Recorder
-from menndl.training.speed import kind_of, scoring_seconds, training_seconds
+from menndl.training.speed import clock_for, kind_of, scoring_seconds, training_seconds
 from menndl.training.step import Acceleration, TrainingStep, autocast, training_dtype, tune_kernels_for
 from menndl.training.team import ALONE, Team
 from menndl.training.trainer import Hook, Trainer
@@ -181,9 +181,12 @@ class TrialRunner:
 
     def measure_speed(self, small: Genome, large: Genome, seconds: float) -> Speed:
         """Train each of two networks for this long, and fit a straight line through the time that one image takes."""
-        first, (device, free_bytes) = self._time_steps(small, seconds), kind_of(self.device)
+        clock, (device, free_bytes) = clock_for(self.device), kind_of(self.device)
+        began, own_began = time.perf_counter(), clock()
+        first = self._time_steps(small, seconds)
         line = Speed.through(first, first if large == small else self._time_steps(large, seconds))
-        return replace(line, device=device, free_bytes=free_bytes)
+        crowding = (time.perf_counter() - began) / (clock() - own_began)
+        return replace(line.slower(crowding), device=device, free_bytes=free_bytes)
 
     def _tick(self) -> None:
         self._on_batch()
