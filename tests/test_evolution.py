@@ -125,7 +125,7 @@ def test_timed_trainings_fill_the_budget_and_end_on_it(seconds, slots):
     job = history.jobs[0]
     assert job.seconds == pytest.approx(seconds)
     assert job.busy_seconds == pytest.approx(slots * seconds)
-    assert len(history.trials) >= max(slots, 2 if seconds < 100 else 4)
+    assert len(history.trials) >= (2 if seconds < 100 else 4)
 
 
 def test_breeding_for_the_ensemble_prefers_a_weaker_network_with_other_mistakes():
@@ -148,7 +148,7 @@ def test_breeding_for_the_ensemble_prefers_a_weaker_network_with_other_mistakes(
     assert (favourite(None), favourite(Contributions(TASK, logits.get, labels))) == ("a", "other")
 
 
-def test_more_time_buys_more_and_larger_networks_and_more_workers_a_wider_search():
+def test_more_time_buys_more_and_larger_networks_and_more_workers_larger_teams():
     def plan(seconds, workers):
         return Planner(Settings(), CIFAR, 45_000, workers).plan(0, None, TimeLimit(seconds, CORE))
 
@@ -156,7 +156,7 @@ def test_more_time_buys_more_and_larger_networks_and_more_workers_a_wider_search
     assert short.networks <= 4 < long.networks
     assert short.macs < long.finals.macs
     assert short.epochs < long.finals.epochs
-    assert wide.networks >= 1000
+    assert (wide.networks, wide.team) == (8, 125) and wide.macs > 10 * short.macs and wide.epochs > 10 * short.epochs
 
 
 def test_a_budget_that_scoring_would_eat_trains_one_network_to_a_worker():

@@ -77,15 +77,20 @@ def test_replayed_steps_follow_the_rate_the_loss_and_the_size_of_images(digits, 
     assert losses[1] == pytest.approx(losses[0], rel=0.01)
 
 
-def test_scoring_is_exact_whatever_precision_the_program_has_chosen(digits, device, monkeypatch):
+def test_scoring_is_exact_whatever_precision_the_program_has_chosen(digits, device):
     source = examples_of(digits["x_train"], digits["y_train"], device)
     network = trainer_for(source, Acceleration.PLAIN).network
-    exact = source.logits(network)
-    for each, precision in ((torch.backends.cudnn.conv, "ieee"), (torch.backends.cuda.matmul, "tf32")):
-        monkeypatch.setattr(each, "fp32_precision", precision)
-    monkeypatch.setattr(torch.backends.mkldnn.matmul, "fp32_precision", "bf16")
-    np.testing.assert_array_equal(source.logits(network), exact)
-    assert torch.backends.cuda.matmul.fp32_precision == "tf32"
+    exact, backends = source.logits(network), torch.backends
+    chosen = {backends.cudnn.conv: "ieee", backends.cuda.matmul: "tf32", backends.mkldnn.matmul: "bf16"}
+    before = {each: each.fp32_precision for each in chosen}
+    try:
+        for each, precision in chosen.items():
+            each.fp32_precision = precision
+        np.testing.assert_array_equal(source.logits(network), exact)
+        assert {each: each.fp32_precision for each in chosen} == chosen
+    finally:
+        for each, precision in before.items():
+            each.fp32_precision = precision
 
 
 def test_batched_muon_moves_weights_as_muon_does_in_a_fixed_number_of_operations():

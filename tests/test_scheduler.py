@@ -126,7 +126,7 @@ class World(OnFakeClock):
             (self.problem.cost(each).macs, 3 * self._forward(each, slowness)) for each in (probe.small, probe.large)
         ]
         seconds = sum(max(probe.seconds, 3 * probe.large.training.batch_size * each) for _, each in points)
-        return seconds, replace(Speed.through(*points), device=f"kind {slowness}", free_bytes=self.free_bytes)
+        return seconds, replace(Speed.through(*points), device=f"kind {slowness:g}", free_bytes=self.free_bytes)
 
     def _loss(self, family, seconds):
         return self.skill[family] * (max(seconds, 0.01) / 10) ** -0.3 * HARDNESS

@@ -85,7 +85,8 @@ class _Arguments:
             now(),
             None if self.disk is None else to_bytes(self.disk),
             data_options(**{name: getattr(self, name) for name in signature(data_options).parameters}),
-            hardware(self.workers, self.device, self.debug, self.networks, self.hang_after),
+            # With a time, the workers that outnumber the networks form teams.
+            hardware(self.workers, self.device, self.debug, None if self.time else self.networks, self.hang_after),
             None if self.from_run is None else Run(as_path(self.from_run)),
         )
 
