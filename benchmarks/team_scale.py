@@ -19,7 +19,7 @@ from menndl.store.history import History
 from menndl.store.journal import Began, Budget
 from menndl.store.trial import Success, Trial
 from menndl.support.signals import StopRequest
-from menndl.training.teamwork import member_recipe, round_length
+from menndl.training.teamwork import member_recipe, passes_in_an_epoch, round_length
 
 GPUS_IN_A_NODE, SECONDS_TO_FORM, MEMBERS = 8, 5.0, 8
 # A link's bytes a second, and its latency. The first joins the GPUs of a node.
@@ -59,6 +59,7 @@ class ModelledGpus:
         ring = 2 * (size - 1) * (latency + 4 * cost.parameters / size / speed)
         # Every epoch ends a round, and then evens out the batch statistics.
         in_epoch = max(1, self._genomes.images // size // batch)
+        in_epoch *= passes_in_an_epoch(in_epoch, steps * candidate.training.batch_size // (size * batch))
         rounds = math.ceil(in_epoch / round_length(1, ring / step, step / max(seconds, step)))
         waiting = ring * (rounds + 1) / (ring * (rounds + 1) + in_epoch * step)
         learning = max(0.0, size * (seconds - SECONDS_TO_FORM * (size > 1)) - self._scored * GPU.seconds(cost.macs) / 3)
@@ -80,7 +81,8 @@ def main() -> None:
     parser.add_argument("--gpus", type=int, default=768)
     parser.add_argument("--hours", type=float, default=2)
     arguments = parser.parse_args()
-    seconds, slots, settings = 3600 * arguments.hours, arguments.gpus, Settings(seed=0)
+    # Breeding takes minutes here, and does not change where the time goes.
+    seconds, slots, settings = 3600 * arguments.hours, arguments.gpus, Settings(seed=0, strategy="founders")
     print(f"| Data | Links | Networks | Largest team | In the best {MEMBERS} | Averaging | Idle |\n{'|---' * 7}|")
     for name, (shape, classes, images, scored) in DATA.items():
         for link in list(LINKS)[1:]:

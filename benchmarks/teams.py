@@ -97,7 +97,7 @@ def plot(errors: pd.DataFrame, path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="colour images, as derive_data.py writes them")
-    parser.add_argument("--epochs", type=float, default=0.5, help="each worker's work")
+    parser.add_argument("--epochs", type=float, default=0.25, help="each worker's work")
     parser.add_argument("--workers", type=int, nargs="+", default=[1, 4, 16, 64])
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])

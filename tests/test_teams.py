@@ -28,7 +28,7 @@ from menndl.training.hooks import PausedError
 from menndl.training.losses import EXAMPLE_LOSSES, supervised_loss
 from menndl.training.step import Acceleration
 from menndl.training.team import ALONE, Group, MeetingPoint, TeamBrokenError, own_address
-from menndl.training.teamwork import member_recipe, round_length
+from menndl.training.teamwork import member_recipe, passes_in_an_epoch, round_length
 from menndl.training.trainer import Trainer
 from menndl.training.trials import TrialRunner
 
@@ -131,6 +131,7 @@ def test_the_batch_grows_only_while_steps_are_left_and_slow_links_get_local_step
         0.25,
     )
     assert member_recipe(usual, 4, 500, "cuda") == replace(usual, learning_rate=0.5)
+    assert [passes_in_an_epoch(*each) for each in ((3, 50_000), (3, 100), (300, 50_000))] == [85, 1, 1]
     assert [round_length(1, share, 1e-6) for share in (0.01, 0.5, 100)] == [1, 5, 32]
     assert (round_length(1, 100, 0.005), round_length(5, 0.01, 1e-6)) == (5, 2)
 

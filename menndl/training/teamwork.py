@@ -27,6 +27,7 @@ _TOO_MUCH_AVERAGING, _WANTED_AVERAGING = 0.3, 0.1
 _LONGEST_ROUND, _MOST_OF_A_TRAINING, _TIMED_STEPS = 32, 0.025, 4
 # A mean of local steps is shorter than each of them, and this momentum makes up for that.
 _OUTER_MOMENTUM = 0.6
+_STEPS_IN_AN_EPOCH, _FEWEST_EPOCHS = 256, 20
 
 
 def member_recipe(training: Training, members: int, steps: int, device_type: str) -> Training:
@@ -38,6 +39,11 @@ def member_recipe(training: Training, members: int, steps: int, device_type: str
     growth, own = members * batch / training.batch_size, training.learning_rate
     highest = min(_HIGHEST_RATE, math.sqrt(STEPS_AT_USUAL_RATE * growth / max(1, steps)))
     return replace(training, batch_size=batch, learning_rate=min(own * math.sqrt(growth), max(own, highest)))
+
+
+def passes_in_an_epoch(steps_in_a_pass: int, steps: int) -> int:
+    """Count the passes over a member's share that make an epoch, since the end of one costs the team two averages."""
+    return max(1, min(_STEPS_IN_AN_EPOCH, steps // _FEWEST_EPOCHS) // max(1, steps_in_a_pass))
 
 
 def round_length(present: int, share: float, progress_of_a_step: float) -> int:

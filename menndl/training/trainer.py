@@ -18,7 +18,7 @@ from menndl.training.focus import ExampleLosses, Focus
 from menndl.training.losses import Loss
 from menndl.training.step import Acceleration, ScheduleClock, TrainingStep, WeightAverage, warm_up_and_anneal
 from menndl.training.team import TeamBrokenError
-from menndl.training.teamwork import Rounds, member_recipe
+from menndl.training.teamwork import Rounds, member_recipe, passes_in_an_epoch
 
 Hook = Callable[["Trainer"], None]
 # Rotation and zoom blur an image, so a training ends on images as sharp and as bright as those it will be given.
@@ -55,6 +55,8 @@ class Trainer:
         self._examples, self._device = examples.own_share(seed), examples.source.device
         self._training = own = member_recipe(training, self.team.size, planned_steps, self._device.type)
         self._batches_in_a_step = max(1, round(self.team.size * own.batch_size / training.batch_size))
+        in_a_pass, steps = len(self._examples) // own.batch_size, planned_steps // self._batches_in_a_step
+        self._passes = passes_in_an_epoch(in_a_pass, steps) if self.team.size > 1 else 1
         self.rounds = Rounds(self.team, network)
         self._step = TrainingStep(network, own, self._device, trained, acceleration, self.rounds.average_gradients)
         self.state = TrainingState(0, 0.0, training.flip, [])
@@ -159,13 +161,13 @@ class Trainer:
         """Yield each batch that the epoch still lacks, its loss as a function of its logits, and whether it is last."""
         examples, source = self._examples, self._examples.source
         self._rng = rng = np.random.default_rng([self._seed, len(self.state.learning_curve)])
-        order = rng.permutation(examples.positions)
+        order = np.concatenate([rng.permutation(examples.positions) for _ in range(self._passes)])
         if self._focus:
             if self.state.part_epoch is None:
                 self._focus.begin_epoch(examples.positions, self.state.progress)
             order = self._focus.thinned(order, rng)
             order = np.resize(order, int(self.team.agree(len(order))[0]))
-        size = min(self._training.batch_size, len(order))
+        size = min(self._training.batch_size, len(order), len(examples))
         order = order[: len(order) // size * size].reshape(-1, size)
         done = self.state.part_epoch or PartEpoch(0, 0.0, dict(rng.bit_generator.state))
         rng.bit_generator.state, order = done.generator, order[done.steps :]
