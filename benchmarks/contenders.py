@@ -76,9 +76,7 @@ CONTENDERS: dict[str, Callable[[Work], Measures]] = {
     # Set epochs take the place of the plan: every network has the reference size and schedule.
     "no-plan": lambda work: fit()(replace(work, epochs=work.epochs or 4)),
     "random-founders": fit("founders = 'random'"),
-    "never-inherit": fit("inherit = 'never'"),
     "always-inherit": fit("inherit = 'always'"),
-    "early-stopping": fit("stop_early = true"),
     "no-resizing": fit("[space]\nresize = [false]"),
     "no-whitening": fit("[space]\nlayers = ['conv', 'pool', 'norm', 'activation', 'dropout', 'dense', 'residual']"),
     "bred-for-ensemble": fit("breed_for = 'ensemble'"),
