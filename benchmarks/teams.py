@@ -1,11 +1,11 @@
 """Give 1, 4, 16 and 64 workers the same work each, counted in examples and not in seconds, and score what they make.
 
-The workers are threads, and a team's are joined by gloo. Each result is a row of the CSV file, and is not run again.
+The workers are processes, and a team's are joined by gloo. Each result is a row of the CSV file, and is not run again.
 """
 
 import argparse
 import math
-from concurrent.futures import ThreadPoolExecutor
+import multiprocessing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -55,22 +55,27 @@ class Work:
         training = training_for(len(self.train), epochs, timed=False, augmented=True, shifts=True)
         steps, loss = math.ceil(epochs * len(self.train) / training.batch_size), supervised_loss(self.task, training)
         # Leaving out easy examples would make the workers' shares of work unequal.
-        training, meeting = replace(training, focus=False), MeetingPoint(one_host=True)
+        training, forking = replace(training, focus=False), multiprocessing.get_context("fork")
+        addresses, results = forking.SimpleQueue(), forking.SimpleQueue()
 
-        def member(rank: int, network: Network) -> np.ndarray:
-            team = Group(meeting.address, rank, workers, patience=600) if workers > 1 else ALONE
-            examples = replace(self.train, team=team)
-            trainer = Trainer(network, examples, training, loss, seed, planned_steps=steps)
+        def member(rank: int) -> None:
+            meeting = MeetingPoint(one_host=True)
+            for _ in range(workers * (rank == 0)):
+                addresses.put(meeting.address)
+            team = Group(addresses.get(), rank, workers, patience=600) if workers > 1 else ALONE
+            trainer = Trainer(network, replace(self.train, team=team), training, loss, seed, planned_steps=steps)
             trainer.rounds.fix(local_steps)
             trainer.train(steps)
-            return softmax(replace(self.test, team=team).logits(network), axis=1)
+            logits = replace(self.test, team=team).logits(network)
+            if team.is_leader:
+                results.put(softmax(logits, axis=1))
 
         torch.manual_seed(seed)
-        networks = [Network(self.family.express(self.family.reference())).tuned_for(CPU) for _ in range(workers)]
-        networks[0].initialise(self.train.draw(1000, np.random.default_rng(seed)).read())
-        with ThreadPoolExecutor(workers) as threads:
-            leaders, *_ = threads.map(member, range(workers), networks)
-        return leaders
+        network = Network(self.family.express(self.family.reference())).tuned_for(CPU)
+        network.initialise(self.train.draw(1000, np.random.default_rng(seed)).read())
+        for rank in range(workers):
+            forking.Process(target=member, args=[rank]).start()
+        return results.get()
 
     def error(self, contender: str, epochs: float, workers: int, seed: int) -> float:
         if contender == "independent":
@@ -104,6 +109,8 @@ def main() -> None:
     parser.add_argument("--table", type=Path, default=Path("results/teams.csv"))
     arguments, work = (given := parser.parse_args()), Work(given.data)
     torch.set_num_threads(1)
+    # The first optimiser imports for seconds, which each process would repeat.
+    torch.optim.SGD([torch.zeros(1)])
     if not arguments.table.exists():
         arguments.table.write_text(",".join(COLUMNS) + "\n")
     done = {tuple(row[:5]) for row in pd.read_csv(arguments.table).itertuples(index=False)}
