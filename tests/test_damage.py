@@ -64,7 +64,7 @@ def test_a_flipped_bit_is_refused_or_changes_no_answer(run, digits, name):
 
 def test_a_flipped_checkpoint_starts_its_training_again(run):
     candidate, path = load_history(Run(run)).best()[0], run / "checkpoint.h5"
-    write_checkpoint(path, candidate, Checkpoint(TrainingState(1, 0.5, False, [], []), {"w": np.ones(999)}, {}, {}))
+    write_checkpoint(path, candidate, Checkpoint(TrainingState(1, 0.5, False, []), {"w": np.ones(999)}, {}, {}))
     assert [read_checkpoint(path, candidate) for _ in with_one_bit_flipped(path, 30)] == [None] * 30
     assert read_checkpoint(path, candidate).state.step == 1
 

@@ -18,6 +18,7 @@ from menndl.nn.network import Network
 from menndl.training import examples, optimisers, step
 from menndl.training.acceleration import checked_acceleration
 from menndl.training.losses import EXAMPLE_LOSSES, supervised_loss
+from menndl.training.precision import exact_float32
 from menndl.training.step import Acceleration, TrainingStep
 from menndl.training.trainer import Trainer
 
@@ -91,6 +92,16 @@ def test_scoring_is_exact_whatever_precision_the_program_has_chosen(digits, devi
     finally:
         for each, precision in before.items():
             each.fp32_precision = precision
+
+
+def test_scorings_that_overlap_leave_the_programs_precision_as_it_was():
+    first, second, conv = exact_float32(), exact_float32(), torch.backends.cudnn.conv
+    before = conv.fp32_precision
+    first.__enter__()
+    with second:
+        first.__exit__(None, None, None)
+        assert conv.fp32_precision == "ieee"
+    assert conv.fp32_precision == before == "tf32"
 
 
 def test_batched_muon_moves_weights_as_muon_does_in_a_fixed_number_of_operations():

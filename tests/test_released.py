@@ -13,6 +13,7 @@ from released.interface import describe_interface, results_of
 import menndl
 from menndl.genome.genes import STAGE
 from menndl.genome.space import OPTIONAL
+from menndl.store.history import load_history
 from menndl.store.run import Run
 
 ARCHIVES = [Path(__file__).with_name("released") / f"{commit}.tar.xz" for commit in ("a567ae5", "1b64030")]
@@ -65,6 +66,11 @@ def test_a_run_opens_whole_and_gives_the_results_that_it_gave(run, release):
     if (run, release) == ("heirs", "a567ae5"):
         # Its top two were a parent and its own heir, which a test below corrects.
         del then["top"]
+    if (run, release) == ("heirs", "1b64030"):
+        # Its networks tie in fitness, and the lower loss now ranks first, as the changelog says.
+        best, outcomes = now["status"]["best"], {each.id: own for each, own in load_history(Run(Path(run))).trained()}
+        earlier = outcomes[then["status"].pop("best")["id"]]
+        assert best["fitness"] == earlier.fitness and outcomes[best["id"]].loss < earlier.loss
     # Those of 1b64030 were fitted on the examples that chose the members, and covered too little.
     then.get("top", {}).pop("cutoffs", None)
     assert_keeps(now, then)

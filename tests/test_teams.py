@@ -70,7 +70,9 @@ def test_members_that_begin_apart_learn_and_end_with_the_same_network(digits, lo
     np.testing.assert_equal([each[:3] for each in others], [(weights, steps, logits)] * 2)
     alone = examples_of(digits["x_train"], digits["y_train"])
     np.testing.assert_allclose(logits, alone.logits(network), atol=1e-4)
-    assert TASK.score(logits, alone.targets) > 0.95 and 100 <= steps < 100 + local_steps
+    assert TASK.score(logits, alone.targets) > 0.95
+    # Three half batches count as two of the genome's, and a training ends with a round.
+    assert 100 <= steps < 100 + 2 * local_steps
 
 
 def test_replayed_steps_average_their_gradients_too(digits, monkeypatch):

@@ -1,10 +1,14 @@
 """Compute in true float32, which any machine reproduces, whatever the calling program has asked of torch."""
 
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
+
+# torch's switches are the whole process's, so the first thread to come sets them, and the last to go restores them.
+_LOCK, _RESTORING, _USERS = threading.Lock(), ExitStack(), list[None]()
 
 
 @contextmanager
@@ -13,13 +17,16 @@ def exact_float32() -> Iterator[None]:
     backends: Any = torch.backends
     # The older switches, such as `allow_tf32`, raise once a program has used these.
     operations = backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul, backends.mkldnn.conv
-    precisions, tunes = [each.fp32_precision for each in operations], backends.cudnn.benchmark
+    wanted = [(backends.cudnn, "benchmark", False), *((each, "fp32_precision", "ieee") for each in operations)]
+    with _LOCK:
+        for owner, name, value in () if _USERS else wanted:
+            _RESTORING.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, value)
+        _USERS.append(None)
     try:
-        backends.cudnn.benchmark = False
-        for each in operations:
-            each.fp32_precision = "ieee"
         yield
     finally:
-        backends.cudnn.benchmark = tunes
-        for each, precision in zip(operations, precisions, strict=True):
-            each.fp32_precision = precision
+        with _LOCK:
+            _USERS.pop()
+            if not _USERS:
+                _RESTORING.close()
