@@ -145,8 +145,8 @@ def test_a_training_resumed_from_its_checkpoint_ends_with_the_same_weights(data,
         if checkpoint := read_checkpoint(tmp_path / "last.h5", candidate):
             resumed.restore(checkpoint)
         save = partial(write_checkpoint, tmp_path / "last.h5", candidate)
-        checkpointing = Checkpointing(save, lambda: resumed.state.step == pause_at)  # noqa: B023
-        resumed.train(50, after_step=[checkpointing])
+        checkpointing = Checkpointing(save)
+        resumed.train(50, after_step=[checkpointing], pausing=lambda: resumed.state.step == pause_at)  # noqa: B023
         assert (checkpointing.paused, resumed.state.step) == (pause_at is not None, pause_at or 50)
     np.testing.assert_equal(resumed.network.weights(), whole.network.weights())
     assert resumed.state == whole.state

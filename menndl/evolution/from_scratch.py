@@ -73,8 +73,7 @@ class FromScratch(Arm):
             self._adopt(plan, moment)
             return self._survivor(*leader, phase, moment)
         # The rest of a heat begins with its first entrant.
-        is_open = self._heat.started < phase.entrants and not (leader or self._heat.survivors)
-        return self._candidate(plan, moment) if is_open else None
+        return self._candidate(plan, moment) if self._heat.is_open(phase.entrants) else None
 
     def offer(self, moment: Moment) -> Offer | None:
         time_left = moment.time_left
@@ -189,10 +188,9 @@ class FromScratch(Arm):
 
     def _in_team(self, candidate: Candidate, phase: Trainings, moment: Moment) -> Candidate:
         """Give a new network its team, which is a smaller one if it must first compete in a heat."""
-        heat = self._heat
-        if heat.started >= phase.entrants or heat.survivors or heat.leader():
+        if not self._heat.is_open(phase.entrants):
             return replace(candidate, workers=moment.team(phase.team))
-        workers = max(1, moment.free() // (phase.entrants - heat.started))
+        workers = max(1, moment.free() // (phase.entrants - self._heat.started))
         schedule = replace(candidate.schedule, until=Teams.HEAT_SHARE, most_views=1)
         # It is scored early, when a network that resizes has seen only small images.
         genome = replace(candidate.genome, training=replace(candidate.genome.training, resize=False))
@@ -210,7 +208,7 @@ class FromScratch(Arm):
     def _finalist(self, finals: Trainings, moment: Moment) -> Candidate:
         model, keep_cost, number = self.model, self._settings.trade_off != "none", self._finalists
         assert model
-        share = 1 if finals.entrants > self._heat.started else moment.team(finals.team) / finals.team
+        share = 1 if self._heat.is_open(finals.entrants) else moment.team(finals.team) / finals.team
         offspring = finalist(number, model, self._genomes, self.plan, share * self._speeds.of(moment.slot), keep_cost)
         new_id, seed = self._shared.new_id(), Random(f"{self._settings.seed}/final/{number}").getrandbits(31)
         schedule = self.schedule(finals, offspring.genome, moment.time_left)

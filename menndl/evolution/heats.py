@@ -13,7 +13,7 @@ class Heat:
     started: int = 0
     survivors: int = 0
     running: set[str] = field(default_factory=set)
-    _results: dict[str, tuple[float, Candidate, Success]] = field(default_factory=dict)
+    _results: dict[str, tuple[Candidate, Success]] = field(default_factory=dict)
     _left_at_end: float | None = None
 
     def born(self, candidate: Candidate) -> None:
@@ -27,13 +27,16 @@ class Heat:
         if candidate.id in self.running:
             self.running.remove(candidate.id)
             if isinstance(success := trial.outcome, Success):
-                loss = -success.fitness if success.loss is None else success.loss
-                self._results[trial.id] = loss, candidate, success
+                self._results[trial.id] = candidate, success
         elif candidate.arm == MORE_TRAINING and isinstance(trial.outcome, Success):
             # A run that is extended has a new heat.
             vars(self).update(vars(Heat()))
         elif candidate.arm == MORE_TRAINING:
             self.survivors = max(0, self.survivors - 1)
+
+    def is_open(self, entrants: int) -> bool:
+        """Tell whether a heat of this many entrants has room for another."""
+        return self.started < entrants and not (self._results or self.survivors)
 
     def is_awaited(self, time_left: float) -> bool:
         """Tell whether a free worker should wait for the rest of the heat. It does not wait long for a straggler."""
@@ -44,5 +47,4 @@ class Heat:
 
     def leader(self) -> tuple[Candidate, Success] | None:
         """Give the best entrant that has not gone on."""
-        best = min(self._results.values(), key=lambda each: (each[0], each[1].id), default=None)
-        return best and best[1:]
+        return min(self._results.values(), key=lambda each: (each[1].comparable_loss, each[0].id), default=None)

@@ -51,11 +51,6 @@ class Master:
         self._roster = Roster(workers.host_of)
 
     @property
-    def _patience(self) -> float:
-        # A team's members must give up on one another before any of them is taken to hang.
-        return min(Teams.PATIENCE, self._workers.hang_seconds / 2)
-
-    @property
     def most_trainers(self) -> int:
         return self._workers.most_trainers
 
@@ -262,7 +257,7 @@ class Master:
             return
         hosts = tuple(map(self._workers.host_of, team.members))
         self._record(Dispatched(self.now(), team.assignment.candidate, hosts if hosts[1:] else ()))
-        for slot, assignment in team.begin(self.now(), self._time_left(), self._patience):
+        for slot, assignment in team.begin(self.now(), self._time_left(), self._workers.hang_seconds):
             self._send(slot, assignment)
 
     def _end(self, team: Formation) -> None:

@@ -185,8 +185,7 @@ class Scheduler:
         elif self._standings:
             # Without a time budget the clock plays no part, so that a seed repeats.
             seconds = 1.0 if self._trial_seconds is None else trial.worker_seconds
-            rank = -success.fitness if success.loss is None else success.loss
-            self._standings.observe(_owner(candidate), trial.id, seconds, rank)
+            self._standings.observe(_owner(candidate), trial.id, seconds, success.comparable_loss)
 
 
 def _owner(candidate: Candidate) -> str:

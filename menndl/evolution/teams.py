@@ -37,10 +37,12 @@ class Formation:
     def is_ready(self, now: float) -> bool:
         return self.began_at is None and (not self.awaited or (bool(self.present) and now >= self.begin_by))
 
-    def begin(self, now: float, time_left: float | None, patience: float) -> Iterator[tuple[int, Assignment]]:
+    def begin(self, now: float, time_left: float | None, hang_seconds: float) -> Iterator[tuple[int, Assignment]]:
         self.began_at, slots, gpus = now, self.members, {each.gpu for each in self.present.values()}
         # NCCL refuses two members on one GPU.
         own_gpus = "" not in gpus and len(gpus) == len(slots)
+        # Members must give up on one another before any of them is taken to hang.
+        patience = min(Teams.PATIENCE, hang_seconds / 2)
         for rank, slot in enumerate(slots):
             seat = Seat(self.present[slots[0]].address, rank, len(slots), patience, own_gpus) if slots[1:] else None
             yield slot, replace(self.assignment, time_left=time_left, seat=seat)

@@ -16,7 +16,6 @@ from menndl.data.decoding.stacks import Rows
 from menndl.data.preparation import prepare
 from menndl.data.readers.raw import DataOptions, RawDataset, RawSplit
 from menndl.errors import MenndlError, user_errors
-from menndl.evolution.policy import Teams
 from menndl.evolution.teams import Formation
 from menndl.evolution.workers import Assignment, Left, Present, Probe, Reply, Request, RollCall
 from menndl.genome.cnn import CnnFamily
@@ -199,7 +198,7 @@ def _try_a_team(check: RankCheck, world: World | None, run: Run, workers: LocalW
         name = f"0-{number:06d}"
         candidate = Candidate(name, "search", _family(run).reference(0.5), 0, Schedule(4 * len(present)), name)
         team = Formation(Assignment(run.folder, candidate, None), set(), call.one_host, 0.0, present)
-        seats = team.begin(0.0, None, min(Teams.PATIENCE, workers.hang_seconds / 2))
+        seats = team.begin(0.0, None, workers.hang_seconds)
         replies = _replies(workers, {slot % 2: each for slot, each in seats if slot in answers})
     outcomes = (reply.outcome if isinstance(reply, Trial) else reply for reply in replies.values())
     check.team_problem = next((each.cause for each in outcomes if isinstance(each, Failure | Left) and each.cause), "")

@@ -130,6 +130,11 @@ class Success:
         return self.fitness, -(self.loss or 0.0)
 
     @property
+    def comparable_loss(self) -> float:
+        """The loss, which is less noisy than the fitness, or else the negated fitness."""
+        return -self.fitness if self.loss is None else self.loss
+
+    @property
     def price(self) -> float:
         """The cost that is traded off against fitness: the latency if it was measured, or else the multiply-adds."""
         return self.latency or self.cost.macs

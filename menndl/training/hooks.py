@@ -29,14 +29,13 @@ class PausedError(Exception):
 class Checkpointing:
     """Save a checkpoint every minute. When a pause is asked for, save one and stop the training."""
 
-    def __init__(self, save: Callable[[Checkpoint], None], pausing: Callable[[], bool] = lambda: False) -> None:
-        self._save, self._pausing, self._saved_at = save, pausing, time.monotonic()
-        self.paused = False
+    def __init__(self, save: Callable[[Checkpoint], None]) -> None:
+        self._save, self._saved_at, self.paused = save, time.monotonic(), False
 
     def __call__(self, trainer: Trainer) -> None:
         if trainer.is_over:
             return
-        self.paused = bool(trainer.team.agree(self._pausing())[0])
+        self.paused = trainer.is_asked_to_pause
         if trainer.team.is_leader and (self.paused or time.monotonic() - self._saved_at > CHECKPOINT_SECONDS):
             self._save(trainer.checkpoint())
             self._saved_at = time.monotonic()

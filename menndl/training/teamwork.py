@@ -87,16 +87,16 @@ class Rounds:
         self._taken += 1
         return is_last_of_epoch or self._taken >= self.length
 
-    def end(self, progress: float, progress_before: float) -> float:
-        """End a round, and give the leader's progress."""
+    def end(self, progress: float, progress_before: float, pausing: bool) -> tuple[float, bool]:
+        """End a round. Give the leader's progress, and whether it has been asked to pause."""
         if self.length > 1:
             self._team.average(self._learnt)
             self._take_outer_step()
         wanted = self.length if self._is_fixed else self._wanted((progress - progress_before) / self._taken)
-        progress, length = self._team.agree(progress, wanted)
+        progress, length, paused = self._team.agree(progress, wanted, pausing)
         self.length, self._taken = int(length), 0
         self._anchor()
-        return progress
+        return progress, bool(paused)
 
     def _anchor(self) -> None:
         """Remember the weights at which a round of local steps begins."""
@@ -111,7 +111,10 @@ class Rounds:
         torch._foreach_add_(self._learnt, self._velocities, alpha=_OUTER_MOMENTUM)
 
     def level(self) -> None:
-        """Make the networks equal, with their batch statistics, so that the members can share a scoring."""
+        """Make the networks equal, with their batch statistics, so that the members can share a scoring.
+
+        The weights are averaged too, since different processors round the same updates differently.
+        """
         self._team.average([*self._learnt, *self._statistics()])
 
     def _statistics(self) -> list[Tensor]:

@@ -64,7 +64,7 @@ class Trainer:
         self._average = WeightAverage(network) if training.average else None
         count = len(self._examples.source)
         self._focus = Focus(example_losses, count, self._device) if training.focus and example_losses else None
-        self._stopped = False
+        self._stopped = self.is_asked_to_pause = False
 
     def train(
         self,
@@ -76,11 +76,13 @@ class Trainer:
         after_epoch: Sequence[Hook] = (),
         rate: Callable[[float], float] | None = None,
         reserved: Callable[[], float] = lambda: 0.0,
+        pausing: Callable[[], bool] = lambda: False,
     ) -> None:
         """Train until the steps or the seconds run out, or a hook stops it. At least one step is taken.
 
         `seconds` leave out the first step at each size, in which kernels are tuned, and `most_seconds` include those.
         Both already lack the `reserved` seconds. The schedule follows the hooks' changes to those.
+        Hooks find the leader's answer to `pausing` in `is_asked_to_pause`.
         """
         clock, kept_back = ScheduleClock(steps, self.state.progress, seconds, most_seconds), reserved()
         rate = rate or partial(warm_up_and_anneal, anneal=self._training.anneal)
@@ -101,7 +103,7 @@ class Trainer:
                 progress, before = clock.progress(self.state.step, images.shape), self.state.progress
                 if not self.rounds.is_complete(is_last):
                     continue
-                self.state.progress = self.rounds.end(progress, before)
+                self.state.progress, self.is_asked_to_pause = self.rounds.end(progress, before, pausing())
                 if self._average:
                     self._average.update(self.state.progress - before)
                 run(after_step)

@@ -79,7 +79,7 @@ class TrialRunner:
     ) -> None:
         self.run, self.device, self._settings, self._acceleration = run, device, run.read_settings(), acceleration
         self.data = data = read_manifest(run)
-        self._on_batch, self._interrupting, self._may_record = on_batch, lambda: False, True
+        self._on_batch, self._interrupting = on_batch, lambda: False
 
         def source(split: str) -> ImageSource:
             images = map_staged_images(run, split, on_batch) if staging else map_images(run, split)
@@ -133,21 +133,21 @@ class TrialRunner:
         """
         if candidate.genome.is_frozen:
             return self._fit_head(candidate, began, deadline, pausing)
-        self._may_record = graphs
         examples, validation = self.split(candidate.seed, team)
         network = self.fresh_network(candidate.genome, candidate.seed, examples)
-        earlier = self._heat_checkpoint(candidate)
+        earlier, acceleration = self._heat_checkpoint(candidate), self._acceleration_for(network, graphs)
         inherited_steps, parent_flipped = (0, False) if earlier else self._inherit(network, candidate)
         allowance = self._allowance(network, candidate, validation, deadline)
         with self._shrinking_beforehand(network, examples, validation) as (smaller, checked):
-            trainer = self._trainer(network, candidate, smaller, inherited_steps > 0, parent_flipped)
+            trainer = self._trainer(network, candidate, smaller, inherited_steps > 0, parent_flipped, acceleration)
             if checkpoint := read_checkpoint(self.run.checkpoint(candidate.id), candidate) or earlier:
                 trainer.restore(checkpoint)
             is_saved = self._train(trainer, candidate, checked, allowance, pausing)
         state = trainer.state
         # Its graphs hold memory on the device.
         del trainer, earlier, checkpoint
-        trained, latency = self._score(network, candidate, state, validation, allowance, is_saved and pausing)
+        may_pause = is_saved and pausing
+        trained, latency = self._score(network, candidate, state, validation, allowance, acceleration, may_pause)
         state = replace(state, step=inherited_steps + state.step)
         return self._recorder.store(candidate, trained, state, latency, began, team.size) if team.is_leader else None
 
@@ -228,12 +228,17 @@ class TrialRunner:
         return 1.1 * scoring_seconds(network, validation) * (len(validation) + len(self.test or ()))
 
     def _trainer(
-        self, network: Network, candidate: Candidate, examples: Examples, trained_before: bool, parent_flipped: bool
+        self,
+        network: Network,
+        candidate: Candidate,
+        examples: Examples,
+        trained_before: bool,
+        parent_flipped: bool,
+        acceleration: Acceleration,
     ) -> Trainer:
         """Make a trainer that has yet to decide on its flips and shifts."""
         training, example_losses = candidate.training, EXAMPLE_LOSSES[self.data.task.loss]
-        loss, acceleration = self._loss(training), self._acceleration_for(network)
-        seed, steps = candidate.seed, candidate.schedule.planned_steps
+        loss, seed, steps = self._loss(training), candidate.seed, candidate.schedule.planned_steps
         trainer = Trainer(network, examples, training, loss, seed, trained_before, example_losses, acceleration, steps)
         if training.flip and not parent_flipped:
             trainer.state.flip = None
@@ -267,7 +272,7 @@ class TrialRunner:
             trainer.join_team()
             return True
         state, schedule, share, started = trainer.state, candidate.schedule, allowance.training_share, time.time()
-        checkpointing = Checkpointing(partial(write_checkpoint, self.run.checkpoint(candidate.id), candidate), pausing)
+        checkpointing = Checkpointing(partial(write_checkpoint, self.run.checkpoint(candidate.id), candidate))
         seconds = share * (allowance.seconds - allowance.scoring(state)) * (1 - state.progress)
         most_seconds = share * (allowance.deadline - allowance.scoring(state) - started)
         tune_kernels_for(min(seconds, most_seconds), schedule.steps)
@@ -293,6 +298,7 @@ class TrialRunner:
                 after_step=(confirm_scoring, end_heat, checkpointing),
                 after_epoch=self._invariance_checks(validation, candidate.training.shift),
                 reserved=lambda: share * allowance.scoring(state),
+                pausing=pausing,
             )
         if checkpointing.paused:
             raise PausedError
@@ -306,6 +312,7 @@ class TrialRunner:
         state: TrainingState,
         validation: Examples,
         allowance: _Allowance,
+        acceleration: Acceleration,
         pausing: Callable[[], bool] | Literal[False],
     ) -> tuple[TrainedNetwork, float | None]:
         """Score a network, with its refit between validation and test. Also give its latency, if that is wanted."""
@@ -317,7 +324,7 @@ class TrialRunner:
         if candidate.refit and state.progress >= 1:
             seconds = (1 - allowance.training_share) * (allowance.seconds - allowance.scoring(state))
             limits = seconds, allowance.deadline - allowance.scoring(state) - began
-            self._refit(network, candidate, state, validation, limits, pausing or None)
+            self._refit(network, candidate, state, validation, acceleration, limits, pausing or None)
             load_weights(scoring, network.weights())
             outputs["check"] = require_finite(validation.only(slice(_CHECKED_IMAGES)).logits(scoring))
         if self.test:
@@ -330,11 +337,10 @@ class TrialRunner:
         timed = self._settings.trade_off == "latency"
         return trained, scoring_seconds(scoring, replace(validation, team=ALONE)) if timed else None
 
-    def _acceleration_for(self, network: Network) -> Acceleration:
+    def _acceleration_for(self, network: Network, graphs: bool) -> Acceleration:
         # A graph would silently freeze whatever a plugin's layer decides in Python.
         has_plugins = any(node.operation in CUSTOM_LAYERS for node in network.graph.nodes)
-        may_record = self._may_record and not has_plugins
-        return self._acceleration if may_record else min(self._acceleration, Acceleration.BATCHED)
+        return self._acceleration if graphs and not has_plugins else min(self._acceleration, Acceleration.BATCHED)
 
     def _inherit(self, network: Network, candidate: Candidate) -> tuple[int, bool]:
         """Copy the parent's weights, if there is a parent. Return its steps, and whether it trained with flips."""
@@ -377,6 +383,7 @@ class TrialRunner:
         candidate: Candidate,
         state: TrainingState,
         validation: Examples,
+        acceleration: Acceleration,
         limits: tuple[float, float],
         pausing: Callable[[], bool] | None,
     ) -> None:
@@ -388,16 +395,16 @@ class TrialRunner:
         everything = replace(self._labelled, positions=positions, team=validation.team)
         training = replace(own, learning_rate=_REFIT_RATE * own.learning_rate, resize=False, flip=bool(state.flip))
         training = replace(training, rotate=0, zoom=0, brightness=0)
-        loss, acceleration = self._loss(training), self._acceleration_for(network)
-        trainer = Trainer(network, everything, training, loss, candidate.seed + 1, True, acceleration=acceleration)
+        loss, seed = self._loss(training), candidate.seed + 1
+        trainer = Trainer(network, everything, training, loss, seed, True, acceleration=acceleration)
         trainer.state.symmetries, hooks = state.symmetries, []
         if pausing:
             path = self.run.checkpoints(candidate.id)[1]
-            hooks.append(Checkpointing(partial(write_checkpoint, path, candidate), pausing))
+            hooks.append(Checkpointing(partial(write_checkpoint, path, candidate)))
             if checkpoint := read_checkpoint(path, candidate):
                 trainer.restore(checkpoint)
         steps, seconds = math.ceil(_REFIT_SHARE * candidate.schedule.steps), limits[0] * (1 - trainer.state.progress)
-        trainer.train(steps, seconds, most_seconds=limits[1], after_step=hooks)
+        trainer.train(steps, seconds, most_seconds=limits[1], after_step=hooks, pausing=pausing or (lambda: False))
         if trainer.state.progress < 1:
             raise PausedError
 
