@@ -54,7 +54,7 @@ class SimulatedWorkers(OnFakeClock):
     def answer(self, slot, task):
         candidate, until = task.candidate, task.candidate.schedule.until
         seconds, fitness = until * self._duration(candidate), self._fitness(candidate.genome)
-        seconds = min(seconds, task.time_left) if candidate.start and task.time_left else seconds
+        seconds = min(seconds, task.time_left) if task.time_left else seconds
         cost = self._genomes.express(candidate.genome).cost()
         # On the clock, a slower worker takes fewer steps.
         speed, step_seconds = (

@@ -11,7 +11,7 @@ from menndl.evolution.workers import Left
 from menndl.genome.expression import describe
 from menndl.settings import Settings
 from menndl.store.history import History
-from menndl.store.journal import Dispatched
+from menndl.store.journal import Began, Budget, Dispatched
 from menndl.store.trial import FINE_TUNES, HEADS, MORE_TRAINING
 
 
@@ -59,6 +59,16 @@ def test_the_leaders_of_a_heat_go_on_with_the_workers_of_the_rest(seconds, explo
     assert all(each.finalist is explores for each in survivors)
     assert sum(trials[each.id].worker_seconds for each in survivors) > 0.5 * 48 * seconds
     assert history.jobs[0].busy_seconds > 0.97 * 48 * seconds
+
+
+def test_a_job_with_fewer_workers_gives_every_unfinished_training_a_turn():
+    whole, history = timed(12, slots=48), History()
+    history.apply(Began(0, "search", Budget(), 48, "", 0))
+    for candidate in whole.candidates.values():
+        history.apply(Dispatched(0, candidate))
+    trials = timed(10, slots=2, history=history).trials
+    assert trials.keys() == whole.candidates.keys() and len(trials) >= 6
+    assert [each.seconds for each in trials.values()] == pytest.approx([20 / len(trials)] * len(trials), rel=0.2)
 
 
 def test_the_paper_protocol_and_set_epochs_have_no_teams():

@@ -141,17 +141,20 @@ class Master:
     def _time_left(self) -> float | None:
         return None if self._deadline is None else self._deadline - self.now()
 
+    def _time_for(self, candidate: Candidate) -> float | None:
+        return None if (left := self._time_left()) is None else left - self._source.kept_back_from(candidate)
+
     def _next(self, slot: int) -> Assignment | Pilot | None:
         time_left, retries = self._time_left(), self._retries
         if retries.waiting and (time_left is None or time_left > 0):
             graphs = (candidate := retries.waiting.popleft()).id not in retries.without_graphs
-            return Assignment(self.folder, candidate, time_left, again=True, graphs=graphs)
+            return Assignment(self.folder, candidate, self._time_for(candidate), again=True, graphs=graphs)
         free = cache(lambda: len(self._free_for_team(slot)))
         work = self._pilots.popleft() if self._pilots else self._source.ask(time_left, slot, free)
         if isinstance(work, Pilot):
             return replace(work, run=self.folder)
         # Choosing may have taken a while, if it read a backbone's weights.
-        return Assignment(self.folder, work, self._time_left()) if work else None
+        return Assignment(self.folder, work, self._time_for(work)) if work else None
 
     def _hand_out(self, slot: int, work: Assignment | Pilot) -> None:
         wanted = self._source.workers_for(work.candidate) if isinstance(work, Assignment) else 1

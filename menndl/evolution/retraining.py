@@ -35,5 +35,8 @@ class Retraining:
     def workers_for(self, candidate: Candidate) -> int:
         return 1
 
+    def kept_back_from(self, candidate: Candidate) -> float:
+        return 0.0
+
     def tell(self, trial: Trial, slot: int = 0) -> None:
         self._missing += isinstance(trial.outcome, Failure)

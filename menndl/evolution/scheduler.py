@@ -17,11 +17,15 @@ from menndl.store.trial import FINE_TUNES, FROM_SCRATCH, HEADS, Candidate, Failu
 
 
 class _Grant(NamedTuple):
-    """Work in hand: the seconds of all its workers, and the time that will be left when it ends."""
+    """Work in hand: the seconds of all its workers, and the time that will be left when it ends.
+
+    It must end while `kept_back` seconds are left for other work.
+    """
 
     seconds: float
     left: float
     workers: int
+    kept_back: float = 0.0
 
 
 class Scheduler:
@@ -63,8 +67,7 @@ class Scheduler:
         moment = Moment(time_left, self._capacity(time_left), slot, free=free)
         if self._unfinished:
             # It may lack only its last steps.
-            candidate = self._unfinished.popleft()
-            return self._hand_out(candidate, moment, None, self._resuming_team(candidate, moment))
+            return self._resume(self._unfinished.popleft(), moment)
         arms = [arm for arm in self._arms if arm.name not in (HEADS, FINE_TUNES) or self._has_room_for_trunks()]
         if self._has_rivals and not self._started[FROM_SCRATCH] and (trial := self._fill_in(math.inf, moment)):
             self._left_after_trial = self._running[trial.id].left
@@ -95,12 +98,20 @@ class Scheduler:
     def workers_for(self, candidate: Candidate) -> int:
         return self._running[candidate.id].workers
 
-    def _resuming_team(self, candidate: Candidate, moment: Moment) -> int:
-        """Share this job's workers among the trainings that the last one left, however many it had."""
+    def kept_back_from(self, candidate: Candidate) -> float:
+        return self._running[candidate.id].kept_back
+
+    def _resume(self, candidate: Candidate, moment: Moment) -> Candidate:
+        """Share this job's workers and time among the trainings that the last one left, however many it had."""
         if not (candidate.schedule.planned_steps and moment.time_left):
-            return 1
-        share = min(self._shared.plan.workers // self._resumed, self._shared.largest_team)
-        return moment.team(share)
+            return self._hand_out(candidate, moment, None, 1)
+        workers = self._shared.plan.workers
+        self._hand_out(
+            candidate, moment, None, moment.team(min(workers // self._resumed, self._shared.largest_team) or 1)
+        )
+        turn = max(moment.time_left / (1 + len(self._unfinished) // workers), self._trial_seconds or 0.0)
+        self._running[candidate.id] = self._running[candidate.id]._replace(kept_back=max(0.0, moment.time_left - turn))
+        return candidate
 
     def tell_pilot(self, pilot: Pilot, result: PilotResult | Failure) -> str:
         """Note a pilot's result, and name its arm."""
