@@ -16,6 +16,7 @@ from ensemble.pool import Entry, Pool
 from ensemble.selection import greedy
 from menndl.genome.cnn import CnnFamily
 from menndl.genome.space import Problem, SearchSpace
+from menndl.store.checkpoint_file import TrainingState
 from menndl.store.run import Run
 from menndl.store.trial import Candidate, Schedule
 from menndl.training.augmentation import SYMMETRIES, warped, with_symmetries
@@ -122,6 +123,21 @@ def test_only_harmless_flips_are_used_and_a_network_that_averages_over_them_merg
     menndl.supermodel(run.folder, tmp_path / "merged.h5", k=2, quiet=True)
     expected = np.mean([each["test"] for each in stored(run.folder).values()], 0)
     np.testing.assert_allclose(menndl.load_model(tmp_path / "merged.h5").member_logits(images)[0], expected, atol=1e-3)
+
+
+def test_validation_takes_one_pass_for_each_view_and_gives_the_averaging_networks_logits(bars, monkeypatch):
+    runner, passed = TrialRunner(bars[0], torch.device("cpu")), []
+    examples, validation = runner.split(seed=0)
+    genome = CnnFamily(Problem((1, 48, 48), 2, SearchSpace()), 324).reference(0.5)
+    network = runner.fresh_network(genome, 0, examples)
+    network.register_forward_pre_hook(lambda _, images: passed.append(len(images[0])))
+    losses = iter((1.0, 0.0))
+    monkeypatch.setattr(type(runner._recorder), "calibrated_loss", lambda *_: next(losses))
+    state = TrainingState(0, 1.0, True, [], symmetries={"flip_vertical": True})
+    averaging, logits = runner._with_useful_views(network, state, validation, most_views=4)
+    assert sum(passed) == 4 * len(validation)
+    np.testing.assert_allclose(logits, validation.logits(averaging), atol=1e-5)
+    assert not np.allclose(logits, validation.logits(network), atol=1e-4)
 
 
 @pytest.mark.parametrize(("augments", "views_at_first", "views_used"), [(False, 1, 1), (True, 4, 2)])

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import combinations
 from typing import Literal
 
 import numpy as np
@@ -320,7 +321,7 @@ class TrialRunner:
         interrupted = partial(self._interrupted_by, pausing if pausing and slow else lambda: False)
         with interrupted():
             scoring, logits = self._with_useful_views(network, state, validation, allowance.most_views)
-        outputs = {"validation": require_finite(logits)}
+        outputs = {"validation": logits}
         if candidate.refit and state.progress >= 1:
             seconds = (1 - allowance.training_share) * (allowance.seconds - allowance.scoring(state))
             limits = seconds, allowance.deadline - allowance.scoring(state) - began
@@ -368,14 +369,16 @@ class TrialRunner:
         """Average over the flips that training used, if that lowers the validation loss. Also give those logits."""
         last = len(tensor_shape(network.graph.input_shape))
         flips = (last,) * bool(state.flip) + (last - 1,) * bool(state.symmetries.get("flip_vertical"))
-        options = [(network, validation.logits(network))]
-        if not (axes := flips[: most_views.bit_length() - 1]):
-            return options[0]
-        averaging = built(with_views(network.graph, axes), network.weights()).tuned_for(self.device)
-        options.append((averaging, validation.logits(averaging)))
-        return min(
-            options, key=lambda each: self._recorder.calibrated_loss(require_finite(each[1]), validation.positions)
-        )
+        axes, plain = flips[: most_views.bit_length() - 1], require_finite(validation.logits(network))
+        if not axes:
+            return network, plain
+        # One pass for each view, which is what the allowance has time for.
+        mirrors = [each for count in range(len(axes)) for each in combinations(axes, count + 1)]
+        views = [plain, *(validation.logits(network, partial(torch.flip, dims=each)) for each in mirrors)]
+        averaged, loss = require_finite(np.mean(views, axis=0)), self._recorder.calibrated_loss
+        if loss(plain, validation.positions) <= loss(averaged, validation.positions):
+            return network, plain
+        return built(with_views(network.graph, axes), network.weights()).tuned_for(self.device), averaged
 
     def _refit(
         self,
