@@ -19,10 +19,10 @@ from contenders import RIVALS, timed
 from machine import processor
 
 import menndl
-from menndl.store.trial import FINE_TUNES, FROM_SCRATCH, HEADS, MORE_TRAINING
+from menndl.store.trial import FINE_TUNES, FROM_SCRATCH, HEADS
 from menndl.support.units import readable, to_seconds
 
-ARMS = (HEADS, FINE_TUNES, FROM_SCRATCH, MORE_TRAINING)
+ARMS = (HEADS, FINE_TUNES, FROM_SCRATCH)
 COLUMNS = ("machine", "data", "budget", "contender", "seed", "test_accuracy", "validation_accuracy", "wall_seconds")
 COLUMNS += tuple(f"seconds of {arm}" for arm in ARMS)
 CONTENDERS = ("defaults", "from-scratch", "release", "finetune", "probe")

@@ -46,7 +46,7 @@ class ModelledGpus:
             heapq.heappush(self._replies, (self.now + 0.01, slot, Present(("one" if request.one_host else "", 0))))
             return
         seat, schedule = request.seat, request.candidate.schedule
-        seconds = max(0.0, min(schedule.until * schedule.seconds, request.time_left))
+        seconds = max(0.0, min(schedule.seconds, request.time_left))
         reply = Left() if seat and seat.rank else self._trial(request, seconds)
         heapq.heappush(self._replies, (self.now + seconds, slot, reply))
 
@@ -63,12 +63,11 @@ class ModelledGpus:
         rounds = math.ceil(in_epoch / round_length(1, ring / step, step / max(seconds, step)))
         waiting = ring * (rounds + 1) / (ring * (rounds + 1) + in_epoch * step)
         learning = max(0.0, size * (seconds - SECONDS_TO_FORM * (size > 1)) - self._scored * GPU.seconds(cost.macs) / 3)
-        before = self.computed[candidate.start.network] if candidate.start else 0.0
-        self.computed[candidate.id] = before + learning * (1 - waiting)
+        self.computed[candidate.id] = learning * (1 - waiting)
         self.averaging += learning * waiting
         loss = self.computed[candidate.id] ** -0.1 * self._rng.lognormvariate(0, 0.02) if learning else 9.0
         taken = round(learning / GPU.seconds(cost.macs) / candidate.training.batch_size)
-        success = Success(-loss, -loss, taken, cost, "", stopped_early=candidate.schedule.until < 1, loss=loss)
+        success = Success(-loss, -loss, taken, cost, "", loss=loss)
         return Trial(candidate.id, "", "", seconds, success)
 
     def receive(self, timeout: float) -> list[tuple[int, Reply]]:
@@ -92,9 +91,7 @@ def main() -> None:
             history.apply(Began(0, "search", Budget(seconds), slots, "", 0))
             scheduler, _ = breeding_alone(planner, history, None, TimeLimit(seconds, GPU, scored))
             Master(Path(), gpus, history.apply, lambda gpus=gpus: gpus.now).run(scheduler, seconds)
-            # A survivor's seconds include those of its heat.
-            finished = [each.id for each, success in history.trained() if not success.stopped_early]
-            members = sum(sorted(gpus.computed[each] for each in finished)[-MEMBERS:])
+            members = sum(sorted(gpus.computed.values())[-MEMBERS:])
             idle = slots * seconds - history.jobs[0].busy_seconds
             shares = " | ".join(f"{each / (slots * seconds):.1%}" for each in (members, gpus.averaging, idle))
             largest = max(each.workers for each in history.trials.values())

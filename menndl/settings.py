@@ -34,7 +34,6 @@ class Settings(BaseModel):
     population: Annotated[int, Field(ge=2)] | None = None
     founders: Literal["designs", "random"] = "designs"
     inherit: Literal["auto", "always", "never"] = "auto"
-    stop_early: bool = False
     breed_for: Literal["fitness", "ensemble"] = "fitness"
     strategy: Literal["evolution", "random", "founders"] = "evolution"
     predictor: bool = True

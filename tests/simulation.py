@@ -1,7 +1,6 @@
 """Simulated workers and a simulated clock, for the real master loop and search."""
 
 import heapq
-from dataclasses import replace
 from pathlib import Path
 
 from menndl.evolution.assembly import breeding_alone
@@ -52,8 +51,8 @@ class SimulatedWorkers(OnFakeClock):
         self.now, self._running, self.stop = 0.0, [], StopRequest()
 
     def answer(self, slot, task):
-        candidate, until = task.candidate, task.candidate.schedule.until
-        seconds, fitness = until * self._duration(candidate), self._fitness(candidate.genome)
+        candidate = task.candidate
+        seconds, fitness = self._duration(candidate), self._fitness(candidate.genome)
         seconds = min(seconds, task.time_left) if task.time_left else seconds
         cost = self._genomes.express(candidate.genome).cost()
         # On the clock, a slower worker takes fewer steps.
@@ -68,7 +67,6 @@ class SimulatedWorkers(OnFakeClock):
         )
         if slot in self._broken:
             outcome, seconds = Failure("bad GPU"), 0.001
-        outcome = replace(outcome, stopped_early=True) if until < 1 and isinstance(outcome, Success) else outcome
         return seconds, Trial(candidate.id, "", "", seconds, outcome)
 
 

@@ -19,7 +19,10 @@ from menndl.store.run import Run
 ARCHIVES = [Path(__file__).with_name("released") / f"{commit}.tar.xz" for commit in ("a567ae5", "1b64030")]
 RUNS = ("fast", "paper", "heirs", "thinned", "stopped")
 # CHANGELOG.md gives the upgrade step.
-WITHDRAWN = {f"stored {kind} preprocessing.class_names" for kind in ("data", "model", "network")}
+WITHDRAWN = {
+    "setting .stop_early",
+    *(f"stored {kind} preprocessing.class_names" for kind in ("data", "model", "network")),
+}
 QUIETLY = {"debug": True, "quiet": True, "device": "cpu"}
 
 
@@ -181,7 +184,7 @@ def test_an_heir_is_one_lineage_with_its_parent_and_is_retrained_at_the_full_rat
 @first_release
 def test_a_run_goes_on_in_the_space_and_with_the_selection_that_it_began_with():
     settings = Run(Path("fast")).read_settings()
-    assert (settings.predictor, settings.finals, settings.stop_early) == (False, False, True)
+    assert (settings.predictor, settings.finals) == (False, False)
     assert not any(map(settings.space.has, OPTIONAL)) and not settings.space.allows(STAGE)
     Path("brief.toml").write_text("epochs = 0.1")
     menndl.search("data.npz", "new", networks=1, from_run="heirs", config="brief.toml", **QUIETLY)

@@ -27,7 +27,6 @@ from menndl.store.trial import (
     FINE_TUNES,
     FROM_SCRATCH,
     HEADS,
-    MORE_TRAINING,
     Failure,
     PilotResult,
     Speed,
@@ -154,7 +153,7 @@ class World(OnFakeClock):
             seconds, learnt = min(max(0, ends - self.now), max(0, left - fit)) + fit, whole
         else:
             step, scoring = 3 * forward * genome.training.batch_size, self.scored * forward
-            learnt = max(step, min(schedule.until * min(schedule.seconds, left) - scoring, schedule.steps * step))
+            learnt = max(step, min(min(schedule.seconds, left) - scoring, schedule.steps * step))
             seconds = learnt + scoring
         before = self._spent[candidate.start.network] if candidate.start else 0
         self._spent[candidate.id] = before + learnt * (assignment.seat.size if assignment.seat else 1)
@@ -169,7 +168,7 @@ class World(OnFakeClock):
 
 
 def shares(history):
-    seconds = dict.fromkeys((HEADS, FINE_TUNES, FROM_SCRATCH, MORE_TRAINING), 0.0)
+    seconds = dict.fromkeys((HEADS, FINE_TUNES, FROM_SCRATCH), 0.0)
     for trial in history.trials.values():
         seconds[history.arm_of(trial)] += trial.worker_seconds
     return {arm: own / sum(seconds.values()) for arm, own in seconds.items()}
@@ -198,15 +197,13 @@ def test_any_search_ends_within_its_time_with_a_network(task, shape, labelled, s
 
 
 @pytest.mark.parametrize("task", TASKS)
-@pytest.mark.parametrize(
-    ("family", "arms"), [("cnn", (FROM_SCRATCH, MORE_TRAINING)), ("head", (HEADS,)), ("fine-tune", (FINE_TUNES,))]
-)
-def test_most_of_the_time_and_the_end_of_it_go_to_the_arm_that_wins(task, family, arms):
+@pytest.mark.parametrize(("family", "arm"), [("cnn", FROM_SCRATCH), ("head", HEADS), ("fine-tune", FINE_TUNES)])
+def test_most_of_the_time_and_the_end_of_it_go_to_the_arm_that_wins(task, family, arm):
     skill = {"cnn": 1.0, "head": 1.0, "fine-tune": 1.0, family: 0.2}
     history = World(task=task, skill=skill, photographs=family == "head").search(600, predictor=False)
-    assert sum(shares(history)[arm] for arm in arms) > 0.7
+    assert shares(history)[arm] > 0.7
     last_long = next(each for each in reversed(history.trials.values()) if each.seconds > 30)
-    assert history.arm_of(last_long) in arms
+    assert history.arm_of(last_long) == arm
 
 
 @pytest.mark.parametrize(

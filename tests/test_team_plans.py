@@ -1,18 +1,15 @@
 """How the master and the scheduler form teams, on simulated workers."""
 
-from random import Random
-
 import pytest
 from simulation import CIFAR, CORE, timed
 from test_scheduler import World
 
 from menndl.evolution.plan import Planner, TimeLimit
 from menndl.evolution.workers import Left
-from menndl.genome.expression import describe
 from menndl.settings import Settings
 from menndl.store.history import History
 from menndl.store.journal import Began, Budget, Dispatched
-from menndl.store.trial import FINE_TUNES, HEADS, MORE_TRAINING
+from menndl.store.trial import FINE_TUNES, HEADS
 
 
 def hosts_of_teams(monkeypatch):
@@ -43,22 +40,16 @@ def test_teams_keep_to_a_host_and_leave_no_worker_idle(monkeypatch):
     assert history.jobs[0].busy_seconds > 0.85 * 8 * 60
 
 
-@pytest.mark.parametrize(("seconds", "explores"), [(12, False), (400, True)])
-def test_the_leaders_of_a_heat_go_on_with_the_workers_of_the_rest(seconds, explores):
-    def fitness(genome):
-        return Random(describe(genome)).random()
-
-    history = timed(seconds, fitness, slots=48, stop_early=True, strategy="founders")
-    candidates, trials = history.candidates.values(), history.trials
-    entrants = sorted((each for each in candidates if each.schedule.until < 1), key=lambda each: -fitness(each.genome))
-    survivors = [each for each in candidates if each.arm == MORE_TRAINING]
-    assert 4 <= len(survivors) <= 8 and len(entrants) >= 2 * len(survivors)
-    assert {each.start.network for each in survivors} == {each.id for each in entrants[: len(survivors)]}
-    assert all(each.training_id == each.start.network for each in survivors)
-    assert sum(trials[each.id].workers for each in survivors) == sum(trials[each.id].workers for each in entrants) == 48
-    assert all(each.finalist is explores for each in survivors)
-    assert sum(trials[each.id].worker_seconds for each in survivors) > 0.5 * 48 * seconds
-    assert history.jobs[0].busy_seconds > 0.97 * 48 * seconds
+def test_a_long_search_starts_wide_and_ends_with_every_worker_in_a_finalists_team():
+    history = timed(400, slots=48, strategy="founders")
+    explored, finalists = (
+        [history.trials[each.id] for each in history.candidates.values() if each.finalist is final]
+        for final in (False, True)
+    )
+    assert len(explored) >= 2 * 48 and {each.workers for each in explored} == {1}
+    assert 4 <= len(finalists) <= 8 and sum(each.workers for each in finalists) == 48
+    assert sum(each.worker_seconds for each in finalists) > 0.6 * 48 * 400
+    assert history.jobs[0].busy_seconds > 0.97 * 48 * 400
 
 
 def test_a_job_with_fewer_workers_gives_every_unfinished_training_a_turn():

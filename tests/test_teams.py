@@ -20,9 +20,8 @@ import menndl
 from menndl.genome.expression import to_graph
 from menndl.nn.network import Network
 from menndl.store.history import load_history
-from menndl.store.network_file import read_weights
 from menndl.store.run import Run
-from menndl.store.trial import Schedule, Start
+from menndl.store.trial import Schedule
 from menndl.training import examples, step
 from menndl.training.hooks import PausedError
 from menndl.training.losses import EXAMPLE_LOSSES, supervised_loss
@@ -138,25 +137,19 @@ def test_the_batch_grows_only_while_steps_are_left_and_slow_links_get_local_step
     assert (round_length(1, 100, 0.005), round_length(5, 0.01, 1e-6)) == (5, 2)
 
 
-def test_a_survivor_takes_up_its_heat_and_a_paused_team_goes_on_with_other_members(run):
+def test_a_paused_team_goes_on_with_other_members(run):
     original = next(iter(load_history(Run(run)).candidates.values()))
     whole = replace(original, id="a-000010", schedule=Schedule(60), refit=False)
-    entrant = replace(whole, id="a-000011", schedule=Schedule(60, until=0.25))
-    survivor = replace(whole, id="a-000012", start=Start(entrant.id, {}, 15, resize=False))
 
     def train(candidate, size=1, pausing=False):
         trainings = [TrialRunner(Run(run), torch.device("cpu")).train_and_store for _ in range(size)]
         return together(size, lambda team: trainings[team.rank](candidate, 0, None, lambda: pausing, team))
 
-    outcomes = [train(each)[0].outcome for each in (whole, entrant, survivor)]
-    assert [(each.cumulative_steps, each.stopped_early) for each in outcomes] == [(60, False), (15, True), (60, False)]
-    np.testing.assert_equal(*(read_weights(Run(run).network(each.id)) for each in (whole, survivor)))
-
-    shared = replace(survivor, id="a-000013")
+    alone, shared = train(whole)[0], replace(whole, id="a-000011")
     assert [type(each) for each in train(shared, 3, pausing=True)] == [PausedError] * 3
     trial, nothing = train(shared, 2)
     assert (trial.workers, nothing, trial.outcome.cumulative_steps) == (2, None, 60)
-    assert trial.outcome.fitness > outcomes[0].fitness - 0.1
+    assert trial.outcome.fitness > alone.outcome.fitness - 0.1
 
 
 @pytest.fixture

@@ -191,7 +191,6 @@ def _search(job: SearchJob, writer: RunWriter, began: float) -> None:
     with writer.master("search", used.budget, began) as master, threadpool_limits(1, "blas"):
         if job.run(master, began):
             reporter.say("The search ended early: it found no untried genome in the space.")
-    writer.run.remove_heat_checkpoints()
 
 
 def _open_run(run: Run, dataset: Dataset, new_settings: Settings | None, reporter: Reporter) -> Manifest:

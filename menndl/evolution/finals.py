@@ -49,7 +49,7 @@ def finalist(
     """Make the finalist with this number. With `keep_cost`, the leaders are a front, and each keeps its size."""
     finals = plan.finals
     assert finals
-    networks, variants = max(finals.networks, finals.entrants), len(Finals.VARIANTS)
+    networks, variants = finals.networks, len(Finals.VARIANTS)
     count = min(Finals.MOST_LEADERS, max(variants, networks // (1 if keep_cost else variants)))
     leaders = model.leaders(count) if keep_cost else model.varied_leaders(count)
     turn, place = divmod(number, len(leaders))

@@ -1,4 +1,4 @@
-"""The arm that needs no pretrained weights: new networks, their children, and the survivors of a heat."""
+"""The arm that needs no pretrained weights: new networks, their children, and finalists."""
 
 import statistics
 from collections import deque
@@ -11,9 +11,8 @@ from ensemble.contribution import Contributions
 from menndl.evolution.arms import Arm, Moment, Offer, Shared
 from menndl.evolution.breeding import Breeder, Offspring
 from menndl.evolution.finals import WorkerSpeeds, finalist
-from menndl.evolution.heats import Heat
 from menndl.evolution.plan import Planner, TimeLimit, affordable_views, schedule_of
-from menndl.evolution.policy import Lengths, Slices, Teams
+from menndl.evolution.policy import Lengths, Slices
 from menndl.evolution.predictor import ScoreModel
 from menndl.genome.interface import Genome
 from menndl.store.history import History
@@ -46,7 +45,7 @@ class FromScratch(Arm):
         self._done = sum(not success.pretrained for _, success in history.trained_in_outline("search"))
         self.plan, self._is_announced = planner.plan(self._done, most, limit), False
         self._breeder = Breeder(self._settings, self._genomes, self.plan, planner.workers, contributions, imported)
-        self._speeds, self._heat = speeds or WorkerSpeeds(), Heat()
+        self._speeds = speeds or WorkerSpeeds()
         self._finalists = self._generation = 0
         self._resumed = {candidate.id for candidate in history.unfinished("search")}
         # Beside a digest of its genome, this is all that stays in memory of a finished network.
@@ -59,21 +58,6 @@ class FromScratch(Arm):
     def model(self) -> ScoreModel | None:
         """The predictor's model, once it has enough results."""
         return self._breeder.predictor.model
-
-    def wait(self, moment: Moment) -> float:
-        # Next to no time, so that the workers are not given anything else meanwhile.
-        return 1e-3 * self._heat.is_awaited(moment.time_left or 0.0)
-
-    def due(self, moment: Moment) -> Candidate | None:
-        if not (self._heat.started and self._limit and moment.time_left) or self.wait(moment):
-            return None
-        plan = self.plan_for(moment)
-        phase = self._finals_at(plan, moment.time_left) or plan
-        if (leader := self._heat.leader()) and self._heat.survivors < phase.networks:
-            self._adopt(plan, moment)
-            return self._survivor(*leader, phase, moment)
-        # The rest of a heat begins with its first entrant.
-        return self._candidate(plan, moment) if self._heat.is_open(phase.entrants) else None
 
     def offer(self, moment: Moment) -> Offer | None:
         time_left = moment.time_left
@@ -104,9 +88,8 @@ class FromScratch(Arm):
 
     def born(self, candidate: Candidate) -> None:
         self._has_trained = True
-        self._heat.born(candidate)
         if candidate.finalist:
-            self._finalists += not candidate.start
+            self._finalists += 1
         elif candidate.arm == self.name:
             self._breeder.born(candidate.id, candidate.genome)
         if candidate.start:
@@ -115,7 +98,6 @@ class FromScratch(Arm):
 
     def learn(self, candidate: Candidate, trial: Trial, slot: int | None) -> None:
         success = trial.outcome if isinstance(trial.outcome, Success) else None
-        self._heat.learn(candidate, trial)
         if candidate.arm != self.name:
             return
         if not candidate.finalist:
@@ -129,7 +111,7 @@ class FromScratch(Arm):
             self._done += 1
             # The steps of a resumed or inheriting training were not all taken in its seconds, nor a team's by one slot.
             shared = candidate.start or candidate.workers > 1 or trial.id in self._resumed
-            if self._limit and not (shared or candidate.finalist or success.stopped_early):
+            if self._limit and not (shared or candidate.finalist):
                 images = success.cumulative_steps * self._genomes.batch_size(candidate.genome)
                 speed = self._limit.speed
                 scoring = Lengths.SCORING_COST * self._limit.scored
@@ -171,7 +153,7 @@ class FromScratch(Arm):
         if offspring is None:
             return None
         new_id, start = self._shared.new_id(), self._start(offspring)
-        candidate = Candidate(
+        return Candidate(
             new_id,
             "search",
             offspring.genome,
@@ -183,38 +165,21 @@ class FromScratch(Arm):
             parents=offspring.parents,
             planned_seconds=plan.seconds,
             refit=self._shared.refits and not (plan.finals or moment.trial),
+            workers=moment.team(plan.team),
         )
-        return self._in_team(candidate, plan, moment)
-
-    def _in_team(self, candidate: Candidate, phase: Trainings, moment: Moment) -> Candidate:
-        """Give a new network its team, which is a smaller one if it must first compete in a heat."""
-        if not self._heat.is_open(phase.entrants):
-            return replace(candidate, workers=moment.team(phase.team))
-        workers = max(1, moment.free() // (phase.entrants - self._heat.started))
-        schedule = replace(candidate.schedule, until=Teams.HEAT_SHARE, most_views=1)
-        # It is scored early, when a network that resizes has seen only small images.
-        genome = replace(candidate.genome, training=replace(candidate.genome.training, resize=False))
-        return replace(candidate, genome=genome, schedule=schedule, refit=False, workers=workers)
-
-    def _survivor(self, parent: Candidate, success: Success, phase: Trainings, moment: Moment) -> Candidate:
-        layers = {gene.id: gene.id for gene in parent.genome.genes}
-        start = Start(parent.id, layers, success.cumulative_steps, resize=False)
-        # Its schedule goes on from the heat's share, and the deadline ends it.
-        schedule = replace(self.schedule(phase, parent.genome, moment.time_left), seconds=parent.schedule.seconds)
-        workers = min(max(1, moment.free() // (phase.networks - self._heat.survivors)), self._shared.largest_team)
-        survivor = replace(parent, id=self._shared.new_id(), schedule=schedule, start=start, parents=(parent.id,))
-        return replace(survivor, refit=self._shared.refits, workers=workers)
 
     def _finalist(self, finals: Trainings, moment: Moment) -> Candidate:
         model, keep_cost, number = self.model, self._settings.trade_off != "none", self._finalists
         assert model
-        share = 1 if self._heat.is_open(finals.entrants) else moment.team(finals.team) / finals.team
-        offspring = finalist(number, model, self._genomes, self.plan, share * self._speeds.of(moment.slot), keep_cost)
+        workers = moment.team(finals.team)
+        speed = workers / finals.team * self._speeds.of(moment.slot)
+        offspring = finalist(number, model, self._genomes, self.plan, speed, keep_cost)
         new_id, seed = self._shared.new_id(), Random(f"{self._settings.seed}/final/{number}").getrandbits(31)
         schedule = self.schedule(finals, offspring.genome, moment.time_left)
         candidate = Candidate(new_id, "search", offspring.genome, seed, schedule, new_id, parents=offspring.parents)
-        candidate = replace(candidate, generation=self._generation, finalist=True, refit=self._shared.refits)
-        return self._in_team(candidate, finals, moment)
+        return replace(
+            candidate, generation=self._generation, finalist=True, refit=self._shared.refits, workers=workers
+        )
 
     def _own_schedule(self, plan: Trainings, genome: Genome, moment: Moment) -> Schedule:
         time_left = moment.time_left

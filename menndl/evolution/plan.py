@@ -150,14 +150,9 @@ class Planner:
         worth = min(2 * replace(self, workers=2)._trainings(epochs / 2, scoring), Teams.MOST_NETWORKS)
         if (team := min(round(self.workers / max(1, most or worth)), self.largest_team)) < 2:
             return None
-        networks, entrants = round(self.workers / team), 0
-        if self.settings.stop_early and self.settings.inherit != "never" and not most:
-            fair = Teams.HEAT_SHARE * epochs / (Teams.FAIR_TRIAL * usual.epochs + scoring)
-            counts = (each * networks for each in Teams.ENTRANTS)
-            entrants = next((each for each in counts if each <= min(fair, self.workers)), 0)
-        plan = self._timed(usual, team * seconds * (1 - Teams.HEAT_SHARE * bool(entrants)), time_limit)
-        plan = replace(plan, seconds=seconds, scoring_seconds=plan.scoring_seconds / team)
-        return replace(plan, networks=networks, team=team, entrants=entrants)
+        plan = self._timed(usual, team * seconds, time_limit)
+        networks, scoring_seconds = round(self.workers / team), plan.scoring_seconds / team
+        return replace(plan, seconds=seconds, scoring_seconds=scoring_seconds, networks=networks, team=team)
 
     def _timed(self, usual: Trainings, seconds: float, time_limit: TimeLimit, most_macs: float = math.inf) -> Trainings:
         """Turn the usual training into one of this many seconds, with the size that suits its length."""

@@ -116,10 +116,6 @@ class Teams:
     SOON, SECONDS_TO_ANSWER = 0.1, 20.0
     # A member waits this long for the others. Once one has given up, the master waits this long for the rest.
     PATIENCE, SECONDS_TO_DISBAND = 30.0, 8.0
-    # A heat takes this share of a training. It has these entrants for each survivor, the most that get a fair trial.
-    HEAT_SHARE, ENTRANTS = 0.15, (3, 2)
-    # A fair trial is this share of a usual training.
-    FAIR_TRIAL = 0.5
 
 
 class Gpus:

@@ -92,7 +92,7 @@ class Scheduler:
         self._left_after_running -= grant.workers * grant.left
         self._workers_in_use -= grant.workers
         if self._standings:
-            self._standings.grant(_owner(self._candidates[trial.id]), -grant.seconds)
+            self._standings.grant(self._candidates[trial.id].arm, -grant.seconds)
         self._learn(trial, slot)
 
     def workers_for(self, candidate: Candidate) -> int:
@@ -176,7 +176,7 @@ class Scheduler:
         self._workers_in_use += workers
         self._started[candidate.arm] += 1
         if self._standings:
-            self._standings.grant(_owner(candidate), granted)
+            self._standings.grant(candidate.arm, granted)
         return candidate
 
     def _born(self, candidate: Candidate) -> Candidate:
@@ -196,9 +196,4 @@ class Scheduler:
         elif self._standings:
             # Without a time budget the clock plays no part, so that a seed repeats.
             seconds = 1.0 if self._trial_seconds is None else trial.worker_seconds
-            self._standings.observe(_owner(candidate), trial.id, seconds, success.comparable_loss)
-
-
-def _owner(candidate: Candidate) -> str:
-    """Name the arm that proposed a candidate. A survivor's training is the rest of one from scratch."""
-    return candidate.arm if candidate.genome.family != "cnn" else FROM_SCRATCH
+            self._standings.observe(candidate.arm, trial.id, seconds, success.comparable_loss)

@@ -156,8 +156,7 @@ def _phase(plan: Trainings) -> str:
     epochs = f"{plan.epochs:,.0f} epochs" if plan.epochs >= 100 else f"{plan.epochs:.3g} epochs"
     length = epochs if plan.seconds is None else f"{readable(plan.seconds)} (about {epochs})"
     size = f"{plan.macs / 1e9:.3g}G" if plan.macs >= 999.5e6 else f"{plan.macs / 1e6:.3g}M"
-    heat = f", as the best of {plan.entrants} that begin" * bool(plan.entrants)
-    return f"about {plan.networks:,} networks of about {size} multiply-adds, each for {length}{_team(plan.team)}{heat}"
+    return f"about {plan.networks:,} networks of about {size} multiply-adds, each for {length}{_team(plan.team)}"
 
 
 def _team(workers: int) -> str:

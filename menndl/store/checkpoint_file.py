@@ -50,14 +50,13 @@ def write_checkpoint(path: Path, candidate: Candidate, checkpoint: Checkpoint) -
             write_arrays(file, group, getattr(checkpoint, group))
 
 
-def read_checkpoint(path: Path, candidate: Candidate, of_parent: bool = False) -> Checkpoint | None:
-    """Read a checkpoint, if this very candidate left one, or with `of_parent` one with the same genome."""
+def read_checkpoint(path: Path, candidate: Candidate) -> Checkpoint | None:
+    """Read a checkpoint, if this very candidate left one."""
     if not path.exists():
         return None
     try:
         with reading_hdf5(path, "checkpoint") as file:
-            writer = from_json(Candidate, file.attrs["candidate"])
-            if writer.genome != candidate.genome if of_parent else writer != candidate:
+            if from_json(Candidate, file.attrs["candidate"]) != candidate:
                 return None
             state = from_json(TrainingState, file.attrs["position"])
             return Checkpoint(state, *(read_arrays(file[group]) for group in _GROUPS if group in file))

@@ -10,7 +10,7 @@ class Trainings:
     """The networks to train from scratch. `networks` is an estimate, and `seconds` one's share of a time budget.
 
     With `finals`, this is the phase that explores, and the last `finals_seconds` belong to that second phase.
-    Each network has a `team` of this many workers. If there are `entrants`, they first compete for those teams.
+    Each network has a `team` of this many workers.
     """
 
     networks: int
@@ -25,7 +25,6 @@ class Trainings:
     finals: "Trainings | None" = None
     finals_seconds: float = 0.0
     team: int = 1
-    entrants: int = 0
 
 
 @dataclass(frozen=True)

@@ -71,14 +71,6 @@ class Run:
         """Locate the checkpoints of a training, and of the refit that may follow it."""
         return self.checkpoint(network_id), self.checkpoint(f"{network_id}.refit")
 
-    def heat_checkpoint(self, network_id: str) -> Path:
-        """Locate the state in which a heat left a training. It outlasts that training, for a survivor to go on from."""
-        return self.folder / "checkpoints" / f"heat-{network_id}.h5"
-
-    def remove_heat_checkpoints(self) -> None:
-        for path in self.folder.glob("checkpoints/heat-*.h5"):
-            path.unlink(missing_ok=True)
-
     def network(self, network_id: str) -> Path:
         """Locate a network's file. There are a thousand to a folder."""
         return self.folder / f"networks/{_shard(network_id)}/{network_id}.h5"

@@ -10,7 +10,7 @@ from menndl.graph.graph import Cost
 
 Role = Literal["search", "retrain"]
 # The scheduler's arms.
-HEADS, FINE_TUNES, FROM_SCRATCH, MORE_TRAINING = "heads", "fine-tunes", "from scratch", "more training"
+HEADS, FINE_TUNES, FROM_SCRATCH = "heads", "fine-tunes", "from scratch"
 # The arms are compared on at most this many validation examples, which a pilot can score in a moment.
 _MOST_COMPARED = 256
 
@@ -24,14 +24,13 @@ class Schedule:
     """A training's length. The learning rate anneals over the steps or the seconds, whichever run out first.
 
     The network may average its predictions over `most_views` mirror images. A head takes no steps, and its `seconds`
-    are those for its fit. A team's batch depends on the `planned_steps`. A heat stops at the share `until` of it all.
+    are those for its fit. A team's batch depends on the `planned_steps`.
     """
 
     steps: int
     seconds: float | None = None
     most_views: int = 1
     planned_steps: int = 0
-    until: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -39,7 +38,6 @@ class Start:
     """The stored network whose weights a training begins with, and the steps that they have been trained for.
 
     `learning_rate` multiplies the genome's, and `resize` can turn the genome's off. Neither is passed on to copies.
-    A survivor, which has no resizing, takes up its parent's training where that stopped, if the checkpoint is there.
     """
 
     network: str
@@ -72,9 +70,8 @@ class Candidate:
 
     @property
     def arm(self) -> str:
-        """The arm that it belongs to. A survivor differs from a child that inherits by its lack of resizing."""
         if self.genome.family == "cnn":
-            return MORE_TRAINING if self.start and not self.start.resize else FROM_SCRATCH
+            return FROM_SCRATCH
         return HEADS if self.genome.is_frozen else FINE_TUNES
 
     @property

@@ -68,7 +68,6 @@ class Recorder:
             state.step,
             trained.graph.cost(),
             hashlib.sha256(logits.tobytes()).hexdigest()[:16],
-            stopped_early=state.progress < 1,
             loss=self.calibrated_loss(trained.logits[judged], positions)
             if self.settings.uses_predictor or trunk
             else None,

@@ -26,7 +26,7 @@ from menndl.graph.operations import tensor_shape
 from menndl.nn.inheritance import inherit
 from menndl.nn.network import Network, built, load_weights
 from menndl.nn.pretrained import load_trunk
-from menndl.store.checkpoint_file import Checkpoint, TrainingState, read_checkpoint, write_checkpoint
+from menndl.store.checkpoint_file import TrainingState, read_checkpoint, write_checkpoint
 from menndl.store.data_file import read_manifest
 from menndl.store.image_cache import map_images
 from menndl.store.network_file import TrainedNetwork, read_weights, was_flipped
@@ -136,17 +136,17 @@ class TrialRunner:
             return self._fit_head(candidate, began, deadline, pausing)
         examples, validation = self.split(candidate.seed, team)
         network = self.fresh_network(candidate.genome, candidate.seed, examples)
-        earlier, acceleration = self._heat_checkpoint(candidate), self._acceleration_for(network, graphs)
-        inherited_steps, parent_flipped = (0, False) if earlier else self._inherit(network, candidate)
+        acceleration = self._acceleration_for(network, graphs)
+        inherited_steps, parent_flipped = self._inherit(network, candidate)
         allowance = self._allowance(network, candidate, validation, deadline)
         with self._shrinking_beforehand(network, examples, validation) as (smaller, checked):
             trainer = self._trainer(network, candidate, smaller, inherited_steps > 0, parent_flipped, acceleration)
-            if checkpoint := read_checkpoint(self.run.checkpoint(candidate.id), candidate) or earlier:
+            if checkpoint := read_checkpoint(self.run.checkpoint(candidate.id), candidate):
                 trainer.restore(checkpoint)
             is_saved = self._train(trainer, candidate, checked, allowance, pausing)
         state = trainer.state
         # Its graphs hold memory on the device.
-        del trainer, earlier, checkpoint
+        del trainer, checkpoint
         may_pause = is_saved and pausing
         trained, latency = self._score(network, candidate, state, validation, allowance, acceleration, may_pause)
         state = replace(state, step=inherited_steps + state.step)
@@ -248,11 +248,6 @@ class TrialRunner:
         )
         return trainer
 
-    def _heat_checkpoint(self, candidate: Candidate) -> Checkpoint | None:
-        if not candidate.start:
-            return None
-        return read_checkpoint(self.run.heat_checkpoint(candidate.start.network), candidate, of_parent=True)
-
     def _invariance_checks(self, validation: Examples, shift: float) -> list[Hook]:
         task = self.data.task
         if self.checks_shifts:
@@ -278,15 +273,9 @@ class TrialRunner:
         most_seconds = share * (allowance.deadline - allowance.scoring(state) - started)
         tune_kernels_for(min(seconds, most_seconds), schedule.steps)
 
-        def end_heat(trainer: Trainer) -> None:
-            if schedule.until <= state.progress < 1:
-                if trainer.team.is_leader:
-                    write_checkpoint(self.run.heat_checkpoint(candidate.id), candidate, trainer.checkpoint())
-                trainer.stop()
-
         def confirm_scoring(trainer: Trainer) -> None:
             # The other workers may still have been idle when it was first timed.
-            first, is_due = allowance.seconds_for_one_view, state.progress > schedule.until / 2
+            first, is_due = allowance.seconds_for_one_view, state.progress > 0.5
             if is_due and first > _LONGEST_WHOLE_SCORING and not allowance.is_confirmed:
                 allowance.seconds_for_one_view = max(first, self._one_view(trainer.network, validation))
                 allowance.is_confirmed = True
@@ -296,7 +285,7 @@ class TrialRunner:
                 schedule.steps,
                 seconds,
                 most_seconds=most_seconds,
-                after_step=(confirm_scoring, end_heat, checkpointing),
+                after_step=(confirm_scoring, checkpointing),
                 after_epoch=self._invariance_checks(validation, candidate.training.shift),
                 reserved=lambda: share * allowance.scoring(state),
                 pausing=pausing,
@@ -304,7 +293,7 @@ class TrialRunner:
         if checkpointing.paused:
             raise PausedError
         to_come = allowance.scoring(state) + (time.time() - started) * (1 - share) / share
-        return state.progress >= 1 and checkpointing.save_finished(trainer, to_come)
+        return checkpointing.save_finished(trainer, to_come)
 
     def _score(
         self,
@@ -322,7 +311,7 @@ class TrialRunner:
         with interrupted():
             scoring, logits = self._with_useful_views(network, state, validation, allowance.most_views)
         outputs = {"validation": logits}
-        if candidate.refit and state.progress >= 1:
+        if candidate.refit:
             seconds = (1 - allowance.training_share) * (allowance.seconds - allowance.scoring(state))
             limits = seconds, allowance.deadline - allowance.scoring(state) - began
             self._refit(network, candidate, state, validation, acceleration, limits, pausing or None)
