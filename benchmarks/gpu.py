@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 ROOT = Path(__file__).resolve().parents[1]
-CUDA_TESTS = [f"tests/test_{name}.py" for name in ("gpu_steps", "training", "supermodel")]
+CUDA_TESTS = [f"tests/test_{name}.py" for name in ("gpu_steps", "nccl", "training", "supermodel")]
 
 
 def write_made_up_images(path: Path) -> None:

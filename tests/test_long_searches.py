@@ -117,6 +117,12 @@ def test_a_search_that_is_requeued_in_its_finals_does_not_explore_again():
     assert (len(explored), sum(each.schedule.seconds for each in finalists)) == (12, pytest.approx(2000))
 
 
+@pytest.mark.parametrize("speed", [0.2, 0.01])
+def test_a_search_that_proves_slower_than_measured_keeps_its_finals(speed):
+    _, finalists = phases(timed(1500, slots=2, speeds={0: speed, 1: speed}, strategy="founders"))
+    assert sum(each.schedule.seconds for each in finalists) > 0.55 * 2 * 1500
+
+
 def test_a_slow_worker_gets_longer_to_explore_and_a_smaller_finalist():
     history = timed(4000, lambda genome: 0.0, slots=4, speeds={3: 0.25}, strategy="founders")
     explored, _ = phases(history)

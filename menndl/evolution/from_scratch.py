@@ -84,7 +84,8 @@ class FromScratch(Arm):
             return self.plan
         spent = limit.spent + (self._limit.seconds - limit.seconds) * self._is_announced
         limit = replace(limit, speed=limit.speed.slower(1 / self._speeds.overall), spent=spent)
-        return self._planner.plan(self._done, self._most, limit)
+        is_exploring = self._is_announced and self.plan.finals is not None
+        return self._planner.plan(self._done, self._most, replace(limit, is_exploring=is_exploring))
 
     def born(self, candidate: Candidate) -> None:
         self._has_trained = True

@@ -34,12 +34,16 @@ from menndl.store.trial import Schedule, Speed
 
 @dataclass(frozen=True)
 class TimeLimit:
-    """The seconds left and `spent`, a worker's speed, and the number of validation and test images to score."""
+    """The seconds left and `spent`, a worker's speed, and the number of validation and test images to score.
+
+    A search that `is_exploring` keeps its finals however slow it proves, since its networks so far are only cheap ones.
+    """
 
     seconds: float
     speed: Speed
     scored: int = 0
     spent: float = 0.0
+    is_exploring: bool = False
 
 
 def affordable_views(plan: Trainings) -> int:
@@ -133,7 +137,7 @@ class Planner:
             Finals.EXPLORING_SHARE * (time_limit.seconds + time_limit.spent) / epoch_seconds / (plan.epochs + scoring)
         )
         long_enough = explorable >= Finals.FEWEST_ROUNDS and explorable * self.workers >= Finals.FEWEST_EXPLORED
-        if settings.may_have_finals and most is None and long_enough:
+        if settings.may_have_finals and most is None and (long_enough or time_limit.is_exploring):
             plan, trainings = self._with_finals(plan, time_limit, explorable)
         elif fast and settings.epochs is None:
             trainings = self._trainings(time_limit.seconds / epoch_seconds, scoring)
@@ -182,7 +186,7 @@ class Planner:
         finals = self._in_teams(usual, reserved, time_limit, None) or finals
 
         networks = math.sqrt(Finals.EXPLORED_FACTOR * explorable * workers)
-        rounds = max(round(networks / workers), min(Finals.WANTED_ROUNDS, int(explorable)))
+        rounds = max(1, round(networks / workers), min(Finals.WANTED_ROUNDS, int(explorable)))
         cheap = max(Lengths.SMALLEST * usual.macs, Finals.EXPLORING_COST * finals.macs)
         exploring = self._timed(usual, for_exploring / rounds, time_limit, cheap)
         rounds_left = round(rounds * (time_limit.seconds - reserved) / for_exploring)
