@@ -16,6 +16,8 @@ from menndl.genome.cnn import CnnFamily
 from menndl.genome.expression import describe
 from menndl.genome.space import Problem, SearchSpace
 from menndl.settings import Settings
+from menndl.store.journal import Planned
+from menndl.store.plan import Plan
 from menndl.store.trial import Speed
 
 FAST = {"protocol": "fast", "slots": 2}
@@ -121,6 +123,13 @@ def test_a_search_that_is_requeued_in_its_finals_does_not_explore_again():
 def test_a_search_that_proves_slower_than_measured_keeps_its_finals(speed):
     _, finalists = phases(timed(1500, slots=2, speeds={0: speed, 1: speed}, strategy="founders"))
     assert sum(each.schedule.seconds for each in finalists) > 0.55 * 2 * 1500
+
+
+def test_a_search_that_is_requeued_on_slower_workers_keeps_its_finals():
+    history = simulate(12, near_six_layers, **FAST)
+    plan = Planner(Settings(), CIFAR, 45_000, 4).plan(0, None, TimeLimit(1e5, CORE))
+    history.apply(Planned(0, Plan(4, from_scratch=plan)))
+    assert list(phases(timed(100, slots=2, history=history, spent=50)))[1]
 
 
 def test_a_slow_worker_gets_longer_to_explore_and_a_smaller_finalist():

@@ -41,6 +41,8 @@ class FromScratch(Arm):
         imported: Sequence[Genome] = (),
     ) -> None:
         self._shared, self._settings, self._planner = shared, shared.settings, planner
+        if limit and history.plan and history.plan.from_scratch:
+            limit = replace(limit, is_exploring=history.plan.from_scratch.finals is not None)
         self._limit, self._most, self._genomes = limit, most, planner.genomes
         self._done = sum(not success.pretrained for _, success in history.trained_in_outline("search"))
         self.plan, self._is_announced = planner.plan(self._done, most, limit), False
@@ -84,8 +86,7 @@ class FromScratch(Arm):
             return self.plan
         spent = limit.spent + (self._limit.seconds - limit.seconds) * self._is_announced
         limit = replace(limit, speed=limit.speed.slower(1 / self._speeds.overall), spent=spent)
-        is_exploring = self._is_announced and self.plan.finals is not None
-        return self._planner.plan(self._done, self._most, replace(limit, is_exploring=is_exploring))
+        return self._planner.plan(self._done, self._most, limit)
 
     def born(self, candidate: Candidate) -> None:
         self._has_trained = True
@@ -137,7 +138,7 @@ class FromScratch(Arm):
             return
         if self._limit and plan.speed and moment.time_left is not None:
             spent = self._limit.spent + (self._limit.seconds - moment.time_left) * self._is_announced
-            self._limit = TimeLimit(moment.time_left, plan.speed, self._limit.scored, spent)
+            self._limit = TimeLimit(moment.time_left, plan.speed, self._limit.scored, spent, plan.finals is not None)
             self._speeds.rebase()
         self.plan, self._is_announced = plan, True
         self._shared.revise(from_scratch=plan, expected_bytes=self._planner.expected_bytes(plan, self._done))
@@ -178,9 +179,8 @@ class FromScratch(Arm):
         new_id, seed = self._shared.new_id(), Random(f"{self._settings.seed}/final/{number}").getrandbits(31)
         schedule = self.schedule(finals, offspring.genome, moment.time_left)
         candidate = Candidate(new_id, "search", offspring.genome, seed, schedule, new_id, parents=offspring.parents)
-        return replace(
-            candidate, generation=self._generation, finalist=True, refit=self._shared.refits, workers=workers
-        )
+        refit = self._shared.refits
+        return replace(candidate, generation=self._generation, finalist=True, refit=refit, workers=workers)
 
     def _own_schedule(self, plan: Trainings, genome: Genome, moment: Moment) -> Schedule:
         time_left = moment.time_left

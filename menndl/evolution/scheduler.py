@@ -106,9 +106,8 @@ class Scheduler:
         if not (candidate.schedule.planned_steps and moment.time_left):
             return self._hand_out(candidate, moment, None, 1)
         workers = self._shared.plan.workers
-        self._hand_out(
-            candidate, moment, None, moment.team(min(workers // self._resumed, self._shared.largest_team) or 1)
-        )
+        share = max(1, min(workers // self._resumed, self._shared.largest_team))
+        self._hand_out(candidate, moment, None, moment.team(share))
         turn = max(moment.time_left / (1 + len(self._unfinished) // workers), self._trial_seconds or 0.0)
         self._running[candidate.id] = self._running[candidate.id]._replace(kept_back=max(0.0, moment.time_left - turn))
         return candidate
