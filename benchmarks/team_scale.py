@@ -19,7 +19,7 @@ from menndl.store.history import History
 from menndl.store.journal import Began, Budget
 from menndl.store.trial import Success, Trial
 from menndl.support.signals import StopRequest
-from menndl.training.teamwork import member_recipe, passes_in_an_epoch, round_length
+from menndl.training.teamwork import COST_OF_CHANGES, member_recipe, passes_in_an_epoch, round_length
 
 GPUS_IN_A_NODE, SECONDS_TO_FORM, MEMBERS = 8, 5.0, 8
 # A link's bytes a second, and its latency. The first joins the GPUs of a node.
@@ -56,12 +56,16 @@ class ModelledGpus:
         batch = member_recipe(candidate.training, size, steps, "cuda").batch_size
         step = batch * GPU.seconds(cost.macs)
         speed, latency = LINKS["NVLink" if size == 1 or request.seat.address[0] else self._link]
-        ring = 2 * (size - 1) * (latency + 4 * cost.parameters / size / speed)
+        sending = 2 * (size - 1) * 4 * cost.parameters / size / speed
+        ring = 2 * (size - 1) * latency + sending
         # Every epoch ends a round, and then evens out the batch statistics.
         in_epoch = max(1, self._genomes.images // size // batch)
         in_epoch *= passes_in_an_epoch(in_epoch, steps * candidate.training.batch_size // (size * batch))
-        rounds = math.ceil(in_epoch / round_length(1, ring / step, step / max(seconds, step)))
-        waiting = ring * (rounds + 1) / (ring * (rounds + 1) + in_epoch * step)
+        length = round_length(1, ring / step, step / max(seconds, step))
+        # Changes are half as large as gradients, and have the same latency.
+        exchange = ring if length == 1 else 2 * (size - 1) * latency + COST_OF_CHANGES * sending
+        averaging = ring + exchange * math.ceil(in_epoch / length)
+        waiting = averaging / (averaging + in_epoch * step)
         learning = max(0.0, size * (seconds - SECONDS_TO_FORM * (size > 1)) - self._scored * GPU.seconds(cost.macs) / 3)
         self.computed[candidate.id] = learning * (1 - waiting)
         self.averaging += learning * waiting

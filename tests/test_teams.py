@@ -133,7 +133,7 @@ def test_the_batch_grows_only_while_steps_are_left_and_slow_links_get_local_step
     )
     assert member_recipe(usual, 4, 500, "cuda") == replace(usual, learning_rate=0.5)
     assert [passes_in_an_epoch(*each) for each in ((3, 50_000), (3, 100), (300, 50_000))] == [85, 1, 1]
-    assert [round_length(1, share, 1e-6) for share in (0.01, 0.5, 100)] == [1, 5, 32]
+    assert [round_length(1, share, 1e-6) for share in (0.01, 1, 100)] == [1, 5, 32]
     assert (round_length(1, 100, 0.005), round_length(5, 0.01, 1e-6)) == (5, 2)
 
 

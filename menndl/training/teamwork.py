@@ -1,8 +1,8 @@
 """How a team shares a training: each member's batch and rate, and how often the members average.
 
 They average their gradients at every step, which is one step on their joined batch. Where that would take too much of
-their time, they take local steps. After a round of those they average their weights, with Nesterov momentum on the
-change, as in DiLoCo (Douillard et al., 2023).
+their time, they take local steps. After a round of those they average the changes in their weights, and apply
+that with Nesterov momentum, as in DiLoCo (Douillard et al., 2023).
 """
 
 import math
@@ -27,6 +27,8 @@ _TOO_MUCH_AVERAGING, _WANTED_AVERAGING = 0.3, 0.1
 _LONGEST_ROUND, _MOST_OF_A_TRAINING, _TIMED_STEPS = 32, 0.025, 4
 # A mean of local steps is shorter than each of them, and this momentum makes up for that.
 _OUTER_MOMENTUM = 0.6
+# A change needs fewer digits than a weight, so it travels in bfloat16, at this share of the cost.
+COST_OF_CHANGES = 0.5
 _STEPS_IN_AN_EPOCH, _FEWEST_EPOCHS = 256, 20
 
 
@@ -47,12 +49,12 @@ def passes_in_an_epoch(steps_in_a_pass: int, steps: int) -> int:
 
 
 def round_length(present: int, share: float, progress_of_a_step: float) -> int:
-    """Count the steps between averages, if an average takes this share of a step's time."""
+    """Count the steps between averages, if an average of gradients takes this share of a step's time."""
     # The optimisers differ once they have taken local steps, so there is no way back.
     if present == 1 and share < _TOO_MUCH_AVERAGING:
         return 1
     most = min(_LONGEST_ROUND, _MOST_OF_A_TRAINING / max(progress_of_a_step, 1e-9))
-    return max(2, round(min(share / _WANTED_AVERAGING, most)))
+    return max(2, round(min(COST_OF_CHANGES * share / _WANTED_AVERAGING, most)))
 
 
 class Rounds:
@@ -90,7 +92,6 @@ class Rounds:
     def end(self, progress: float, progress_before: float, pausing: bool) -> tuple[float, bool]:
         """End a round. Give the leader's progress, and whether it has been asked to pause."""
         if self.length > 1:
-            self._team.average(self._learnt)
             self._take_outer_step()
         wanted = self.length if self._is_fixed else self._wanted((progress - progress_before) / self._taken)
         progress, length, paused = self._team.agree(progress, wanted, pausing)
@@ -106,8 +107,11 @@ class Rounds:
 
     @torch.no_grad()
     def _take_outer_step(self) -> None:
+        changes = [each.bfloat16() for each in torch._foreach_sub(self._learnt, self._anchors)]
+        self._team.average(changes)
         torch._foreach_mul_(self._velocities, _OUTER_MOMENTUM)
-        torch._foreach_add_(self._velocities, torch._foreach_sub(self._learnt, self._anchors))
+        torch._foreach_add_(self._velocities, changes)
+        torch._foreach_copy_(self._learnt, torch._foreach_add(self._anchors, changes))
         torch._foreach_add_(self._learnt, self._velocities, alpha=_OUTER_MOMENTUM)
 
     def level(self) -> None:
@@ -122,7 +126,8 @@ class Rounds:
 
     def _wanted(self, progress_of_a_step: float) -> int:
         now, averaging = time.monotonic(), self._averaging_seconds
-        self._step_seconds = [*self._step_seconds[1 - _TIMED_STEPS :], (now - self._ended_at - averaging) / self._taken]
+        waited = averaging * (COST_OF_CHANGES if self.length > 1 else 1)
+        self._step_seconds = [*self._step_seconds[1 - _TIMED_STEPS :], (now - self._ended_at - waited) / self._taken]
         self._ended_at, share = now, averaging / max(*self._step_seconds, 1e-6)
         is_timed = len(self._step_seconds) == _TIMED_STEPS
         return round_length(self.length, share, progress_of_a_step) if is_timed else self.length
