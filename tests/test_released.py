@@ -16,7 +16,8 @@ from menndl.genome.space import OPTIONAL
 from menndl.store.history import load_history
 from menndl.store.run import Run
 
-ARCHIVES = [Path(__file__).with_name("released") / f"{commit}.tar.xz" for commit in ("a567ae5", "1b64030")]
+RELEASES = ("a567ae5", "1b64030", "8b2f433")
+ARCHIVES = [Path(__file__).with_name("released") / f"{commit}.tar.xz" for commit in RELEASES]
 RUNS = ("fast", "paper", "heirs", "thinned", "stopped")
 # CHANGELOG.md gives the upgrade step.
 WITHDRAWN = {
@@ -75,8 +76,9 @@ def test_a_run_opens_whole_and_gives_the_results_that_it_gave(run, release):
         best, outcomes = now["status"]["best"], {each.id: own for each, own in load_history(Run(Path(run))).trained()}
         earlier = outcomes[then["status"].pop("best")["id"]]
         assert best["fitness"] == earlier.fitness and outcomes[best["id"]].loss < earlier.loss
-    # Those of 1b64030 were fitted on the examples that chose the members, and covered too little.
-    then.get("top", {}).pop("cutoffs", None)
+    if release == "1b64030":
+        # Its cutoffs were fitted on the examples that chose the members, and covered too little.
+        then["top"].pop("cutoffs")
     assert_keeps(now, then)
     images = np.load("data.npz")["x_test"]
     for network in stored(Path(run)).values():

@@ -59,13 +59,8 @@ def write_runs():
     fit("fast", "epochs = 8\n", networks=5, seed=1)
     menndl.retrain("fast", copies=2, debug=True, **QUIETLY)
     fit("paper", "epochs = 8\n", networks=3, seed=2, protocol="paper")
-    for seconds in (2, 1.8, 2.2, 1.6, 2.5, 3):
-        # Whether the plan has heirs depends on the speed that it measures.
-        shutil.rmtree("heirs", ignore_errors=True)
-        fit("heirs", "", time=seconds, seed=3)
-        if with_heirs := menndl.networks("heirs").parents.map(len).tolist() == [0, 1, 0, 1]:
-            break
-    assert with_heirs
+    fit("heirs", 'epochs = 4\ninherit = "always"\npopulation = 2\n', networks=6, seed=3)
+    assert menndl.networks("heirs").parents.map(len).any()
     fit("thinned", "epochs = 2\n", networks=10, seed=4, disk=1)
     threading.Thread(target=interrupt_second_training).start()
     with suppress(SystemExit):

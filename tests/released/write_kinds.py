@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import masks
 import numpy as np
 import safetensors.numpy
 import scientific_inputs as cases
@@ -12,7 +13,10 @@ from PIL import Image
 
 import menndl
 
-SETTINGS = "epochs = 3\n[space]\nchannels = [4, 6, 8]\nunits = [8]\nmax_macs = 400_000\n"
+WITH_SIMPLE_MODEL = "epochs = 3\n[space]\nchannels = [4, 6, 8]\nunits = [8]\nmax_macs = 400_000\n"
+# A model that holds the simple model takes a megabyte, so most runs do without it.
+SETTINGS = "simple_models = false\n" + WITH_SIMPLE_MODEL
+BACKBONE = Path("backbone")
 
 
 def numbers(folder):
@@ -61,17 +65,72 @@ def large_images(folder):
     return folder
 
 
-def pretrained(folder):
-    """Pictures, beside a backbone whose weights repeat a short pattern, so that they compress to nearly nothing."""
+def write_backbone():
+    """Write weights that repeat a short pattern, so that they compress to nearly nothing.
+
+    Most hidden units are zero. Those get no gradient, so a fine-tuned network compresses well too.
+    """
     source, pattern = "timm/convnext_atto.d2_in1k", np.random.default_rng(0).normal(size=251).astype("f4")
-    Path("backbone").mkdir()
-    Path("backbone/config.json").write_text(json.dumps({"architecture": "convnext_atto"}))
-    published = safetensors.numpy.load_file(hf_hub_download(source, "model.safetensors"))
-    weights = {
-        name: np.resize(pattern, each.shape) / np.float32(each[0].size ** 0.5) for name, each in published.items()
-    }
-    safetensors.numpy.save_file(weights, "backbone/model.safetensors")
+    BACKBONE.mkdir()
+    (BACKBONE / "config.json").write_text(json.dumps({"architecture": "convnext_atto"}))
+    weights = {}
+    for name, published in safetensors.numpy.load_file(hf_hub_download(source, "model.safetensors")).items():
+        weights[name] = np.resize(pattern, published.shape) / np.float32(published[0].size ** 0.5)
+        if ".mlp.fc1." in name:
+            weights[name][4:] = 0
+        if name.endswith(".mlp.fc2.weight"):
+            weights[name][:, 4:] = 0
+    safetensors.numpy.save_file(weights, BACKBONE / "model.safetensors")
+
+
+def pretrained(folder):
     return participants(folder)
+
+
+def fine_tune(folder):
+    return participants(folder)
+
+
+def student(folder):
+    return greek_labels(folder)
+
+
+def bag(folder):
+    """Waves of two frequencies and any phase, which no linear model can tell apart."""
+    rng, labels = np.random.default_rng(0), np.arange(40) % 2
+    waves = np.sin((0.5 + 0.7 * labels[:, None]) * np.arange(24) + rng.uniform(0, 7, (40, 1)))
+    np.savez(folder / "waves.npz", x_train=waves, y_train=labels)
+    return folder / "waves.npz"
+
+
+def small_objects(folder):
+    """One small square or bar in each image. Some lie at the same place, and are taken for near copies."""
+    rng, labels, images = np.random.default_rng(0), np.arange(200) % 2, np.zeros((200, 96, 96), "u1")
+    for image, label in zip(images, labels, strict=True):
+        top, left = 6 * rng.integers(1, 14, 2)
+        image[top : top + 3, left : left + 3 - label] = rng.integers(100, 255)
+    np.savez(folder / "objects.npz", x_train=images, y_train=labels)
+    return folder / "objects.npz"
+
+
+def images_with_masks(folder):
+    masks.write_pairs(folder, 12)
+    return folder
+
+
+def masks_with_a_rare_class(folder):
+    for number in range(20):
+        image, mask = masks.drawn(number, (32, 32))
+        masks.save(folder / "images" / f"{number}.png", image)
+        masks.save(folder / "masks" / f"{number}.png", mask if number < 3 else np.where(mask == 200, 0, mask))
+    return folder
+
+
+def one_scene(folder):
+    image, mask = masks.drawn(0, (96, 96))
+    masks.save(folder / "images" / "scene.png", image)
+    masks.save(folder / "masks" / "scene.png", mask)
+    return folder
 
 
 KINDS = {
@@ -82,10 +141,17 @@ KINDS = {
     participants: {},
     named_groups: {},
     greek_labels: {},
-    classes_beside_an_amount: {},
+    classes_beside_an_amount: {"label_column": "outcome"},
     large_images: {},
-    pretrained: {"pretrained": "backbone"},
-    cases.target_with_detection_limit_beside_age: {"task": "regression"},
+    pretrained: {"pretrained": str(BACKBONE)},
+    fine_tune: {"pretrained": str(BACKBONE), "networks": 6},
+    student: {"networks": 3, "max_macs": 100_000},
+    bag: {"time": 30},
+    small_objects: {"test_share": 0.2},
+    images_with_masks: {"test_share": 0.25},
+    masks_with_a_rare_class: {},
+    one_scene: {},
+    cases.target_with_detection_limit_beside_age: {"task": "regression", "label_column": "age"},
     cases.missing_code_in_a_target: {"task": "regression"},
     cases.signals_with_an_id_and_no_header: {},
     cases.spectra_of_256_small_counts: {},
@@ -96,23 +162,44 @@ KINDS = {
     cases.fits_wavelengths_before_flux: {},
     cases.matlab_struct_beside_a_time_axis: {},
 }
+MASK_SETTINGS = "epochs = 0.05\n[space]\nchannels = [8]\nmax_parameters = 30_000\n"
+OWN_SETTINGS = {
+    numbers: WITH_SIMPLE_MODEL,
+    several_labels: WITH_SIMPLE_MODEL,
+    spectra: WITH_SIMPLE_MODEL,
+    participants: WITH_SIMPLE_MODEL,
+    pretrained: "simple_models = false\n[space]\nmax_macs = 8_000_000",
+    fine_tune: "epochs = 3\nsimple_models = false\n[space]\nmax_macs = 60_000_000",
+    student: SETTINGS.replace("epochs = 3", "epochs = 30"),
+    # A number of epochs or a limit on the cost would turn bags off.
+    bag: "[space]\nchannels = [4, 6, 8]\nunits = [8]\n",
+    images_with_masks: MASK_SETTINGS,
+    masks_with_a_rare_class: MASK_SETTINGS,
+    one_scene: MASK_SETTINGS,
+}
+
+
+def predictions_of(model, inputs):
+    gives_masks = menndl.load_model(model).task == "segmentation"
+    return menndl.predict(model, inputs, probabilities=not gives_masks, device="cpu")
 
 
 def write_kinds():
-    """Each kind gets a folder with `data/` and `run/`. kinds.json has its DATA, its flags and its predictions."""
+    """Give each kind a folder with `data/` and `run/`. kinds.json has its DATA, flags and every model's predictions."""
     kinds = {}
+    write_backbone()
     for write, flags in KINDS.items():
         (folder := Path(write.__name__)).mkdir()
         (folder / "data").mkdir()
         data, run = write(folder / "data"), folder / "run"
-        (config := folder / "settings.toml").write_text(
-            "[space]\nmax_macs = 8_000_000" if write is pretrained else SETTINGS
-        )
+        (config := folder / "settings.toml").write_text(OWN_SETTINGS.get(write, SETTINGS))
         flags = {"pretrained": "none", "networks": 1, **flags, "config": str(config)}
         menndl.fit(data, run, seed=0, debug=True, quiet=True, device="cpu", **flags)
         (run / "report.html").unlink()
         shutil.rmtree(run / "cache" / "features", ignore_errors=True)
-        predictions = menndl.predict(run, data, probabilities=True, device="cpu")
-        kinds[folder.name] = {"data": str(data), "flags": flags, "predictions": predictions.to_dict("list")}
-    shutil.rmtree("backbone")
+        inputs = data / "images" if (data / "masks").is_dir() else data
+        files = [run / "model.h5", *run.glob("simple-model.h5"), *run.glob("networks/*/*.h5")]
+        predictions = {str(file): predictions_of(file, inputs).to_dict("list") for file in files}
+        kinds[folder.name] = {"data": str(data), "inputs": str(inputs), "flags": flags, "by_file": predictions}
+    shutil.rmtree(BACKBONE)
     Path("kinds.json").write_text(json.dumps(kinds))
