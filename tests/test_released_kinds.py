@@ -51,9 +51,12 @@ def kind(unpacked, tmp_path, monkeypatch):
     return copied
 
 
-def has_tied_distances(model):
-    """Tell whether the model ranks input among just two validation examples, whose own ranks then rest on rounding."""
-    return np.ptp(read_model(model).familiarity.arrays["held_out"]) < 1e-4
+def lie_on_tied_distances(model, now, then):
+    """Mark the inputs whose two unfamiliarities stand for one distance. Between tied quantiles, rounding decides."""
+    quantiles = read_model(Path(model)).familiarity.arrays["held_out"]
+    levels = np.arange(1, len(quantiles) + 1) / (len(quantiles) + 1)
+    gaps = np.abs(np.interp(now, levels, quantiles) - np.interp(then, levels, quantiles))
+    return (gaps < 1e-4) & (np.maximum(now, then) < levels[-1] + 1e-4)
 
 
 @pytest.mark.parametrize(("release", "name"), STORED)
@@ -63,9 +66,9 @@ def test_a_model_predicts_as_it_did_and_its_run_goes_on_with_its_own_reading(kin
     by_file = recorded.get("by_file") or {run / "model.h5": recorded["predictions"]}
     for file, predictions in by_file.items():
         then, now = pd.DataFrame(predictions), predictions_of(file, recorded.get("inputs", recorded["data"]))
-        if release == "1b64030" and has_tied_distances(file):
-            tied = read_manifest(Run(run)).validation_indices
-            then.loc[tied, "unfamiliarity"] = now.loc[tied, "unfamiliarity"] = np.nan
+        if "unfamiliarity" in then and then.unfamiliarity.notna().any():
+            tied = lie_on_tied_distances(file, now.unfamiliarity, then.unfamiliarity)
+            now.loc[tied, "unfamiliarity"] = then.unfamiliarity[tied]
         # Rows of a table are now named by their ids.
         pd.testing.assert_frame_equal(now.drop(columns="input"), then.drop(columns="input"), atol=1e-4, rtol=1e-3)
 
