@@ -496,6 +496,8 @@ def test_inspect_prints_the_description(tmp_path):
         "targets": ["label"],
         "outputs": list(CLASSES),
         "left_out": [{"name": "operator", "why": "is not used"}],
+        "columns": list(map(str, range(400, 480, 2))),
+        "row_shape": [],
     }
     printed = CliRunner().invoke(app, ["inspect", str(table)]).stdout
     assert all(

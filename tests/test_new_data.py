@@ -91,7 +91,7 @@ def test_channels_are_matched_by_name(fit, tmp_path):
     run = fit(table(80, 0, "xy"))
     assert menndl.load_model(run).description.channels == ("x", "y")
     assert menndl.predict(run, table(20, 200, "yx")).label.tolist() == NEW_CLASSES
-    with pytest.raises(menndl.MenndlError, match="has the channels x, yy, and the training data x, y"):
+    with pytest.raises(menndl.MenndlError, match="lacks the columns y_0, y_1"):
         menndl.predict(run, table(20, 200, ["x", "yy"]))
 
 

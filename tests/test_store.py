@@ -28,7 +28,7 @@ def test_the_layout_is_the_documented_one(fitted, digits):
         right = network["validation"].argmax(1) == digits["y_train"][network["validation_indices"]]
         assert network["fitness"] == right.mean()
         assert (network["role"], network["test"].shape) == ("search", (397, 10))
-        assert network["format_version"] == 4
+        assert network["format_version"] == 5
         assert json.loads(network["genome"])["features"]
         assert set(network["parents"].split()) <= set(networks)
     assert not [path for path in run.rglob("*") if path.name.startswith(".") or path.parent.name == "checkpoints"]

@@ -227,6 +227,6 @@ def test_a_network_with_every_newer_operation_is_stored_and_exports(run, digits,
     TrialRunner(Run(run), torch.device("cpu")).train_and_store(candidate, 0, None)
     menndl.ensemble(run, network=candidate.id, out=(model := tmp_path / "model.h5"))
     with h5py.File(model) as file:
-        assert file.attrs["format_version"] == stored(run)[candidate.id]["format_version"] == 4
+        assert file.attrs["format_version"] == stored(run)[candidate.id]["format_version"] == 5
     _, probabilities = run_onnx(menndl.export(model, tmp_path / "a.onnx"), digits["x_test"][:, None])
     np.testing.assert_allclose(probabilities, menndl.load_model(model).predict_proba(digits["x_test"]), atol=1e-4)

@@ -15,6 +15,7 @@ from numpy.typing import ArrayLike
 from menndl.data.description import Normalisation
 from menndl.data.folds import HoldOut
 from menndl.data.masks.coding import parse_codes
+from menndl.data.readers.memory import InMemory
 from menndl.data.readers.raw import DataOptions, FileFilter, ImageSize, Patterns, parse_size
 from menndl.errors import MenndlError, look_up, require_positive
 from menndl.model import Model, load_model
@@ -127,7 +128,7 @@ def parse_test_share(share: float | None) -> HoldOut | None:
 
 @dataclass(frozen=True)
 class SearchRequest:
-    data: Path
+    data: Path | InMemory
     run: Run
     budget: Budget
     config: Path | None

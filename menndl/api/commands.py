@@ -16,6 +16,7 @@ from menndl.api.arguments import (
     PathName,
     Result,
     SearchArguments,
+    SearchRequest,
     as_path,
     as_runs,
     hardware,
@@ -49,14 +50,19 @@ Combine = Literal["softmax", "vote", "logits"]
 @with_parameters_of(SearchArguments)
 def fit(arguments: SearchArguments) -> EnsembleReport:
     """Search, choose an ensemble and write `model.h5` and `report.html` in `out`, all within `time`."""
+    return fit_as_requested(arguments.parsed(), arguments.quiet)
+
+
+def fit_as_requested(request: SearchRequest, quiet: bool) -> EnsembleReport:
+    """Do the work of `fit`, for a request whose data may be in memory."""
     later = "menndl.training.renewal", "menndl.report.page"
-    return _search_then(lambda run: _model_and_report(run, arguments.device)[0], arguments, *later)
+    return _search_then(lambda run: _model_and_report(run, request.hardware.device)[0], request, quiet, *later)
 
 
 @with_parameters_of(SearchArguments)
 def search(arguments: SearchArguments) -> RunStatus:
     """Evolve networks into `out`. Called again it resumes, and with a larger budget it extends."""
-    return _search_then(read_status, arguments)
+    return _search_then(read_status, arguments.parsed(), arguments.quiet)
 
 
 @with_parameters_of(CrossvalArguments)
@@ -266,14 +272,13 @@ def _model_and_report(run: Run, device: str, with_distances: bool = False) -> tu
     return with_estimates(run, built, evaluation), testing
 
 
-def _search_then(finish: Callable[[Run], Result], arguments: SearchArguments, *its_modules: str) -> Result:
-    request = arguments.parsed()
+def _search_then(finish: Callable[[Run], Result], request: SearchRequest, quiet: bool, *its_modules: str) -> Result:
     # Imported here so that `status` does not wait for DEAP.
     from menndl.api.jobs import run_search
 
     @user_errors()
     def work(workers: Workers) -> Result:
-        with Reporter(arguments.quiet).running(request.budget, request.began) as reporter:
+        with Reporter(quiet).running(request.budget, request.began) as reporter:
             run_search(request, workers, reporter, its_modules)
             return finish(request.run)
 

@@ -36,6 +36,8 @@ class Description:
     `channels` are empty texts where they have no names. `arrays` are those that were read from files of several.
     `id` and `unit` say where each example's name and its patient or specimen came from. `targets` name the columns
     or arrays of labels, and `outputs` the classes, labels or numbers. `left_out` are the unused columns and arrays.
+    `columns` are the headings of the values, if those came in a table or a frame. `row_shape` is the shape into which
+    a flat row of values is folded, for data that came from memory.
     """
 
     example: str
@@ -52,6 +54,8 @@ class Description:
     targets: tuple[str, ...]
     outputs: tuple[int | str, ...]
     left_out: tuple[LeftOut, ...]
+    columns: tuple[str, ...] = ()
+    row_shape: tuple[int, ...] = ()
 
     @property
     def spacing(self) -> tuple[float, ...] | None:

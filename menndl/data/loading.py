@@ -22,6 +22,7 @@ from menndl.data.preparation import prepare
 from menndl.data.readers.archives import is_archive, unpacked
 from menndl.data.readers.arrays import read_named_arrays, read_npy_folder
 from menndl.data.readers.layout import read_given_table, read_layout
+from menndl.data.readers.memory import InMemory, read_memory
 from menndl.data.readers.names import split_named_by
 from menndl.data.readers.raw import DataOptions, RawDataset
 from menndl.data.readers.standard import read_cifar, read_digits, read_idx
@@ -137,8 +138,10 @@ def _read(path: Path, options: DataOptions) -> RawDataset | None:
         raise
 
 
-def load_dataset(path: Path, options: DataOptions | None = None) -> Dataset:
+def load_dataset(path: Path | InMemory, options: DataOptions | None = None) -> Dataset:
     options = options or DataOptions()
+    if isinstance(path, InMemory):
+        return prepare(read_memory(path, options), options)
     if is_archive(path):
         return _load_archives([path], options, path.name)
     if path.is_dir() and (files := _only_archives_and_tables(path)):

@@ -20,10 +20,11 @@ from menndl.data.readers.archives import is_archive
 from menndl.data.readers.arrays import examples_in
 from menndl.data.readers.finder import FileFinder
 from menndl.data.readers.layout import kinds_of
+from menndl.data.readers.memory import rows_of
 from menndl.data.readers.raw import DataOptions, RawSplit
 from menndl.data.readers.survey import find_masks, is_image, survey_of
 from menndl.data.readers.tables import Table, is_table
-from menndl.data.readers.value_tables import ValueTable, rows_under
+from menndl.data.readers.value_tables import ValueTable
 from menndl.data.values import ValueTally, scale_to_training, standardised
 from menndl.errors import MenndlError, listing, printable, warn
 from menndl.task.inputs import Preprocessing, readable_shape
@@ -44,14 +45,16 @@ class Expected:
         return Format.of_model(self.preprocessing, self.description)
 
     def options(self, given: DataOptions) -> DataOptions:
-        known = self.description.targets if self.description else ()
-        return replace(given, dims=self.preprocessing.dims, begun=self.format, known_targets=known)
+        options = replace(given, dims=self.preprocessing.dims, begun=self.format, known_targets=())
+        if not (known := self.description):
+            return options
+        return replace(options, known_targets=known.targets, known_columns=known.columns, row_shape=known.row_shape)
 
     def open(self, given: Any, options: DataOptions) -> Source:
         """Open a file, a folder, a table, an array, or a frame whose columns have names."""
         options = self.options(options)
         if not isinstance(given, Path):
-            return self._stack(self._rows_of(given, options), "input")
+            return self._stack(rows_of(given, options), "input")
         if not given.exists():
             raise MenndlError(f"{given} does not exist. {_INPUT_FORMS}")
         if given.is_dir():
@@ -60,7 +63,7 @@ class Expected:
             raise MenndlError(f"{given} is an archive. Unpack it, and give the folder.")
         if given.suffix.lower() in suffixes.ARRAYS:
             return self._from_arrays(given, options)
-        if options.dims != 3 and (table := ValueTable.read(given, options)):
+        if (options.dims != 3 or options.row_shape) and (table := ValueTable.read(given, options)):
             if self.format.coordinates and table.rows.coordinates is None:
                 warn(f"{given} has no coordinates above its values, so they are taken in the training data's order.")
             return self._stack(table.rows, given.name)
@@ -74,7 +77,7 @@ class Expected:
         """Open input whose examples may have any size: files, or an array with its name."""
         options = self.options(options)
         if not isinstance(given, Path):
-            return "input", self._rows_of(given, options).values
+            return "input", rows_of(given, options).values
         if given.is_file() and given.suffix.lower() in suffixes.ARRAYS:
             usual = self.description.arrays if self.description else ()
             name, rows = examples_in(
@@ -147,18 +150,6 @@ class Expected:
             yield f"{stretched:,} image(s) are resized to {readable_shape(size)}, the size of all the training images."
         for ranges in tally.other_scale():
             yield f"The input's values {ranges}, so the predictions are likely wrong. Rescale them."
-
-    def _rows_of(self, given: Any, options: DataOptions) -> Rows:
-        if hasattr(given, "columns") and options.dims != 3:
-            columns = [np.asarray(column) for _, column in given.items()]
-            rows = rows_under(list(map(str, given.columns)), columns, options, "The input")
-            return rows._replace(ids=given.index.tolist()) if given.index.inferred_type == "string" else rows
-        try:
-            return Rows(np.asarray(given))
-        except ValueError:
-            raise MenndlError(
-                "The images differ in size. Give a stack of images of the training data's size."
-            ) from None
 
     def _from_arrays(self, path: Path, options: DataOptions) -> Source:
         arrays, usual = arrays_in(path), self.description.arrays if self.description else ()

@@ -199,6 +199,9 @@ def _description_of(
         tuple(
             LeftOut(printable(name), "is not used") for name in found.unused if repr(name) not in (units.source or "")
         ),
+        # Signals that are stretched anyway may come with any number of columns.
+        () if values.resized else found.columns,
+        found.row_shape,
     )
 
 

@@ -54,6 +54,7 @@ def options_for(run: Run, options: DataOptions) -> DataOptions:
         known_task=task if isinstance(task, Segmentation) else None,
         given_validation=given_validation,
         known_targets=description.targets if description else (),
+        known_columns=description.columns if description else (),
         array=options.array or (description.arrays if description and description.id != FILE_ID else ()),
     )
 

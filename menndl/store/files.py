@@ -22,7 +22,7 @@ from menndl.store.checksums import USER_BLOCK_BYTES, file_matches, write_checksu
 from menndl.task import TASKS, Task
 from menndl.task.inputs import Preprocessing
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 Arrays = Mapping[str, np.ndarray]
 Stored = TypeVar("Stored")
 

@@ -13,6 +13,7 @@ from menndl.data.dataset import CopiedRows, Dataset, Manifest
 from menndl.data.decoding.stacks import Files, stack
 from menndl.data.description import AmbiguityError
 from menndl.data.loading import load_dataset
+from menndl.data.readers.memory import InMemory
 from menndl.data.readers.raw import DataOptions
 from menndl.data.splits import hashes_of
 from menndl.errors import DamagedFileError, MenndlError
@@ -59,10 +60,10 @@ def _copies_in_cache(run: Run, fingerprint: str) -> CopiedRows:
     return copied_rows(find_copies(train, test, hashes, None), data.validation_indices)
 
 
-def load_for_run(run: Run, path: Path, given: DataOptions) -> Dataset:
+def load_for_run(run: Run, path: Path | InMemory, given: DataOptions) -> Dataset:
     """Read a run's data. A run that an earlier release began keeps that release's examples, labels and splits."""
     options = options_for(run, given)
-    if options.is_described:
+    if options.is_described or isinstance(path, InMemory):
         return load_dataset(path, options)
     stored, refusal = read_manifest(run), None
     # That release guessed where this one asks, so each answer is tried. It did store the names of numbers and labels.

@@ -51,6 +51,7 @@ class DataOptions:
 
     A run that has `begun` keeps its format. The `known_targets` and `known_classes` of a model, or of the training
     table, settle which columns or folders hold the labels of other data. The scores are to be divided `by` a column.
+    `known_columns` and `row_shape` are as in the description of the training data.
     """
 
     size: tuple[int, ...] | None = None
@@ -69,6 +70,8 @@ class DataOptions:
     begun: Format | None = None
     known_targets: tuple[str, ...] = ()
     known_classes: frozenset[str] = frozenset()
+    known_columns: tuple[str, ...] = ()
+    row_shape: tuple[int, ...] = ()
     by: str | None = None
     # For masks: the values that mean no label, those of the background, and the classes of a run or a model.
     ignore: tuple[str, ...] = ()
@@ -112,7 +115,7 @@ class RawDataset:
 
     `layout` says in a few words how the data was understood. A reader that has had to settle the `task` names it.
     `group` is the one of the facts that is named for groups, and `id` says what names the examples. `unused` are the
-    columns and arrays that play no part, unless as units.
+    columns and arrays that play no part, unless as units. `columns` and `row_shape` are as in a `Description`.
     """
 
     parts: dict[SplitName, RawSplit]
@@ -126,6 +129,8 @@ class RawDataset:
     id: str | None = None
     unused: tuple[str, ...] = ()
     arrays: tuple[str, ...] = ()
+    columns: tuple[str, ...] = ()
+    row_shape: tuple[int, ...] = ()
 
     @property
     def classes(self) -> set[str]:

@@ -25,7 +25,7 @@ from menndl.data.readers.raw import DataOptions, RawDataset, RawSplit
 from menndl.data.readers.sheets import Sheet, chosen_column, column_of, label_columns
 from menndl.data.readers.survey import survey_of
 from menndl.data.readers.tables import is_table, options_for_held_out, sibling_tables
-from menndl.errors import MenndlError
+from menndl.errors import MenndlError, listing, warn
 
 _PIXEL_HEADING = re.compile(r"(pixel|pix|px|p)[ _.]?\d+(_\d+)?|\d+x\d+", re.IGNORECASE)
 _NUMBER_IN_HEADING = re.compile(r"(?:(?<![^\W_])-)?\d[\d.,]*(?:[eE][+-]?\d+)?")
@@ -38,13 +38,17 @@ Channels = dict[str, list[int]]
 
 @dataclass(frozen=True)
 class ValueTable:
-    """The examples, and a sheet of the table's other columns, whose places among all are its `columns`."""
+    """The examples, and a sheet of the table's other columns, whose places among all are its `columns`.
+
+    `headings` are those of the values, if each has its own.
+    """
 
     rows: Rows
     sheet: Sheet
     columns: list[int]
     header: Row
     span: str
+    headings: tuple[str, ...]
 
     @classmethod
     def read(cls, path: Path, options: DataOptions) -> "ValueTable | None":
@@ -60,7 +64,7 @@ class ValueTable:
             named = label_columns(path, header, width, options.label_column)
             for role, chosen in (("id", options.id_column), ("group", options.group_column)):
                 named += [chosen_column(path, header, width, role, chosen)] if chosen and chosen != "none" else []
-            channels = _value_columns(header, sample, named, options.is_described)
+            channels = _known_columns(header, options, path) or _value_columns(header, sample, named, options)
             if channels and (options.dims == 1 or not _lists_files(path, header, sample, options)):
                 return cls._of(path, header, width, chain(start, rows), channels, options)
         return None
@@ -93,7 +97,10 @@ class ValueTable:
         sheet = replace(sheet, id_column=_id_column(sheet, header, others, options))
         rows = _shaped(values, [names[column] for column in columns] if header else [], list(channels), options, path)
         ids = () if sheet.id_column is None else sheet.column(sheet.id_column)
-        return cls(rows._replace(ids=ids), sheet, others, header, f"{names[columns[0]]!r} to {names[columns[-1]]!r}")
+        headings = tuple(names[column] for column in sorted(columns))
+        is_named = bool(header) and len(set(headings)) == len(headings)
+        span = f"{names[columns[0]]!r} to {names[columns[-1]]!r}"
+        return cls(rows._replace(ids=ids), sheet, others, header, span, headings if is_named else ())
 
     def labelled(self, options: DataOptions) -> RawDataset:
         path, sheet, width = self.sheet.path, self.sheet, max(self.columns, default=0) + 1
@@ -138,6 +145,7 @@ class ValueTable:
             group=columns.group,
             id=own_id,
             unused=tuple(name for name in columns.facts if name != own_id),
+            columns=self.headings,
         )
 
     def _is_the_axis(self, cells: list[str]) -> bool:
@@ -156,6 +164,8 @@ def read_value_table(path: Path, options: DataOptions) -> RawDataset | None:
     for sibling, split in sibling_tables(path) if len(found.parts) == 1 else ():
         dims = 1 if table.rows.channel_names else table.rows.values.ndim - 1
         own = replace(options_for_held_out(found, options), dims=dims)
+        if not options.begun and table.rows.coordinates is None:
+            own = replace(own, known_columns=table.headings)
         own = own if found.target_names[1:] else replace(own, label_column=found.target_names)
         try:
             if held_out := ValueTable.read(sibling, own):
@@ -170,7 +180,8 @@ def read_value_table(path: Path, options: DataOptions) -> RawDataset | None:
 def rows_under(headings: Sequence[str], values: Sequence[np.ndarray], options: DataOptions, name: str) -> Rows:
     """Take the examples from a frame's columns, as from a file's."""
     numeric = [["0"] if each.dtype.kind in "buif" else ["text"] for each in values]
-    channels = _value_columns(list(headings), numeric, [], options.is_described) or {"": list(range(len(headings)))}
+    channels = _known_columns(list(headings), options, name) or _value_columns(list(headings), numeric, [], options)
+    channels = channels or {"": list(range(len(headings)))}
     columns = [column for each in channels.values() for column in each]
     own = [headings[column] for column in columns]
     return _shaped(np.stack([values[column] for column in columns], axis=1), own, list(channels), options, name)
@@ -193,7 +204,26 @@ def _is_header(first: Row, below: Sequence[Row]) -> bool:
     return is_axis(first) and not is_axis(below[0])
 
 
-def _value_columns(header: Row, sample: list[list[str]], named: list[int], may_have_channels: bool) -> Channels:
+def _known_columns(header: Row, options: DataOptions, source: object) -> Channels:
+    """Find the training data's columns by their headings, or give none if the table is headed in another way."""
+    known, places = options.known_columns, {heading: place for place, heading in enumerate(header)}
+    if not (known and header):
+        return {}
+    if missing := [heading for heading in known if heading not in places]:
+        if options.begun and options.begun.coordinates:
+            # They are matched by their coordinates.
+            return {}
+        if len(missing) < len(known):
+            raise MenndlError(f"{source} lacks the columns {listing(missing, 5)}, which the training data had.")
+        warn(f"{source} has other headings than the training data, so its values are taken in their own order.")
+        return {}
+    channels = _value_columns(list(known), [["0"]] * len(known), [], options)
+    if sum(map(len, channels.values())) < len(known):
+        channels = {"": list(range(len(known)))}
+    return {name: [places[known[each]] for each in own] for name, own in channels.items()}
+
+
+def _value_columns(header: Row, sample: list[list[str]], named: list[int], options: DataOptions) -> Channels:
     """Find the longest run of numeric columns whose headings differ only in their numbers.
 
     Other columns whose headings have the same numbers beside another word are further channels.
@@ -215,6 +245,7 @@ def _value_columns(header: Row, sample: list[list[str]], named: list[int], may_h
     numbers = {each: sorted(tuple(_NUMBER_IN_HEADING.findall(header[n])) for n in own) for each, own in alike.items()}
     longest = max(numbers.values(), key=len)
     channels = {each: alike[each] for each in alike if numbers[each] == longest}
+    may_have_channels = options.is_described and not options.row_shape
     if may_have_channels and len(channels) > 1 and len(set(longest)) == len(longest) >= _FEWEST_VALUES:
         order = [_NUMBER_IN_HEADING.findall(header[n]) for n in next(iter(channels.values()))]
         return {
@@ -308,7 +339,8 @@ def _shaped(values: np.ndarray, headings: list[str], channels: list[str], option
     """Give signals with their coordinates and channels, or square images if they are asked for or look like pixels."""
     values, coordinates = np.moveaxis(values.reshape(len(values), len(channels), -1), 1, 2), None
     numbers = [_NUMBER_IN_HEADING.findall(each) for each in headings[: values.shape[1]]]
-    if options.is_described and numbers and all(len(each) == 1 for each in numbers):
+    patterns = {_NUMBER_IN_HEADING.sub("0", each) for each in headings[: values.shape[1]]}
+    if options.is_described and len(patterns) == 1 and all(len(each) == 1 for each in numbers):
         with suppress(MenndlError):
             coordinates = parse_numbers([each[0].rstrip(".,") for each in numbers], "")
     if coordinates is not None and (counts_up(coordinates) or len(set(coordinates)) < len(coordinates)):
@@ -316,6 +348,8 @@ def _shaped(values: np.ndarray, headings: list[str], channels: list[str], option
     if channels[1:]:
         return Rows(values, (), coordinates, tuple(channels))
     values, dims = values[..., 0], options.dims
+    if options.row_shape and values.shape[1] == math.prod(options.row_shape):
+        return Rows(values.reshape(len(values), *options.row_shape))
     side, count = math.isqrt(values.shape[1]), values.shape[1]
     whole_bytes = ((values >= 0) & (values <= 255) & (values == values.round())).all()
     headed_as_pixels = bool(headings and _PIXEL_HEADING.fullmatch(headings[0]))
