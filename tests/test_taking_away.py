@@ -95,7 +95,7 @@ def test_predict_takes_a_file_or_an_array_and_names_bad_files(untidy, fitted, di
     for images in (digits_file, digits["x_test"]):
         assert (menndl.predict(fitted[0], images).label == digits["y_test"]).mean() == fitted[1].test_accuracy
     (tmp_path / "labels.csv").write_text("file,label")
-    with pytest.raises(menndl.MenndlError, match="does not hold predictions"):
+    with pytest.raises(menndl.MenndlError, match="no record of writing it"):
         menndl.predict(fitted[0], digits_file, out=tmp_path / "labels.csv")
 
 
@@ -121,7 +121,7 @@ def test_weights_that_are_too_large_for_one_onnx_file_go_beside_it(fitted, digit
     images, model = digits["x_test"][:20], fitted[0] / "model.h5"
     probabilities = run_onnx(menndl.export(model, tmp_path / "large.onnx", resize=True), images[:, None])[1]
     np.testing.assert_allclose(probabilities, menndl.load_model(model).predict_proba(images), atol=1e-4)
-    assert sorted(each.name for each in tmp_path.iterdir()) == ["large.onnx", "large.onnx.data"]
+    assert sorted(each.name for each in tmp_path.glob("[!.]*")) == ["large.onnx", "large.onnx.data"]
     assert "Resize" not in {node.op_type for node in onnx.load(tmp_path / "large.onnx").graph.node}
 
 
@@ -193,7 +193,7 @@ def test_reports_of_many_classes_of_no_test_set_and_of_several_runs(run, fitted,
     page = menndl.report([run, fitted[0]], out=tmp_path / "both.html").read_text(encoding="utf-8")
     assert f"{fitted[1].test_accuracy:.2%}" in page
     (tmp_path / "mine.html").write_text("mine")
-    with pytest.raises(menndl.MenndlError, match="is not a report"):
+    with pytest.raises(menndl.MenndlError, match="no record of writing it"):
         menndl.report(run, out=tmp_path / "mine.html")
 
 

@@ -71,7 +71,7 @@ def crossval(arguments: CrossvalArguments) -> CrossValidation:
     from menndl.api.jobs import run_search
     from menndl.report.methods import methods_of
     from menndl.report.rendering import require_replaceable_page, write_evaluation_page
-    from menndl.report.tables import FOLDS_HEADING, fold_overlaps, fold_predictions, require_replaceable_csv, write_csv
+    from menndl.report.tables import fold_overlaps, fold_predictions, require_replaceable_csv, write_csv
 
     whole, reporter = arguments.parsed(), Reporter(arguments.quiet)
 
@@ -80,7 +80,8 @@ def crossval(arguments: CrossvalArguments) -> CrossValidation:
         if whole.run.exists():
             raise MenndlError(f"{whole.run.folder} is a run. Give another folder for --out.")
         require_replaceable_page(whole.run.report)
-        require_replaceable_csv(table := whole.run.folder / "predictions.csv", FOLDS_HEADING, "the folds' predictions")
+        table, kind = whole.run.folder / "predictions.csv", "the predictions of folds"
+        require_replaceable_csv(table, kind)
         runs, summaries, masks = [], [], []
         for fold in range(arguments.folds):
             reporter.say(f"Fold {fold + 1} of {arguments.folds}.")
@@ -92,7 +93,9 @@ def crossval(arguments: CrossvalArguments) -> CrossValidation:
             masks += [own] if own else []
             runs.append(request.run)
         answers = mask_testing.over_folds(runs, masks) if masks else over_folds(runs, summaries)
-        write_csv(fold_overlaps(answers) if isinstance(answers, MaskTesting) else fold_predictions(answers), table)
+        write_csv(
+            fold_overlaps(answers) if isinstance(answers, MaskTesting) else fold_predictions(answers), table, kind
+        )
         counts = np.bincount(answers.facts["fold"][~answers.seen].astype(int), minlength=len(runs) + 1)[1:].tolist()
         folds = [
             Fold(str(run.folder), count, each.test_metrics)

@@ -129,15 +129,15 @@ def audit(
     from menndl.evaluation.audit import audit as audit_labels
     from menndl.evaluation.mask_audit import audit_masks
     from menndl.report.page import write_report
-    from menndl.report.tables import AUDIT_HEADING, require_replaceable_csv, write_csv
+    from menndl.report.tables import require_replaceable_csv, write_csv
 
     own, seconds = Run(as_path(run)), to_seconds(time)
     if out is not None:
-        require_replaceable_csv(as_path(out), AUDIT_HEADING, "an audit")
+        require_replaceable_csv(as_path(out), "an audit")
     rank = audit_masks if own.data.exists() and read_manifest(own).task.gives_masks else audit_labels
     frame = rank(own, seconds, one_device(device), Reporter(quiet).say)
     if out is not None:
-        write_csv(frame, as_path(out))
+        write_csv(frame, as_path(out), "an audit")
     shown = frame.head(_SUSPECTS_SHOWN).map(lambda cell: f"{cell:.5g}" if isinstance(cell, float) else cell)
     rows = [
         {"position": row.Index, "caption": f"{row.label or 'none'}, perhaps {row.suggested or 'none'}"}

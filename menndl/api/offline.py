@@ -25,7 +25,6 @@ from menndl.api.arguments import (
 from menndl.data.readers.raw import ImageSize, Patterns
 from menndl.errors import require_positive, user_errors
 from menndl.model import Model, inference_of, model_path, segmenter_of
-from menndl.store.exports import require_replaceable_export
 from menndl.store.model_file import read_model
 
 if TYPE_CHECKING:
@@ -118,7 +117,6 @@ def export(model: PathName, out: PathName, *, resize: bool = False) -> Path:
     """Write `out`, a .onnx or .pt2 file from raw pixels to predictions. With `resize` it takes images of any size."""
     from menndl.nn.export import export_model
 
-    require_replaceable_export(as_path(out))
     export_model(read_model(model_path(model)), as_path(out), resize)
     return as_path(out)
 

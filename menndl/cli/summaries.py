@@ -18,6 +18,8 @@ from menndl.evaluation.scores import Evaluation
 from menndl.report.progress import plan_lines
 from menndl.report.wording import metric_title, metric_value, with_interval
 from menndl.runtime.doctor import Diagnosis
+from menndl.store.outputs import is_replaceable
+from menndl.store.run import REPORT, Run
 from menndl.supermodel.request import Measures, SupermodelReport
 from menndl.support.units import readable, readable_size
 from menndl.task import TASKS
@@ -159,7 +161,11 @@ def verification_summary(found: Verification) -> str:
 
 
 def fit_summary(report: EnsembleReport, run: Path) -> str:
-    return f"{ensemble_summary(report)}\nThe model is {run / 'model.h5'}\nThe report is {run / 'report.html'}"
+    lines = [ensemble_summary(report), f"The model is {Run(run).model}"]
+    # A report that the user has edited is left as it is, and describes an earlier model.
+    if is_replaceable(Run(run).report, REPORT):
+        lines.append(f"The report is {Run(run).report}")
+    return "\n".join(lines)
 
 
 def _estimate_lines(report: EnsembleReport) -> list[str]:

@@ -176,7 +176,7 @@ class Expected:
 
 
 def _in_folder(folder: Path, options: DataOptions) -> list[Path]:
-    survey = survey_of(folder, options, for_a_model=True)
+    survey = survey_of(folder, options, for_a_model=True, to_predict=True)
     unread = f" These kinds of file are not read: {kinds_of(survey.others)}." if survey.others else ""
     if not survey.images:
         raise MenndlError(f"Found no images in {folder}.{unread} {_INPUT_FORMS}")
@@ -189,7 +189,7 @@ def _in_folder(folder: Path, options: DataOptions) -> list[Path]:
 
 def _listed(path: Path, options: DataOptions) -> tuple[list[Path], DataOptions, dict[int, str]]:
     """Take a file for each row, in order. A path that is not found from the table may be from the working folder."""
-    finder = FileFinder(cache(partial(survey_of, path.parent, options)))
+    finder = FileFinder(cache(partial(survey_of, path.parent, options, to_predict=True)))
     table, paths, bad = Table.read(path, finder, options, "test", labelled=False), list[Path](), dict[int, str]()
     for row, ((line, _), name) in enumerate(zip(table.sheet.rows, table.names, strict=True)):
         for file in table.files(row) if len(table.matches[row]) == 1 else [Path(name or f"{path.name} (row {line})")]:

@@ -17,14 +17,15 @@ from menndl.data.description import AXIS_NAMES
 from menndl.errors import MenndlError, look_up, warn
 from menndl.nn.mask_model import MaskModel
 from menndl.nn.network import sharing_trunks
-from menndl.store.files import replacing
 from menndl.store.model_file import StoredModel
+from menndl.store.outputs import record_output, require_replaceable_output, writing_output
 from menndl.task import TASKS
 from menndl.task.inputs import FLAT_CONTRAST, Preprocessing, readable_shape
 from menndl.task.regression import Regression
 from menndl.task.segmentation import Segmentation
 
 OPSET = 20
+_EXPORT = "an exported model"
 # Keeps the logarithm of a probability that has underflowed finite.
 _TINIEST = 1e-37
 # A protocol buffer holds 2 GiB, with the graph.
@@ -221,9 +222,9 @@ def _write_onnx(program: ExportedProgram, metadata: dict[str, str], path: Path, 
     if sum(each.const_value.nbytes for each in weights if each.const_value) < _MOST_BYTES_IN_ONE_FILE:
         path.write_bytes(converted.model_proto.SerializeToString())
         return
-    if (data := out.with_name(f"{out.name}.data")).exists() and not out.exists():
-        raise MenndlError(f"This model's weights would overwrite {data}. Move that, or give another --out.")
+    require_replaceable_output(data := out.with_name(f"{out.name}.data"), _EXPORT)
     ir.save(converted.model, path, "protobuf", external_data=data.name)
+    record_output(data, _EXPORT)
     warn(f"The weights are too large for one ONNX file, so they are in {data}. Keep the two files together.")
 
 
@@ -232,6 +233,7 @@ _WRITERS = {".onnx": _write_onnx, ".pt2": _write_pt2}
 
 def export_model(stored: StoredModel, out: Path, resize: bool = False) -> None:
     write = look_up(_WRITERS, out.suffix.lower(), "ending for --out")
+    require_replaceable_output(out, _EXPORT)
     if stored.selection:
         raise MenndlError(
             "Skill selection changes the weights for each image, which a fixed graph cannot do. "
@@ -282,7 +284,7 @@ def export_model(stored: StoredModel, out: Path, resize: bool = False) -> None:
     )
     if preprocessing.has_large_offset:
         warn("The exported model takes float64, because float32 cannot hold this data's variation beside its mean.")
-    with warnings.catch_warnings(action="ignore"), replacing(out, sweep=True) as path:
+    with warnings.catch_warnings(action="ignore"), writing_output(out, _EXPORT) as path:
         program = torch.export.export(
             module.eval(), (example,), dynamic_shapes=(dict.fromkeys(free_axes, torch.export.Dim.DYNAMIC),)
         )

@@ -11,14 +11,14 @@ from matplotlib.figure import Figure
 from numpy.typing import ArrayLike
 
 from menndl.data.dataset import require_within
-from menndl.data.decoding.stacks import kept, left_out
+from menndl.data.decoding.stacks import Files, kept, left_out
 from menndl.data.preparation import require_usable
 from menndl.data.readers.raw import DataOptions
-from menndl.errors import MenndlError, listing, look_up, printable, warn
+from menndl.errors import listing, look_up, printable, warn
 from menndl.evaluation.saliency import Saliency, saliency_of
 from menndl.report.charts import displayable, rendered
-from menndl.report.tables import require_replaceable_csv, write_csv
-from menndl.store.files import replacing
+from menndl.report.tables import as_csv
+from menndl.store.outputs import OutputFolder, source_of
 
 if TYPE_CHECKING:
     from menndl.inference import Inference
@@ -32,33 +32,45 @@ def explain(
 ) -> pd.DataFrame:
     source = model.expected.open(images, options)
     names = model.stored.task.names
-    index = out / "index.csv"
     require_within(len(source), _MOST_INPUTS, "inputs", "Each takes up to 343 predictions, so give fewer at a time.")
     output = (
         None if label is None else look_up({str(name): place for place, name in enumerate(names)}, label, "--label")
     )
-    if out.is_file() or (out.is_dir() and any(out.iterdir()) and not index.exists()):
-        raise MenndlError(f"{out} holds other files. Give a new folder for --out.")
-    require_replaceable_csv(index, _COLUMNS, "a list of explanations")
-    # Written first too, so that a folder which was left half done is still known as ours.
-    write_csv(pd.DataFrame(columns=_COLUMNS), index)
+    folder = OutputFolder(out, "explanations", "index.csv")
+    stems = [_stem(position, source.name(position)) for position in range(len(source))]
+    if isinstance(source, Files):
+        identities = list(map(source_of, source.paths))
+    else:
+        identities = [source_of(images if isinstance(images, Path) else source.images)] * len(source)
+    for stem, identity in zip(stems, identities, strict=True):
+        folder.require_replaceable([Path(f"{stem}.png"), Path(f"{stem}.npy")], identity)
     unit = "fall in log odds" if model.stored.task.gives_probabilities else "fall in value"
     rows: list[tuple[object, ...]] = []
-    for batch in model.batches(source):
-        for pixels, logits in zip(batch.pixels, batch.logits.swapaxes(0, 1), strict=True):
-            name = printable(source.name(position := kept(source)[len(rows)]))
-            found = saliency_of(model, pixels, logits, output)
-            stem = f"{position:04d}-{re.sub(r'[^A-Za-z0-9]+', '-', Path(name).stem).strip('-')[:60]}"
-            with replacing(out / f"{stem}.png") as path:
-                path.write_bytes(_picture(pixels, found, str(names[found.output]), unit))
-            with replacing(out / f"{stem}.npy") as path, path.open("wb") as file:
-                np.save(file, np.stack([found.ensemble, found.disagreement]).astype("f4"))
-            rows.append((name, names[found.output], str(out / f"{stem}.png"), str(out / f"{stem}.npy")))
-    write_csv(frame := pd.DataFrame(rows, columns=_COLUMNS), index)
+    try:
+        for batch in model.batches(source):
+            for pixels, logits in zip(batch.pixels, batch.logits.swapaxes(0, 1), strict=True):
+                position = kept(source)[len(rows)]
+                found = saliency_of(model, pixels, logits, output)
+                picture, maps = Path(f"{stems[position]}.png"), Path(f"{stems[position]}.npy")
+                with folder.writing(identities[position]) as staging:
+                    (staging / picture).write_bytes(_picture(pixels, found, str(names[found.output]), unit))
+                    np.save(staging / maps, np.stack([found.ensemble, found.disagreement]).astype("f4"))
+                rows.append(
+                    (printable(source.name(position)), names[found.output], str(out / picture), str(out / maps))
+                )
+                folder.add_rows(picture, rows[-1:])
+    finally:
+        if rows:
+            folder.write_table(as_csv(pd.DataFrame(folder.all_rows(), columns=_COLUMNS)))
     require_usable(bad := left_out(source), options.skip_bad)
     if bad:
         warn(f"Left out {len(bad):,} image(s): {listing([each.name for each in bad], 3)}.")
-    return frame
+    return pd.DataFrame(rows, columns=_COLUMNS)
+
+
+def _stem(position: int, name: str) -> str:
+    words = re.sub(r"[^A-Za-z0-9]+", "-", Path(printable(name)).stem).strip("-")
+    return f"{position:04d}-{words[:60]}"
 
 
 def _picture(pixels: np.ndarray, found: Saliency, name: str, unit: str) -> bytes:

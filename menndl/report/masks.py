@@ -4,7 +4,7 @@ import math
 import os
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -21,55 +21,108 @@ from menndl.data.masks.pictures import physical_spacing
 from menndl.data.masks.writing import in_users_terms, stem_for, suffix_for, write_like
 from menndl.data.preparation import require_usable
 from menndl.data.readers.raw import DataOptions
+from menndl.data.readers.survey import MAPS, MEASUREMENTS
 from menndl.errors import MenndlError, listing, printable, warn
-from menndl.report.tables import write_csv
+from menndl.report.tables import as_csv
+from menndl.store.outputs import OutputFolder, source_of
 from menndl.task.segmentation import Segmentation
 
 if TYPE_CHECKING:
     from menndl.segmenter import Segmented, Segmenter
 
-TABLE, _MAPS = "measurements.csv", "maps"
 _COLUMNS = ["input", "mask", "class", "pixels", "size", "unit", "objects"]
 
 
 def predict_masks(
     model: "Segmenter", given: Any, out: Path | None, options: DataOptions, with_maps: bool
 ) -> pd.DataFrame:
-    """Give a row for each input and class. With `out`, write the masks and that table into this folder."""
+    """Give a row for each input and class. With `out`, write the masks there, and add those rows to its table."""
     if with_maps and not out:
         raise MenndlError("The maps of probabilities are files. Give --out FOLDER.")
     source = model.expected.open_for_masks(given, options)
-    places = _places(source) if isinstance(source, Files) else {}
-    if out:
-        _require_replaceable(out, places)
+    folder = _MaskFolder(out, model, source, given, with_maps) if out else None
     rows, bad, remarks = list[tuple[Any, ...]](), list[LeftOut](), Counter[str]()
-    for each in model.inputs(source, bad):
-        try:
-            found = model.segment(each.decoded, with_maps)
-        except BadImageError as error:
-            bad.append(LeftOut(each.name, str(error)))
-            continue
-        name, path, spacing = each.name, each.path, each.decoded.spacing
-        remarks.update(set(each.decoded.remarks))
-        place = places[path] if path else Path(re.sub(r"\W+", "_", name).strip("_"))
-        # Measuring needs the memory.
-        del each
-        if out and not rows:
-            # It marks the folder as one of predictions, even if this is interrupted.
-            write_csv(pd.DataFrame(columns=_COLUMNS), out / TABLE)
-        mask = _write(found, path or Path("array.npy"), out, place, model.task) if out else ""
-        measures = _measures(found.classes, model.task, *physical_spacing(path, spacing, found.classes.ndim))
-        rows += [(printable(name), printable(mask), *own) for own in measures]
-    frame = pd.DataFrame(rows, columns=_COLUMNS)
-    if out and rows:
-        write_csv(frame, out / TABLE)
+    try:
+        for each in model.inputs(source, bad):
+            try:
+                found = model.segment(each.decoded, with_maps)
+            except BadImageError as error:
+                bad.append(LeftOut(each.name, str(error)))
+                continue
+            name, path, spacing = each.name, each.path, each.decoded.spacing
+            remarks.update(set(each.decoded.remarks))
+            # Measuring needs the memory.
+            del each
+            measures = _measures(found.classes, model.task, *physical_spacing(path, spacing, found.classes.ndim))
+            rows += folder.write(name, found, measures) if folder else [(printable(name), "", *own) for own in measures]
+    finally:
+        if folder and rows:
+            folder.write_table()
     for line, count in remarks.items():
         warn(f"In {count:,} image(s), {line}.")
     model.warn_of_other_values()
     require_usable(bad, options.skip_bad)
     if bad:
         warn(f"Left out {len(bad):,} image(s): {listing(list(by_cause(bad)))}.")
-    return frame
+    return pd.DataFrame(rows, columns=_COLUMNS)
+
+
+class _MaskFolder:
+    """The folder that gets each input's mask and maps. It checks all their places before anything is predicted."""
+
+    def __init__(
+        self, out: Path, model: "Segmenter", source: Files | tuple[str, np.ndarray], given: Any, with_maps: bool
+    ) -> None:
+        if out.is_file() or out.suffix.lower() == ".csv":
+            raise MenndlError(f"--out is {out}. This model gives masks, so give a folder.")
+        # By each input's name: the file whose format its mask gets, its mask's stem, and what identifies it.
+        self._inputs: dict[str, tuple[Path, Path, str]] = {}
+        if isinstance(source, Files):
+            if any(each.resolve().is_relative_to(out.resolve()) for each in source.paths):
+                raise MenndlError(f"{out} holds the input. Give another --out.")
+            self._inputs = {str(path): (path, place, source_of(path)) for path, place in _places(source).items()}
+        else:
+            identity = source_of(given if isinstance(given, Path) else source[1])
+            for name in (f"{source[0]}[{row}]" for row in range(len(source[1]))):
+                self._inputs[name] = Path("array.npy"), Path(re.sub(r"\W+", "_", name).strip("_")), identity
+        self._task, self._folder = model.task, OutputFolder(out, "predicted masks", MEASUREMENTS)
+        self._maps = _map_names(model.task) if with_maps else []
+        for path, place, identity in self._inputs.values():
+            self._folder.require_replaceable(self._files(path, place, model.stored.preprocessing.dims), identity)
+
+    def _files(self, path: Path, place: Path, dims: int) -> list[Path]:
+        """Name an input's mask, and then its maps."""
+        mask_type = in_users_terms(np.zeros(1, np.uint8), self._task).dtype
+        mask, of_maps = suffix_for(path, mask_type, dims), suffix_for(path, np.dtype("f4"), dims)
+        maps = [MAPS / place.with_name(f"{place.name}_{each}{of_maps}") for each in self._maps]
+        return [place.with_name(place.name + mask), *maps]
+
+    def write(self, name: str, found: "Segmented", measures: Iterable[tuple[Any, ...]]) -> list[tuple[Any, ...]]:
+        """Write an input's mask and maps, and give its rows of the table."""
+        path, place, identity = self._inputs[name]
+        mask, *maps = self._files(path, place, found.classes.ndim)
+        mask_values = in_users_terms(found.classes, self._task)
+        with self._folder.writing(identity) as staging:
+            for file, values in zip(maps, () if found.maps is None else found.maps, strict=True):
+                write_like(path, values, staging / file, suffix_for(path, values.dtype, found.classes.ndim))
+                release(values)
+            suffix = suffix_for(path, mask_values.dtype, found.classes.ndim)
+            write_like(path, mask_values, staging / mask, suffix, self._task)
+        # Measuring needs the memory.
+        del mask_values
+        rows = [(printable(name), printable(str(self._folder.folder / mask)), *own) for own in measures]
+        self._folder.add_rows(mask, rows)
+        return rows
+
+    def write_table(self) -> None:
+        self._folder.write_table(as_csv(pd.DataFrame(self._folder.all_rows(), columns=_COLUMNS)))
+
+
+def _map_names(task: Segmentation) -> list[str]:
+    names = [re.sub(r"[^\w-]+", "_", str(each)).strip("_") for each in task.names]
+    if len(set(names)) < len(names):
+        names = [f"{number}_{each}" for number, each in enumerate(names)]
+    return [*(f"p_{each}" for each in names), "disagreement"]
 
 
 def _places(source: Files) -> dict[Path, Path]:
@@ -83,34 +136,6 @@ def _places(source: Files) -> dict[Path, Path]:
         if len({str(place(each)).casefold() for each in paths}) == len(paths):
             return {each: place(each) for each in paths}
     return {each: each.absolute().relative_to(root) for each in paths}
-
-
-def _require_replaceable(out: Path, places: dict[Path, Path]) -> None:
-    """Refuse a folder that holds anything but earlier predictions, such as the user's own masks."""
-    if out.is_file() or out.suffix.lower() == ".csv":
-        raise MenndlError(f"--out is {out}. This model gives masks, so give a folder.")
-    if any(each.resolve().is_relative_to(out.resolve()) for each in places):
-        raise MenndlError(f"{out} holds the input. Give another --out.")
-    is_ours = (out / TABLE).is_file() and (out / TABLE).read_bytes().startswith(",".join(_COLUMNS).encode())
-    if not is_ours and any(not each.name.startswith(".") for each in (out.iterdir() if out.exists() else ())):
-        raise MenndlError(f"{out} holds other files than earlier predictions. Give an empty or a new folder for --out.")
-
-
-def _write(found: "Segmented", path: Path, out: Path, place: Path, task: Segmentation) -> str:
-    def write(values: np.ndarray, stem: Path, own: Segmentation | None) -> Path:
-        suffix = suffix_for(path, values, found.classes.ndim)
-        (file := stem.with_name(stem.name + suffix)).parent.mkdir(parents=True, exist_ok=True)
-        write_like(path, values, file, suffix, own)
-        return file
-
-    names = [re.sub(r"[^\w-]+", "_", str(each)).strip("_") for each in task.names]
-    names = names if len(set(names)) == len(names) else [f"{number}_{each}" for number, each in enumerate(names)]
-    for name, values in zip(
-        [*(f"p_{each}" for each in names), "disagreement"], () if found.maps is None else found.maps, strict=False
-    ):
-        write(values, out / _MAPS / place.with_name(f"{place.name}_{name}"), None)
-        release(values)
-    return str(write(in_users_terms(found.classes, task), out / place, task))
 
 
 def _measures(

@@ -27,7 +27,7 @@ from menndl.report import charts
 from menndl.report.evidence import evidence, thumbnails
 from menndl.report.members import MemberView, member_view
 from menndl.report.methods import methods_of
-from menndl.report.rendering import require_replaceable_page, write_page
+from menndl.report.rendering import keep_unrecorded_report, require_replaceable_page, write_page
 from menndl.report.study import LEGEND, plots, text_tables
 from menndl.report.timeline import Timeline, utilisation_over_time
 from menndl.store.data_file import read_manifest
@@ -48,6 +48,8 @@ def write_report(
     A model of masks need not be run again if its `testing` is given.
     """
     whole, page = load_pool(runs), out or (runs[0].report if len(runs) == 1 else Path("report.html"))
+    if page == runs[0].report:
+        keep_unrecorded_report(runs[0])
     require_replaceable_page(page)
 
     def write(pool: Pool) -> Evaluation | None:

@@ -2,31 +2,25 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import fields
 from pathlib import Path
 
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from ensemble.draws import SIZES, Draw
+from ensemble.draws import SIZES
 from ensemble.study import Study
 from menndl.analysis.ensembles import study_pool
 from menndl.errors import MenndlError
 from menndl.report.charts import axis_title, format_scores, new_chart, rendered
-from menndl.report.tables import require_replaceable_csv, write_csv
-from menndl.store.files import replacing
+from menndl.report.tables import write_csv
+from menndl.store.outputs import require_replaceable_output, writing_output
 from menndl.store.pooling import load_pool, skipping_damaged
 from menndl.store.run import Run
 
 LEGEND = "Mean ± standard deviation over the pools. In brackets: different ensembles / pools that gave one."
 MOST_REPEATS = 1000
-_SUMMARY_COLUMNS = ["runs", "ensemble", "pools", "ensembles", "mean", "std"]
-_TABLES = {
-    "accuracy": _SUMMARY_COLUMNS,
-    "diversity": _SUMMARY_COLUMNS,
-    "draws": [field.name for field in fields(Draw)],
-}
+_TABLES, _PLOTS, _KIND = ("accuracy", "diversity", "draws"), ("accuracy", "diversity"), "part of a study"
 
 
 def study_runs(runs: Sequence[Run], repeats: int, seed: int, out: Path | None) -> Study:
@@ -43,18 +37,16 @@ def study_runs(runs: Sequence[Run], repeats: int, seed: int, out: Path | None) -
 def _require_replaceable(out: Path) -> None:
     if out.is_file():
         raise MenndlError(f"--out is the file {out}. Give a folder.")
-    for name, columns in _TABLES.items():
-        require_replaceable_csv(table := out / f"{name}.csv", columns, "a study's table")
-        if table.with_suffix(".png").exists() and not table.exists():
-            raise MenndlError(f"{table.with_suffix('.png')} exists, and is not a study's. Give another --out.")
+    for name in (*(f"{each}.csv" for each in _TABLES), *(f"{each}.png" for each in _PLOTS)):
+        require_replaceable_output(out / name, _KIND)
 
 
 def _write(study: Study, out: Path) -> None:
     lists = {name: study.draws[name].map(lambda items: " ".join(map(str, items))) for name in ("pool", "members")}
     for name, frame in zip(_TABLES, (study.accuracy, study.diversity, study.draws.assign(**lists)), strict=True):
-        write_csv(frame, out / f"{name}.csv")
+        write_csv(frame, out / f"{name}.csv", _KIND)
     for name, png in plots(study).items():
-        with replacing(out / f"{name}.png", sweep=True) as path:
+        with writing_output(out / f"{name}.png", _KIND) as path:
             path.write_bytes(png)
 
 

@@ -1,7 +1,6 @@
 """Write CSV files that are safe to open in a spreadsheet, and the table of predictions."""
 
 import re
-from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -17,18 +16,12 @@ from menndl.data.readers.raw import DataOptions
 from menndl.errors import MenndlError, listing, printable, warn
 from menndl.evaluation.overlap import MaskTesting
 from menndl.evaluation.testing import Testing
-from menndl.store.files import replacing
+from menndl.store.outputs import require_replaceable_output, writing_output
 from menndl.task.answers import Answers, joined_names
 
 if TYPE_CHECKING:
     from menndl.inference import Batch, Inference
 
-_PREDICTIONS = re.compile(
-    rb'input,label,confidence,disagreement(,unfamiliarity)?(,label_set)?(,p_[^,]*|,"p_([^"]|"")*")*'
-    rb'|input(,(value|low|high|spread)(_[^,]*)?|,"(value|low|high|spread)_([^"]|"")*"){4,}(,unfamiliarity)?'
-)
-AUDIT_HEADING = re.compile(rb"input,label,suggested,score(,target)?")
-FOLDS_HEADING = re.compile(rb'id,unit,fold,"?true.*')
 _FORMULA = re.compile(r"(?![+-][0-9]*\.?[0-9]+\Z)(\s*[=+@-]|[\t\r])")
 
 
@@ -39,20 +32,17 @@ def as_csv(frame: pd.DataFrame) -> str:
     return as_text.to_csv(index=False, lineterminator="\r\n")
 
 
-def write_csv(frame: pd.DataFrame, out: Path) -> None:
-    with replacing(out, sweep=True) as path:
+def write_csv(frame: pd.DataFrame, out: Path, kind: str) -> None:
+    """Write a table of this kind, such as "predictions". It replaces only an unchanged one of the same kind."""
+    with writing_output(out, kind) as path:
         path.write_text(as_csv(frame), encoding="utf-8", newline="")
 
 
-def require_replaceable_csv(out: Path, columns: Sequence[str] | re.Pattern[bytes], what: str) -> None:
-    """Refuse to overwrite anything but an earlier result, such as the user's table of labels."""
+def require_replaceable_csv(out: Path, kind: str) -> None:
+    """Refuse, before the work, a file that `write_csv` would refuse."""
     if out.suffix.lower() != ".csv":
         raise MenndlError(f"--out is {out}. Give a file whose name ends in .csv.")
-    if out.exists() and out.stat().st_size:
-        with out.open("rb") as file:
-            line = file.readline(10**7).rstrip(b"\r\n")
-        if not (columns.fullmatch(line) if isinstance(columns, re.Pattern) else line == ",".join(columns).encode()):
-            raise MenndlError(f"{out} exists, and does not hold {what}. Give another --out.")
+    require_replaceable_output(out, kind)
 
 
 def fold_predictions(testing: Testing) -> pd.DataFrame:
@@ -102,7 +92,7 @@ def predictions(
     probabilities: bool,
 ) -> pd.DataFrame:
     if out:
-        require_replaceable_csv(out, _PREDICTIONS, "predictions")
+        require_replaceable_csv(out, "predictions")
         if isinstance(images, Path) and out.exists() and images.exists() and out.samefile(images):
             raise MenndlError(f"{out} is the input. Give another --out.")
     source = model.expected.open(images, options)
@@ -115,7 +105,7 @@ def predictions(
         {"input": names} | {key: np.concatenate([each[key] for each in batches]) for key in batches[0]}
     )
     if out:
-        write_csv(frame, out)
+        write_csv(frame, out, "predictions")
     return frame
 
 

@@ -2,8 +2,8 @@
 
 import json
 import os
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from menndl.data.description import Description
 from menndl.errors import MenndlError
 from menndl.graph.graph import Graph
 from menndl.store.backbone_file import Origin
+from menndl.store.checksums import file_matches
 from menndl.store.files import (
     Arrays,
     from_json,
@@ -27,6 +28,7 @@ from menndl.store.files import (
     writing_hdf5,
 )
 from menndl.store.network_file import origins_in, origins_json, weights_in
+from menndl.store.outputs import keep_under_another_name
 from menndl.store.run import Run
 from menndl.task import Task
 from menndl.task.answers import Mixture
@@ -68,16 +70,38 @@ class StoredModel:
 
 
 def require_replaceable(path: Path) -> None:
-    """Refuse to overwrite anything but an earlier model."""
+    """Refuse to overwrite anything but an earlier model that is as it was written."""
     folder = next((each for each in path.resolve().parents if each.exists()), path)
     if not (folder.is_dir() and os.access(folder, os.W_OK)):
         raise MenndlError(f"Cannot write {path}: {folder} is not a folder that you may write to. Give another --out.")
-    # A run's own model may be replaced in any state.
-    if path.exists() and not (path.is_file() and (run := Run(path.parent)).exists() and path == run.model):
-        with suppress(OSError, RuntimeError, KeyError), h5py.File(path, "r", locking=False) as file:
-            if "members" in file and "format_version" in file.attrs:
-                return
-        raise MenndlError(f"{path} exists, and is not a model, or is a damaged one. Remove it, or give another --out.")
+    if not path.exists() or _is_an_unchanged_model(path) or _is_a_runs_model(path):
+        return
+    raise MenndlError(
+        f"{path} exists, and is not a model, or is a damaged or an edited one. Remove it, or give another --out."
+    )
+
+
+def _is_an_unchanged_model(path: Path) -> bool:
+    with suppress(OSError, RuntimeError, KeyError):
+        if file_matches(path) is not False:
+            with h5py.File(path, "r", locking=False) as file:
+                return "members" in file and "format_version" in file.attrs
+    return False
+
+
+def _is_a_runs_model(path: Path) -> bool:
+    run = Run(path.parent)
+    return path.is_file() and run.exists() and path == run.model
+
+
+@contextmanager
+def _writing_model(path: Path) -> Iterator[h5py.File]:
+    """Write a model. A run always gets its new one, so a damaged or edited file in that place is kept beside it."""
+    with writing_hdf5(path, sweep=True) as model:
+        yield model
+        require_replaceable(path)
+        if path.exists() and not _is_an_unchanged_model(path):
+            keep_under_another_name(path)
 
 
 def write_model(
@@ -87,7 +111,7 @@ def write_model(
     familiarity: Familiarity | None = None,
     seen: np.ndarray | None = None,
 ) -> None:
-    with writing_hdf5(path, sweep=True) as model:
+    with _writing_model(path) as model:
         _write_calibration(model, mixture, familiarity, seen)
         origins, written = list[Origin](), list[tuple[Arrays, h5py.Group]]()
         described: Description | None = None
@@ -126,7 +150,7 @@ def _write_once(member: h5py.Group, weights: Arrays, earlier: Sequence[tuple[Arr
 
 def write_supermodel(path: Path, stored: StoredModel, description: str) -> None:
     (network,) = stored.members
-    with writing_hdf5(path, sweep=True) as model:
+    with _writing_model(path) as model:
         _write_calibration(model, stored.mixture, stored.familiarity, stored.seen)
         write_task(model, stored.preprocessing, stored.task, stored.description)
         if stored.pretrained:

@@ -19,7 +19,10 @@ from menndl.settings import Settings
 from menndl.store.files import FORMAT_VERSION, replacing, require_known_version
 from menndl.store.trial import BAG_FOLDS
 
-_OWN_NAMES = ("data.h5", "model.h5", f"{SIMPLE}.h5", "journal.jsonl", "networks", "checkpoints", "cache")
+# The kind of output that a page is.
+REPORT = "a report"
+_OWN_FILES = ("data.h5", "model.h5", f"{SIMPLE}.h5", "journal.jsonl", "audit.json")
+_OWN_NAMES = (*_OWN_FILES, "networks", "checkpoints", "cache", "backbones")
 _SECONDS_TO_WRITE_A_NOTE = 60
 _NETWORK_FILE = re.compile(r"([0-9a-f]+-[0-9]+)\.h5")
 

@@ -31,18 +31,19 @@ def stem_for(path: Path) -> str:
     return path.name.removeprefix(SERIES_PREFIX) if is_series(path) else suffixes.stem_of(path)
 
 
-def suffix_for(path: Path, values: np.ndarray, dims: int) -> str:
+def suffix_for(path: Path, dtype: np.dtype, dims: int) -> str:
     """Choose the ending of a mask or a map for this input. A DICOM series gets a folder."""
     suffix = suffixes.suffix_of(path)
     if is_series(path) or is_dicom(path):
         return "" if is_series(path) else ".dcm"
     if suffix in suffixes.NIFTI | suffixes.FITS | suffixes.ARRAYS:
         return suffix if suffix in suffixes.NIFTI else ".fits" if suffix in suffixes.FITS else ".npy"
-    return ".png" if dims == 2 and values.dtype in (np.uint8, np.uint16) else ".tif"
+    return ".png" if dims == 2 and dtype in (np.uint8, np.uint16) else ".tif"
 
 
 def write_like(path: Path, values: np.ndarray, out: Path, suffix: str, task: Segmentation | None = None) -> None:
     """Write values for the input at `path`. With the `task`, a picture gets the masks' colour table."""
+    out.parent.mkdir(parents=True, exist_ok=True)
     if suffix in ("", ".dcm"):
         write_like_dicom(path, values, out)
         return

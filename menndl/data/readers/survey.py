@@ -21,7 +21,7 @@ from menndl.data.decoding.scientific import is_scientific, is_text_signal
 from menndl.data.decoding.suffixes import stem_of, suffix_of
 from menndl.data.description import AmbiguityError, LeftOut
 from menndl.data.readers.arrays import has_a_role
-from menndl.data.readers.names import MASK_WORDS, SPLITS, is_container, names_a_table
+from menndl.data.readers.names import MASK_WORDS, SPLITS, is_container, names_a_table, words_of
 from menndl.data.readers.raw import DataOptions, FileFilter
 from menndl.errors import MenndlError, listing
 from menndl.task import TO_SEGMENT
@@ -34,6 +34,10 @@ _MARKED_STEM = re.compile(
 _CHANNEL_FILE = re.compile(r"(.+)_(00\d\d)(\.nii(?:\.gz)?)")
 _PAIRS_COMPARED, _MOST_MASK_LEVELS = 16, 16
 _NO_FILTER = FileFilter()
+# A hidden file of this name marks a folder of predicted masks or of explanations.
+OUTPUT_FOLDER_RECORD = ".menndl-folder"
+# The table and the folder of probabilities that lie beside predicted masks.
+MEASUREMENTS, MAPS = "measurements.csv", "maps"
 # Fewer files of a kind are such as a README's pictures.
 _FEWEST_SAMPLES = 4
 
@@ -52,9 +56,24 @@ class Survey:
         return path.parts[len(self.root.parts) :]
 
 
-def survey_of(root: Path, options: DataOptions, for_a_model: bool = False) -> Survey:
-    """List a folder. Masks are set aside, unless the user has chosen the files or they are a model's input."""
-    survey, paths, files, dims = Survey(root, [], []), list(files_below(root)), options.files, options.dims
+def survey_of(root: Path, options: DataOptions, for_a_model: bool = False, to_predict: bool = False) -> Survey:
+    """List a folder. Masks are set aside, unless the user has chosen the files or they are a model's input.
+
+    Subfolders that menndl has filled are passed over. Unless the files are `to_predict`, one may hold the labels.
+    """
+    survey, files, dims = Survey(root, [], []), options.files, options.dims
+
+    def is_wanted(folder: Path) -> bool:
+        if _accompanies_predicted_masks(folder):
+            return False
+        if not (folder / OUTPUT_FOLDER_RECORD).exists() or (files.include and files.admits(survey.relative(folder))):
+            return True
+        if not to_predict and (MASK_WORDS.intersection(words_of(folder.name)) or options.label_column == folder.name):
+            return True
+        survey.notes.append(f"Not used: {folder} holds files that menndl wrote. --include {folder.name} takes them.")
+        return False
+
+    paths = [path for path in files_below(root, is_wanted) if not _accompanies_predicted_masks(path)]
     admitted = paths if files == _NO_FILTER else [path for path in paths if files.admits(survey.relative(path))]
     is_sample, admitted_paths = _kind_of_samples(admitted, dims, for_a_model), set(admitted)
     for path in paths:
@@ -81,6 +100,10 @@ def survey_of(root: Path, options: DataOptions, for_a_model: bool = False) -> Su
     if options.is_described and not any(_CHANNEL_FILE.fullmatch(each.name) for each in survey.set_aside):
         gather_channels(survey)
     return survey
+
+
+def _accompanies_predicted_masks(path: Path) -> bool:
+    return path.name in (MEASUREMENTS, MAPS) and path.with_name(OUTPUT_FOLDER_RECORD).exists()
 
 
 def is_image(path: Path) -> bool:
@@ -152,7 +175,7 @@ def gather_channels(survey: Survey) -> None:
         survey.notes.append(f"The files of a case that end in {listing(own)} are its channels.")
 
 
-def files_below(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
+def files_below(folder: Path, is_wanted: Callable[[Path], bool], above: tuple[Path, ...] = ()) -> Iterator[Path]:
     """List files in the order of their paths, through links, without what systems, editors and runs leave."""
     if (real := folder.resolve()) in above or ((folder / "settings.json").is_file() and (folder / "data.h5").is_file()):
         return
@@ -161,10 +184,10 @@ def files_below(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
     for entry in sorted(
         entries, key=lambda entry: entry.name + "/" * (entry.is_dir() and _is_inside_class(folder, above))
     ):
-        if entry.is_dir():
-            yield from files_below(folder / entry.name, (*above, real))
-        else:
+        if not entry.is_dir():
             yield folder / entry.name
+        elif is_wanted(folder / entry.name):
+            yield from files_below(folder / entry.name, is_wanted, (*above, real))
 
 
 def _is_inside_class(folder: Path, above: tuple[Path, ...]) -> bool:
