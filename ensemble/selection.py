@@ -1,7 +1,8 @@
 """Choose an ensemble's members. No selector reads the test set."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from functools import lru_cache
 
 import numpy as np
@@ -88,6 +89,31 @@ def greedy(pool: Pool, k: int) -> Ensemble:
         return _greedy(pool, crossed, "out_of_fold", k)
     first = _greedy(pool, crossed, "out_of_fold", max(1, k // 2))
     return _blend(pool, first, _greedy(pool, others, "validation", max(1, k - len(first.members))), k)
+
+
+def among(pool: Pool, candidates: Sequence[Entry]) -> Ensemble:
+    """Choose members and weights from these networks alone. Without a shared validation split, all count equally."""
+    if pool.validation_targets is None:
+        return Ensemble.uniform(list(candidates))
+    # Relatives and retrained copies each stand for themselves here.
+    unrelated = tuple(replace(each, lineage=each.id, copy_of=None) for each in candidates)
+    chosen, by_id = (
+        greedy(replace(pool, entries=unrelated), 2 * len(candidates)),
+        {each.id: each for each in candidates},
+    )
+    return Ensemble(tuple(by_id[each.id] for each in chosen.members), chosen.weights)
+
+
+def within_limit(pool: Pool, candidates: Sequence[Entry], fits: Callable[[Ensemble], bool]) -> Ensemble | None:
+    """Take each network that still `fits`, the best first, and then choose among those. Give None if none fits.
+
+    The caller judges the cost, since networks that share layers cost less together than apart.
+    """
+    kept: list[Entry] = []
+    for entry in sorted(by_fitness(candidates), key=lambda each: math.inf if each.loss is None else each.loss):
+        if fits(Ensemble.uniform([*kept, entry])):
+            kept.append(entry)
+    return among(pool, kept) if kept else None
 
 
 def _blend(pool: Pool, first: Ensemble, second: Ensemble, k: int) -> Ensemble:

@@ -18,6 +18,7 @@ from huggingface_hub import constants, get_hf_file_metadata, hf_hub_download, hf
 from scipy.special import softmax
 
 import menndl
+from ensemble.pool import Ensemble
 from menndl import MenndlError
 from menndl.genome.backbones import BACKBONES
 from menndl.genome.genes import Trunk
@@ -28,6 +29,7 @@ from menndl.nn.pretrained import feature_network, input_weights
 from menndl.store.backbone_file import read_backbone
 from menndl.store.hub import load_pretrained
 from menndl.store.model_file import read_model
+from menndl.supermodel.assembly import Assembler
 from menndl.task.inputs import Preprocessing
 from menndl.training.frozen import FrozenTrunks
 from menndl.training.optimisers import OPTIMISERS
@@ -147,7 +149,12 @@ def test_members_on_one_trunk_merge_at_little_more_than_the_cost_of_one(mixed, f
         menndl.supermodel(run, tmp_path / "small.h5", max_macs=1000, quiet=True)
 
 
-def test_a_mixed_ensemble_is_compressed_around_its_trunk(mixed, tmp_path):
+def test_a_mixed_ensemble_is_compressed_around_its_trunk(mixed, tmp_path, monkeypatch):
+    # Which way wins on fifteen validation images varies, so here every member gets a weight and this way wins.
+    monkeypatch.setattr("menndl.supermodel.assembly.among", lambda pool, entries: Ensemble.uniform(entries))
+    monkeypatch.setattr(
+        Assembler, "_best_of", lambda self, options: next(o for o in options if o.judged_logits is not None)
+    )
     found = kinds(mixed[0])
     run = only(mixed[0], [found["head"][0], *found["scratch"][:2]], tmp_path)
     trunk, *others = menndl.networks(run).sort_values("id").macs
@@ -156,6 +163,26 @@ def test_a_mixed_ensemble_is_compressed_around_its_trunk(mixed, tmp_path):
     assert trunk < report.macs <= budget
     assert report.validation_accuracy is None
     assert report.test_accuracy > 0.8
+
+
+def test_a_limit_never_buys_a_weak_member_a_place_beside_a_good_one(few, backbone, tmp_path):
+    # Shifts defeat the simple model, and not a head.
+    rng, arrays = np.random.default_rng(0), dict(few[2])
+    for name in ("x_train", "x_test"):
+        padded = np.pad(arrays[name], ((0, 0), (0, 24), (0, 24)))
+        arrays[name] = np.stack([np.roll(each, rng.integers(24, size=2), (0, 1)) for each in padded])
+    np.savez(tmp_path / "shifted.npz", **arrays)
+    (config := tmp_path / "brief.toml").write_text("epochs = 1\n[space]\nmax_macs = 60_000_000\n")
+    options = HERE | {"config": config, "pretrained": backbone}
+    menndl.search(tmp_path / "shifted.npz", run := tmp_path / "run", networks=3, **options)
+    # As when a run's best trunk is too costly, its model does not fit, and the cheap simple model does.
+    own = menndl.ensemble(run, k=3, out=run / "model.h5")
+    one = menndl.supermodel(run, tmp_path / "one.h5", k=1, quiet=True)
+    small = menndl.supermodel(run, tmp_path / "small.h5", max_macs=one.macs + 20_000, epochs=0, quiet=True)
+    assert "simple-model" not in small.members and small.macs <= one.macs + 20_000
+    assert small.test_accuracy >= one.test_accuracy - 0.03
+    assert small.ensemble == small.run_model and small.run_model.macs > small.macs
+    assert small.run_model.test_accuracy == one.run_model.test_accuracy == own.test_accuracy
 
 
 def test_a_stopped_search_keeps_its_features_and_gets_lost_weights_back(mixed, few, tmp_path, monkeypatch, caplog):

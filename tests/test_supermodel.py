@@ -4,7 +4,10 @@ import torch
 from helpers import stored
 
 import menndl
+from ensemble.pool import Entry, Pool
+from ensemble.selection import within_limit
 from menndl.store.model_file import read_model
+from menndl.task.classification import Classification
 
 QUIETLY = {"quiet": True, "device": "cpu"}
 
@@ -20,6 +23,28 @@ def test_the_saved_merge_gives_its_members_mean_logits(fitted, digits, tmp_path)
     np.testing.assert_allclose(logits, np.mean([networks[each]["test"] for each in top.members], 0), atol=1e-4)
     assert (report.members, report.ensemble.test_accuracy) == (top.members, top.test_accuracy)
     assert report.ensemble.macs == sum(networks[each]["macs"] for each in top.members)
+
+
+def test_a_model_that_fits_the_limit_is_kept_with_its_own_weights(fitted, digits, tmp_path):
+    report = menndl.supermodel(fitted[0], tmp_path / "one.h5", max_macs=10**9, **QUIETLY)
+    expected = menndl.load_model(fitted[0]).predict_proba(digits["x_test"])
+    np.testing.assert_allclose(
+        menndl.load_model(tmp_path / "one.h5").predict_proba(digits["x_test"]), expected, atol=1e-3
+    )
+    assert report.test_accuracy == report.run_model.test_accuracy == fitted[1].test_accuracy
+
+
+def test_a_limit_takes_the_best_that_fit_and_weighs_them_on_validation():
+    rng, targets = np.random.default_rng(0), np.arange(1000) % 2
+
+    def entry(name, signal, macs):
+        logits = signal * np.eye(2)[targets] + rng.normal(size=(1000, 2))
+        return Entry(name, 0.0, "", name, lambda split: logits, loss=1 / signal, macs=macs)
+
+    entries = entry("linear", 0.2, 1), entry("good", 2, 100), entry("too costly", 3, 500)
+    pool = Pool(Classification(("a", "b")), entries, targets, None)
+    assert [each.id for each in within_limit(pool, entries, lambda each: each.macs <= 110).members] == ["good"]
+    assert within_limit(pool, entries, lambda each: False) is None
 
 
 def test_the_command_keeps_to_a_budget(compressed, digits):

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from menndl.api import commands
-from menndl.api.arguments import CrossvalArguments, SearchArguments
+from menndl.api.arguments import CrossvalArguments, SearchArguments, as_path
 from menndl.batch.request import INDEX, Launcher
 from menndl.batch.script import SchedulerName
 from menndl.data.readers.raw import parse_size
@@ -98,5 +98,5 @@ def _check(given: dict[str, Any]) -> None:
             **{name: value for name, value in given.items() if name != "as_json"}
         ).parsed()
         resolve_settings(request.config, request.flags, None)
-        if str(given["data"]) != "digits" and not request.data.exists():
+        if str(given["data"]) != "digits" and not as_path(given["data"]).exists():
             warn(f"{given['data']} does not exist yet. The job will look for it in the folder that you submit from.")

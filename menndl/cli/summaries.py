@@ -297,16 +297,16 @@ def supermodel_summary(report: SupermodelReport) -> str:
             + f"{1000 * measures.seconds_per_image:.3g} ms an image"
         )
 
-    return _table(
-        {
-            "Members": " ".join(report.members),
-            "Method": f"recipe {report.recipe}, sparsity {report.sparsity:g}, tau {report.tau:g}, "
-            f"selection {report.selection}",
-            "Supermodel": line(report),
-            "Ensemble": line(report.ensemble),
-            "First member": line(report.first_member),
-        }
-    )
+    rows = {
+        "Members": " ".join(report.members),
+        "Method": f"recipe {report.recipe}, sparsity {report.sparsity:g}, tau {report.tau:g}, "
+        f"selection {report.selection}",
+        "Supermodel": line(report),
+        "The run's model": line(report.run_model),
+    }
+    if report.ensemble != report.run_model:
+        rows["Members before merging"] = line(report.ensemble)
+    return _table(rows | {"First member": line(report.first_member)})
 
 
 def study_summary(study: Study) -> str:

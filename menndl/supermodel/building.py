@@ -3,29 +3,27 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache
 from itertools import count
 from pathlib import Path
 
 import numpy as np
 import torch
 
-from ensemble.combination import mean_prediction
-from ensemble.pool import Entry, Pool, Split
+from ensemble.evaluation import EnsembleReport
+from ensemble.pool import Ensemble, Pool, Split
 from ensemble.supermodel.layers import Layers, macs
 from ensemble.supermodel.merging import Tolerance, merge
 from ensemble.supermodel.paper.recipes import RECIPES, MemberTrainer
 from ensemble.supermodel.paper.selection import Selection, SelectionTuner
-from ensemble.supermodel.tracing import trace
 from menndl.analysis import ensembles
 from menndl.analysis.ensembles import choose, model_of
 from menndl.analysis.verification import require_reproducible
 from menndl.errors import MenndlError
 from menndl.genome.genes import SIMPLE
-from menndl.graph.joining import Part, as_one_network, mean_of, mixture_of, with_views, without_views
-from menndl.graph.operations import tensor_shape
+from menndl.graph.joining import without_views
 from menndl.nn.network import Network, built
 from menndl.report.progress import Reporter
-from menndl.store.backbone_file import Origin
 from menndl.store.data_file import read_manifest
 from menndl.store.history import load_history
 from menndl.store.image_cache import require_sound_cache
@@ -36,16 +34,15 @@ from menndl.store.pooling import load_pool, skipping_damaged
 from menndl.store.run import Run, run_holding
 from menndl.store.seen import training_filter
 from menndl.store.trial import Success
+from menndl.supermodel.assembly import Assembler, Assembly, joined
 from menndl.supermodel.calibration import calibrated
 from menndl.supermodel.compression import Compressor
-from menndl.supermodel.conversion import to_network
 from menndl.supermodel.measures import NamedNetwork, measure
 from menndl.supermodel.of_masks import join_segmenters
-from menndl.supermodel.request import SupermodelReport, SupermodelRequest
+from menndl.supermodel.request import Measures, SupermodelReport, SupermodelRequest
 from menndl.supermodel.training import SupermodelTraining
 from menndl.task import TASKS
 from menndl.task.answers import Mixture
-from menndl.task.scoring import LEAST_PROBABILITY
 from menndl.training.examples import Examples
 from menndl.training.familiarity import fit_familiarity
 from menndl.training.renewal import renew_heads
@@ -56,8 +53,6 @@ DEFAULT_MEMBERS = 4
 _RESET_TAU = 0.1
 # Distillation gets this share of the search's work, within these bounds. The last is in the best member's steps.
 _SHARE_OF_SEARCH, _FEWEST_STEPS, _LONGEST_DISTILLATION = 0.6, 100, 4
-# Compressed further than this, networks from scratch would only spoil the mean.
-_LEAST_SHARE_BESIDE_TRUNKS = 0.05
 
 
 def build_supermodel(
@@ -68,8 +63,8 @@ def build_supermodel(
         return join_segmenters(runs, out, request, device, reporter)
     renew_heads(runs)
     unusable = _unusable_pretrained(runs, request)
-    whole = load_pool(runs).only(lambda entry: entry.has_weights and entry.source not in unusable)
-    if not whole.ranking():
+    whole = load_pool(runs).only(lambda entry: entry.has_weights)
+    if not whole.only(lambda entry: entry.source not in unusable).ranking():
         raise MenndlError(
             "Every network here is pretrained or on random filters, and those cannot be pruned, trained by a recipe "
             "or made cheaper than their trunks. Raise --max-macs, leave out the other flags, or search with "
@@ -86,7 +81,7 @@ def build_supermodel(
         reporter.say(
             f"Leaving out {len(networks)} pretrained or random-filter network(s), which cannot be made smaller."
         )
-    return skipping_damaged(whole, lambda pool: _Builder(runs, pool, request, device, reporter).build(out))
+    return skipping_damaged(whole, lambda pool: _Builder(runs, pool, unusable, request, device, reporter).build(out))
 
 
 def _unusable_pretrained(runs: Sequence[Run], request: SupermodelRequest) -> set[str]:
@@ -104,13 +99,20 @@ class _Builder:
     """Build one Supermodel, on the data split and with the training settings of the best network from scratch."""
 
     def __init__(
-        self, runs: Sequence[Run], pool: Pool, request: SupermodelRequest, device: str, reporter: Reporter
+        self,
+        runs: Sequence[Run],
+        every_network: Pool,
+        unusable: set[str],
+        request: SupermodelRequest,
+        device: str,
+        reporter: Reporter,
     ) -> None:
+        pool = every_network.only(lambda entry: entry.source not in unusable)
         self._runs, self._pool, self._request, self._say = runs, pool, request, reporter.say
         files = [Path(entry.source) for entry in pool.ranking()]
         file = next((each for each in files if not read_record(each)[0].genome.trunk), files[0])
-        self._origins, self._chosen, self._refitted = list[Origin](), list[Entry](), False
-        self._whole, self._combine = list[Network](), "softmax"
+        self._every_network = every_network
+        self._read = cache(read_model)
         require_sound_cache(run := run_holding(file, runs), read_manifest(run))
         self._runner = TrialRunner(run, torch.device(device))
         candidate, trial = read_record(file)
@@ -127,106 +129,123 @@ class _Builder:
     def build(self, out: Path) -> SupermodelReport:
         request, data, validation = self._request, self._runner.data, self._validation
         torch.manual_seed(request.seed)
-        members = self._from_search() if request.recipe == "search" else self._by_recipe()
-        if request.is_exact:
-            self._whole = [each.network for each in members]
-            weights, parts = [each.weight for each in members], [(each.graph, each.weights()) for each in self._whole]
-            whole = as_one_network(parts, weights, self._combine, data.task.link_name)
-            network, tolerance, exact = built(whole.graph, whole.weights), Tolerance(0.0), True
-        else:
-            network, tolerance, exact = self._assemble([each.network for each in members])
+        model, choice, combine = model_of(self._runs, self._every_network)
+        run_model = joined(self._loaded(model, as_stored=True), combine, data.task)
+        model_report = ensembles.measure(self._runs[0], self._every_network, model, choice, combine).report
+        asked_for, assembly = self._assemble(run_model)
+        network, members = built(assembly.part.graph, assembly.part.weights), list(assembly.members)
         merged = NamedNetwork("supermodel", network.tuned_for(self._runner.device), None, self._tune_selection(network))
 
         splits, mixture = dict[Split, Examples](), Mixture()
-        if self._refitted:
+        if assembly.saw_validation:
             # Members have learnt from the validation images, so only the logits that they stored before can be used.
-            held_out = self._held_out_logits(members)
             if self._pool.validation_targets is not None:
-                mixture = self._calibrated(held_out)
-            if self._pool.validation_targets is not None and exact and not (request.sparsity or merged.selection):
-                splits["validation"] = validation
-                merged = replace(merged, stored_logits={"validation": held_out}.get)
+                held_out = assembly.stored_logits(data.task)
+                mixture = self._calibrated(held_out, members)
+                if assembly.is_exact and not (request.sparsity or merged.selection):
+                    splits["validation"] = validation
+                    merged = replace(merged, stored_logits={"validation": held_out}.get)
         # In the paper protocol the search's networks have trained on each other's validation images.
         elif self._pool.validation_targets is not None or request.recipe != "search":
-            splits["validation"], mixture = validation, self._calibrated(validation.logits(network))
-        if request.is_exact and data.task.gives_probabilities:
+            splits["validation"], mixture = validation, self._calibrated(validation.logits(network), members)
+        if assembly is run_model and data.task.gives_probabilities:
             # An interval rests on the members' spread, which one network lacks, so only that is fitted anew.
-            model = ensembles.measure(self._runs[0], self._pool, *model_of(self._runs, self._pool))
-            mixture = replace(ensembles.mixture_of(model.report), weights=(1.0,), combine="softmax")
+            mixture = replace(ensembles.mixture_of(model_report), weights=(1.0,), combine="softmax")
         saved, names = Member(merged.id, network.graph, network.weights()), [each.id for each in members]
+        files = [Path(each.entry.source) for each in members if each.entry]
+        if assembly is run_model:
+            require_reproducible(files, self._runs)
         stored = StoredModel(
-            data.preprocessing, data.task, (saved,), mixture, vars(merged.selection) if merged.selection else None
-        )
-        familiarity = self._familiarity(saved, members, "validation" in splits and not self._refitted)
-        stored = replace(
-            stored,
-            pretrained=tuple(self._origins),
-            familiarity=familiarity,
-            description=data.description,
-            seen=training_filter(self._runner.run),
+            data.preprocessing,
+            data.task,
+            (saved,),
+            mixture,
+            vars(merged.selection) if merged.selection else None,
+            tuple(origin for file in files for origin in self._read(file).pretrained),
+            self._familiarity(saved, files, "validation" in splits and not assembly.saw_validation),
+            data.description,
+            training_filter(self._runner.run),
         )
         write_supermodel(out, stored, f"Supermodel of {' '.join(names)}")
 
         self._say("Measuring.")
         if self._runner.test and len(fresh := np.flatnonzero(manifest_with_copies(self._runner.run).fresh_test_rows)):
             splits["test"] = Examples.all_of(self._runner.test.source, data.test_targets).only(fresh)
-        own, ensemble, first_member = measure(data.task, [[merged], members, members[:1]], splits, self._examples)
+        groups = [[merged], members[:1], *([] if request.takes_the_runs_model else [asked_for])]
+        own, first_member, *before_merging = measure(data.task, groups, splits, self._examples)
+        of_run = self._measures_of(run_model, model_report)
         return SupermodelReport(
             **vars(own),
             members=names,
             recipe=request.recipe,
             sparsity=request.sparsity,
-            tau=tolerance.tau,
+            tau=assembly.tolerance.tau,
             selection=request.selection if merged.selection else "none",
-            ensemble=ensemble,
+            ensemble=before_merging[0] if before_merging else of_run,
             first_member=first_member,
+            run_model=of_run,
             score_name=data.task.score_name,
         )
 
-    def _familiarity(self, saved: Member, members: Sequence[NamedNetwork], validation_is_unseen: bool) -> Familiarity:
-        """Fit it to the merged network, with the stored features of the first head that found a place in it."""
+    def _assemble(self, run_model: Assembly) -> tuple[list[NamedNetwork], Assembly]:
+        """Give the members that were asked for, and the one network that is made of them."""
+        request, limit = self._request, self._request.max_macs or math.inf
+        if request.takes_the_runs_model and request.tau is None and run_model.macs <= limit:
+            return list(run_model.members), run_model
+        assembler = Assembler(self._runner.data.task, self._pool, self._validation, self._merge, self._say)
+        members = self._loaded(self._chosen()) if request.recipe == "search" else self._by_recipe()
+        if request.changes_members or not request.max_macs:
+            return members, assembler.merged(members, request.max_macs)
+        if request.takes_the_runs_model and run_model.macs > limit:
+            # The best network that fits may be no member of the run's model.
+            missing = [each for each in self._pool.ranking()[:1] if each.id not in {own.id for own in members}]
+            members += self._loaded(Ensemble.uniform(missing)) if missing else []
+        elif joined(members, "softmax", assembler.task).macs <= limit:
+            return members, assembler.merged(members)
+        return members, assembler.within(members, request.max_macs)
+
+    def _measures_of(self, run_model: Assembly, report: EnsembleReport) -> Measures:
+        """Give the scores that `fit` gives the run's model, with its cost as one network."""
+        network = built(run_model.part.graph, run_model.part.weights).tuned_for(self._runner.device)
+        [cost] = measure(self._runner.data.task, [[NamedNetwork("run", network)]], {}, self._examples)
+        scores = ("validation_accuracy", "test_accuracy", "validation_score", "test_score")
+        return replace(cost, **{name: getattr(report, name) for name in scores})
+
+    def _familiarity(self, saved: Member, files: Sequence[Path], validation_is_unseen: bool) -> Familiarity:
+        """Fit it to the merged network, with the stored features of its first head."""
         run, trunk = self._runner.run, None
-        for entry, member in zip(self._chosen, members, strict=False):
-            if member.network in self._whole and (genome := read_record(Path(entry.source))[0].genome).family == "head":
+        for file in files:
+            if (genome := read_record(file)[0].genome).family == "head":
                 # Another run may have read the images in another order.
-                trunk = genome.trunk if run_holding(Path(entry.source), self._runs) == run else None
+                trunk = genome.trunk if run_holding(file, self._runs) == run else None
                 break
         unseen = self._validation.positions[: None if validation_is_unseen else 0]
         return fit_familiarity(saved, 0, run, Examples.all_of(self._examples.source), unseen, trunk)
 
-    def _calibrated(self, held_out: np.ndarray) -> Mixture:
-        return calibrated(self._runner.run, held_out, self._validation.positions, self._pool, self._chosen)
+    def _calibrated(self, held_out: np.ndarray, members: Sequence[NamedNetwork]) -> Mixture:
+        entries = [each.entry for each in members if each.entry]
+        return calibrated(self._runner.run, held_out, self._validation.positions, self._pool, entries)
 
-    def _held_out_logits(self, members: Sequence[NamedNetwork]) -> np.ndarray:
-        """Combine the validation logits that the members stored, as the Supermodel combines its own."""
-        task, logits = self._runner.data.task, np.stack([each.logits("validation") for each in self._chosen])
-        weights = [each.weight if self._request.is_exact else 1.0 for each in members]
-        of_trunks = task.has_exclusive_classes and all(each.network.graph.has_trunk for each in members)
-        if not (task.gives_probabilities and self._combine != "logits" if self._request.is_exact else of_trunks):
-            return np.average(logits, axis=0, weights=weights)
-        mean = mean_prediction(task, logits, weights).clip(min=LEAST_PROBABILITY)
-        return np.log(mean if task.has_exclusive_classes else mean / (1 - mean).clip(min=LEAST_PROBABILITY))
+    def _chosen(self) -> Ensemble:
+        if self._request.takes_the_runs_model:
+            return model_of(self._runs, self._pool)[0]
+        return choose(self._pool, "top-k", self._request.k or min(DEFAULT_MEMBERS, len(self._pool.ranking())))
 
-    def _from_search(self) -> list[NamedNetwork]:
-        if self._request.k is None and not self._request.changes_members:
-            chosen, _, self._combine = model_of(self._runs, self._pool)
-        else:
-            chosen = choose(self._pool, "top-k", self._request.k or min(DEFAULT_MEMBERS, len(self._pool.ranking())))
-        members, self._chosen = [], list(chosen.members)
+    def _loaded(self, chosen: Ensemble, as_stored: bool = False) -> list[NamedNetwork]:
+        """Load the members, and unless they are wanted `as_stored`, prepare them for pruning and skill selection."""
+        members, sparsity = [], 0.0 if as_stored else self._request.sparsity
         for entry, weight in zip(chosen.members, chosen.weights, strict=True):
-            require_reproducible([Path(entry.source)], self._runs)
-            stored = read_model(Path(entry.source))
-            self._origins += stored.pretrained
-            self._refitted |= was_refitted(Path(entry.source))
-            graph, changed = stored.members[0].graph, self._request.sparsity or self._request.selection != "none"
-            if changed:
-                graph = without_views(graph)[0]
-            network = built(graph, stored.members[0].weights).tuned_for(self._runner.device)
-            if self._request.sparsity:
+            [stored] = self._read(file := Path(entry.source)).members
+            graph = stored.graph
+            if not as_stored:
+                require_reproducible([file], self._runs)
+                graph = without_views(graph)[0] if self._request.changes_members else graph
+            network = built(graph, stored.weights).tuned_for(self._runner.device)
+            if sparsity:
                 self._say(f"Pruning and fine-tuning {entry.id}.")
                 self._member_trainer().prune(network)
-            as_stored = not self._request.sparsity and graph == stored.members[0].graph
-            members.append(NamedNetwork(entry.id, network, entry.logits if as_stored else None, weight=weight))
+            logits = entry.logits if not sparsity and graph == stored.graph else None
+            members.append(NamedNetwork(entry.id, network, logits, None, weight, entry, was_refitted(file)))
         return members
 
     def _by_recipe(self) -> list[NamedNetwork]:
@@ -252,46 +271,11 @@ class _Builder:
             Tolerance(_RESET_TAU) if request.tau is None else Tolerance(request.tau, request.absolute_tau),
         )
 
-    def _assemble(self, members: list[Network]) -> tuple[Network, Tolerance, bool]:
-        """Make one network of the members, and say whether it gives exactly their mean.
-
-        Those from scratch are merged skill by skill. Pretrained ones join them whole, and share their frozen layers.
-        The mean is of logits, or of probabilities if every member is a pretrained classifier.
-        """
-        shape, budget = members[0].graph.input_shape, self._request.max_macs or math.inf
-        parts, by_views = list[Part](), dict[tuple[int, ...], list[Layers]]()
-        for member in members:
-            if not member.graph.has_trunk:
-                graph, axes = without_views(member.graph)
-                by_views.setdefault(axes, []).append(trace(built(graph, member.weights()), tensor_shape(shape)))
-            elif mean_of([*parts, part := Part(member.graph, member.weights(), 1)]).graph.cost().macs <= budget:
-                parts.append(part)
-                self._whole.append(member)
-            else:
-                self._say("A pretrained member is left out, because --max-macs has no room for its trunk.")
-        left = budget - (mean_of(parts).graph.cost().macs if parts else 0)
-        needed = sum(2 ** len(axes) * macs(each) for axes, group in by_views.items() for each in group)
-        if by_views and needed > left:
-            by_views = {(): [each for group in by_views.values() for each in group]}
-            if parts and left < _LEAST_SHARE_BESIDE_TRUNKS * needed:
-                self._say("The members from scratch are left out, because the trunks take up --max-macs.")
-                by_views = {}
-        tolerances = [Tolerance(0.0)]
-        for axes, group in by_views.items():
-            layers, tolerance = self._merge(group, int(left) if needed > left else None)
-            network = to_network(layers, shape)
-            parts.append(Part(with_views(network.graph, axes), network.weights(), len(group)))
-            tolerances.append(tolerance)
-        softmax = not by_views and self._pool.task.has_exclusive_classes
-        whole, tolerance = (mixture_of if softmax else mean_of)(parts), max(tolerances, key=lambda each: each.tau)
-        exact = whole.members == len(members) and needed <= left and not tolerance.tau
-        return built(whole.graph, whole.weights), tolerance, exact
-
-    def _merge(self, members: list[Layers], max_macs: int | None) -> tuple[Layers, Tolerance]:
+    def _merge(self, members: list[Layers], max_macs: int | None, saw_validation: bool) -> tuple[Layers, Tolerance]:
         request, batch_size = self._request, self._genome.training.batch_size
         self._say(f"Merging {len(members)} network(s) of {sum(map(macs, members)):,} multiply-adds in all.")
         compressor = Compressor(self._examples, self._validation, self._training, self._say)
-        if request.tau is None and not self._refitted:
+        if request.tau is None and not saw_validation:
             tolerance = compressor.tolerance_for(members, request.absolute_tau)
         else:
             tolerance = Tolerance(request.tau or 0.0, request.absolute_tau)

@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from ensemble.pool import Split, if_accuracy
+from ensemble.pool import Entry, Split, if_accuracy
 from ensemble.supermodel.paper.selection import Selection
 from menndl.nn.network import Network
 from menndl.supermodel.request import Measures
@@ -19,13 +19,18 @@ _TIMED_IMAGES, _TIMED_MACS = 128, 10**10
 
 @dataclass(frozen=True)
 class NamedNetwork:
-    """A member or a Supermodel. `stored_logits` spares a network of the search from being run again."""
+    """A member or a Supermodel. `stored_logits` spares a network of the search from being run again.
+
+    Such a network has its `entry` in the pool. One that `saw_validation` has learnt from the validation examples.
+    """
 
     id: str
     network: Network
     stored_logits: Callable[[Split], np.ndarray | None] | None = None
     selection: Selection | None = None
     weight: float = 1.0
+    entry: Entry | None = None
+    saw_validation: bool = False
 
     def logits(self, split: Split, examples: Examples) -> np.ndarray:
         stored = self.stored_logits(split) if self.stored_logits else None

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ensemble.pool import Ensemble
+from ensemble.selection import within_limit
 from menndl.analysis.ensembles import Built, choice_like, choose, measure, mixture_of, model_of
 from menndl.analysis.verification import require_reproducible
 from menndl.errors import MenndlError
@@ -33,22 +34,21 @@ def join_segmenters(
             "or --max-macs."
         )
     run, pool = runs[0], load_pool(runs).only(lambda entry: entry.has_weights)
-    chosen, _, combine = (choose(pool, "top-k", request.k), None, "softmax") if request.k else model_of(runs, pool)
-    costs = [read_model(Path(each.source)).members[0].graph.cost().macs for each in chosen.members]
-    kept: list[int] = []
-    for place in sorted(range(len(costs)), key=lambda each: -chosen.weights[each]):
-        kept += [place] * (sum(costs[each] for each in (*kept, place)) <= (request.max_macs or math.inf))
-    if not kept:
+    model, _, combine = model_of(runs, pool)
+    chosen = choose(pool, "top-k", request.k) if request.k else model
+    own: Ensemble | None = chosen
+    if chosen.macs > (limit := request.max_macs or math.inf):
+        # The best network that fits may be no member of the run's model.
+        best = [] if request.k else pool.only(lambda entry: entry.macs <= limit).ranking()[:1]
+        own = within_limit(pool, list(dict.fromkeys([*chosen.members, *best])), lambda each: each.macs <= limit)
+        reporter.say("--max-macs has no room for every member, so the members are chosen again on validation.")
+    if not own:
         raise MenndlError(
-            f"The cheapest member takes {min(costs):,} multiply-adds for a patch, and networks that give masks cannot "
-            "be compressed. Raise --max-macs, or search with that limit."
+            f"The cheapest member takes {min(each.macs for each in chosen.members):,} multiply-adds for a patch, and "
+            "networks that give masks cannot be compressed. Raise --max-macs, or search with that limit."
         )
-    if len(kept) < len(costs):
-        reporter.say(f"{len(costs) - len(kept)} member(s) are left out, because --max-macs has no room for them.")
-    total = sum(chosen.weights[each] for each in kept)
-    own = Ensemble(tuple(chosen.members[each] for each in kept), tuple(chosen.weights[each] / total for each in kept))
     require_reproducible([Path(each.source) for each in own.members], runs)
-    groups = (own, chosen, Ensemble.uniform([chosen.members[0]]))
+    groups = (own, chosen, Ensemble.uniform([own.members[0]]), model)
     built = {each: measure(run, pool, each, choice_like(each, "top-k", len(each.members)), combine) for each in groups}
     stored = segmenter_of(built[own], device).stored
     whole = as_one_network([(each.graph, each.weights) for each in stored.members], own.weights, combine, "softmax")
@@ -72,6 +72,7 @@ def join_segmenters(
         selection="none",
         ensemble=measures[chosen],
         first_member=measures[groups[2]],
+        run_model=measures[model],
         score_name=stored.task.score_name,
     )
 

@@ -32,9 +32,8 @@ class SupermodelRequest(BaseModel):
     literal: bool = False
 
     @property
-    def is_exact(self) -> bool:
-        """Whether it asks only for the run's model as one network."""
-        return self.k is None and self.max_macs is None and self.tau is None and not self.changes_members
+    def takes_the_runs_model(self) -> bool:
+        return self.k is None and not self.changes_members
 
     @property
     def changes_members(self) -> bool:
@@ -66,7 +65,10 @@ class Measures:
 
 @dataclass(frozen=True)
 class SupermodelReport(Measures):
-    """The saved model's measures, beside those of its members' mean softmax and of the first member alone."""
+    """The saved model's measures, beside those of its first member alone and of the `run_model`.
+
+    `ensemble` is what was to be merged, before any limit: the run's model too, unless other members were asked for.
+    """
 
     members: list[str]
     recipe: RecipeName
@@ -75,4 +77,5 @@ class SupermodelReport(Measures):
     selection: SkillSelection
     ensemble: Measures
     first_member: Measures
+    run_model: Measures
     score_name: str = "accuracy"
