@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import socket
+import sys
 from dataclasses import replace
 from pathlib import Path
 from random import Random
@@ -151,7 +152,7 @@ def test_members_on_one_trunk_merge_at_little_more_than_the_cost_of_one(mixed, f
 
 def test_a_mixed_ensemble_is_compressed_around_its_trunk(mixed, tmp_path, monkeypatch):
     # Which way wins on fifteen validation images varies, so here every member gets a weight and this way wins.
-    monkeypatch.setattr("menndl.supermodel.assembly.among", lambda pool, entries: Ensemble.uniform(entries))
+    monkeypatch.setattr(sys.modules[Assembler.__module__], "among", lambda pool, entries: Ensemble.uniform(entries))
     monkeypatch.setattr(
         Assembler, "_best_of", lambda self, options: next(o for o in options if o.judged_logits is not None)
     )
