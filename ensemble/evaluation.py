@@ -65,6 +65,9 @@ class EnsembleReport:
     # The test examples that are copies of training examples, which no other score includes, and the metrics with them.
     test_copies: int = 0
     test_metrics_with_copies: dict[str, float] = field(default_factory=dict)
+    # The classes that the estimates could not score, and the sentences that must be quoted with them.
+    unscored: list[int | str] = field(default_factory=list)
+    caveats: list[str] = field(default_factory=list)
 
 
 def evaluate(

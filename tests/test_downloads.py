@@ -406,15 +406,6 @@ def test_mirrored_and_turned_copies_stay_on_one_side_and_are_not_tested_on(tmp_p
     assert manifest.fresh_test_rows.tolist() == [False] * 10 + [True] * 10
 
 
-def test_a_slight_leak_is_noted_and_leaves_the_split_as_earlier_releases_had_it(tmp_path):
-    images = np.random.default_rng(0).integers(255, size=(12_000, 12, 12), dtype="u1")
-    images[:40] = images[40:80] + 1
-    np.savez(tmp_path / "data.npz", x=images, y=np.arange(12_000) % 2)
-    dataset = load_dataset(tmp_path / "data.npz")
-    assert (dataset.manifest.split, dataset.doubts) == ("", ())
-    assert "% of that set is not scored" in dataset.notes[-1]
-
-
 def test_images_that_merely_share_a_class_are_no_copies(tmp_path):
     (images, labels), (test_images, test_labels) = _arrays(count=500), _arrays(5000, 100)
     np.savez(tmp_path / "data.npz", x_train=images, y_train=labels, x_test=test_images, y_test=test_labels)

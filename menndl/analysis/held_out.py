@@ -81,7 +81,12 @@ def hold_out(pool: Pool, data: Manifest, metric: str, choose: Choice, combine: s
         fresh = ~fresh
         notes = (*notes, "Every held-out example is a copy of a training example, so the scores are too good.")
     elif not fresh.all():
-        notes = (*notes, f"{(~fresh).sum():,} copies of training examples are not scored.")
+        # Only a run that an earlier release began has some.
+        copies_note = (
+            f"{(~fresh).sum():,} validation examples are copies of training examples. They are left out of these "
+            "scores, but they took part in choosing the members."
+        )
+        notes = (*notes, copies_note)
     groups = None if data.groups is None else data.groups[positions[fresh]]
     return HeldOut(
         task,

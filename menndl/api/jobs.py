@@ -139,7 +139,7 @@ def run_search(request: SearchRequest, workers: Workers, reporter: Reporter, nee
         # The workers map the run's own copy.
         del dataset
         weights.restore(history)
-        if manifest.split and not settings.shares_validation:
+        if manifest.split and not (settings.shares_validation or manifest.task.gives_masks):
             warn("The paper protocol splits at random, so near copies will cross its splits and inflate each fitness.")
         job = _job(run, settings, manifest, history, BudgetAccount(request.budget, history), weights)
         for module in needed_after:

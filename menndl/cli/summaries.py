@@ -88,7 +88,16 @@ def scores_summary(found: Evaluation) -> str:
         found.per_class[_MOST_LINES:]
     )
     return "\n".join(
-        [scope, *_columns(overall), "", *_columns(each), *more, *["", *_columns(parts)] * bool(found.by), *found.notes]
+        [
+            scope,
+            *_columns(overall),
+            *found.caveats,
+            "",
+            *_columns(each),
+            *more,
+            *["", *_columns(parts)] * bool(found.by),
+            *found.notes,
+        ]
     )
 
 
@@ -194,7 +203,7 @@ def _estimate_lines(report: EnsembleReport) -> list[str]:
         columns[f"With the {report.test_copies:,} test copies"] = [value(with_copies.get(name), name) for name in names]
     rows = [list(columns), *map(list, zip(*columns.values(), strict=True))]
     named = [f"The simple model is mostly {simple.name}."] if simple else []
-    return [*_columns(rows), *named, ""] if names else []
+    return [*_columns(rows), *report.caveats, *named, ""] if names else report.caveats
 
 
 def status_summary(status: RunStatus) -> str:

@@ -9,11 +9,17 @@ from menndl.data import notes
 from menndl.data.copies import Copies, crossing, is_slight
 from menndl.data.dataset import Dataset
 from menndl.data.decoding.spool import in_chunks
+from menndl.data.validation import validation_doubts
 from menndl.data.values import ValueTally
 
 
-def with_findings(dataset: Dataset, copies: Copies, hashes: np.ndarray, name: notes.Namer) -> Dataset:
-    """Add the notes and doubts. `hashes` and `name` cover the training images and then the test images."""
+def with_findings(
+    dataset: Dataset, copies: Copies, hashes: np.ndarray, given: np.ndarray, name: notes.Namer
+) -> Dataset:
+    """Add the notes and doubts. `hashes` and `name` cover the training images and then the test images.
+
+    `given` are the positions of the user's own validation images.
+    """
     data = dataset.manifest
     across = copies.across_test + np.array([0, len(data.train_targets)])
     parted = crossing(copies.in_training, data.validation_indices)
@@ -22,7 +28,8 @@ def with_findings(dataset: Dataset, copies: Copies, hashes: np.ndarray, name: no
     if len(copies.in_training) and not len(parted):
         said.append(
             f"{len(np.unique(copies.in_training)):,} training images look like copies or near copies of others, "
-            f"such as {' and '.join(map(name, copies.in_training[0]))}. The shared validation split parts none."
+            f"such as {' and '.join(map(name, copies.in_training[0]))}. "
+            "Each stays on the same side of the validation split as its copies."
         )
 
     pairs = np.concatenate([copies.in_training, across])
@@ -31,11 +38,8 @@ def with_findings(dataset: Dataset, copies: Copies, hashes: np.ndarray, name: no
     differing = (np.abs(labels[pairs[:, 0]] - labels[pairs[:, 1]]) > 0).any(axis=1)
     conflicting = (hashes[pairs[:, 0]] == hashes[pairs[:, 1]]) & differing
     doubts = [*dataset.doubts, *_value_doubts(dataset, name), *notes.conflict_doubts(pairs[conflicting], name)]
-    for split, leaks, count in (
-        ("validation", parted, len(data.validation_indices)),
-        ("test", across, data.test_images),
-    ):
-        (said if is_slight(leaks, count) else doubts).extend(notes.leak_notes(leaks, split, count, name))
+    doubts += validation_doubts(given, data.validation_indices, copies.in_training, name)
+    (said if is_slight(across, data.test_images) else doubts).extend(notes.leak_notes(across, data.test_images, name))
     duplicates, near_copies = (
         [(first, second) for first, second in copies.across_test[chosen].tolist()] for chosen in (identical, ~identical)
     )

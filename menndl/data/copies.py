@@ -4,37 +4,31 @@ An image's detail is a grey thumbnail without its smooth part. The signs of rand
 Sorting by several parts of the code brings likely pairs side by side, so the work grows as n log n. A pair counts if
 its details correlate well, and far better than either does with other training images. The search is made once more
 with every image turned upright, so that mirror images and quarter turns are found too.
+
+The thumbnail of one small object on an empty background shows little but its position. Such a pair must also share
+the noise of its background, or stand out in a close-up among the close-ups of other objects.
 """
 
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 import numpy as np
 
+from menndl.data.close_ups import CloseUps
 from menndl.data.dataset import CopiedRows
-from menndl.data.decoding.spool import spool
+from menndl.data.details import SMALLEST_SIDE, batches, details_of, distance_at_rank, of_length_one, room_to_stand_out
 
-_THUMBNAIL_SIDE, _SMOOTHING = 32, 1.5
-# Smaller images agree by chance, so among them, as among signals and volumes, only identical ones count.
-_SMALLEST_SIDE = 12
 _CODE_BITS, _NEIGHBOURS = 256, 4
 _LEAST_CORRELATION, _MOST_DIFFERING_BITS = 0.8, 62
-# A pair's distance is compared with that to the eighth nearest of a sample of training images.
-_SAMPLE, _RANK_IN_SAMPLE = 512, 8
-# It may be this share of that. The share shrinks in larger sets, in which chance brings images closer.
+_SAMPLE = 512
+# A pair's distance may be this share of the distance to a sample of other training images.
+# The share shrinks in larger sets, in which chance brings images closer.
 _SHARE_OF_DISTANCE, _IMAGES_FOR_FULL_SHARE = 0.3, 2000
 # Turning gives unrelated images more chances to agree, and a copy that was made by turning is nearly exact.
 _SHARE_IF_TURNED = 0.1
+# Simple outlines are often alike, so a close-up allows at most this much of the usual share.
+_SHARE_IN_CLOSE_UP = 1 / 3
 _LARGE_SET, _SLIGHT_SHARE = 1000, 0.01
-_VALUES_AT_ONCE, _ROWS_AT_ONCE = 2**21, 2048
-# Applied in this order, some of these undo any mirroring or quarter turn of a stack of images.
-_TURNS: tuple[Callable[[np.ndarray], np.ndarray], ...] = (
-    partial(np.flip, axis=1),
-    partial(np.flip, axis=2),
-    np.matrix_transpose,
-)
 
 
 @dataclass(frozen=True)
@@ -45,16 +39,13 @@ class Copies:
     across_test: np.ndarray
 
 
-def find_copies(
-    train: np.ndarray, test: np.ndarray | None, hashes: np.ndarray, scratch: Path | None, turned: bool = True
-) -> Copies:
+def find_copies(train: np.ndarray, test: np.ndarray | None, hashes: np.ndarray, scratch: Path | None) -> Copies:
     """Find identical and nearly identical images. `hashes` cover both sets, but `test` affects no split."""
     stacks = [train] if test is None else [train, test]
     searches = []
-    if train.ndim == 4 and min(train.shape[1:3]) >= _SMALLEST_SIDE:
-        stored, turns = _details_of(stacks, scratch)
-        plain = _Details(stored[:, 0], hashes[: len(train)])
-        searches = [plain, _Details(stored[:, 1], hashes[: len(train)], turns)] if turned else [plain]
+    if train.ndim == 4 and min(train.shape[1:3]) >= SMALLEST_SIDE:
+        stored, turns = details_of(stacks, scratch)
+        searches = [_Details(stacks, stored[:, 0], hashes), _Details(stacks, stored[:, 1], hashes, turns)]
 
     def pairs_among(count: int, wanted_from: int) -> np.ndarray:
         _, distinct, copy_of = np.unique(hashes[:count], return_index=True, return_inverse=True)
@@ -81,6 +72,12 @@ def copied_rows(copies: Copies, validation: np.ndarray) -> CopiedRows:
     return CopiedRows(np.flatnonzero(crossed), np.unique(copies.across_test[:, 1]))
 
 
+def without_copies(held_out: np.ndarray, pairs: np.ndarray, count: int) -> np.ndarray:
+    """Keep the held-out positions, among `count`, that no chain of these pairs links to an image that is not."""
+    linked = groups_of(pairs, count)
+    return held_out[~np.isin(linked[held_out], np.delete(linked, held_out))]
+
+
 def is_slight(pairs: np.ndarray, held_out: int) -> bool:
     """Tell whether the second images of these pairs are too few to matter, in a large held-out set."""
     return held_out >= _LARGE_SET and len(np.unique(pairs[:, 1])) < _SLIGHT_SHARE * held_out
@@ -95,21 +92,25 @@ def groups_of(pairs: np.ndarray, count: int) -> np.ndarray:
 
 
 class _Details:
-    """Hold every image's detail on disk, and its code in memory. `hashes` are of the training images, which lead.
+    """Hold every image's detail on disk, and its code in memory. The training images lead the `stacks`.
 
     If the images had `turns` to set them upright, only those that were turned differently can agree.
     """
 
-    def __init__(self, stored: np.ndarray, hashes: np.ndarray, turns: np.ndarray | None = None) -> None:
+    def __init__(
+        self, stacks: list[np.ndarray], stored: np.ndarray, hashes: np.ndarray, turns: np.ndarray | None = None
+    ) -> None:
         self._stored, self._turns, size = stored, turns, stored.shape[1]
-        self._sample = self._unit(np.unique(hashes, return_index=True)[1][:_SAMPLE])
+        hashes = hashes[: len(stacks[0])]
+        sampled = np.unique(hashes, return_index=True)[1][:_SAMPLE]
+        self._sample, self._close_ups = self._unit(sampled), CloseUps(stacks, stored, turns, sampled)
         share = _SHARE_OF_DISTANCE if turns is None else _SHARE_IF_TURNED
         self._share = share * min(1, _IMAGES_FOR_FULL_SHARE / len(hashes)) ** (1 / 3)
         directions = np.random.default_rng(0).standard_normal((size, _CODE_BITS), np.float32)
         # What all the images have in common would give them all one code.
         centre = self._sample.mean(axis=0) @ directions
         self._codes = np.concatenate(
-            [np.packbits(self._unit(rows) @ directions > centre, axis=1) for rows in _batches(np.arange(len(stored)))]
+            [np.packbits(self._unit(rows) @ directions > centre, axis=1) for rows in batches(np.arange(len(stored)))]
         )
 
     def likely_pairs(self, positions: np.ndarray) -> np.ndarray:
@@ -128,70 +129,16 @@ class _Details:
         if self._turns is not None:
             pairs = pairs[(self._turns[pairs[:, 0]] != self._turns[pairs[:, 1]]).any(axis=1)]
         distances = np.concatenate(
-            [1 - np.einsum("ij,ij->i", self._unit(rows[:, 0]), self._unit(rows[:, 1])) for rows in _batches(pairs)]
+            [1 - np.einsum("ij,ij->i", self._unit(rows[:, 0]), self._unit(rows[:, 1])) for rows in batches(pairs)]
         )
         close = distances <= 1 - _LEAST_CORRELATION
         involved, places = np.unique(pairs[close], return_inverse=True)
-        rank = min(_RANK_IN_SAMPLE, len(self._sample) // 2) + 1
-        others = np.concatenate(
-            [1 - np.partition(self._unit(rows) @ self._sample.T, -rank)[:, -rank] for rows in _batches(involved)]
-        )[places.reshape(-1, 2)].min(axis=1)
-        # Among images that all look alike, a pair must stand out the more.
-        return pairs[close][distances[close] < self._share * others * np.minimum(1, 2 * others)]
+        others = np.concatenate([distance_at_rank(self._unit(rows) @ self._sample.T) for rows in batches(involved)])
+        others = others[places.reshape(-1, 2)].min(axis=1)
+        shares = self._share * room_to_stand_out(others)
+        stand_out = distances[close] < shares * others
+        pairs, shares = pairs[close][stand_out], shares[stand_out].clip(max=_SHARE_IN_CLOSE_UP * self._share)
+        return pairs[self._close_ups.confirm(pairs, shares)]
 
     def _unit(self, positions: np.ndarray) -> np.ndarray:
-        details = self._stored[positions].astype(np.float32)
-        return details / np.sqrt(np.einsum("ij,ij->i", details, details)).clip(min=1)[:, None]
-
-
-def _batches(rows: np.ndarray) -> Iterator[np.ndarray]:
-    return (rows[start : start + _ROWS_AT_ONCE] for start in range(0, max(1, len(rows)), _ROWS_AT_ONCE))
-
-
-def _details_of(stacks: list[np.ndarray], scratch: Path | None) -> tuple[np.ndarray, np.ndarray]:
-    """Write each image's detail to disk, as it is and upright. Also mark the turns that set it upright."""
-    first, turns = stacks[0], []
-    step, size = max(1, _VALUES_AT_ONCE // first[0].size), np.minimum(first.shape[1:3], _THUMBNAIL_SIDE).prod()
-    precision = np.float32 if first.dtype.itemsize <= 2 else np.float64
-
-    def chunks() -> Iterator[np.ndarray]:
-        for images in stacks:
-            for start in range(0, len(images), step):
-                grey = images[start : start + step].astype(precision) @ np.ones(images.shape[3], precision)
-                grey -= grey[:, :1, :1]
-                as_it_is = _detail(grey)
-                turns.append(_set_upright(grey))
-                yield np.stack([as_it_is, _detail(grey)], axis=1)
-
-    return spool(chunks(), (sum(map(len, stacks)), 2, size), np.dtype("i1"), scratch), np.concatenate(turns)
-
-
-def _set_upright(grey: np.ndarray) -> np.ndarray:
-    """Turn images so that their brightness leans down, and less so to the right. Mark the `_TURNS` that each took."""
-    rows, columns = (np.linspace(-1, 1, side) for side in grey.shape[1:])
-    down, right = grey.sum(axis=2) @ rows, grey.sum(axis=1) @ columns
-    turns = np.stack([down < 0, right < 0, (np.abs(down) < np.abs(right)) & (len(rows) == len(columns))], axis=1)
-    for turn, chosen in zip(_TURNS, turns.T, strict=True):
-        if chosen.any():
-            grey[chosen] = turn(grey[chosen])
-    return turns
-
-
-def _detail(grey: np.ndarray) -> np.ndarray:
-    """Compute the images' details, each as a row of whole numbers from -127 to 127."""
-    rows, columns = (_averaging(side) for side in grey.shape[1:])
-    thumbnails = rows @ grey @ columns.T
-    details = (thumbnails - _smoothing(len(rows)) @ thumbnails @ _smoothing(len(columns)).T).reshape(len(grey), -1)
-    largest = np.abs(details).max(axis=1, keepdims=True)
-    return np.rint(details / np.where(largest > 0, largest, 1) * 127)
-
-
-def _averaging(side: int) -> np.ndarray:
-    cells = min(side, _THUMBNAIL_SIDE)
-    belongs = np.arange(side) * cells // side == np.arange(cells)[:, None]
-    return (belongs / belongs.sum(axis=1, keepdims=True)).astype(np.float32)
-
-
-def _smoothing(side: int) -> np.ndarray:
-    weights = np.exp(-0.5 * ((np.arange(side) - np.arange(side)[:, None]) / _SMOOTHING) ** 2)
-    return (weights / weights.sum(axis=1, keepdims=True)).astype(np.float32)
+        return of_length_one(self._stored[positions].astype(np.float32))

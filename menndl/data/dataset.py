@@ -39,8 +39,8 @@ class CopiedRows:
 class Manifest:
     """Everything about a data set but its pixels. `groups` number the training images' units.
 
-    `fingerprint` ignores the order of the training images; `order` does not. `split` is empty unless near copies moved
-    the validation images, and then it is a hash of those.
+    `fingerprint` ignores the order of the training images; `order` does not. `split` is empty unless near copies or
+    rare classes moved the validation images, and then it is a hash of those.
     Runs that an earlier release began have no `description` or `copies`.
     """
 

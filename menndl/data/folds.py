@@ -31,10 +31,12 @@ class HoldOut:
         strata: np.ndarray,
         groups: np.ndarray | None,
         scratch: Path | None,
-        turned: bool = True,
     ) -> np.ndarray:
         """Mark the examples to hold out. The choice follows their hashes, so neither a seed nor their order matters."""
-        units, hashes = linked_examples(images, groups, scratch, turned), hashes_of(images)
+        return self.among(linked_examples(images, groups, scratch), strata, hashes_of(images))
+
+    def among(self, units: np.ndarray, strata: np.ndarray, hashes: np.ndarray) -> np.ndarray:
+        """Mark the examples to hold out, given the `units` that must stay whole."""
         # Validation takes the least hashes, so these are put in another order.
         held_out = deal_out(strata, units, (hashes << 32) | (hashes >> 32), np.array(self.shares)) == self.part
         # Every class keeps something to train on.
@@ -42,11 +44,9 @@ class HoldOut:
         return held_out & ~np.isin(units, units[emptied[strata]])
 
 
-def linked_examples(
-    images: np.ndarray, groups: np.ndarray | None, scratch: Path | None, turned: bool = True
-) -> np.ndarray:
+def linked_examples(images: np.ndarray, groups: np.ndarray | None, scratch: Path | None) -> np.ndarray:
     """Number the examples so that near copies, and those of one group, share a number."""
-    pairs = find_copies(images, None, hashes_of(images), scratch, turned).in_training
+    pairs = find_copies(images, None, hashes_of(images), scratch).in_training
     if groups is not None:
         _, first, numbers = np.unique(groups, return_index=True, return_inverse=True)
         pairs = np.concatenate([pairs, np.stack([first[numbers], np.arange(len(groups))], axis=1)])

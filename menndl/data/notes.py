@@ -74,18 +74,18 @@ def value_doubts(tally: ValueTally, what: str, name: Namer) -> Iterator[str]:
 def conflict_doubts(pairs: np.ndarray, name: Namer) -> Iterator[str]:
     if len(pairs):
         yield (
-            f"{len(pairs):,} image(s) are identical to another that has a different label: {_pairs(pairs, name, '=')}. "
-            "Correct the labels, or remove the images."
+            f"{len(pairs):,} image(s) are identical to another that has a different label: "
+            f"{pair_examples(pairs, name, '=')}. Correct the labels, or remove the images."
         )
 
 
-def leak_notes(pairs: np.ndarray, split: str, count: int, name: Namer) -> Iterator[str]:
-    """Name the pairs of a training image and its copy in another split, which has `count` images."""
+def leak_notes(pairs: np.ndarray, count: int, name: Namer) -> Iterator[str]:
+    """Name the pairs of a training image and its copy in the test set, which has `count` images."""
     if len(pairs):
         held_out = pairs[np.unique(pairs[:, 1], return_index=True)[1], ::-1]
         yield (
-            f"{len(held_out):,} {split} image(s) look like copies or near copies of training images, so "
-            f"{len(held_out) / count:.2%} of that set is not scored: {_pairs(held_out, name, 'and')}. "
+            f"{len(held_out):,} test image(s) look like copies or near copies of training images, so "
+            f"{len(held_out) / count:.2%} of that set is not scored: {pair_examples(held_out, name, 'and')}. "
             "Keep all images of a specimen on one side."
         )
 
@@ -140,7 +140,7 @@ def _class_notes(manifest: Manifest) -> Iterator[str]:
         yield f"These count as classes; if they mean that a label is missing, empty those cells: {listing(blank)}."
 
 
-def _pairs(pairs: np.ndarray, name: Namer, joint: str) -> str:
+def pair_examples(pairs: np.ndarray, name: Namer, joint: str) -> str:
     return examples(range(len(pairs)), lambda row: f"({f' {joint} '.join(map(name, pairs[row].tolist()))})")
 
 

@@ -3,7 +3,6 @@
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -11,7 +10,7 @@ import numpy as np
 
 from menndl.data import notes
 from menndl.data.checks import with_findings
-from menndl.data.copies import Copies, copied_rows, crossing, find_copies, groups_of, is_slight
+from menndl.data.copies import Copies, copied_rows, find_copies
 from menndl.data.dataset import MOST_IMAGES, Dataset, Manifest, SplitName, by_cause, require_within
 from menndl.data.decoding.formats import Format
 from menndl.data.decoding.samples import Header
@@ -20,9 +19,10 @@ from menndl.data.decoding.stacks import Files, Rows, Source, Stack, kept, left_o
 from menndl.data.description import AXIS_NAMES, FILE_ID, POSITION_ID, Axis, Description, LeftOut, Normalisation
 from menndl.data.folds import HoldOut
 from menndl.data.readers.raw import DataOptions, RawDataset, RawSplit
-from menndl.data.splits import digest, fingerprints, hashes_of, shared_split, split_around_copies
+from menndl.data.splits import fingerprints, hashes_of
 from menndl.data.targets import Labels, array_name, guess_task, task_doubts
-from menndl.data.units import MOST_PARTS, Units, column_for_parts, facts_of, join, units_of
+from menndl.data.units import MOST_PARTS, Units, column_for_parts, facts_of, units_of
+from menndl.data.validation import choose_validation
 from menndl.data.values import choose_normalisation, measure_values, standardised
 from menndl.errors import MenndlError, listing, printable
 from menndl.task.inputs import INPUT_NOUNS
@@ -65,7 +65,7 @@ def prepare(found: RawDataset, options: DataOptions) -> Dataset:
     sources = {name: source for name, source in sources.items() if name != "test" or len(kept(source))}
     splits, units = _with_units(found, parts, sources, labels, options, bad)
     if options.hold_out and test_images is None:
-        images, test_images = _hold_out(options.hold_out, splits, labels, images, options)
+        images, test_images = _hold_out(options.hold_out, splits, labels, images, options, said)
         together = "each group and " * bool(units.source)
         said.append(f"{len(test_images):,} examples are held out for testing, with {together}near copies on one side.")
     elif options.hold_out:
@@ -105,7 +105,8 @@ def prepare(found: RawDataset, options: DataOptions) -> Dataset:
         training_units=units.hashes_among([splits[each].units for each in training]),
     )
     in_order = [splits[each] for each in list[SplitName]([*training, "test"]) if each in splits]
-    return with_findings(dataset, copies, hashes, partial(_name_at, in_order))
+    given = np.arange(len(splits["train"].rows), len(images))
+    return with_findings(dataset, copies, hashes, given, partial(_name_at, in_order))
 
 
 def _decoded(
@@ -234,14 +235,20 @@ def _labelled_parts(found: RawDataset, options: DataOptions) -> tuple[dict[Split
 
 
 def _hold_out(
-    hold_out: HoldOut, splits: dict[SplitName, _Split], labels: Labels, images: np.ndarray, options: DataOptions
+    hold_out: HoldOut,
+    splits: dict[SplitName, _Split],
+    labels: Labels,
+    images: np.ndarray,
+    options: DataOptions,
+    said: list[str],
 ) -> tuple[np.ndarray, np.ndarray]:
     """Move some of the training split to a new test split, and give the images of both sides."""
     own = splits["train"]
     task, targets = labels.encoded({"train": own.labels})
     strata, scratch = task.strata(targets["train"]), options.scratch
-    # A run keeps its test set, and earlier releases did not look for mirror images.
-    if not (mask := hold_out.mask(images[: len(own.rows)], strata, own.units, scratch, options.is_described)).any():
+    mask = kept_test_mask([name for split in splits.values() for name in split.names()], options, said)
+    mask = hold_out.mask(images[: len(own.rows)], strata, own.units, scratch) if mask is None else mask[: len(own.rows)]
+    if not mask.any():
         raise MenndlError(
             "No example can be held out without taking a whole class from training. Add groups or images."
         )
@@ -252,6 +259,14 @@ def _hold_out(
         for rows in (np.delete(np.arange(len(images)), tested), tested)
     )
     return train, test
+
+
+def kept_test_mask(names: Sequence[str], options: DataOptions, said: list[str]) -> np.ndarray | None:
+    """Mark the test examples of a run that an earlier release began, if this is one."""
+    mask = options.kept_split.test_mask(names) if options.kept_split else None
+    if mask is not None:
+        said.append("The run keeps the test set that it began with.")
+    return mask
 
 
 def _manifest_of(
@@ -274,26 +289,15 @@ def _manifest_of(
     all_hashes = hashes if test_hashes is None else np.concatenate([hashes, test_hashes])
     copies, strata = find_copies(images, test_images, all_hashes, options.scratch), task.strata(train_targets)
     given = np.arange(len(splits["train"].rows), len(images))
-    validation = plain = (
-        given[np.argsort(hashes[given], kind="stable")] if len(given) else shared_split(strata, hashes, groups)
-    )
-    own_split = validation if len(given) or groups is not None else None
-    # Moving the split for a slight leak would only keep the run from being pooled with those of earlier releases.
-    if not len(given) and len(parted := crossing(copies.in_training, plain)) and not is_slight(parted, len(plain)):
-        linked = groups_of(copies.in_training, len(images))
-        if groups is None:
-            validation = split_around_copies(plain, strata, hashes, linked)
-        elif options.is_described:
-            # Copies may link so many groups that none can be held out. A warning then names them.
-            with suppress(MenndlError):
-                validation = own_split = shared_split(strata, hashes, join(groups, linked))
+    given = given[np.argsort(hashes[given], kind="stable")]
+    chosen = choose_validation(given, strata, hashes, groups, copies.in_training, options)
+    validation = chosen.positions
     if np.isnan(train_targets[validation]).all():
         raise MenndlError("None of the validation examples has a target. Leave out the examples that have none.")
     values = measure_values(images, np.argsort(hashes, kind="stable"))
-    digests = fingerprints(values, task, (hashes, train_targets), (test_hashes, test_targets), own_split)
-    moved = "" if validation is plain else digest(hashes[validation])
+    digests = fingerprints(values, task, (hashes, train_targets), (test_hashes, test_targets), chosen.fingerprinted)
     return (
-        Manifest(values, task, train_targets, test_targets, validation, *digests, groups, moved, test_groups),
+        Manifest(values, task, train_targets, test_targets, validation, *digests, groups, chosen.moved, test_groups),
         copies,
         all_hashes,
     )

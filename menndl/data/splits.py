@@ -2,17 +2,47 @@
 
 import hashlib
 import json
-from collections.abc import Iterable
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
-from menndl.errors import MenndlError
+from menndl.errors import MenndlError, printable
 from menndl.task import Task
 from menndl.task.inputs import Preprocessing
 
 VALIDATION_SHARE = 0.1
 # More would say little more, and would cost every network training data and time.
 _MOST_SHARED = 5000
+
+
+@dataclass(frozen=True)
+class KeptSplit:
+    """The split of a run that an earlier release began, which this one might choose differently.
+
+    The examples are named as in the run's data file. `validation` has positions among the training examples.
+    """
+
+    train_names: Sequence[str]
+    test_names: Sequence[str]
+    validation: np.ndarray | None
+
+    def test_mask(self, names: Sequence[str]) -> np.ndarray | None:
+        """Mark the test examples among all these, wherever their folder now lies, or give None if they are others."""
+        stored, given = _without_shared_start([*self.train_names, *self.test_names]), _without_shared_start(names)
+        if sorted(stored) != sorted(given):
+            return None
+        tested = set(stored[len(self.train_names) :])
+        return np.array([name in tested for name in given])
+
+    def validation_among(self, count: int) -> np.ndarray | None:
+        return self.validation if count == len(self.train_names) else None
+
+
+def _without_shared_start(names: Sequence[str]) -> list[str]:
+    start = len(os.path.commonprefix(list(names)))  # noqa: RUF071  (ids and positions are no paths)
+    return [printable(name[start:]) for name in names]
 
 
 def shared_split(strata: np.ndarray, hashes: np.ndarray, groups: np.ndarray | None = None) -> np.ndarray:

@@ -51,7 +51,7 @@ def with_estimates(run: Run, built: Built, evaluation: Evaluation | None = None)
     if evaluation:
         baselines = {name: {"baseline": value} for name, value in evaluation.baseline.items()}
         estimates = {name: vars(each) | baselines.get(name, {}) for name, each in evaluation.metrics.items()}
-        report = replace(report, estimates=estimates)
+        report = replace(report, estimates=estimates, unscored=evaluation.unscored, caveats=evaluation.caveats)
     if copies := int((~manifest_with_copies(run).fresh_test_rows).sum()):
         [whole] = from_logits(run, [report]).models
         with_copies = {name: whole.value(name) for name in report.test_metrics or [report.score_name]}
@@ -65,7 +65,8 @@ def _with_overlaps(run: Run, built: Built, evaluation: Evaluation | None) -> Ens
         evaluation = testing.scored()[1]
     if not evaluation:
         return built.report
-    report = replace(built.report, estimates={name: vars(each) for name, each in evaluation.metrics.items()})
+    estimates = {name: vars(each) for name, each in evaluation.metrics.items()}
+    report = replace(built.report, estimates=estimates, unscored=evaluation.unscored, caveats=evaluation.caveats)
     if not manifest_with_copies(run).fresh_test_rows.any():
         return report
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ensemble.evaluation import EnsembleReport
-from menndl.errors import listing
+from menndl.errors import MenndlError, listing
 from menndl.evaluation.scores import Evaluation, Tested
 from menndl.evaluation.testing import Testing, from_logits, pictures_in
 from menndl.store.data_file import read_manifest, read_names
@@ -37,6 +37,11 @@ def groups_of_folds(folds: Sequence[np.ndarray | None]) -> np.ndarray | None:
 
 def facts_of_folds(folds: Sequence[Mapping[str, np.ndarray]], ids: Sequence[Sequence[str]]) -> dict[str, np.ndarray]:
     """Join the columns that all the folds have, and add each example's `id` and `fold`."""
+    if twice := [name for name, count in Counter(name for own in ids for name in set(own)).items() if count > 1]:
+        raise MenndlError(
+            f"The folds overlap, in {listing(twice, 3)}: some were begun with another --folds, or by an earlier "
+            "release. Use another --out."
+        )
     shared = [name for name in folds[0] if all(name in each for each in folds)]
     facts = {name: np.concatenate([each[name] for each in folds]) for name in shared}
     facts["id"] = np.array([name for names in ids for name in names], object)

@@ -1,5 +1,6 @@
 """Give a metric its 95% interval, from how it moves when one unit at a time is left out (the jackknife).
 
+The scores of masks are means over classes that may have one unit or none, so they are resampled instead.
 The allowances for small samples were set on simulated populations, and benchmarks/coverage.py measures the result.
 """
 
@@ -21,7 +22,12 @@ _UNSEEN_VARIANCE = 0.3
 _CALIBRATION_NOISE, _CALIBRATION_DOWN = 1.1, 1.1
 # Standard errors are raised by this much, so that an interval errs towards covering more than it promises.
 _MARGIN = 1.06
-WIDEST_FACTOR = 1e3
+_WIDEST_FACTOR = 1e3
+# In resampling, each class has this share of a unit at the worst score and as much at the best, beside those seen.
+_UNSEEN_SHARE = 0.3
+_DRAWS = 2000
+# This share of the draws lies beyond each end. It is below 2.5% for the same reason as the margin above.
+_TAIL_OF_DRAWS = 0.0175
 
 
 @dataclass(frozen=True)
@@ -101,7 +107,7 @@ def of_size(value: float, without_each: np.ndarray, widening: float = 1, unseen:
     error, freedom = _spread(without_each)
     # Errors are skewed, so that a small sample which is lucky also seems more certain.
     reach = widening * _quantile(freedom) * (1 + 1 / freedom) * error / value if value > 0 else 0
-    factor = float(np.exp(min(reach, np.log(WIDEST_FACTOR))))
+    factor = float(np.exp(min(reach, np.log(_WIDEST_FACTOR))))
     return Estimate(value, value / factor, value + float(np.hypot(value * (factor - 1), unseen)))
 
 
@@ -120,3 +126,27 @@ def of_difference(value: float, without_each: np.ndarray, support: Support | Non
         error = np.sqrt(error**2 + (1 / support.examples + _UNSEEN_VARIANCE / support.rarest**2) / support.examples)
     reach = float(_quantile(freedom) * error)
     return Estimate(value, value - reach, value + reach)
+
+
+def drawn_means(values: np.ndarray, units: np.ndarray, worst: float, best: float, seed: int = 0) -> np.ndarray:
+    """Draw plausible values of each class's true mean, shaped (classes, draws), by Rubin's Bayesian bootstrap.
+
+    `values` are shaped (examples, classes), with NaN where an example has none. Every call gives the units the same
+    random weights. `seed` is for those of the unseen scores, which leave a class without units free to be anything.
+    """
+    blocks, known = blocks_of(units, values.shape[1]), ~np.isnan(values)
+    sums, counts = np.zeros((2, blocks.max() + 1, values.shape[1]))
+    np.add.at(sums, blocks, np.nan_to_num(values))
+    np.add.at(counts, blocks, known)
+    weights = np.random.default_rng(0).exponential(size=(len(sums), _DRAWS))
+    units_with_class = np.array([len(np.unique(units[each])) for each in known.T])
+    unit_sizes = known.sum(axis=0).clip(min=1) / units_with_class.clip(min=1)
+    rng = np.random.default_rng([1, seed])
+    at_worst, at_best = unit_sizes[:, None] * rng.gamma(_UNSEEN_SHARE, size=(2, len(unit_sizes), _DRAWS))
+    return (sums.T @ weights + at_worst * worst + at_best * best) / (counts.T @ weights + at_worst + at_best)
+
+
+def of_draws(value: float, draws: np.ndarray) -> Estimate:
+    """Give the interval that holds the middle of these draws, and the value."""
+    low, high = np.quantile(draws, [_TAIL_OF_DRAWS, 1 - _TAIL_OF_DRAWS])
+    return Estimate(value, min(value, float(low)), max(value, float(high)))

@@ -14,11 +14,12 @@ from menndl.data.decoding.spool import in_chunks, set_aside
 from menndl.data.masks.examples import decode_pairs, groups_among, in_format, remarks_on, with_units
 from menndl.data.masks.layout import thumbnails
 from menndl.data.masks.pairs import read_pairs
+from menndl.data.masks.splitting import count_scenes
 from menndl.data.preparation import require_usable
 from menndl.data.readers.raw import DataOptions
 from menndl.errors import DamagedFileError, MenndlError, listing, printable
 from menndl.evaluation.folds import facts_of_folds, groups_of_folds
-from menndl.evaluation.overlap import Case, MaskTesting, surface_distances
+from menndl.evaluation.overlap import Case, MaskTesting, diagonal_of, surface_distances
 from menndl.runtime.slots import one_device
 from menndl.store.data_file import read_manifest, read_names, read_test_facts
 from menndl.store.image_cache import map_images
@@ -72,9 +73,8 @@ def of_ensemble(run: Run, built: Built, with_distances: bool = False, device: st
 
     distances, unseen = np.full((1, *overlaps.shape[:2]), np.nan), np.zeros(len(overlaps), bool)
     notes = [*held_out.notes, _SAMPLED]
-    return MaskTesting(
-        task, overlaps[None], distances, held_out.groups, case, "held-out training examples", notes, unseen
-    )
+    where, scenes = "held-out training examples", count_scenes(read_names(run, "train", held_out.positions.tolist()))
+    return MaskTesting(task, overlaps[None], distances, held_out.groups, case, where, notes, unseen, scenes=scenes)
 
 
 def on_test_set(models: Sequence["Segmenter"], run: Run, with_distances: bool = True) -> MaskTesting:
@@ -90,7 +90,13 @@ def on_test_set(models: Sequence["Segmenter"], run: Run, with_distances: bool = 
         (name, each[..., :-1], each[..., -1], own) for name, each, own in zip(names, images, spacings, strict=True)
     ]
     found = _tested(models, [cases] * len(models), with_distances)
-    return replace(found, groups=data.test_groups, seen=~data.fresh_test_rows, facts=read_test_facts(run))
+    return replace(
+        found,
+        groups=data.test_groups,
+        seen=~data.fresh_test_rows,
+        facts=read_test_facts(run),
+        scenes=count_scenes(names),
+    )
 
 
 def on_data(models: Sequence["Segmenter"], path: Path, options: DataOptions, runs: Sequence[Run]) -> MaskTesting:
@@ -170,6 +176,7 @@ def _tested(
         "the test set",
         [],
         np.zeros(len(masks), bool),
+        diagonal=max(diagonal_of(truth.shape, spacing) for _, _, truth, spacing in cases[0]),
     )
 
 
@@ -188,4 +195,6 @@ def over_folds(runs: Sequence[Run], parts: Sequence[MaskTesting]) -> MaskTesting
         [],
         np.concatenate([each.seen for each in parts]),
         facts_of_folds([each.facts for each in parts], ids),
+        max(each.diagonal for each in parts),
+        count_scenes([name for own in ids for name in own]),
     )

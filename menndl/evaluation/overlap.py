@@ -9,8 +9,15 @@ import numpy as np
 from menndl.data.units import column_for_parts
 from menndl.errors import printable
 from menndl.evaluation import intervals
-from menndl.evaluation.intervals import Estimate
-from menndl.evaluation.scores import ClassScores, Evaluation, PartScores, notes_on_seen, notes_on_units
+from menndl.evaluation.scores import (
+    ClassScores,
+    Evaluation,
+    PartScores,
+    caveats_on_unscored,
+    notes_on_parts,
+    notes_on_seen,
+    notes_on_units,
+)
 from menndl.task.segmentation import UNLABELLED, Segmentation, mean_where_known, overlap_scores
 
 _DISTANCE = "surface_distance"
@@ -28,17 +35,28 @@ class Case(NamedTuple):
 def surface_distances(
     found: np.ndarray, truth: np.ndarray, classes: int, spacing: Sequence[float] | None
 ) -> np.ndarray:
-    """Give each class's mean distance from either mask's surface to the other's, or NaN where one has none."""
+    """Give each class's mean distance from either mask's surface to the other's.
+
+    A class that only one mask has, or has a surface of, gets the image's diagonal. One that both lack gets NaN.
+    """
     # Imported here so that `import menndl` does not wait for it.
     from scipy.spatial import KDTree
 
-    surfaces = [_surface(each) for each in (np.where(truth == UNLABELLED, truth, found), truth)]
+    masks = np.where(truth == UNLABELLED, truth, found), truth
+    surfaces = [_surface(each) for each in masks]
     distances = np.full(classes, np.nan)
     for number in range(classes):
         first, second = (points[own == number] * (spacing or 1) for points, own in surfaces)
         if len(first) and len(second):
             distances[number] = np.concatenate([KDTree(first).query(second)[0], KDTree(second).query(first)[0]]).mean()
+        elif len(first) or len(second) or (masks[0] == number).any() != (truth == number).any():
+            distances[number] = diagonal_of(truth.shape, spacing)
     return distances
+
+
+def diagonal_of(size: Sequence[int], spacing: Sequence[float] | None) -> float:
+    """Give the length of an image's diagonal, which no surface distance can exceed."""
+    return float(np.linalg.norm(np.multiply(size, spacing or 1)))
 
 
 def _surface(mask: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -57,6 +75,7 @@ class MaskTesting:
     """Each model's `overlaps` for the same images, shaped (models, images, classes, 3), with their `distances`.
 
     The other fields are as a `Testing`'s. `case` gives the image in a row, with the first model's mask.
+    `diagonal` is that of the largest image. If the images are blocks, `scenes` counts those that they were cut from.
     """
 
     task: Segmentation
@@ -68,6 +87,8 @@ class MaskTesting:
     notes: list[str]
     seen: np.ndarray
     facts: Mapping[str, np.ndarray] = field(default_factory=dict)
+    diagonal: float = 0.0
+    scenes: int = 0
 
     def only(self, rows: np.ndarray) -> "MaskTesting":
         return replace(
@@ -94,10 +115,10 @@ class MaskTesting:
             cells = own.facts[column_for_parts(own.facts, by)]
             for value in sorted(set(cells.tolist())):
                 part = own.only(np.flatnonzero(cells == value))._evaluation()
-                parts[printable(value)] = PartScores(part.count, part.groups, part.metrics)
+                parts[printable(value)] = PartScores.of(part)
         return own, replace(
             found,
-            notes=notes + found.notes,
+            notes=notes + found.notes + notes_on_parts(parts),
             per_unit=own._pooled()._evaluation().metrics if found.groups else {},
             by=parts,
             seen=int(self.seen.sum()),
@@ -117,57 +138,56 @@ class MaskTesting:
         units = (
             np.unique(self.groups, return_inverse=True)[1] if self.groups is not None and grouped else np.arange(count)
         )
-        blocks = intervals.blocks_of(units, task.output_size)
-        weights = intervals.leaving_out(blocks, np.arange(-1, blocks.max() + 1))
-        own, *others = (
-            {name: mean_where_known(each, weights) for name, each in self.by_image(model).items()}
-            for model in range(len(self.overlaps))
-        )
-        known = {name: ~np.isnan(each) for name, each in self.by_image().items()}
-
-        def estimate(name: str, output: int | slice) -> Estimate:
-            values = _over_classes(np.atleast_2d(own[name][output]))
-            has_it = known[name][:, output].reshape(count, -1).any(axis=1)
-            return _estimate(name, values, len(np.unique(units[has_it])))
-
-        names = [name for name in own if known[name].any()]
+        own, *others = map(self.by_image, range(len(self.overlaps)))
+        names = [name for name, values in own.items() if not np.isnan(values).all()]
+        means = {name: _class_means(own[name]) for name in names}
+        draws = {name: self._drawn_means(name, own[name], units, seed=0) for name in names}
+        images_with_class = (self.overlaps[0, :, task.first_scored :, 1] > 0).sum(axis=0).tolist()
         per_class = [
             ClassScores(
                 name,
-                int((self.overlaps[0, :, task.first_scored + output, 1] > 0).sum()),
-                {each: estimate(each, output) for each in names if known[each][:, output].any()},
+                images_with_class[output],
+                {
+                    metric: intervals.of_draws(float(means[metric][output]), draws[metric][output])
+                    for metric in names
+                    if not np.isnan(means[metric][output])
+                },
             )
             for output, name in enumerate(task.names[task.first_scored :])
         ]
-        gains = {name: _over_classes(own[name]) - _over_classes(other[name]) for other in others[:1] for name in names}
+        difference = {}
+        for name, theirs in ((name, other[name]) for other in others[:1] for name in names):
+            if not np.isnan(theirs).all():
+                gain = float(np.nanmean(means[name]) - np.nanmean(_class_means(theirs)))
+                gains = draws[name] - self._drawn_means(name, theirs, units, seed=1)
+                difference[name] = intervals.of_draws(gain, gains.mean(axis=0))
+        unscored = [each.name for each in per_class if not each.count]
         return Evaluation(
             task.kind,
             count,
             int(units.max()) + 1 if grouped else None,
-            {name: estimate(name, slice(None)) for name in names},
+            {name: intervals.of_draws(float(np.nanmean(means[name])), draws[name].mean(axis=0)) for name in names},
             {},
             per_class,
-            {
-                name: intervals.of_difference(float(each[0]), each[1:], None)
-                for name, each in gains.items()
-                if np.isfinite(each[0])
-            },
+            difference,
             notes_on_units(int(units.max()) + 1, grouped, self.groups is not None),
+            unscored=unscored,
+            caveats=[*self._caveats_on_scenes(), *caveats_on_unscored(task, unscored)],
         )
 
+    def _drawn_means(self, metric: str, values: np.ndarray, units: np.ndarray, seed: int) -> np.ndarray:
+        worst, best = (self.diagonal, 0.0) if metric == _DISTANCE else (0.0, 1.0)
+        return intervals.drawn_means(values, units, worst, best, seed)
 
-def _over_classes(values: np.ndarray) -> np.ndarray:
+    def _caveats_on_scenes(self) -> list[str]:
+        if not self.scenes:
+            return []
+        source, them = ("one image", "that image") if self.scenes == 1 else (f"{self.scenes} images", "those images")
+        return [
+            f"The examples are {len(self.seen):,} block(s) of {source}, whose other blocks were trained on. The scores "
+            f"and their intervals hold within {them} only, and say nothing about any other image."
+        ]
+
+
+def _class_means(values: np.ndarray) -> np.ndarray:
     return mean_where_known(values, np.ones((len(values), 1)))[:, 0]
-
-
-def _estimate(name: str, values: np.ndarray, units: int) -> Estimate:
-    """Give an interval from the value and those without each block. A single unit says nothing of the next."""
-    value, without_each = float(values[0]), values[1:]
-    if name == _DISTANCE:
-        return (
-            intervals.of_size(value, without_each)
-            if units > 1
-            else Estimate(value, 0.0, intervals.WIDEST_FACTOR * value)
-        )
-    missed = intervals.of_size(1 - value, 1 - without_each) if units > 1 else Estimate(1 - value, 0.0, 1.0)
-    return Estimate(value, min(value, max(0.0, 1 - missed.high)), max(value, 1 - missed.low))

@@ -1,16 +1,16 @@
 """Score a model's answers with 95% intervals: overall, for each class, for each unit, and beside another model."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from menndl.errors import MenndlError
+from menndl.errors import MenndlError, listing
 from menndl.evaluation import intervals
 from menndl.evaluation.intervals import Estimate, Support
 from menndl.task.answers import Answers
 from menndl.task.metrics import Metrics, OfDecisions
-from menndl.task.protocol import ClassName
+from menndl.task.protocol import ClassName, Task
 
 _WEIGHTS_AT_ONCE, _FEW_UNITS = 10**7, 5
 # The other metrics are shares between 0 and 1.
@@ -36,6 +36,11 @@ class PartScores:
     count: int
     groups: int | None
     metrics: dict[str, Estimate]
+    unscored: list[ClassName] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, part: "Evaluation") -> "PartScores":
+        return cls(part.count, part.groups, part.metrics, part.unscored)
 
 
 @dataclass(frozen=True)
@@ -44,7 +49,8 @@ class Evaluation:
 
     `baseline` is for always answering the commonest class or the mean. `difference` is this model less another.
     `per_unit` scores each group's pooled answer, and `by` the examples with each value of a column. `seen` counts the
-    examples that the model was trained on, which only `with_seen` includes.
+    examples that the model was trained on, which only `with_seen` includes. `unscored` are the classes that the
+    examples cannot score, and `caveats` are sentences that must be quoted with the scores.
     """
 
     task: str
@@ -59,6 +65,8 @@ class Evaluation:
     by: dict[str, PartScores] = field(default_factory=dict)
     seen: int = 0
     with_seen: dict[str, Estimate] = field(default_factory=dict)
+    unscored: list[ClassName] = field(default_factory=list)
+    caveats: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -155,9 +163,34 @@ def score(tested: Tested, other: Tested | None = None) -> Evaluation:
     guessed = tested.by_guessing()
     baseline = {name: value for name in metrics if np.isfinite(value := guessed.value(name))}
     notes = notes_on_units(unit_count, grouped, tested.groups is not None)
-    return Evaluation(
+    found = Evaluation(
         task.kind, count, unit_count if grouped else None, metrics, baseline, per_class, difference, notes
     )
+    if task.has_exclusive_classes:
+        unscored = [each.name for each in per_class if not each.count]
+    else:
+        unscored = [each.name for each in per_class if task.score_name not in each.metrics]
+    return replace(found, unscored=unscored, caveats=caveats_on_unscored(task, unscored))
+
+
+def caveats_on_unscored(task: Task, unscored: Sequence[ClassName]) -> list[str]:
+    """Say which classes, labels or targets could not be scored, and what that means for the overall scores."""
+    if not unscored:
+        return []
+    noun, them = (task.outputs_noun, "them") if unscored[1:] else (task.output_noun, "it")
+    subject = f"The {noun} {listing([repr(each) for each in unscored])} could not be scored"
+    if task.gives_masks:
+        return [
+            f"{subject}, since no scored image has {them}. The scores do not show whether the model finds {them}, and "
+            f"their intervals allow any score for {them}."
+        ]
+    cause = f"no scored example has {them}" if task.has_exclusive_classes else "the scored examples do not vary"
+    return [f"{subject}, since {cause}. The overall scores are those of the other {task.outputs_noun}."]
+
+
+def notes_on_parts(parts: Mapping[str, PartScores]) -> list[str]:
+    lacking = [f"{name} (without {listing(each.unscored, 3)})" for name, each in parts.items() if each.unscored]
+    return [f"These parts cannot score every class: {listing(lacking, 5)}."] if lacking else []
 
 
 def notes_on_units(count: int, grouped: bool, has_groups: bool) -> list[str]:

@@ -24,7 +24,7 @@ from menndl.data.splits import hashes_of
 from menndl.data.targets import array_name, targets_for
 from menndl.data.units import column_for_parts, facts_of, units_of
 from menndl.errors import DamagedFileError, MenndlError, listing, printable
-from menndl.evaluation.scores import Evaluation, PartScores, Tested, notes_on_seen, score
+from menndl.evaluation.scores import Evaluation, PartScores, Tested, notes_on_parts, notes_on_seen, score
 from menndl.store.data_file import read_names, read_test_facts
 from menndl.store.image_cache import map_images, require_sound_cache
 from menndl.store.migrations import manifest_with_copies
@@ -77,10 +77,15 @@ class Testing:
             cells = own.facts[column_for_parts(own.facts, by)]
             for value in sorted(set(cells.tolist())):
                 part = score(own.models[0].only(cells == value))
-                parts[printable(value)] = PartScores(part.count, part.groups, part.metrics)
+                parts[printable(value)] = PartScores.of(part)
         per_unit = score(pooled).metrics if pooled else {}
         return own, replace(
-            found, notes=notes + found.notes, per_unit=per_unit, by=parts, seen=seen, with_seen=everything
+            found,
+            notes=notes + found.notes + notes_on_parts(parts),
+            per_unit=per_unit,
+            by=parts,
+            seen=seen,
+            with_seen=everything,
         )
 
 

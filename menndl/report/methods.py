@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
@@ -10,10 +10,11 @@ from pathlib import Path
 from ensemble.evaluation import EnsembleReport
 from menndl.analysis.status import read_status
 from menndl.data.dataset import Manifest
+from menndl.data.masks.splitting import count_scenes
 from menndl.genome.genes import MAP
 from menndl.genome.random_filters import has_random_filters
 from menndl.store.backbone_file import Origin
-from menndl.store.data_file import read_versions
+from menndl.store.data_file import read_names, read_versions
 from menndl.store.files import reading_hdf5
 from menndl.store.history import load_history
 from menndl.store.migrations import manifest_with_copies
@@ -77,7 +78,9 @@ class _Member:
 def methods_of(runs: Sequence[Run], summary: EnsembleReport) -> str:
     """Describe the data, the split, the search and the model, in sentences that a paper can take."""
     data, members = manifest_with_copies(runs[0]), [_Member.read(Path(each.file)) for each in summary.member_details]
-    sentences = [*_data(data, summary.validation_score is not None), *_search(runs), *_model(members)]
+    splits = {"train": len(data.train_targets), "test": data.test_images}
+    scenes = {split: count_scenes(read_names(runs[0], split, range(count))) for split, count in splits.items() if count}
+    sentences = [*_data(data, summary.validation_score is not None, scenes), *_search(runs), *_model(members)]
     if data.task.gives_masks:
         sentences.append(
             "Training was on random patches, with a loss of Dice and cross-entropy, and prediction in overlapping "
@@ -91,7 +94,8 @@ def methods_of(runs: Sequence[Run], summary: EnsembleReport) -> str:
     return " ".join(sentences)
 
 
-def _data(data: Manifest, shares_validation: bool) -> Iterator[str]:
+def _data(data: Manifest, shares_validation: bool, scenes: Mapping[str, int]) -> Iterator[str]:
+    """Describe the data and its splits. `scenes` counts, by the split, the images that were cut into its blocks."""
     (channels, *size), task, described = data.preprocessing.image_shape, data.task, data.description
     outputs = task.outputs_noun if task.gives_probabilities else f"numeric {task.output_noun}(s)"
     count, sides = len(data.train_targets), readable_shape(tuple(size))
@@ -102,10 +106,13 @@ def _data(data: Manifest, shares_validation: bool) -> Iterator[str]:
         form = f"of {sides} at a spacing of {'×'.join(f'{axis.spacing:.3g}' for axis in described.axes)} mm"
     if task.gives_masks:
         form = f"with masks, seen in patches {form}"
-    yield (
-        f"The data were {count + data.test_images:,} {INPUT_NOUNS[len(size)]}s {form}, with {channels} channel(s), "
-        f"and had {task.output_size} {outputs}."
-    )
+    # Test blocks are cut from the same images as the training blocks.
+    total = (scenes["train"] or count) + (0 if scenes.get("test") else data.test_images)
+    noun = INPUT_NOUNS[len(size)] + ("s" if total > 1 else "")
+    yield f"The data were {total:,} {noun} {form}, with {channels} channel(s), and had {task.output_size} {outputs}."
+    if scenes["train"]:
+        blocks = count + (data.test_images if scenes.get("test") else 0)
+        yield f"The {scenes['train']} for training gave {blocks:,} blocks, which served as the examples."
     if described and described.normalisation == "each":
         yield "Each was scaled to mean 0 and deviation 1 by itself."
     if not data.test_images:
@@ -120,7 +127,9 @@ def _data(data: Manifest, shares_validation: bool) -> Iterator[str]:
     held_out = len(data.validation_indices)
     validation = f"{held_out:,} were held out" if shares_validation else "each network held out a random tenth"
     yield f"Of the {count:,} training examples, {validation} for validation."
-    if data.groups is None:
+    if scenes["train"]:
+        yield "Blocks of one image lay on both sides of that split, so they were not independent."
+    elif data.groups is None:
         yield "Every example was taken to be independent."
     else:
         by = f", by {described.unit}," if described else ""

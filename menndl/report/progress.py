@@ -7,6 +7,7 @@ from contextlib import contextmanager, nullcontext
 from typing import Self
 
 from menndl.data.dataset import Dataset
+from menndl.data.masks.splitting import count_scenes
 from menndl.errors import listing
 from menndl.genome.expression import describe
 from menndl.genome.genes import RANDOM_FILTERS, SIMPLE
@@ -111,8 +112,11 @@ def data_lines(dataset: Dataset) -> tuple[str, ...]:
     (channels, *size), task = manifest.preprocessing.image_shape, manifest.task
     outputs = task.outputs_noun
     tests = f"{count:,}" if (count := manifest.test_images) else "no"
+    nouns = f"{INPUT_NOUNS[len(size)]}s"
+    if task.gives_masks and (scenes := count_scenes(dataset.names["train"])):
+        nouns = f"examples (the training ones are blocks of {scenes} {INPUT_NOUNS[len(size)]}(s))"
     return (
-        f"Data: {len(manifest.train_targets):,} training and {tests} test {INPUT_NOUNS[len(size)]}s "
+        f"Data: {len(manifest.train_targets):,} training and {tests} test {nouns} "
         f"{'with masks, seen in patches ' * task.gives_masks}of {readable_shape((*size, channels))}, "
         + (
             f"in {task.output_size} classes." if outputs == "classes" else f"with {task.output_size} {outputs[:-1]}(s)."

@@ -2,6 +2,7 @@
 
 from menndl.evaluation.intervals import Estimate
 from menndl.evaluation.scores import Evaluation
+from menndl.task import TASKS
 
 _PERCENTAGES = {"accuracy", "balanced_accuracy", "precision", "recall", "specificity", "interval_coverage"}
 _TITLES = {"auc": "AUC", "f1": "F1", "r2": "R²", "rmse": "RMSE", "mae": "MAE", "iou": "IoU"}
@@ -32,4 +33,6 @@ def with_interval(estimate: Estimate, name: str, sign: str = "") -> str:
 
 def interval_method(evaluation: Evaluation) -> str:
     units = f"the {evaluation.groups:,} groups" if evaluation.groups else "the examples"
-    return f"Intervals are at 95%, from a jackknife over {units}, and do not allow for another seed."
+    method = "a Bayesian bootstrap" if TASKS[evaluation.task].gives_masks else "a jackknife"
+    sentence = f"Intervals are at 95%, from {method} over {units}, and do not allow for another seed."
+    return " ".join([sentence, *evaluation.caveats])

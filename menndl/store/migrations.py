@@ -15,7 +15,7 @@ from menndl.data.description import AmbiguityError
 from menndl.data.loading import load_dataset
 from menndl.data.readers.memory import InMemory
 from menndl.data.readers.raw import DataOptions
-from menndl.data.splits import hashes_of
+from menndl.data.splits import KeptSplit, hashes_of
 from menndl.errors import DamagedFileError, MenndlError
 from menndl.genome.space import BASIC_SPACE
 from menndl.graph.graph import Graph
@@ -24,6 +24,8 @@ from menndl.store.files import from_json, reading_hdf5
 from menndl.store.image_cache import map_images, split_unlike
 from menndl.store.run import Run
 
+# From this format version on, small objects are no copies, validation has none, and rare classes of masks are spread.
+_FIRST_WITH_TODAYS_SPLITS = 5
 _AS_BEGUN = (
     "{} goes on with the examples and labels that an earlier release read, which differ from what is read now. "
     "See `menndl inspect`, and start a new run if that is right."
@@ -63,9 +65,13 @@ def _copies_in_cache(run: Run, fingerprint: str) -> CopiedRows:
 def load_for_run(run: Run, path: Path | InMemory, given: DataOptions) -> Dataset:
     """Read a run's data. A run that an earlier release began keeps that release's examples, labels and splits."""
     options = options_for(run, given)
-    if options.is_described or isinstance(path, InMemory):
+    if isinstance(path, InMemory) or not run.data.exists() or _version_of(run.data) >= _FIRST_WITH_TODAYS_SPLITS:
         return load_dataset(path, options)
-    stored, refusal = read_manifest(run), None
+    stored = read_manifest(run)
+    options = replace(options, kept_split=_split_of(run, stored))
+    if options.is_described:
+        return _with_its_own_split(run, stored, load_dataset(path, options))
+    refusal = None
     # That release guessed where this one asks, so each answer is tried. It did store the names of numbers and labels.
     attempts = [options]
     if not stored.task.has_exclusive_classes:
@@ -94,6 +100,28 @@ def load_for_run(run: Run, path: Path | InMemory, given: DataOptions) -> Dataset
                 stored, kept.train_images, kept.test_images, doubts, doubts=doubts, layout="as the run began"
             )
     raise refusal or different_data(run)
+
+
+def _version_of(path: Path) -> int:
+    with reading_hdf5(path, "file") as file:
+        return int(file.attrs["format_version"])
+
+
+def _split_of(run: Run, stored: Manifest) -> KeptSplit:
+    names = (
+        read_names(run, "train", range(len(stored.train_targets))),
+        read_names(run, "test", range(stored.test_images)),
+    )
+    # Without a description, the validation examples that are chosen afresh show whether the groups are read alike.
+    return KeptSplit(*names, stored.validation_indices if stored.description else None)
+
+
+def _with_its_own_split(run: Run, stored: Manifest, found: Dataset) -> Dataset:
+    """Check the groups, which a kept split no longer reflects, and give the data the run's record of that split."""
+    before, now = (np.empty(0) if each.groups is None else each.groups for each in (stored, found.manifest))
+    if not np.array_equal(before, now):
+        raise different_data(run)
+    return replace(found, manifest=replace(found.manifest, split=stored.split))
 
 
 def _has_other_labels(stored: Manifest, found: Manifest) -> bool:

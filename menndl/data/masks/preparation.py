@@ -3,19 +3,18 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import replace
-from itertools import pairwise, product
 from pathlib import Path
 
 import numpy as np
 
 from menndl.data import notes
-from menndl.data.copies import copied_rows, crossing, find_copies, groups_of
+from menndl.data.copies import copied_rows, find_copies, groups_of
 from menndl.data.dataset import MOST_IMAGES, Dataset, Manifest, SplitName, require_within
 from menndl.data.decoding.formats import Format, choose_format
 from menndl.data.decoding.spool import set_aside, spool
 from menndl.data.description import AXIS_NAMES, FILE_ID, POSITION_ID, Axis, Description, Normalisation
+from menndl.data.folds import HoldOut, linked_examples
 from menndl.data.masks import coding
 from menndl.data.masks.examples import Example, decode_pairs, groups_among, in_format, remarks_on, with_units
 from menndl.data.masks.layout import (
@@ -30,17 +29,19 @@ from menndl.data.masks.layout import (
 )
 from menndl.data.masks.pairs import Pairs
 from menndl.data.masks.pictures import resized_image, size_at
-from menndl.data.preparation import require_usable
+from menndl.data.masks.splitting import in_blocks, rarest_classes, with_every_class
+from menndl.data.preparation import kept_test_mask, require_usable
 from menndl.data.readers.raw import DataOptions
-from menndl.data.splits import fingerprints, hashes_of, shared_split
+from menndl.data.splits import fingerprints, hashes_of
 from menndl.data.units import Units, join
+from menndl.data.validation import Validation, choose_validation, validation_doubts
 from menndl.data.values import ValueTally, choose_mask_normalisation, measure_values
 from menndl.errors import MenndlError, listing
 from menndl.task.inputs import INPUT_NOUNS, Preprocessing, readable_shape
 from menndl.task.segmentation import UNLABELLED, Segmentation
 
 # Fewer training images than this are each cut into blocks, so that some can be held out.
-_FEWEST_IMAGES, _WANTED_BLOCKS, _SHORTEST_BLOCK = 4, 10, 16
+_FEWEST_IMAGES = 4
 _VALUES_MEASURED, _LEAST_BACKGROUND = 2**21, 1 / 3
 
 
@@ -74,14 +75,11 @@ def prepare_masks(found: Pairs, options: DataOptions) -> Dataset:
     train, test = ([each for each in examples if (each.split == "test") is side] for side in (False, True))
     if len(train) < _FEWEST_IMAGES and all(each.split == "train" for each in train):
         said.append(f"There are only {len(train)} training image(s), so each is cut into blocks to hold some out.")
-        train = [block for each in train for block in _blocks(each, math.ceil(_WANTED_BLOCKS / len(train)))]
-        units = Units()
+        sides = 3 if options.hold_out and not test else 2
+        train, units = in_blocks(train, task.output_size, sides, options.kept_split is not None), Units()
     if options.hold_out and not test:
-        strata = task.strata(np.stack([sample_of(each.classes, 2 * task.output_size)[1] for each in train]))
-        held = options.hold_out.mask(
-            thumbnails([each.pixels for each in train]), strata, groups_among(train), options.scratch
-        )
-        held &= np.array([each.split == "train" for each in train])
+        held = kept_test_mask([each.name for each in train], options, said)
+        held = _test_mask(train, task, options.hold_out, options.scratch) if held is None else held
         if not held.any():
             raise MenndlError("No image can be held out and leave others to train on. Add groups or images.")
         train, test = ([each for each, own in zip(train, held, strict=True) if own == side] for side in (False, True))
@@ -101,6 +99,39 @@ def prepare_masks(found: Pairs, options: DataOptions) -> Dataset:
         left_out=(*bad, *found.passed_over),
         layout=found.layout,
     )
+
+
+def _test_mask(train: Sequence[Example], task: Segmentation, hold_out: HoldOut, scratch: Path | None) -> np.ndarray:
+    """Mark the images of the test set or of one fold, with rare classes spread over the parts."""
+    present = task.classes_in(np.stack([sample_of(each.classes, 2 * task.output_size)[1] for each in train]))
+    small, may_be_tested = (
+        thumbnails([each.pixels for each in train]),
+        np.array([each.split == "train" for each in train]),
+    )
+    units = linked_examples(small, groups_among(train), scratch)
+    held = hold_out.among(units, rarest_classes(present), hashes_of(small)) & may_be_tested
+    # An image that was added to one fold would be in another too.
+    held = with_every_class(held, present, units, hashes_of(small), may_add=not hold_out.replaces_test)
+    return held & may_be_tested
+
+
+def _validating_every_class(
+    chosen: Validation, present: np.ndarray, groups: np.ndarray | None, copies: np.ndarray, hashes: np.ndarray
+) -> Validation:
+    linked, before = groups_of(copies, len(present)), np.isin(np.arange(len(present)), chosen.positions)
+    after = with_every_class(before, present, linked if groups is None else join(groups, linked), hashes)
+    kept, added = chosen.positions[after[chosen.positions]], np.flatnonzero(after & ~before)
+    return chosen.changed_to(np.concatenate([kept, added]), hashes)
+
+
+def _unvalidated_classes(task: Segmentation, present: np.ndarray, validation: np.ndarray) -> Iterator[str]:
+    for rows, consequence in (
+        (validation, "no validation image, so they play no part in choosing the model"),
+        (np.delete(np.arange(len(present)), validation), "validation images alone, so they may not be learnt"),
+    ):
+        lacking = present.any(axis=0) & ~present[rows].any(axis=0)
+        if names := [task.names[each] for each in np.flatnonzero(lacking) if each >= task.first_scored]:
+            yield f"These classes are in {consequence}: {listing(names)}. Add images that have them."
 
 
 def _task_of(found: Pairs, training: Sequence[Example], options: DataOptions, said: list[str]) -> Segmentation:
@@ -157,20 +188,6 @@ def _format_of(training: Sequence[Example], options: DataOptions) -> Format:
     spacing = tuple(np.quantile(spacings, 0.5, axis=0, method="lower").tolist()) if len(spacings) == len(own) else None
     sizes = np.array([size_at(each.size, each.spacing, spacing) for each in own])
     return replace(form, size=usual_patch(sizes, spacing), spacing=spacing, padded=False)
-
-
-def _blocks(example: Example, wanted: int) -> Iterator[Example]:
-    size, parts = np.array(example.classes.shape), np.ones(example.classes.ndim, int)
-    while parts.prod() < wanted and (size / (parts + 1)).max() >= _SHORTEST_BLOCK:
-        parts[(size / (parts + 1)).argmax()] += 1
-    edges = (np.linspace(0, side, count + 1).astype(int).tolist() for side, count in zip(size, parts, strict=True))
-    for ranges in product(*map(pairwise, edges)):
-        box, where = tuple(slice(*each) for each in ranges), ", ".join(f"{start}:{end}" for start, end in ranges)
-        if (example.classes[box] != UNLABELLED).any():
-            decoded = example.decoded._replace(pixels=example.pixels[box])
-            yield replace(
-                example, name=f"{example.name}[{where}]", decoded=decoded, classes=example.classes[box], unit=-1
-            )
 
 
 def _resampled(example: Example, form: Format, keep: Callable[[np.ndarray], np.ndarray]) -> Example:
@@ -248,13 +265,12 @@ def _stored(
         small["train"], small.get("test"), np.concatenate(list(map(hashes_of, small.values()))), options.scratch
     )
     groups, strata = groups_among(train), task.strata(laid["train"][1])
-    validation = np.flatnonzero([each.split == "validation" for each in train])
-    if not len(validation):
-        validation, linked = shared_split(strata, hashes["train"], groups), groups_of(copies.in_training, len(train))
-        # Copies may link so many images that none can be held out. A warning then names them.
-        with suppress(MenndlError):
-            if len(crossing(copies.in_training, validation)):
-                validation = shared_split(strata, hashes["train"], linked if groups is None else join(groups, linked))
+    given = np.flatnonzero([each.split == "validation" for each in train])
+    chosen = choose_validation(given, strata, hashes["train"], groups, copies.in_training, options, is_of_masks=True)
+    present = task.classes_in(laid["train"][1])
+    if not (len(given) or options.kept_split):
+        chosen = _validating_every_class(chosen, present, groups, copies.in_training, hashes["train"])
+    validation = chosen.positions
     layouts, everything = {name: own[2] for name, own in laid.items()}, [*train, *test]
     tested = (hashes["test"], layouts["test"].sizes) if test else (None, None)
     dims, across = values.dims, copies.across_test + np.array([0, len(train)])
@@ -280,22 +296,21 @@ def _stored(
         laid["train"][1],
         laid["test"][1] if test else None,
         validation,
-        *fingerprints(values, task, (hashes["train"], layouts["train"].sizes), tested, validation),
+        *fingerprints(values, task, (hashes["train"], layouts["train"].sizes), tested, chosen.fingerprinted),
         groups,
-        "",
+        chosen.moved,
         groups_among(test),
         description,
         copied_rows(copies, validation),
         layouts,
     )
-    doubts = [
-        line
-        for split, leaks, size in (
-            ("validation", crossing(copies.in_training, validation), len(validation)),
-            ("test", across, len(test)),
-        )
-        for line in notes.leak_notes(leaks, split, size, lambda place: everything[place].name)
-    ]
+
+    def name_at(place: int) -> str:
+        return everything[place].name
+
+    doubts = [*validation_doubts(given, validation, copies.in_training, name_at)]
+    doubts += notes.leak_notes(across, len(test), name_at)
+    doubts += _unvalidated_classes(task, present, validation)
     if test and normalisation == "set":
         (tally := ValueTally(values)).add(small["test"])
         doubts += [f"The test images' values {each}, so the test scores mean little." for each in tally.other_scale()]

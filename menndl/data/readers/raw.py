@@ -14,6 +14,7 @@ from menndl.data.decoding.samples import Reading
 from menndl.data.decoding.stacks import Rows
 from menndl.data.description import DESCRIBED_READING, LeftOut, Normalisation
 from menndl.data.folds import HoldOut
+from menndl.data.splits import KeptSplit
 from menndl.errors import MenndlError
 from menndl.task.segmentation import Segmentation
 
@@ -65,6 +66,7 @@ class DataOptions:
     task: str | None = None
     dims: int | None = None
     hold_out: HoldOut | None = None
+    kept_split: KeptSplit | None = None
     given_validation: bool = True
     scratch: Path | None = None
     begun: Format | None = None
