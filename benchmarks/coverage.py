@@ -27,6 +27,7 @@ MASK_POPULATIONS = {
     "uneven masks": {"dice": (0.7,), "spread": 1.5},
     "masks with misses": {"misses": 0.05},
     "five classes of masks": {"shares": (1, 0.8, 0.5, 0.3, 0.2), "dice": (0.95, 0.85, 0.8, 0.6, 0.5), "misses": 0.03},
+    "twenty classes of masks": {"shares": (0.3,) * 20, "dice": (0.9,) * 20, "misses": 0.02},
     "a class in 1 of 10": {"shares": (1, 0.1), "dice": (0.95, 0.6), "spread": 1.0},
     "a class in 1 of 30": {"shares": (1, 1 / 30), "dice": (0.95, 0.6), "spread": 1.0},
     "a class in one unit": {"shares": (1, 1), "dice": (0.95, 0.8), "spread": 1.0, "misses": 0.1, "rare_units": 1},

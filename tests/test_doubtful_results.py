@@ -1,6 +1,7 @@
 """Values out of scale and useless models, through real training and prediction."""
 
 import logging
+import time
 from contextlib import nullcontext
 from dataclasses import replace
 
@@ -8,13 +9,18 @@ import inputs
 import numpy as np
 import pytest
 import torch
-from helpers import editing
+from helpers import editing, stored
 from inputs import _arrays
 
 import menndl
 from menndl.data.new_data import Expected
+from menndl.report.progress import Reporter
 from menndl.store.data_file import read_manifest
+from menndl.store.history import load_history
+from menndl.store.journal import Reported
 from menndl.store.run import Run
+from menndl.store.trial import Schedule
+from menndl.training.trials import TrialRunner
 
 
 @pytest.fixture(scope="module")
@@ -102,6 +108,25 @@ def test_an_output_that_is_not_a_number_is_an_error(run, digits):
         file["members/0/weights/classifier.bias"][0] = np.nan
     with pytest.raises(menndl.MenndlError, match=r"input\[0\] is not a number"):
         menndl.load_model(run).predict(digits["x_test"])
+
+
+def test_a_training_that_the_time_cut_short_is_logged_so(run, capsys):
+    own, parent = Run(run), next(iter(load_history(Run(run)).candidates.values()))
+    late = replace(parent, id="ab-000099", schedule=Schedule(900, 60.0, planned_steps=300))
+    trial = TrialRunner(own, torch.device("cpu")).train_and_store(late, time.time(), time.time())
+    Reporter(quiet=False).observe(Reported(time.time(), trial))
+    log = capsys.readouterr().err
+    assert "ran out of time after 1 step(s), of 300 planned" in log and "reached" not in log
+    assert menndl.networks(run).set_index("id").stopped_early.tolist() == [False] * 6 + [True]
+
+
+def test_the_log_and_the_methods_agree_on_the_flips_that_were_used(digits_file, quick, tmp_path, capsys):
+    menndl.fit(digits_file, tmp_path, networks=1, seed=0, **quick | {"quiet": False})
+    [network], log = stored(tmp_path).values(), capsys.readouterr().err
+    methods = (tmp_path / "report.html").read_text(encoding="utf-8").partition('id="methods"')[2]
+    assert " flip" in network["description"] and not network["flipped"]
+    assert "It did not use horizontal flips" in log
+    assert "showed them to be harmless: horizontal flips (in 1)" in methods
 
 
 def test_a_useless_model_is_called_so_and_a_good_one_is_not(fit, tmp_path, quick_config, caplog, capsys):

@@ -9,6 +9,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from itertools import count
 from pathlib import Path
 
 import h5py
@@ -17,8 +18,10 @@ from helpers import have_ended, mpiexec, started, stored, training_workers
 
 import menndl
 from menndl.store import claim
+from menndl.store.history import load_history
 from menndl.store.journal import HEARTBEAT_SECONDS, Began, Budget, Heartbeat, Journal
 from menndl.store.run import Run
+from menndl.training.step import TrainingStep
 
 SLOW = "epochs = 10_000\n[space]\nmax_macs = 300_000\n"
 
@@ -72,6 +75,26 @@ def test_a_seeded_search_that_is_stopped_and_resumed_ends_as_if_it_never_was(fit
         {name: each["test"].tobytes() for name, each in stored(run).items()} for run in (tmp_path, fitted[0])
     )
     assert resumed == whole
+
+
+def test_a_resumed_training_records_all_of_its_time(digits_file, quick, tmp_path, monkeypatch):
+    # Each step takes at least this long, so the steps give a least time that no noise can undercut.
+    step_seconds, take_step, steps = 0.02, TrainingStep.__call__, count(1)
+
+    def slow_step(*arguments):
+        time.sleep(step_seconds)
+        if next(steps) == 35:
+            os.kill(os.getpid(), signal.SIGUSR1)
+        return take_step(*arguments)
+
+    monkeypatch.setattr(TrainingStep, "__call__", slow_step)
+    with pytest.raises(SystemExit, match="75"):
+        menndl.search(digits_file, tmp_path, networks=1, seed=1, **quick)
+    status = menndl.search(digits_file, tmp_path, **quick)
+    [network], [trial] = stored(tmp_path).values(), load_history(Run(tmp_path)).trials.values()
+    assert network["seconds"] == menndl.networks(tmp_path).seconds[0] == status.arms["from scratch"].seconds
+    assert network["seconds"] >= step_seconds * network["cumulative_steps"]
+    assert trial.earlier_seconds >= 35 * step_seconds and status.utilisation <= 1
 
 
 def test_random_kills_lose_nothing(tmp_path):

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Literal
 
 from menndl.genome.expression import describe
@@ -173,9 +173,15 @@ def _arms(history: History) -> dict[str, ArmStatus]:
     seconds, scores = defaultdict[str, float](float), defaultdict[str, list[float]](list)
     for pilot in history.pilots:
         seconds[pilot.arm] += pilot.seconds
-    for trial in (*history.trials.values(), *history.retried):
+    interrupted = defaultdict[str, float](float)
+    for trial in history.retried:
+        interrupted[trial.id] += trial.worker_seconds
+    # An interrupted training that has not reported yet is there only by its last interruption.
+    unfinished = {each.id: replace(each, seconds=0.0) for each in history.retried if each.id not in history.trials}
+    for trial in (*history.trials.values(), *unfinished.values()):
         if history.candidates.outline(trial.id).role != "retrain":
-            seconds[arm := history.arm_of(trial)] += trial.worker_seconds
+            earlier = max(interrupted[trial.id], trial.workers * trial.earlier_seconds)
+            seconds[arm := history.arm_of(trial)] += trial.workers * trial.latest_seconds + earlier
             scores[arm] += [trial.outcome.score] if isinstance(trial.outcome, Success) else []
     return {arm: ArmStatus(own, len(scores[arm]), max(scores[arm], default=None)) for arm, own in seconds.items()}
 
@@ -230,7 +236,13 @@ def _rows(run: Run) -> Iterator[tuple[object, ...]]:
         yield (
             *(str(run.folder), candidate.id, candidate.role, candidate.generation, candidate.parents),
             *(success.fitness, success.accuracy, success.cost.parameters, success.cost.macs),
-            *(candidate.genome.depth, success.cumulative_steps, success.stopped_early, trial.seconds, trial.host),
+            *(
+                candidate.genome.depth,
+                success.cumulative_steps,
+                success.stopped_early or bool(success.cut_short),
+                trial.seconds,
+                trial.host,
+            ),
             *(describe(candidate.genome), candidate.id not in history.weightless, str(run.network(candidate.id))),
             *(candidate.finalist, candidate.id in front, success.latency, success.score, trial.workers),
         )

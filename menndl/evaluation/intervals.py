@@ -24,10 +24,10 @@ _CALIBRATION_NOISE, _CALIBRATION_DOWN = 1.1, 1.1
 _MARGIN = 1.06
 _WIDEST_FACTOR = 1e3
 # In resampling, each class has this share of a unit at the worst score and as much at the best, beside those seen.
-_UNSEEN_SHARE = 0.3
+_UNSEEN_SHARE = 0.25
 _DRAWS = 2000
 # This share of the draws lies beyond each end. It is below 2.5% for the same reason as the margin above.
-_TAIL_OF_DRAWS = 0.0175
+_TAIL_OF_DRAWS = 0.02
 
 
 @dataclass(frozen=True)
@@ -128,25 +128,40 @@ def of_difference(value: float, without_each: np.ndarray, support: Support | Non
     return Estimate(value, value - reach, value + reach)
 
 
-def drawn_means(values: np.ndarray, units: np.ndarray, worst: float, best: float, seed: int = 0) -> np.ndarray:
-    """Draw plausible values of each class's true mean, shaped (classes, draws), by Rubin's Bayesian bootstrap.
+class DrawnMeans:
+    """Plausible values of each class's true mean, by Rubin's Bayesian bootstrap over the units.
 
-    `values` are shaped (examples, classes), with NaN where an example has none. Every call gives the units the same
-    random weights. `seed` is for those of the unseen scores, which leave a class without units free to be anything.
+    `values` are shaped (examples, classes), with NaN where an example has none, and lie between `lowest` and `highest`.
+    Each class gets a random part of an unseen unit at either end, so one with few units or none can be anything. All
+    instances give the units the same random weights, and `seed` is for the unseen ones.
     """
-    blocks, known = blocks_of(units, values.shape[1]), ~np.isnan(values)
-    sums, counts = np.zeros((2, blocks.max() + 1, values.shape[1]))
-    np.add.at(sums, blocks, np.nan_to_num(values))
-    np.add.at(counts, blocks, known)
-    weights = np.random.default_rng(0).exponential(size=(len(sums), _DRAWS))
-    units_with_class = np.array([len(np.unique(units[each])) for each in known.T])
-    unit_sizes = known.sum(axis=0).clip(min=1) / units_with_class.clip(min=1)
-    rng = np.random.default_rng([1, seed])
-    at_worst, at_best = unit_sizes[:, None] * rng.gamma(_UNSEEN_SHARE, size=(2, len(unit_sizes), _DRAWS))
-    return (sums.T @ weights + at_worst * worst + at_best * best) / (counts.T @ weights + at_worst + at_best)
+
+    def __init__(self, values: np.ndarray, units: np.ndarray, lowest: float, highest: float, seed: int = 0) -> None:
+        blocks, known = blocks_of(units, values.shape[1]), ~np.isnan(values)
+        sums, counts = np.zeros((2, blocks.max() + 1, values.shape[1]))
+        np.add.at(sums, blocks, np.nan_to_num(values))
+        np.add.at(counts, blocks, known)
+        weights = np.random.default_rng(0).exponential(size=(len(sums), _DRAWS))
+        totals, sizes = sums.T @ weights, counts.T @ weights
+        units_with_class = np.array([len(np.unique(units[each])) for each in known.T])
+        unit_sizes = known.sum(axis=0).clip(min=1) / units_with_class.clip(min=1)
+        unseen = np.random.default_rng([1, seed]).gamma(_UNSEEN_SHARE, size=(2, *sizes.shape))
+        at_lowest, at_highest = unit_sizes[:, None] * unseen.clip(min=_TRACE)
+        # Over many classes the unseen units add up to a bias, so each end of an interval takes only those on its side.
+        self._low = (totals + at_lowest * lowest) / (sizes + at_lowest)
+        self._high = (totals + at_highest * highest) / (sizes + at_highest)
+        self._both = (totals + at_lowest * lowest + at_highest * highest) / (sizes + at_lowest + at_highest)
+
+    def estimate(self, value: float, classes: slice = slice(None)) -> Estimate:
+        """Give the interval of the mean over these classes, whose measured value is given."""
+        return _between(value, self._low[classes].mean(axis=0), self._high[classes].mean(axis=0))
+
+    def gain_over(self, other: "DrawnMeans", value: float) -> Estimate:
+        """Give the interval of the paired difference of two means over all the classes."""
+        gains = (self._both - other._both).mean(axis=0)
+        return _between(value, gains, gains)
 
 
-def of_draws(value: float, draws: np.ndarray) -> Estimate:
-    """Give the interval that holds the middle of these draws, and the value."""
-    low, high = np.quantile(draws, [_TAIL_OF_DRAWS, 1 - _TAIL_OF_DRAWS])
+def _between(value: float, low_draws: np.ndarray, high_draws: np.ndarray) -> Estimate:
+    low, high = np.quantile(low_draws, _TAIL_OF_DRAWS), np.quantile(high_draws, 1 - _TAIL_OF_DRAWS)
     return Estimate(value, min(value, float(low)), max(value, float(high)))

@@ -8,7 +8,7 @@ import numpy as np
 
 from menndl.data.units import column_for_parts
 from menndl.errors import printable
-from menndl.evaluation import intervals
+from menndl.evaluation.intervals import DrawnMeans
 from menndl.evaluation.scores import (
     ClassScores,
     Evaluation,
@@ -148,7 +148,7 @@ class MaskTesting:
                 name,
                 images_with_class[output],
                 {
-                    metric: intervals.of_draws(float(means[metric][output]), draws[metric][output])
+                    metric: draws[metric].estimate(float(means[metric][output]), slice(output, output + 1))
                     for metric in names
                     if not np.isnan(means[metric][output])
                 },
@@ -159,14 +159,13 @@ class MaskTesting:
         for name, theirs in ((name, other[name]) for other in others[:1] for name in names):
             if not np.isnan(theirs).all():
                 gain = float(np.nanmean(means[name]) - np.nanmean(_class_means(theirs)))
-                gains = draws[name] - self._drawn_means(name, theirs, units, seed=1)
-                difference[name] = intervals.of_draws(gain, gains.mean(axis=0))
+                difference[name] = draws[name].gain_over(self._drawn_means(name, theirs, units, seed=1), gain)
         unscored = [each.name for each in per_class if not each.count]
         return Evaluation(
             task.kind,
             count,
             int(units.max()) + 1 if grouped else None,
-            {name: intervals.of_draws(float(np.nanmean(means[name])), draws[name].mean(axis=0)) for name in names},
+            {name: draws[name].estimate(float(np.nanmean(means[name]))) for name in names},
             {},
             per_class,
             difference,
@@ -175,9 +174,8 @@ class MaskTesting:
             caveats=[*self._caveats_on_scenes(), *caveats_on_unscored(task, unscored)],
         )
 
-    def _drawn_means(self, metric: str, values: np.ndarray, units: np.ndarray, seed: int) -> np.ndarray:
-        worst, best = (self.diagonal, 0.0) if metric == _DISTANCE else (0.0, 1.0)
-        return intervals.drawn_means(values, units, worst, best, seed)
+    def _drawn_means(self, metric: str, values: np.ndarray, units: np.ndarray, seed: int) -> DrawnMeans:
+        return DrawnMeans(values, units, 0.0, self.diagonal if metric == _DISTANCE else 1.0, seed)
 
     def _caveats_on_scenes(self) -> list[str]:
         if not self.scenes:

@@ -53,7 +53,9 @@ class Retries:
         """Give a candidate's last trial the seconds of all of them, and forget the candidate."""
         self._checkpointed_at.pop(last.id, None)
         self.without_graphs.discard(last.id)
-        return replace(last, seconds=last.seconds + self._seconds.pop(last.id, 0.0) / last.workers)
+        # Its own earlier seconds are those of the failed trials that reached a checkpoint, or of an earlier job.
+        earlier = max(last.earlier_seconds, self._seconds.pop(last.id, 0.0) / last.workers)
+        return replace(last, seconds=last.latest_seconds + earlier, earlier_seconds=earlier)
 
 
 class FailureWatch:

@@ -13,6 +13,7 @@ from menndl.data.dataset import Manifest
 from menndl.data.masks.splitting import count_scenes
 from menndl.genome.genes import MAP
 from menndl.genome.random_filters import has_random_filters
+from menndl.report.augmentations import AUGMENTATIONS
 from menndl.store.backbone_file import Origin
 from menndl.store.data_file import read_names, read_versions
 from menndl.store.files import reading_hdf5
@@ -25,20 +26,6 @@ from menndl.store.trial import Success
 from menndl.support.units import readable
 from menndl.task.inputs import INPUT_NOUNS, readable_shape
 
-# By the setting of a training. A check on validation may have turned the first four off.
-_AUGMENTATIONS = {
-    "flip": "horizontal flips",
-    "flip_vertical": "vertical flips",
-    "quarter_turns": "quarter turns",
-    "shift": "shifts",
-    "rotate": "rotation",
-    "zoom": "zoom",
-    "brightness": "changes of brightness",
-    "erase": "random erasing",
-    "mix": "mixing of examples",
-    "flip_vertical?": "vertical flips, if a check on validation allowed them",
-    "quarter_turns?": "quarter turns, if a check on validation allowed them",
-}
 _CHECKED = ("flip_vertical", "quarter_turns")
 
 
@@ -48,6 +35,8 @@ class _Member:
     saw_validation: bool
     augmentations: tuple[str, ...]
     origins: tuple[Origin, ...]
+    # Those of its genome that it did without.
+    unused_augmentations: tuple[str, ...]
 
     @classmethod
     def read(cls, file: Path) -> "_Member":
@@ -68,11 +57,12 @@ class _Member:
             kind = "head(s) fitted on random convolutional filters"
         else:
             kind = f"head(s) fitted on frozen {trunk.source}" if genome.is_frozen else f"fine-tuned {trunk.source}"
-        used = [name for name in _AUGMENTATIONS if getattr(candidate.training, name, False) and decided.get(name, True)]
+        used = [name for name in AUGMENTATIONS if getattr(candidate.training, name, False) and decided.get(name, True)]
         # Earlier releases did not record what the checks of these decided.
         used = [f"{name}?" if name in _CHECKED and name not in decided else name for name in used]
         saw_validation = trial.outcome.out_of_fold or was_refitted(file)
-        return cls(kind, saw_validation, () if genome.is_frozen else tuple(used), origins)
+        unused = [name for name, is_used in decided.items() if getattr(candidate.training, name) and not is_used]
+        return cls(kind, saw_validation, () if genome.is_frozen else tuple(used), origins, tuple(unused))
 
 
 def methods_of(runs: Sequence[Run], summary: EnsembleReport) -> str:
@@ -147,6 +137,8 @@ def _search(runs: Sequence[Run]) -> Iterator[str]:
         f"trained {len(trained):,} network(s) in {readable(sum(each.seconds for each in statuses))}, and ranked them "
         f"by {own.metric.replace('_', ' ')} on validation."
     )
+    if short := sum(bool(own.cut_short) for history in histories for _, own in history.trained_in_outline("search")):
+        yield f"The time ran out for {short:,} of them after only a few of their steps."
     yield f"Of those, {bred:,} were bred from others by evolution." if bred else "None was bred from another."
 
 
@@ -156,8 +148,11 @@ def _model(members: Sequence[_Member]) -> Iterator[str]:
     if refitted := sum(each.saw_validation for each in members):
         yield f"After they were scored, {refitted} member(s) were fitted on the validation examples too."
     used = Counter(name for each in members for name in each.augmentations)
-    listed = ", ".join(f"{words} (in {used[name]})" for name, words in _AUGMENTATIONS.items() if used[name])
+    listed = ", ".join(f"{words} (in {used[name]})" for name, words in AUGMENTATIONS.items() if used[name])
     yield f"The members' training was augmented by {listed}." if used else "No augmentation was used."
+    if unused := Counter(name for each in members for name in each.unused_augmentations):
+        listed = ", ".join(f"{AUGMENTATIONS[name]} (in {count})" for name, count in unused.items())
+        yield f"These were left out, since no check on validation showed them to be harmless: {listed}."
     yield _weights([origin for each in members for origin in each.origins])
 
 

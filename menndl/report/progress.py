@@ -11,6 +11,7 @@ from menndl.data.masks.splitting import count_scenes
 from menndl.errors import listing
 from menndl.genome.expression import describe
 from menndl.genome.genes import RANDOM_FILTERS, SIMPLE
+from menndl.report.augmentations import AUGMENTATIONS
 from menndl.store.journal import Budget, Dispatched, Event, Interrupted, Planned, Reported, Retired
 from menndl.store.plan import Plan, Trainings, TrunkWork
 from menndl.store.trial import Failure, Success
@@ -104,7 +105,14 @@ def _verdict(outcome: Success | Failure) -> str:
         return f"failed: {outcome.cause}"
     method = f", by {outcome.method}" * bool(outcome.method)
     steps = f" in {outcome.cumulative_steps:,} steps" if outcome.cumulative_steps else ""
-    return f"reached {readable_score(outcome.score_name, outcome.score)} on validation{steps}{method}"
+    score = readable_score(outcome.score_name, outcome.score)
+    verdict = f"reached {score} on validation{steps}{method}"
+    if outcome.cut_short:
+        taken, planned = outcome.cut_short
+        verdict = f"ran out of time after {taken:,} step(s), of {planned:,} planned, with {score} on validation"
+    if unused := [AUGMENTATIONS[name] for name in outcome.unused_augmentations]:
+        verdict += f". It did not use {listing(unused)}, which no check on validation showed to be harmless"
+    return verdict
 
 
 def data_lines(dataset: Dataset) -> tuple[str, ...]:

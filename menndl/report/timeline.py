@@ -38,7 +38,7 @@ class Timeline:
                     self.busy += [(since - origin, end, workers) for since, workers in job.running()]
             elif isinstance(event, Reported | Interrupted) and origin is not None:
                 self._finished_at[event.trial.id] = at = event.at - origin
-                self.busy.append((at - event.trial.seconds, at, event.trial.workers))
+                self.busy.append((at - event.trial.latest_seconds, at, event.trial.workers))
 
     def points(self, member_files: Container[str]) -> list[Point]:
         """Place each network in time. One that the journal missed stands at the end."""

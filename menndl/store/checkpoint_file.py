@@ -1,5 +1,7 @@
 """A training in progress: enough to go on from the same step with the same random numbers."""
 
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -20,7 +22,10 @@ class PartEpoch:
 
 @dataclass
 class TrainingState:
-    """How far a training is. `progress` is a share of its schedule; `flip` and `symmetries` are None until decided."""
+    """How far a training is. `progress` is a share of its schedule; `flip` and `symmetries` are None until decided.
+
+    In a checkpoint, `worker_seconds` are all that its candidate has cost so far, in this job and in earlier ones.
+    """
 
     step: int
     progress: float
@@ -28,6 +33,7 @@ class TrainingState:
     learning_curve: list[tuple[int, float]]
     part_epoch: PartEpoch | None = None
     symmetries: dict[str, bool | None] = field(default_factory=dict)
+    worker_seconds: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -48,6 +54,17 @@ def write_checkpoint(path: Path, candidate: Candidate, checkpoint: Checkpoint) -
         file.attrs.update(candidate=to_json(candidate), position=to_json(checkpoint.state))
         for group in _GROUPS:
             write_arrays(file, group, getattr(checkpoint, group))
+
+
+def checkpointed_seconds(paths: Sequence[Path], candidate: Candidate) -> float:
+    """Read the workers' seconds that a candidate had cost when the last of its checkpoints was written."""
+    seconds = 0.0
+    for path in filter(Path.exists, paths):
+        # Damage is reported when the checkpoint is restored.
+        with suppress(DamagedFileError), reading_hdf5(path, "checkpoint") as file:
+            if from_json(Candidate, file.attrs["candidate"]).genome == candidate.genome:
+                seconds = max(seconds, from_json(TrainingState, file.attrs["position"]).worker_seconds)
+    return seconds
 
 
 def read_checkpoint(path: Path, candidate: Candidate) -> Checkpoint | None:

@@ -62,7 +62,7 @@ class Job:
     def finish(self, trial: Trial) -> None:
         self.running_since.pop(trial.id, None)
         self.teams.pop(trial.id, None)
-        self.reported_seconds += trial.worker_seconds
+        self.reported_seconds += trial.workers * trial.latest_seconds
 
     def is_live(self) -> bool:
         if self.ended:

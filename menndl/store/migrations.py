@@ -17,6 +17,7 @@ from menndl.data.readers.memory import InMemory
 from menndl.data.readers.raw import DataOptions
 from menndl.data.splits import KeptSplit, hashes_of
 from menndl.errors import DamagedFileError, MenndlError
+from menndl.genome.genes import SIMPLE
 from menndl.genome.space import BASIC_SPACE
 from menndl.graph.graph import Graph
 from menndl.store.data_file import different_data, options_for, read_manifest, read_names
@@ -26,6 +27,7 @@ from menndl.store.run import Run
 
 # From this format version on, small objects are no copies, validation has none, and rare classes of masks are spread.
 _FIRST_WITH_TODAYS_SPLITS = 5
+_FIRST_WITH_SAFE_SIMPLE_MODELS = 5
 _AS_BEGUN = (
     "{} goes on with the examples and labels that an earlier release read, which differ from what is read now. "
     "See `menndl inspect`, and start a new run if that is right."
@@ -44,6 +46,12 @@ def is_released_head(path: Path) -> bool:
     """Tell whether a network is a head of the form that holds its examples, whose folds let near copies in."""
     with reading_hdf5(path, "network file") as file:
         return from_json(Graph, file.attrs["graph"]).holds_examples
+
+
+def may_show_an_example(path: Path) -> bool:
+    """Tell whether a network is a released head, or a simple model that learnt from classes of one example too."""
+    is_simple = path.stem == SIMPLE and _version_of(path) < _FIRST_WITH_SAFE_SIMPLE_MODELS
+    return is_simple or is_released_head(path)
 
 
 def manifest_with_copies(run: Run) -> Manifest:

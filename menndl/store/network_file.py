@@ -50,6 +50,7 @@ class TrainedNetwork:
     # Whether each flip, turn or shift that needed a check on validation was then used.
     symmetries: Mapping[str, bool] = field(default_factory=dict)
     method: str = ""
+    cut_short: tuple[int, int] | None = None
 
 
 def write_network(path: Path, candidate: Candidate, trial: Trial, trained: TrainedNetwork, data: Manifest) -> None:
@@ -73,7 +74,7 @@ def write_network(path: Path, candidate: Candidate, trial: Trial, trained: Train
             macs=trial.outcome.cost.macs,
             seconds=trial.seconds,
             host=trial.host,
-            stopped_early=trial.outcome.stopped_early,
+            stopped_early=trial.outcome.stopped_early or bool(trial.outcome.cut_short),
             flipped=trained.flipped,
             symmetries=json.dumps(trained.symmetries),
         )

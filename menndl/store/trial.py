@@ -122,6 +122,10 @@ class Success:
     score_name: str = "accuracy"
     # For a simple model, the method and the treatment that have the largest share in it.
     method: str = ""
+    # If the time ran out long before its plan was done: the steps that it took, and those that were planned.
+    cut_short: tuple[int, int] | None = None
+    # The genome's flips, turns and shifts that it did without, as no check on validation showed them to be harmless.
+    unused_augmentations: tuple[str, ...] = ()
 
     @property
     def score(self) -> float:
@@ -161,7 +165,11 @@ class Failure:
 
 @dataclass(frozen=True)
 class Trial:
-    """The result of a candidate. `file_bytes` is the size of its file, or 0 if not known. `host` is a team leader's."""
+    """The result of a candidate. `file_bytes` is the size of its file, or 0 if not known. `host` is a team leader's.
+
+    `seconds` are those of the whole training, on this many `workers`. If it was resumed from a checkpoint,
+    `earlier_seconds` of them had passed before.
+    """
 
     id: str
     host: str
@@ -170,10 +178,16 @@ class Trial:
     outcome: Success | Failure
     file_bytes: int = 0
     workers: int = 1
+    earlier_seconds: float = 0.0
 
     @property
     def worker_seconds(self) -> float:
         return self.workers * self.seconds
+
+    @property
+    def latest_seconds(self) -> float:
+        """The seconds since it was last handed to a worker."""
+        return self.seconds - self.earlier_seconds
 
 
 @dataclass(frozen=True)

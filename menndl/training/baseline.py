@@ -7,14 +7,19 @@ import numpy as np
 
 from menndl.data.dataset import Manifest
 from menndl.data.folds import folds_around
+from menndl.data.splits import hashes_of
+from menndl.data.units import join
 from menndl.genome.backbones import trunk_graph
 from menndl.genome.expression import to_graph
 from menndl.genome.simple import seen_shape, treatments_for
 from menndl.nn.network import Network, built
 from menndl.store.network_file import CHECKED_EXAMPLES, TrainedNetwork
+from menndl.store.run import Run
 from menndl.store.trial import Candidate
 from menndl.training.examples import Examples
+from menndl.training.frozen import units_among
 from menndl.training.hooks import require_finite
+from menndl.training.rare_outputs import fit_safely
 from menndl.training.simple_models import SimpleProblem
 
 _FOLDS, _FOLDS_OF_MANY, _MANY_EXAMPLES = 10, 5, 300
@@ -22,10 +27,13 @@ _FOLDS, _FOLDS_OF_MANY, _MANY_EXAMPLES = 10, 5, 300
 _MOST_EXAMPLES, _MOST_VALUES, _FEWEST_SAMPLED = 10_000, 3e8, 500
 # Without a clock, treatments are tried for about this many multiply-adds, which is some seconds.
 _MOST_UNTIMED_MACS = 2e10
+# A class with more examples than this is taken not to consist of the near copies of a few.
+_MOST_NEAR_COPIES = 200
 
 
 def fit_baseline(
     candidate: Candidate,
+    run: Run,
     data: Manifest,
     splits: Mapping[str, Examples],
     importance: np.ndarray,
@@ -51,7 +59,8 @@ def fit_baseline(
     if seconds is None:
         treatments = treatments[: math.ceil(_MOST_UNTIMED_MACS / (len(rows) * width * min(len(rows), width)))]
     problem = SimpleProblem(values, data.train_targets[rows], data.task, importance[rows], folds, tick)
-    fitted = problem.fit(treatments, seconds or math.inf)
+    own_units = _units_of_sample(run, data, rows, values) if units is None else units[rows]
+    fitted = fit_safely(problem, own_units, treatments, seconds or math.inf)
 
     graph = to_graph(candidate.genome, shape, data.task.output_size)
     weights = {"classifier.weight": fitted.weight, "classifier.bias": fitted.bias}
@@ -62,3 +71,13 @@ def fit_baseline(
     if "test" in splits:
         logits["test"] = require_finite(splits["test"].logits(network), "test")
     return TrainedNetwork(graph, weights, logits, validation, np.empty((0, 2)), False, method=fitted.name)
+
+
+def _units_of_sample(run: Run, data: Manifest, rows: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """Number a large set's sample by its groups and copies. Near copies take a second to find, so only if need be."""
+    targets = data.train_targets[rows]
+    counts = np.bincount(targets) if data.task.has_exclusive_classes else (targets == 1).sum(axis=0)
+    if data.task.gives_probabilities and counts.min() < _MOST_NEAR_COPIES:
+        return units_among(run, data, rows)
+    identical = np.unique(hashes_of(np.ascontiguousarray(values)), return_inverse=True)[1]
+    return identical if data.groups is None else join(identical, data.groups[rows])

@@ -22,6 +22,7 @@ from menndl.store.run import Run
 from menndl.training.axes import shared_axes
 from menndl.training.examples import Examples
 from menndl.training.frozen import units_among
+from menndl.training.rare_outputs import FEWEST_EXAMPLES
 
 _DEPTHS, _MOST_FEATURES = 4, 512
 # The sample takes about a second of a laptop's time, within these numbers of images.
@@ -69,7 +70,8 @@ def fit_familiarity(
     if fixed and len(columns := _shares_of_filters(graph, fixed)):
         arrays = familiarity_arrays(features[:, columns], np.arange(len(columns)), units, folds)
         return Familiarity(position, nodes, {**arrays, "columns": columns})
-    return Familiarity(position, nodes, familiarity_arrays(features, starts, units, folds))
+    are_values = any(node.name == fixed and node.operation == "flat_values" for node in graph.nodes)
+    return Familiarity(position, nodes, familiarity_arrays(features, starts, units, folds, are_values))
 
 
 def _shares_of_filters(graph: Graph, readout: str) -> np.ndarray:
@@ -101,22 +103,30 @@ def folds_of(units: np.ndarray) -> list[np.ndarray]:
 
 
 def familiarity_arrays(
-    features: np.ndarray, starts: np.ndarray, units: np.ndarray, folds: Sequence[np.ndarray]
+    features: np.ndarray, starts: np.ndarray, units: np.ndarray, folds: Sequence[np.ndarray], are_values: bool = False
 ) -> Arrays:
     """Measure each fold by the spread of the other images. Keep the last spread, and the quantiles of all the scores.
 
-    A spread of every image would lie nearer to fresh input than the measured ones did.
+    A spread of every image would lie nearer to fresh input than the measured ones did. If the features
+    `are_values` of the examples themselves, their extremes are clipped, or the spread would show an unusual example.
     """
     channels, measured = np.add.reduceat(features, starts, axis=1), []
     for held_out in folds:
         arrays = {"channel_starts": starts}
+        others = _without_extremes(channels[~held_out]) if are_values else channels[~held_out]
         for name, view in _VIEWS.items():
-            spread = _spread(view(channels[~held_out]), units[~held_out])
+            spread = _spread(view(others), units[~held_out])
             arrays |= {f"{name}_{key}": each for key, each in spread.items()}
         measured.append(_log_distances(features[held_out], arrays))
     distances, units = np.concatenate(measured), np.concatenate([units[held_out] for held_out in folds])
     arrays |= {"typical": np.median(distances, axis=0), "deviation": distances.std(axis=0) + 1e-6}
     return arrays | {"held_out": _quantiles(_standardised(distances, arrays), units)}
+
+
+def _without_extremes(values: np.ndarray) -> np.ndarray:
+    """Clip each column's few highest and lowest values to the next."""
+    ordered, clipped = np.sort(values, axis=0), min(FEWEST_EXAMPLES - 1, len(values) // 4)
+    return values.clip(ordered[clipped], ordered[-1 - clipped])
 
 
 def _quantiles(scores: np.ndarray, units: np.ndarray) -> np.ndarray:

@@ -2,7 +2,6 @@
 
 import hashlib
 import socket
-import time
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -14,11 +13,12 @@ from menndl.data.dataset import Manifest
 from menndl.settings import Settings
 from menndl.store.backbone_file import backbone_path, read_backbone
 from menndl.store.checkpoint_file import TrainingState
-from menndl.store.migrations import is_released_head
+from menndl.store.migrations import may_show_an_example
 from menndl.store.network_file import TrainedNetwork, stored_trial, write_network
 from menndl.store.run import Run
 from menndl.store.trial import Candidate, Success, Trial
 from menndl.task.segmentation import Segmentation
+from menndl.training.stopwatch import Stopwatch
 
 
 @dataclass(frozen=True)
@@ -53,8 +53,7 @@ class Recorder:
         trained: TrainedNetwork,
         state: TrainingState,
         latency: float | None,
-        began: float,
-        workers: int = 1,
+        stopwatch: Stopwatch,
     ) -> Trial:
         task, trunk, out_of_fold = self.data.task, candidate.genome.trunk, "out_of_fold" in trained.logits
         judged, positions = (
@@ -72,6 +71,7 @@ class Recorder:
         if isinstance(task, Segmentation):
             exactly = partial(task.of_overlaps, trained.logits["overlaps"])
             fitness, score = exactly(metric) if metric in task.fitness_metrics else fitness, exactly(task.score_name)
+        checked = ({"flip": trained.flipped} if candidate.training.flip else {}) | state.symmetries
         success = Success(
             fitness,
             score,
@@ -86,13 +86,18 @@ class Recorder:
             pretrained=trunk is not None,
             score_name=task.score_name,
             method=trained.method,
+            cut_short=trained.cut_short,
+            unused_augmentations=tuple(name for name, used in checked.items() if not used),
         )
         trained = replace(trained, symmetries={name: bool(used) for name, used in state.symmetries.items()})
         if trunk and trunk.is_pretrained:
             trained = replace(trained, origin=read_backbone(backbone_path(self.run.folder, trunk.source)).origin)
-        trial = Trial(candidate.id, socket.gethostname(), str(self.device), time.time() - began, success, 0, workers)
+        trial = Trial(candidate.id, socket.gethostname(), str(self.device), stopwatch.seconds(), success)
+        trial = replace(trial, workers=stopwatch.workers, earlier_seconds=stopwatch.earlier_seconds)
         # A worker that was given up for lost may have been overtaken. The first file stands, unless it is outdated.
-        if (earlier := stored_trial(path := self.run.network(candidate.id), candidate)) and not is_released_head(path):
+        if (earlier := stored_trial(path := self.run.network(candidate.id), candidate)) and not may_show_an_example(
+            path
+        ):
             return earlier
         write_network(path, candidate, trial, trained, self.data)
         return replace(trial, file_bytes=path.stat().st_size)

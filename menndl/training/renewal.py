@@ -1,4 +1,4 @@
-"""Fit a released run's heads again, so that no model is written with a row for each training example."""
+"""Fit a released run's heads and simple model again, so that no model is written that shows a training example."""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -7,20 +7,22 @@ from contextlib import suppress
 import torch
 
 from menndl.errors import DamagedFileError, MenndlError, warn
+from menndl.store.data_file import read_manifest
 from menndl.store.history import load_history
 from menndl.store.image_cache import require_sound_cache
-from menndl.store.migrations import is_released_head
+from menndl.store.migrations import may_show_an_example
 from menndl.store.run import Run
 from menndl.store.trial import Candidate
+from menndl.training.rare_outputs import has_rare_outputs
 from menndl.training.trials import TrialRunner
 
 
 def renew_heads(runs: Sequence[Run]) -> None:
-    """Replace the file of each released head. A run's history takes the new scores from the files."""
+    """Replace the file of each one that may show an example. A run's history takes the new scores from the files."""
     for run in runs:
         if not (heads := list(_released_heads(run))):
             continue
-        warn(f"{len(heads)} head(s) of {run.folder} hold their training examples, and are fitted again without them.")
+        warn(f"{len(heads)} head(s) or simple model(s) of {run.folder} may show examples, and are fitted again.")
         runner = TrialRunner(run, torch.device("cpu"))
         require_sound_cache(run, runner.data)
         try:
@@ -39,5 +41,7 @@ def _released_heads(run: Run) -> Iterator[tuple[Candidate, float]]:
     for each, success in history.trained_in_outline():
         # A damaged file is reported, and skipped, when it is chosen.
         with suppress(DamagedFileError):
-            if success.pretrained and each.id not in history.weightless and is_released_head(run.network(each.id)):
+            if not success.pretrained or each.id in history.weightless or not may_show_an_example(run.network(each.id)):
+                continue
+            if each.role != "baseline" or has_rare_outputs(read_manifest(run)):
                 yield history.candidates[each.id], history.trials[each.id].seconds

@@ -26,7 +26,7 @@ from menndl.graph.joining import mirrorings, with_views
 from menndl.nn.inheritance import inherit
 from menndl.nn.network import Network, built, load_weights
 from menndl.nn.pretrained import load_trunk
-from menndl.store.checkpoint_file import TrainingState, read_checkpoint, write_checkpoint
+from menndl.store.checkpoint_file import TrainingState, checkpointed_seconds, read_checkpoint
 from menndl.store.data_file import read_manifest
 from menndl.store.image_cache import map_images
 from menndl.store.network_file import CHECKED_EXAMPLES, TrainedNetwork, read_weights, was_flipped
@@ -50,6 +50,7 @@ from menndl.training.losses import EXAMPLE_LOSSES, Loss, supervised_loss, weight
 from menndl.training.recording import Recorder
 from menndl.training.speed import clock_for, kind_of, scoring_seconds, training_seconds
 from menndl.training.step import Acceleration, TrainingStep, autocast, training_dtype, tune_kernels_for
+from menndl.training.stopwatch import Stopwatch
 from menndl.training.team import ALONE, Team
 from menndl.training.trainer import Hook, Trainer
 
@@ -59,6 +60,9 @@ _REFIT_SHARE, _REFIT_RATE = 0.2, 0.3
 # With fewer validation images, counting the answers that a flip spoils lets harmful flips through.
 _FEWEST_TO_COUNT_FLIPPED = 500
 _LONGEST_WHOLE_SCORING = 1.0
+# Plans often miss by a factor of two. A timed training is cut short if it takes less than this share of its planned
+# steps, or fewer than this many.
+_LEAST_SHARE_OF_PLAN, _FEWEST_TIMED_STEPS = 0.25, 10
 
 
 @dataclass
@@ -87,6 +91,14 @@ class _Trained(NamedTuple):
     is_saved: bool
 
 
+def _if_cut_short(steps: int, candidate: Candidate) -> tuple[int, int] | None:
+    """Give the steps that a timed training took and those of its plan, if the time allowed it only a few."""
+    schedule = candidate.schedule
+    planned = min(schedule.planned_steps or schedule.steps, schedule.steps)
+    is_short = steps < max(_LEAST_SHARE_OF_PLAN * planned, _FEWEST_TIMED_STEPS)
+    return (steps, planned) if is_short and (steps < schedule.steps or schedule.planned_steps) else None
+
+
 class TrialRunner:
     """Hold one run's images on a device, and train networks on them. It never looks at the test labels."""
 
@@ -101,6 +113,8 @@ class TrialRunner:
         self.run, self.device, self._settings, self._acceleration = run, device, run.read_settings(), acceleration
         self.data = data = read_manifest(run)
         self._on_batch, self._interrupting = on_batch, lambda: False
+        # That of the training in hand.
+        self._stopwatch = Stopwatch(time.time())
 
         self._labelled, self.test = self._splits_of(staging)
         balanced = self._settings.balances_classes
@@ -160,15 +174,18 @@ class TrialRunner:
         """
         if candidate.genome.is_frozen:
             return self._fit_in_closed_form(candidate, began, deadline, pausing)
+        earlier = checkpointed_seconds(self.run.checkpoints(candidate.id), candidate)
+        self._stopwatch = Stopwatch(began, team.size, earlier)
         if candidate.folds > 1 and (folds := self._folds(candidate.folds)) is not None:
             trained, state = self._train_bag(candidate, folds, deadline, pausing, team, graphs)
-            latency = None
+            trained, latency = replace(trained, cut_short=_if_cut_short(state.step, candidate)), None
         else:
             examples, validation = self.split(candidate.seed, team)
             done = self._trained(candidate, examples, validation, deadline, pausing, graphs)
             trained, latency = self._score(done, candidate, validation, done.is_saved and pausing)
+            trained = replace(trained, cut_short=_if_cut_short(done.state.step, candidate))
             state = replace(done.state, step=done.inherited_steps + done.state.step)
-        return self._recorder.store(candidate, trained, state, latency, began, team.size) if team.is_leader else None
+        return self._recorder.store(candidate, trained, state, latency, self._stopwatch) if team.is_leader else None
 
     def help_with_pass(self, candidate: Candidate, deadline: float | None, pausing: Callable[[], bool]) -> None:
         """Compute some of the features for another worker's head."""
@@ -353,7 +370,7 @@ class TrialRunner:
             trainer.join_team()
             return True
         state, schedule, share, started = trainer.state, candidate.schedule, allowance.training_share, time.time()
-        checkpointing = Checkpointing(partial(write_checkpoint, checkpoint, candidate))
+        checkpointing = Checkpointing(partial(self._stopwatch.save, checkpoint, candidate))
         seconds = share * (allowance.seconds - allowance.scoring(state)) * (1 - state.progress)
         most_seconds = share * (allowance.deadline - allowance.scoring(state) - started)
         tune_kernels_for(min(seconds, most_seconds), schedule.steps)
@@ -473,7 +490,7 @@ class TrialRunner:
         trainer.state.symmetries, hooks = state.symmetries, []
         if pausing:
             path = self.run.checkpoints(candidate.id)[-1]
-            hooks.append(Checkpointing(partial(write_checkpoint, path, candidate)))
+            hooks.append(Checkpointing(partial(self._stopwatch.save, path, candidate)))
             if checkpoint := read_checkpoint(path, candidate):
                 trainer.restore(checkpoint)
         steps, seconds = math.ceil(_REFIT_SHARE * candidate.schedule.steps), limits[0] * (1 - trainer.state.progress)
@@ -487,13 +504,15 @@ class TrialRunner:
         with self._interrupted_by(pausing):
             if candidate.genome.family == "simple":
                 units = self.frozen.problem.units
-                trained = fit_baseline(candidate, self.data, self._splits, self._importance, units, self._tick)
+                trained = fit_baseline(
+                    candidate, self.run, self.data, self._splits, self._importance, units, self._tick
+                )
             else:
                 trained = self.frozen.fit(candidate, deadline)
         latency = None
         if self._settings.trade_off == "latency":
             latency = scoring_seconds(Network(trained.graph).tuned_for(self.device), self._labelled)
-        return self._recorder.store(candidate, trained, TrainingState(0, 1.0, False, []), latency, began)
+        return self._recorder.store(candidate, trained, TrainingState(0, 1.0, False, []), latency, Stopwatch(began))
 
     def _time_steps(self, genome: Genome, seconds: float) -> tuple[int, float]:
         """Return a network's multiply-adds, and the seconds that training takes for each image."""
