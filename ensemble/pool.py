@@ -54,7 +54,8 @@ class Entry:
 
     Networks of one `lineage` have passed weights on to one another, so they are not independent. An `out_of_fold` one
     has logits for every labelled image, each from a fit without that image. `loss` is on those, or else on validation.
-    The `baseline` is a simple model, which is ranked only if there is no network.
+    The `baseline` is a simple model, which is ranked only if there is no network. If it `is_constant`, it has learnt
+    nothing, and never joins networks.
     """
 
     id: str
@@ -68,6 +69,7 @@ class Entry:
     out_of_fold: bool = False
     baseline: bool = False
     macs: int = 0
+    is_constant: bool = False
 
 
 @dataclass(frozen=True)
@@ -95,6 +97,10 @@ class Pool:
     def baselines(self) -> list[Entry]:
         """List the simple model, if there is one. Runs on the same data have the same."""
         return by_fitness(entry for entry in self.entries if entry.baseline)[:1]
+
+    def useful_baselines(self) -> list[Entry]:
+        """List the simple model if it may join networks. A few examples cannot show that they beat a constant."""
+        return [entry for entry in self.baselines() if not entry.is_constant]
 
     def targets(self, split: Split) -> np.ndarray | None:
         return getattr(self, f"{split}_targets")

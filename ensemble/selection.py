@@ -27,7 +27,7 @@ def top_k(pool: Pool, k: int) -> Ensemble:
         )
     # The simple model takes a place only if it beats every network, since it is of no use to them otherwise.
     least = min(-math.inf if each.loss is None else each.loss for each in ranking)
-    return Ensemble.uniform([*(each for each in pool.baselines() if (each.loss or 0) < least), *ranking][:k])
+    return Ensemble.uniform([*(each for each in pool.useful_baselines() if (each.loss or 0) < least), *ranking][:k])
 
 
 def top_1x(pool: Pool, k: int) -> Ensemble:
@@ -80,7 +80,7 @@ def greedy(pool: Pool, k: int) -> Ensemble:
             "Greedy selection needs networks that share a validation split, and under the paper protocol "
             "each has its own. Use --method top-k."
         )
-    ranking = by_fitness({each.id: each for each in (*pool.ranking(), *pool.baselines())}.values())
+    ranking = by_fitness({each.id: each for each in (*pool.ranking(), *pool.useful_baselines())}.values())
     crossed = [each for each in ranking if each.out_of_fold and pool.out_of_fold_targets is not None]
     if not crossed:
         return _greedy(pool, ranking, "validation", k)

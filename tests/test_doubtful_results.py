@@ -117,7 +117,7 @@ def test_a_training_that_the_time_cut_short_is_logged_so(run, capsys):
     Reporter(quiet=False).observe(Reported(time.time(), trial))
     log = capsys.readouterr().err
     assert "ran out of time after 1 step(s), of 300 planned" in log and "reached" not in log
-    assert menndl.networks(run).set_index("id").stopped_early.tolist() == [False] * 6 + [True]
+    assert menndl.networks(run).set_index("id").cut_short.tolist() == [False] * 6 + [True]
 
 
 def test_the_log_and_the_methods_agree_on_the_flips_that_were_used(digits_file, quick, tmp_path, capsys):

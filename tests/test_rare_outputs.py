@@ -82,6 +82,7 @@ def test_with_only_rare_classes_the_simple_model_is_a_constant(quick, tmp_path):
     search(tmp_path, quick, x=noise_with_two_classes()[0][:12], y=np.arange(12) % 4)
     model, report = shared_model(tmp_path)
     assert not model.members[0].weights["classifier.weight"].any() and "too few examples" in report.baseline.name
+    assert "simple-model" not in menndl.ensemble(tmp_path / "run", method="greedy").members
 
 
 def test_the_simple_model_of_an_earlier_release_is_fitted_again_before_it_is_shared(quick, tmp_path, monkeypatch):

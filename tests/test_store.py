@@ -31,7 +31,7 @@ def test_the_layout_is_the_documented_one(fitted, digits):
         assert network["format_version"] == 5
         assert json.loads(network["genome"])["features"]
         assert set(network["parents"].split()) <= set(networks)
-    assert not [path for path in run.rglob("*") if path.name.startswith(".") or path.parent.name == "checkpoints"]
+    assert [path.name for path in run.rglob(".*")] == [".menndl-outputs"] and not list(run.glob("checkpoints/*"))
 
 
 def test_every_network_reloads_and_reproduces_its_logits(fitted, digits):

@@ -22,7 +22,7 @@ _LATEST_FAILURES = 20
 _COLUMNS = (
     "run id role generation parents fitness validation_accuracy parameters macs depth cumulative_steps "
     "stopped_early seconds host description has_weights file finalist on_front seconds_per_image validation_score "
-    "workers"
+    "workers cut_short"
 )
 
 
@@ -236,13 +236,8 @@ def _rows(run: Run) -> Iterator[tuple[object, ...]]:
         yield (
             *(str(run.folder), candidate.id, candidate.role, candidate.generation, candidate.parents),
             *(success.fitness, success.accuracy, success.cost.parameters, success.cost.macs),
-            *(
-                candidate.genome.depth,
-                success.cumulative_steps,
-                success.stopped_early or bool(success.cut_short),
-                trial.seconds,
-                trial.host,
-            ),
+            *(candidate.genome.depth, success.cumulative_steps, success.stopped_early, trial.seconds, trial.host),
             *(describe(candidate.genome), candidate.id not in history.weightless, str(run.network(candidate.id))),
             *(candidate.finalist, candidate.id in front, success.latency, success.score, trial.workers),
+            bool(success.cut_short),
         )

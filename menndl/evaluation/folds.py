@@ -49,6 +49,18 @@ def facts_of_folds(folds: Sequence[Mapping[str, np.ndarray]], ids: Sequence[Sequ
     return facts
 
 
+def notes_on_untested(first: Run, ids: Sequence[Sequence[str]]) -> list[str]:
+    """Name the examples that no fold has tested. `ids` are those of each fold, and `first` is the first's run."""
+    trained = read_names(first, "train", range(len(read_manifest(first).train_targets)))
+    tested = Counter(name for own in ids for name in own)
+    if not (untested := list((Counter([*trained, *ids[0]]) - tested).elements())):
+        return []
+    return [
+        f"{len(untested):,} example(s) are in no fold, as they are your own validation set or a class would be left "
+        f"with nothing to train on: {listing(untested, 3)}."
+    ]
+
+
 def over_folds(runs: Sequence[Run], summaries: Sequence[EnsembleReport]) -> Testing:
     """Join the folds' answers. Among the facts are each example's `id` and `fold`."""
     parts = [from_logits(run, [summary]) for run, summary in zip(runs, summaries, strict=True)]
@@ -62,12 +74,7 @@ def over_folds(runs: Sequence[Run], summaries: Sequence[EnsembleReport]) -> Test
 
     ids = [read_names(run, "test", range(len(each.targets))) for run, each in zip(runs, tested, strict=True)]
     facts = facts_of_folds([part.facts for part in parts], ids)
-    trained = read_names(runs[0], "train", range(len(read_manifest(runs[0]).train_targets)))
-    untested = list((Counter(trained + ids[0]) - Counter(facts["id"].tolist())).elements())
-    notes = [
-        f"{len(untested):,} example(s) are in no fold, as they are your own validation set or a class would be left "
-        f"with nothing to train on: {listing(untested, 3)}."
-    ] * bool(untested)
+    notes = notes_on_untested(runs[0], ids)
     where = f"{len(runs)} folds, each held out from a search of its own"
     seen = np.concatenate([part.seen for part in parts])
     return Testing(

@@ -25,6 +25,8 @@ _MARGIN = 1.06
 _WIDEST_FACTOR = 1e3
 # In resampling, each class has this share of a unit at the worst score and as much at the best, beside those seen.
 _UNSEEN_SHARE = 0.25
+# With less, three failures against none would tell two equal models apart.
+_UNSEEN_SHARE_IN_A_DIFFERENCE = 0.5
 _DRAWS = 2000
 # This share of the draws lies beyond each end. It is below 2.5% for the same reason as the margin above.
 _TAIL_OF_DRAWS = 0.02
@@ -143,13 +145,19 @@ class DrawnMeans:
         np.add.at(counts, blocks, known)
         weights = np.random.default_rng(0).exponential(size=(len(sums), _DRAWS))
         totals, sizes = sums.T @ weights, counts.T @ weights
-        units_with_class = np.array([len(np.unique(units[each])) for each in known.T])
-        unit_sizes = known.sum(axis=0).clip(min=1) / units_with_class.clip(min=1)
-        unseen = np.random.default_rng([1, seed]).gamma(_UNSEEN_SHARE, size=(2, *sizes.shape))
-        at_lowest, at_highest = unit_sizes[:, None] * unseen.clip(min=_TRACE)
+        # An unseen unit is as large as the unit of a typical example of the class.
+        squared_sizes = np.array([np.square(np.bincount(units[each])).sum() for each in known.T])
+        unit_sizes = squared_sizes.clip(min=1) / known.sum(axis=0).clip(min=1)
+        rng = np.random.default_rng([1, seed])
+
+        def unseen(share: float) -> np.ndarray:
+            return unit_sizes[:, None] * rng.gamma(share, size=(2, *sizes.shape)).clip(min=_TRACE)
+
+        at_lowest, at_highest = unseen(_UNSEEN_SHARE)
         # Over many classes the unseen units add up to a bias, so each end of an interval takes only those on its side.
         self._low = (totals + at_lowest * lowest) / (sizes + at_lowest)
         self._high = (totals + at_highest * highest) / (sizes + at_highest)
+        at_lowest, at_highest = unseen(_UNSEEN_SHARE_IN_A_DIFFERENCE)
         self._both = (totals + at_lowest * lowest + at_highest * highest) / (sizes + at_lowest + at_highest)
 
     def estimate(self, value: float, classes: slice = slice(None)) -> Estimate:

@@ -18,7 +18,7 @@ from menndl.data.masks.splitting import count_scenes
 from menndl.data.preparation import require_usable
 from menndl.data.readers.raw import DataOptions
 from menndl.errors import DamagedFileError, MenndlError, listing, printable
-from menndl.evaluation.folds import facts_of_folds, groups_of_folds
+from menndl.evaluation.folds import facts_of_folds, groups_of_folds, notes_on_untested
 from menndl.evaluation.overlap import Case, MaskTesting, diagonal_of, surface_distances
 from menndl.runtime.slots import one_device
 from menndl.store.data_file import read_manifest, read_names, read_test_facts
@@ -192,7 +192,7 @@ def over_folds(runs: Sequence[Run], parts: Sequence[MaskTesting]) -> MaskTesting
         groups_of_folds([each.groups for each in parts]),
         lambda row: places[row][0].case(places[row][1]),
         f"{len(runs)} folds, each held out from a search of its own",
-        [],
+        notes_on_untested(runs[0], ids),
         np.concatenate([each.seen for each in parts]),
         facts_of_folds([each.facts for each in parts], ids),
         max(each.diagonal for each in parts),

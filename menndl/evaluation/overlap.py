@@ -175,7 +175,11 @@ class MaskTesting:
         )
 
     def _drawn_means(self, metric: str, values: np.ndarray, units: np.ndarray, seed: int) -> DrawnMeans:
-        return DrawnMeans(values, units, 0.0, self.diagonal if metric == _DISTANCE else 1.0, seed)
+        # False specks say nothing of how well a class is found where it is there.
+        is_scored = self.overlaps[0, :, self.task.first_scored :, 1].any(axis=0)
+        return DrawnMeans(
+            np.where(is_scored, values, np.nan), units, 0.0, self.diagonal if metric == _DISTANCE else 1.0, seed
+        )
 
     def _caveats_on_scenes(self) -> list[str]:
         if not self.scenes:

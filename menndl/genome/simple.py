@@ -8,6 +8,8 @@ from menndl.genome.layers import GraphBuilder
 from menndl.graph.operations import Shape
 
 SMOOTHING_WINDOW = 13
+# The method of a simple model that had nothing to learn from.
+CONSTANT = "a constant, as there are too few examples"
 # Neighbours are averaged until no more values are left than this, by the number of axes. A fit takes their cube.
 _MOST_VALUES = {1: 2048, 2: 800, 3: 800}
 _MANY_EXAMPLES = 500

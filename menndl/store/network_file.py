@@ -74,7 +74,8 @@ def write_network(path: Path, candidate: Candidate, trial: Trial, trained: Train
             macs=trial.outcome.cost.macs,
             seconds=trial.seconds,
             host=trial.host,
-            stopped_early=trial.outcome.stopped_early or bool(trial.outcome.cut_short),
+            stopped_early=trial.outcome.stopped_early,
+            cut_short=bool(trial.outcome.cut_short),
             flipped=trained.flipped,
             symmetries=json.dumps(trained.symmetries),
         )

@@ -9,6 +9,7 @@ import numpy as np
 
 from ensemble.pool import Entry, Pool
 from menndl.errors import DamagedFileError, MenndlError, warn
+from menndl.genome.simple import CONSTANT
 from menndl.store.data_file import read_manifest
 from menndl.store.history import load_history
 from menndl.store.migrations import manifest_with_copies
@@ -110,6 +111,7 @@ def _entries(runs: Sequence[Run], fresh_test_rows: np.ndarray) -> tuple[Entry, .
                 out_of_fold=success.out_of_fold,
                 baseline=candidate.role == "baseline",
                 macs=success.cost.macs,
+                is_constant=success.method == CONSTANT,
             )
             entries.setdefault(entry.id, entry)
         earlier_runs |= {success.digest: names[candidate.id] for candidate, success in trained}

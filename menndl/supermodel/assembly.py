@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from ensemble.combination import calibrated_losses, mean_prediction
+from ensemble.errors import EnsembleError
 from ensemble.pool import Ensemble, Entry, Pool
 from ensemble.selection import among, within_limit
 from ensemble.supermodel.layers import Layers, macs
@@ -160,10 +162,12 @@ class Assembler:
         )
         left, needed = max_macs - trunks.macs, sum(each.network.graph.cost().macs for each in from_scratch)
         options = [trunks]
-        if share > 0 and left >= min(_LEAST_SHARE_BESIDE_TRUNKS * needed, _NEARLY_ALL * max_macs):
-            options.append(self._blended(trunks, self.merged(from_scratch, left)))
-        if share > 0.5 and left < _NEARLY_ALL * max_macs:
-            options.append(self.merged(from_scratch, max_macs))
+        # They may be impossible to compress that far.
+        with suppress(EnsembleError):
+            if share > 0.5 and left < _NEARLY_ALL * max_macs:
+                options.append(self.merged(from_scratch, max_macs))
+            if share > 0 and left >= min(_LEAST_SHARE_BESIDE_TRUNKS * needed, _NEARLY_ALL * max_macs):
+                options.append(self._blended(trunks, self.merged(from_scratch, left)))
         if not options[1:]:
             self.say("The members from scratch are left out: they add nothing, or the trunks take up --max-macs.")
         return options

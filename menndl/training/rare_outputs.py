@@ -11,7 +11,7 @@ from dataclasses import replace
 import numpy as np
 
 from menndl.data.dataset import Manifest
-from menndl.genome.simple import Treatment
+from menndl.genome.simple import CONSTANT, Treatment
 from menndl.task.classification import Classification
 from menndl.training.axes import distinct_examples
 from menndl.training.simple_models import SimpleFit, SimpleProblem
@@ -19,7 +19,6 @@ from menndl.training.simple_models import SimpleFit, SimpleProblem
 FEWEST_EXAMPLES = 5
 # A target is left out if it lies this many deviations from the mean, and holds more than its share of the variance.
 _OUTLYING_DEVIATIONS = 3
-_CONSTANT = "a constant, as there are too few examples"
 
 
 def fit_safely(problem: SimpleProblem, units: np.ndarray, treatments: Sequence[Treatment], seconds: float) -> SimpleFit:
@@ -60,7 +59,7 @@ def _are_enough(problem: SimpleProblem, units: np.ndarray, marked: np.ndarray) -
 
 def _constant(problem: SimpleProblem, bias: np.ndarray) -> SimpleFit:
     weight = np.zeros((len(bias), problem.values[0].size), np.float32)
-    return SimpleFit(_CONSTANT, weight, bias.astype("f4"), np.tile(bias, ((problem.folds >= 0).sum(), 1)).astype("f4"))
+    return SimpleFit(CONSTANT, weight, bias.astype("f4"), np.tile(bias, ((problem.folds >= 0).sum(), 1)).astype("f4"))
 
 
 def _fit_classes(
