@@ -27,6 +27,8 @@ from menndl.task.segmentation import Segmentation
 from menndl.training.windows import Scale, maps_in_strips
 
 _PIXELS_TALLIED = 256
+# Each channel's level and contrast.
+Levels = tuple[np.ndarray, np.ndarray]
 
 
 class Segmented(NamedTuple):
@@ -104,13 +106,15 @@ class Segmenter:
             form = replace(form, dtype=np.result_type(decoded.pixels.dtype, "f4"), white=None)
         return self.segment_conformed(conformed(decoded, form), decoded.spacing, with_maps)
 
-    def segment_conformed(self, pixels: np.ndarray, spacing: Any, with_maps: bool = False) -> Segmented:
-        """Segment an image that has the training images' channels and type."""
+    def segment_conformed(
+        self, pixels: np.ndarray, spacing: Any, with_maps: bool = False, of_scene: Levels | None = None
+    ) -> Segmented:
+        """Segment an image that has the training images' channels and type. A block has the levels `of_scene`."""
         values, own = self.stored.preprocessing, pixels.shape[:-1]
         if not self._by_itself:
             self._tally.add(pixels[tuple(slice(None, None, 1 + side // _PIXELS_TALLIED) for side in own)][None])
         pixels = resized_image(pixels, size := size_at(own, spacing, self.expected.format.spacing))
-        level, contrast = (
+        level, contrast = of_scene or (
             level_and_contrast(pixels, values.clip) if self._by_itself else map(np.array, (values.mean, values.std))
         )
         classes, maps = np.empty(size, np.uint8), self._room(size, with_maps)

@@ -2,12 +2,15 @@
 
 import html
 import json
+import re
 
 import numpy as np
 import pytest
 from mask_populations import MaskPopulation, mask_trial
 from masks import save
+from PIL import Image
 from scipy.ndimage import gaussian_filter
+from sklearn.metrics import f1_score
 from typer.testing import CliRunner
 
 import menndl
@@ -16,6 +19,9 @@ from menndl.data.folds import HoldOut
 from menndl.data.loading import load_dataset
 from menndl.data.readers.raw import DataOptions
 from menndl.evaluation.overlap import surface_distances
+from menndl.model import segmenter_of
+from menndl.store.data_file import read_manifest, read_names
+from menndl.store.run import Run
 
 
 def write_pair(folder, name, mask, seed):
@@ -78,6 +84,23 @@ def test_one_scene_is_one_image_with_every_class_on_each_side(flags, tmp_path):
     assert not report["unscored"] and "hold within that image only" in text.partition("\n\n")[0]
     methods = page.partition('id="methods"')[2]
     assert "The data were 1 image with masks" in methods and "taken to be independent" not in methods
+
+
+@pytest.mark.parametrize("flags", [(), ("--normalise", "each")])
+def test_the_score_of_test_blocks_is_that_of_the_predicted_map_there(flags, tmp_path):
+    data, run = one_scene(tmp_path / "data"), tmp_path / "run"
+    report = fit_outputs(data, run, "--test-share", 0.3, *flags)[1]
+    layout = read_manifest(Run(run)).layouts["train"]
+    assert len(np.unique(layout.levels)) == 1
+    image, truth = (np.asarray(Image.open(data / each / "scene.png")) for each in ("images", "masks"))
+    model, tested, found = menndl.load_model(run), np.zeros(truth.shape, bool), np.zeros_like(truth)
+    for name in read_names(Run(run), "test", range(read_manifest(Run(run)).test_images)):
+        top, bottom, left, right = map(int, re.findall(r"\d+", name.rpartition("[")[2]))
+        box, levels = np.s_[top:bottom, left:right], (layout.levels[0], layout.contrasts[0])
+        found[box] = segmenter_of(model).segment_conformed(image[box][..., None], None, of_scene=levels).classes
+        tested[box] = True
+    dice = f1_score(truth[tested], found[tested], labels=range(1, 7), average="macro")
+    assert report["test_score"] == pytest.approx(dice)
 
 
 def test_a_class_that_one_mask_lacks_is_as_far_away_as_the_image_allows():

@@ -133,21 +133,24 @@ def of_difference(value: float, without_each: np.ndarray, support: Support | Non
 class DrawnMeans:
     """Plausible values of each class's true mean, by Rubin's Bayesian bootstrap over the units.
 
-    `values` are shaped (examples, classes), with NaN where an example has none, and lie between `lowest` and `highest`.
+    `values` are shaped (examples, classes), with NaN where an example has none, and lie between 0 and `highest`. They
+    count in the means by their `shares`.
     Each class gets a random part of an unseen unit at either end, so one with few units or none can be anything. All
     instances give the units the same random weights, and `seed` is for the unseen ones.
     """
 
-    def __init__(self, values: np.ndarray, units: np.ndarray, lowest: float, highest: float, seed: int = 0) -> None:
-        blocks, known = blocks_of(units, values.shape[1]), ~np.isnan(values)
+    def __init__(
+        self, values: np.ndarray, shares: np.ndarray, units: np.ndarray, highest: float, seed: int = 0
+    ) -> None:
+        blocks, shares = blocks_of(units, values.shape[1]), np.where(np.isnan(values), 0.0, shares)
         sums, counts = np.zeros((2, blocks.max() + 1, values.shape[1]))
-        np.add.at(sums, blocks, np.nan_to_num(values))
-        np.add.at(counts, blocks, known)
+        np.add.at(sums, blocks, shares * np.nan_to_num(values))
+        np.add.at(counts, blocks, shares)
         weights = np.random.default_rng(0).exponential(size=(len(sums), _DRAWS))
         totals, sizes = sums.T @ weights, counts.T @ weights
         # An unseen unit is as large as the unit of a typical example of the class.
-        squared_sizes = np.array([np.square(np.bincount(units[each])).sum() for each in known.T])
-        unit_sizes = squared_sizes.clip(min=1) / known.sum(axis=0).clip(min=1)
+        squared_sizes = np.array([np.square(np.bincount(units, each)).sum() for each in shares.T])
+        unit_sizes = np.divide(squared_sizes, shares.sum(axis=0), out=np.ones(len(totals)), where=squared_sizes > 0)
         rng = np.random.default_rng([1, seed])
 
         def unseen(share: float) -> np.ndarray:
@@ -155,10 +158,10 @@ class DrawnMeans:
 
         at_lowest, at_highest = unseen(_UNSEEN_SHARE)
         # Over many classes the unseen units add up to a bias, so each end of an interval takes only those on its side.
-        self._low = (totals + at_lowest * lowest) / (sizes + at_lowest)
+        self._low = totals / (sizes + at_lowest)
         self._high = (totals + at_highest * highest) / (sizes + at_highest)
         at_lowest, at_highest = unseen(_UNSEEN_SHARE_IN_A_DIFFERENCE)
-        self._both = (totals + at_lowest * lowest + at_highest * highest) / (sizes + at_lowest + at_highest)
+        self._both = (totals + at_highest * highest) / (sizes + at_lowest + at_highest)
 
     def estimate(self, value: float, classes: slice = slice(None)) -> Estimate:
         """Give the interval of the mean over these classes, whose measured value is given."""

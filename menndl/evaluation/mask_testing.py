@@ -61,13 +61,18 @@ def of_ensemble(run: Run, built: Built, with_distances: bool = False, device: st
     rows = np.searchsorted(
         data.validation_indices, held_out.positions, sorter=(order := np.argsort(data.validation_indices))
     )
-    found_by = [read_logits(Path(each.file), "overlaps")[order[rows], :, 2] > 0 for each in built.report.member_details]
+    counts = [read_logits(Path(each.file), "overlaps")[order[rows]] for each in built.report.member_details]
+    found_by = [each[..., 2] > 0 for each in counts]
+    # From shares of each image's labelled pixels to numbers of them.
+    overlaps *= counts[0][..., 1].sum(axis=1)[:, None, None]
     overlaps[..., 2] += _SPECK * (np.average(found_by, axis=0, weights=built.report.weights) >= 0.5)
 
     def case(row: int) -> Case | None:
         with suppress(MenndlError):
             image = data.layouts["train"].images(map_images(run, "train"))[position := held_out.positions[row]]
-            found = model().segment_conformed(image[..., :-1], None).classes
+            layout = data.layouts["train"]
+            levels = layout.levels[position], layout.contrasts[position]
+            found = model().segment_conformed(image[..., :-1], None, of_scene=levels).classes
             return Case(read_names(run, "train", [position])[0], image[..., :-1], image[..., -1], found)
         return None
 
@@ -89,7 +94,8 @@ def on_test_set(models: Sequence["Segmenter"], run: Run, with_distances: bool = 
     cases = [
         (name, each[..., :-1], each[..., -1], own) for name, each, own in zip(names, images, spacings, strict=True)
     ]
-    found = _tested(models, [cases] * len(models), with_distances)
+    levels = list(zip(layout.levels, layout.contrasts, strict=True)) if count_scenes(names) else None
+    found = _tested(models, [cases] * len(models), with_distances, levels)
     return replace(
         found,
         groups=data.test_groups,
@@ -152,14 +158,19 @@ def _tested(
     models: Sequence["Segmenter"],
     cases: Sequence[Sequence[tuple[str, np.ndarray, np.ndarray, tuple[float, ...] | None]]],
     with_distances: bool,
+    levels: Sequence[tuple[np.ndarray, np.ndarray]] | None = None,
 ) -> MaskTesting:
-    """Run each model on its own form of the images, each of which has a name, true classes and a spacing."""
+    """Run each model on its own form of the images, each of which has a name, true classes and a spacing.
+
+    Blocks are scaled by the `levels` of their scenes.
+    """
     task, keep, masks = models[0].task, set_aside(None), []
     overlaps = np.zeros((len(models), len(cases[0]), task.output_size, 3))
     distances = np.full(overlaps.shape[:3], np.nan)
     for number, (model, own) in enumerate(zip(models, cases, strict=True)):
         for row, (_, pixels, truth, spacing) in enumerate(own):
-            found, truth = model.segment_conformed(pixels, spacing).classes, truth.astype(np.uint8)
+            found = model.segment_conformed(pixels, spacing, of_scene=levels[row] if levels else None).classes
+            truth = truth.astype(np.uint8)
             overlaps[number, row] = sum(
                 overlaps_of(*pair, task.output_size) for pair in zip(in_chunks(found), in_chunks(truth), strict=True)
             )

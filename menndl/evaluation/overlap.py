@@ -18,7 +18,7 @@ from menndl.evaluation.scores import (
     notes_on_seen,
     notes_on_units,
 )
-from menndl.task.segmentation import UNLABELLED, Segmentation, mean_where_known, overlap_scores
+from menndl.task.segmentation import UNLABELLED, Segmentation, overlap_scores
 
 _DISTANCE = "surface_distance"
 
@@ -138,10 +138,9 @@ class MaskTesting:
         units = (
             np.unique(self.groups, return_inverse=True)[1] if self.groups is not None and grouped else np.arange(count)
         )
-        own, *others = map(self.by_image, range(len(self.overlaps)))
-        names = [name for name, values in own.items() if not np.isnan(values).all()]
-        means = {name: _class_means(own[name]) for name in names}
-        draws = {name: self._drawn_means(name, own[name], units, seed=0) for name in names}
+        names = [name for name, values in self.by_image().items() if not np.isnan(values).all()]
+        means = {name: self._class_means(name, 0) for name in names}
+        draws = {name: self._drawn_means(name, 0, units) for name in names}
         images_with_class = (self.overlaps[0, :, task.first_scored :, 1] > 0).sum(axis=0).tolist()
         per_class = [
             ClassScores(
@@ -156,10 +155,10 @@ class MaskTesting:
             for output, name in enumerate(task.names[task.first_scored :])
         ]
         difference = {}
-        for name, theirs in ((name, other[name]) for other in others[:1] for name in names):
-            if not np.isnan(theirs).all():
-                gain = float(np.nanmean(means[name]) - np.nanmean(_class_means(theirs)))
-                difference[name] = draws[name].gain_over(self._drawn_means(name, theirs, units, seed=1), gain)
+        for name in names if len(self.overlaps) > 1 else ():
+            if not np.isnan(theirs := self._class_means(name, 1)).all():
+                gain = float(np.nanmean(means[name]) - np.nanmean(theirs))
+                difference[name] = draws[name].gain_over(self._drawn_means(name, 1, units), gain)
         unscored = [each.name for each in per_class if not each.count]
         return Evaluation(
             task.kind,
@@ -174,12 +173,25 @@ class MaskTesting:
             caveats=[*self._caveats_on_scenes(), *caveats_on_unscored(task, unscored)],
         )
 
-    def _drawn_means(self, metric: str, values: np.ndarray, units: np.ndarray, seed: int) -> DrawnMeans:
+    def _shares(self, metric: str, model: int) -> np.ndarray:
+        """Give what each image counts for in each class's mean. Blocks count by area, as in one image."""
+        both, true, found = np.moveaxis(self.overlaps[model, :, self.task.first_scored :], -1, 0)
+        if not self.scenes:
+            return np.ones(both.shape)
+        return true + found - both if metric == "iou" else true + found
+
+    def _class_means(self, metric: str, model: int) -> np.ndarray:
+        values = self.by_image(model)[metric]
+        shares = np.where(np.isnan(values), 0.0, self._shares(metric, model))
+        with np.errstate(invalid="ignore"):
+            return (shares * np.nan_to_num(values)).sum(axis=0) / shares.sum(axis=0)
+
+    def _drawn_means(self, metric: str, model: int, units: np.ndarray) -> DrawnMeans:
         # False specks say nothing of how well a class is found where it is there.
         is_scored = self.overlaps[0, :, self.task.first_scored :, 1].any(axis=0)
-        return DrawnMeans(
-            np.where(is_scored, values, np.nan), units, 0.0, self.diagonal if metric == _DISTANCE else 1.0, seed
-        )
+        values = np.where(is_scored, self.by_image(model)[metric], np.nan)
+        highest = self.diagonal if metric == _DISTANCE else 1.0
+        return DrawnMeans(values, self._shares(metric, model), units, highest, seed=model)
 
     def _caveats_on_scenes(self) -> list[str]:
         if not self.scenes:
@@ -189,7 +201,3 @@ class MaskTesting:
             f"The examples are {len(self.seen):,} block(s) of {source}, whose other blocks were trained on. The scores "
             f"and their intervals hold within {them} only, and say nothing about any other image."
         ]
-
-
-def _class_means(values: np.ndarray) -> np.ndarray:
-    return mean_where_known(values, np.ones((len(values), 1)))[:, 0]

@@ -42,6 +42,8 @@ class Example:
     hash: int = 0
     unit: int = -1
     facts: Mapping[str, str] = field(default_factory=dict)
+    # For a block, the pixels of the whole image that it was cut from.
+    scene: np.ndarray | None = None
 
     @property
     def pixels(self) -> np.ndarray:

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -42,6 +43,7 @@ from menndl.task.segmentation import UNLABELLED, Segmentation
 
 # Fewer training images than this are each cut into blocks, so that some can be held out.
 _FEWEST_IMAGES = 4
+_SCALED_BY_ITSELF = "Each image is scaled by itself; see --normalise."
 _VALUES_MEASURED, _LEAST_BACKGROUND = 2**21, 1 / 3
 
 
@@ -75,6 +77,10 @@ def prepare_masks(found: Pairs, options: DataOptions) -> Dataset:
     train, test = ([each for each in examples if (each.split == "test") is side] for side in (False, True))
     if len(train) < _FEWEST_IMAGES and all(each.split == "train" for each in train):
         said.append(f"There are only {len(train)} training image(s), so each is cut into blocks to hold some out.")
+        # Blocks differ in their levels, but a model is given whole images.
+        normalisation = _values_of(train, form, options)[1]
+        said += [_SCALED_BY_ITSELF] * (normalisation == "each" and not options.normalise)
+        options = replace(options, normalise=normalisation)
         sides = 3 if options.hold_out and not test else 2
         train, units = in_blocks(train, task.output_size, sides, options.kept_split is not None), Units()
     if options.hold_out and not test:
@@ -216,6 +222,16 @@ def _values_of(train: Sequence[Example], form: Format, options: DataOptions) -> 
     return values, normalisation
 
 
+def _own_scales(examples: Sequence[Example], values: Preprocessing) -> Iterator[Any]:
+    """Yield each image's level and contrast. A block has those of the whole image, as it will in a prediction."""
+    whole, scale = None, None
+    for each in examples:
+        if each.scene is None or each.scene is not whole:
+            whole = each.pixels if each.scene is None else each.scene
+            scale = level_and_contrast(whole, values.clip)
+        yield scale
+
+
 def _laid_out(
     examples: Sequence[Example], values: Preprocessing, by_itself: bool, count: int, scratch: Path | None
 ) -> tuple[np.ndarray, np.ndarray, Layout]:
@@ -228,9 +244,7 @@ def _laid_out(
     )
     pixels = spool(parts, (sum(each.classes.size for each in examples), channels + 1), dtype, scratch)
     samples, targets = zip(*(sample_of(each.classes, count) for each in examples), strict=True)
-    scales = [
-        level_and_contrast(each.pixels, values.clip) if by_itself else (values.mean, values.std) for each in examples
-    ]
+    scales = list(_own_scales(examples, values)) if by_itself else [(values.mean, values.std)] * len(examples)
     layout = Layout(
         np.array([each.classes.shape for each in examples]),
         np.array([each.decoded.spacing or (0.0,) * values.dims for each in examples]),
@@ -316,7 +330,7 @@ def _stored(
         doubts += [f"The test images' values {each}, so the test scores mean little." for each in tally.other_scale()]
     smallest, largest = (readable_shape(tuple(pick(layouts["train"].sizes, axis=0))) for pick in (np.min, np.max))
     said = [f"The images keep their size, from {smallest} to {largest}."] * (smallest != largest)
-    said += ["Each image is scaled by itself; see --normalise."] * (normalisation == "each" and not options.normalise)
+    said += [_SCALED_BY_ITSELF] * (normalisation == "each" and not options.normalise)
     return Dataset(
         manifest,
         laid["train"][0],

@@ -96,6 +96,5 @@ def _blocks(example: Example, wanted: int) -> Iterator[Example]:
         box, where = tuple(slice(*each) for each in ranges), ", ".join(f"{start}:{end}" for start, end in ranges)
         if (example.classes[box] != UNLABELLED).any():
             decoded = example.decoded._replace(pixels=example.pixels[box])
-            yield replace(
-                example, name=f"{example.name}[{where}]", decoded=decoded, classes=example.classes[box], unit=-1
-            )
+            name, classes = f"{example.name}[{where}]", example.classes[box]
+            yield replace(example, name=name, decoded=decoded, classes=classes, unit=-1, scene=example.pixels)
