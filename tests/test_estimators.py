@@ -40,13 +40,16 @@ def test_the_model_file_matches_a_frames_columns(form, three_digits, options, tm
     estimator = menndl.Classifier(**options, **form).fit(frame, labels)
     model, reversed_frame = menndl.load_model(estimator.run_), frame[frame.columns[::-1]]
     expected = estimator.predict_proba(frame)
-    for given in (reversed_frame, reversed_frame.assign(age=40), frame.to_numpy()):
+    retyped = reversed_frame.rename(columns=lambda name: name.replace("_", " ").title())
+    for given in (reversed_frame, retyped, reversed_frame.assign(age=40), frame.to_numpy()):
         np.testing.assert_array_equal(model.predict_proba(given), expected)
     reversed_frame.assign(target=labels).to_csv(table := tmp_path / "new.csv", index=False)
     assert menndl.predict(model, table).label.tolist() == estimator.predict(frame).tolist()
     assert menndl.evaluate(estimator.run_, table, with_seen=True).metrics["accuracy"].value > 0.97
     with pytest.raises(menndl.MenndlError, match="lacks the columns pixel_0_0"):
         model.predict(frame.rename(columns={"pixel_0_0": "pixel_9_9"}))
+    with pytest.raises(menndl.MenndlError, match="lacks the columns pixel_0_0"):
+        model.predict(frame.add_prefix("other_"))
 
 
 def test_a_frames_wavelengths_and_targets_keep_their_names(options):
@@ -71,4 +74,4 @@ def test_tables_in_files_are_matched_by_their_headings_too(three_digits, options
     assert (predicted == labels[400:].astype(str).to_numpy()).mean() == report.test_accuracy
     assert menndl.fit(tmp_path / "train.csv", **options).test_accuracy == report.test_accuracy
     assert menndl.predict(options["out"], frame[400:].set_axis(range(64), axis=1)).label.tolist() == predicted.tolist()
-    assert "other headings than the training data" in caplog.text
+    assert "only numbers its columns" in caplog.text

@@ -84,6 +84,7 @@ def test_one_scene_is_one_image_with_every_class_on_each_side(flags, tmp_path):
     assert not report["unscored"] and "hold within that image only" in text.partition("\n\n")[0]
     methods = page.partition('id="methods"')[2]
     assert "The data were 1 image with masks" in methods and "taken to be independent" not in methods
+    assert "training blocks of 1 image(s)" in page
 
 
 @pytest.mark.parametrize("flags", [(), ("--normalise", "each")])

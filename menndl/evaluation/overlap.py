@@ -199,5 +199,6 @@ class MaskTesting:
         source, them = ("one image", "that image") if self.scenes == 1 else (f"{self.scenes} images", "those images")
         return [
             f"The examples are {len(self.seen):,} block(s) of {source}, whose other blocks were trained on. The scores "
-            f"and their intervals hold within {them} only, and say nothing about any other image."
+            f"and their intervals hold within {them} only, and say nothing about any other image. "
+            "The blocks are scored together, whereas a network's validation score is a mean over single blocks."
         ]

@@ -72,9 +72,12 @@ def methods_of(runs: Sequence[Run], summary: EnsembleReport) -> str:
     scenes = {split: count_scenes(read_names(runs[0], split, range(count))) for split, count in splits.items() if count}
     sentences = [*_data(data, summary.validation_score is not None, scenes), *_search(runs), *_model(members)]
     if data.task.gives_masks:
+        averaging = "the mean over the images that have a class or are said to, and then over the classes"
+        if scenes.get("test", scenes["train"]):
+            averaging = "taken over all the held-out blocks together, and then averaged over the classes"
         sentences.append(
             "Training was on random patches, with a loss of Dice and cross-entropy, and prediction in overlapping "
-            "windows. A score is the mean over the images that have a class or are said to, and then over the classes."
+            f"windows. A score is {averaging}."
         )
     if summary.measured_on == "validation" and not (data.task.gives_masks and data.fresh_test_rows.any()):
         sentences.append(
@@ -102,7 +105,7 @@ def _data(data: Manifest, shares_validation: bool, scenes: Mapping[str, int]) ->
     yield f"The data were {total:,} {noun} {form}, with {channels} channel(s), and had {task.output_size} {outputs}."
     if scenes["train"]:
         blocks = count + (data.test_images if scenes.get("test") else 0)
-        yield f"The {scenes['train']} for training gave {blocks:,} blocks, which served as the examples."
+        yield f"Each training image was cut into blocks, {blocks:,} in all, which served as the examples."
     if described and described.normalisation == "each":
         yield "Each was scaled to mean 0 and deviation 1 by itself."
     if not data.test_images:

@@ -17,6 +17,7 @@ from ensemble.study import Study
 from menndl.analysis.ensembles import Built, beside_baseline, choice_like, measure, model_of, study_pool
 from menndl.analysis.held_out import HeldOut
 from menndl.analysis.status import read_status
+from menndl.data.masks.splitting import count_scenes
 from menndl.errors import DamagedFileError, MenndlError, printable, warn
 from menndl.evaluation.estimates import testing_of, with_baseline
 from menndl.evaluation.mask_testing import of_ensemble
@@ -30,7 +31,7 @@ from menndl.report.methods import methods_of
 from menndl.report.rendering import keep_unrecorded_report, require_replaceable_page, write_page
 from menndl.report.study import LEGEND, plots, text_tables
 from menndl.report.timeline import Timeline, utilisation_over_time
-from menndl.store.data_file import read_manifest
+from menndl.store.data_file import read_manifest, read_names
 from menndl.store.history import History, load_history
 from menndl.store.pooling import load_pool, skipping_damaged
 from menndl.store.run import Run
@@ -102,6 +103,7 @@ def _search(runs: Sequence[Run], pool: Pool, model: Built) -> dict[str, Any]:
         "data": manifest,
         "summary": summary,
         "noun": INPUT_NOUNS[manifest.preprocessing.dims],
+        "scenes": count_scenes(read_names(runs[0], "train", range(len(manifest.train_targets)))),
         "members": members,
         "macs": macs,
         "single": view_of(summary.best_single.file).success,

@@ -121,10 +121,15 @@ def data_lines(dataset: Dataset) -> tuple[str, ...]:
     outputs = task.outputs_noun
     tests = f"{count:,}" if (count := manifest.test_images) else "no"
     nouns = f"{INPUT_NOUNS[len(size)]}s"
+    amount = f"{len(manifest.train_targets):,} training and {tests} test {nouns}"
     if task.gives_masks and (scenes := count_scenes(dataset.names["train"])):
-        nouns = f"examples (the training ones are blocks of {scenes} {INPUT_NOUNS[len(size)]}(s))"
+        tested = (
+            "" if count_scenes(dataset.names.get("test", ())) or not count else f" and {count:,} whole test {nouns}"
+        )
+        blocks = len(manifest.train_targets) + (0 if tested else count)
+        amount = f"{scenes} {INPUT_NOUNS[len(size)]}(s) cut into {blocks:,} blocks{tested},"
     return (
-        f"Data: {len(manifest.train_targets):,} training and {tests} test {nouns} "
+        f"Data: {amount} "
         f"{'with masks, seen in patches ' * task.gives_masks}of {readable_shape((*size, channels))}, "
         + (
             f"in {task.output_size} classes." if outputs == "classes" else f"with {task.output_size} {outputs[:-1]}(s)."

@@ -209,18 +209,32 @@ def _known_columns(header: Row, options: DataOptions, source: object) -> Channel
     known, places = options.known_columns, {heading: place for place, heading in enumerate(header)}
     if not (known and header):
         return {}
+    if len(set(map(_loosely, known))) == len(known):
+        loose = {_loosely(heading): place for heading, place in places.items()}
+        places = {each: loose[_loosely(each)] for each in known if _loosely(each) in loose} | places
     if missing := [heading for heading in known if heading not in places]:
         if options.begun and options.begun.coordinates:
             # They are matched by their coordinates.
             return {}
-        if len(missing) < len(known):
+        if len(missing) < len(known) or not _number_the_columns(header, len(known)):
             raise MenndlError(f"{source} lacks the columns {listing(missing, 5)}, which the training data had.")
-        warn(f"{source} has other headings than the training data, so its values are taken in their own order.")
+        warn(f"{source} only numbers its columns, so they are taken to be in the training data's order.")
         return {}
     channels = _value_columns(list(known), [["0"]] * len(known), [], options)
     if sum(map(len, channels.values())) < len(known):
         channels = {"": list(range(len(known)))}
     return {name: [places[known[each]] for each in own] for name, own in channels.items()}
+
+
+def _loosely(heading: str) -> str:
+    """Spell a heading without the differences in case and in spaces that retyping brings."""
+    return " ".join(heading.casefold().replace("_", " ").split())
+
+
+def _number_the_columns(header: Row, count: int) -> bool:
+    """Tell whether this many headings are mere positions, such as `0` to `63` or `V1` to `V64`."""
+    numbers = [int(match[1]) for each in header if (match := re.fullmatch(r"\D*(\d{1,9})", each))]
+    return len(numbers) == count and counts_up(np.array(numbers))
 
 
 def _value_columns(header: Row, sample: list[list[str]], named: list[int], options: DataOptions) -> Channels:
