@@ -52,6 +52,17 @@ def test_the_model_file_matches_a_frames_columns(form, three_digits, options, tm
         model.predict(frame.add_prefix("other_"))
 
 
+@pytest.mark.parametrize("form", [{}, {"dims": 1}])
+def test_a_frame_whose_names_repeat_is_taken_whole_as_an_array_is(form, three_digits, options):
+    frame, labels = (
+        three_digits[0].set_axis([f"{side}{n % 16}" for side in "ab" for n in range(32)], axis=1),
+        three_digits[1],
+    )
+    estimator = menndl.Classifier(**options, **form).fit(frame, labels)
+    np.testing.assert_array_equal(estimator.predict_proba(frame), estimator.predict_proba(frame.to_numpy()))
+    assert estimator.score(frame, labels) > 0.97
+
+
 def test_a_frames_wavelengths_and_targets_keep_their_names(options):
     table = _spectra(60)
     spectra, targets = table.iloc[:, 2:], pd.DataFrame({"fat": table["420"] * 10, "water": table["458"] - 3})

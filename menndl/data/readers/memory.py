@@ -38,15 +38,19 @@ def rows_of(given: Any, options: DataOptions) -> Rows:
         columns = [np.asarray(column) for _, column in frame.items()]
         rows = rows_under(headings_of(frame), columns, options, "The input")
         return rows._replace(ids=frame.index.tolist()) if frame.index.inferred_type == "string" else rows
-    try:
-        values = np.asarray(given)
-    except ValueError:
-        raise MenndlError("The images differ in size. Give a stack of images of one size.") from None
+    values = _as_array(given)
     if options.known_columns and values.shape[1:] == (len(options.known_columns),):
         return rows_under(options.known_columns, list(values.T), options, "The input")
     if options.row_shape and values.shape[1:] == (math.prod(options.row_shape),):
         return Rows(values.reshape(len(values), *options.row_shape))
     return Rows(values)
+
+
+def _as_array(given: Any) -> np.ndarray:
+    try:
+        return np.asarray(given)
+    except ValueError:
+        raise MenndlError("The images differ in size. Give a stack of images of one size.") from None
 
 
 def _as_pandas(frame: Any) -> Any:
@@ -58,13 +62,16 @@ def _as_pandas(frame: Any) -> Any:
 
 def read_memory(data: InMemory, options: DataOptions) -> RawDataset:
     """Make a data set of examples in memory, which keeps their columns' names and the way that rows are folded."""
-    is_frame = hasattr(data.examples, "columns")
-    columns = headings_of(data.examples) if is_frame else ()
-    if len(set(columns)) < len(columns):
-        raise MenndlError("Two columns of X have the same name. Give each its own, or give an array.")
-    shape = data.examples.shape if is_frame else rows_of(data.examples, DataOptions()).values.shape
+    columns = headings_of(data.examples) if hasattr(data.examples, "columns") else ()
+    # Names that repeat cannot tell the columns apart.
+    is_frame = 0 < len(columns) == len(set(columns))
+    examples, columns = (data.examples, columns) if is_frame else (_as_array(data.examples), ())
+    shape = examples.shape
     row_shape = _row_shape(shape, data.image_shape, options.dims)
-    rows = rows_of(data.examples, replace(options, known_columns=columns, row_shape=row_shape))
+    if not (is_frame or row_shape):
+        # A frame that is given later is then taken whole, as this array was.
+        row_shape = shape[1:]
+    rows = rows_of(examples, replace(options, known_columns=columns, row_shape=row_shape))
     if rows.values.dtype.kind not in "buif":
         raise MenndlError("X must hold numbers alone, with all images of one size.")
     facts = {}

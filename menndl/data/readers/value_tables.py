@@ -180,7 +180,10 @@ def read_value_table(path: Path, options: DataOptions) -> RawDataset | None:
 def rows_under(headings: Sequence[str], values: Sequence[np.ndarray], options: DataOptions, name: str) -> Rows:
     """Take the examples from a frame's columns, as from a file's."""
     numeric = [["0"] if each.dtype.kind in "buif" else ["text"] for each in values]
-    channels = _known_columns(list(headings), options, name) or _value_columns(list(headings), numeric, [], options)
+    channels = _known_columns(list(headings), options, name)
+    is_one_row = bool(options.row_shape) and len(headings) == math.prod(options.row_shape)
+    if not (channels or is_one_row):
+        channels = _value_columns(list(headings), numeric, [], options)
     channels = channels or {"": list(range(len(headings)))}
     columns = [column for each in channels.values() for column in each]
     own = [headings[column] for column in columns]
