@@ -10,11 +10,10 @@ import numpy as np
 
 from menndl.data.dataset import MOST_CLASSES, SplitName, require_within
 from menndl.data.numbers import MISSING_CODES, are_numbers, bit_of, is_fractional, is_missing, is_number, parse_numbers
-from menndl.data.text import as_text
+from menndl.data.text import as_text, plain_heading
 from menndl.errors import MenndlError, listing
 from menndl.task import TASKS, TO_SEGMENT, Task
 from menndl.task.classification import Classification, natural_order
-from menndl.task.protocol import ClassName
 
 # A table's reader gives one text for each row. These stand between its columns, and between the items of a JSON list.
 COLUMN_BREAK, LIST_BREAK = "\x1f", "\x1e"
@@ -292,12 +291,12 @@ def targets_for(task: Task, given: np.ndarray, count: int, names: Sequence[str],
         # A folder's name is text, where an array's label is a number.
         known = Classification(tuple(str(name).strip() for name in task.names))
         return replace(labels, values={"test": known.encode(np.char.strip(values.astype(str)), "new")})
-    places = {_folded(name): place for place, name in enumerate(task.names)}
+    places = {plain_heading(name): place for place, name in enumerate(task.names)}
     # A label that no cell lists is absent, but one without a column is unknown.
     listed = task.gives_probabilities and given.dtype.kind == "U" and list(labels.names) != list(names)
-    if len(places) == task.output_size and all(_folded(name) in places for name in labels.names):
+    if len(places) == task.output_size and all(plain_heading(name) in places for name in labels.names):
         aligned = np.full((count, task.output_size), 0.0 if listed else np.nan)
-        aligned[:, [places[_folded(name)] for name in labels.names]] = values
+        aligned[:, [places[plain_heading(name)] for name in labels.names]] = values
         return replace(labels, values={"test": aligned})
     unnamed = any(all(_PLAIN_NAMES.fullmatch(str(name)) for name in each) for each in (labels.names, task.names))
     if values.shape[1] == task.output_size and (unnamed or not by_name or labels.names == task.names) and not listed:
@@ -306,7 +305,3 @@ def targets_for(task: Task, given: np.ndarray, count: int, names: Sequence[str],
         f"The data has {listing(labels.names)}, and the model predicts {listing(task.names)}. "
         "Name them alike, or if they are the same, name the columns in the model's order with --label-column."
     )
-
-
-def _folded(name: ClassName) -> str:
-    return " ".join(str(name).casefold().replace("_", " ").split())

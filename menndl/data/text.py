@@ -1,4 +1,4 @@
-"""Turn bytes into text."""
+"""Turn bytes into text, and compare headings."""
 
 import numpy as np
 
@@ -16,3 +16,8 @@ def as_text(array: np.ndarray) -> np.ndarray:
         return array
     distinct, places = np.unique(array, return_inverse=True)
     return np.array(list(map(text_of, distinct.tolist())), str)[places]
+
+
+def plain_heading(heading: object) -> str:
+    """Spell a heading without the differences in case and in spaces that retyping brings."""
+    return " ".join(str(heading).casefold().replace("_", " ").split())

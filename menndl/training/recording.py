@@ -94,10 +94,9 @@ class Recorder:
             trained = replace(trained, origin=read_backbone(backbone_path(self.run.folder, trunk.source)).origin)
         trial = Trial(candidate.id, socket.gethostname(), str(self.device), stopwatch.seconds(), success)
         trial = replace(trial, workers=stopwatch.workers, earlier_seconds=stopwatch.earlier_seconds)
+        path = self.run.network(candidate.id)
         # A worker that was given up for lost may have been overtaken. The first file stands, unless it is outdated.
-        if (earlier := stored_trial(path := self.run.network(candidate.id), candidate)) and not may_show_an_example(
-            path
-        ):
+        if (earlier := stored_trial(path, candidate)) and not may_show_an_example(path):
             return earlier
         write_network(path, candidate, trial, trained, self.data)
         return replace(trial, file_bytes=path.stat().st_size)

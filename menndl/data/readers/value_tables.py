@@ -25,6 +25,7 @@ from menndl.data.readers.raw import DataOptions, RawDataset, RawSplit
 from menndl.data.readers.sheets import Sheet, chosen_column, column_of, label_columns
 from menndl.data.readers.survey import survey_of
 from menndl.data.readers.tables import is_table, options_for_held_out, sibling_tables
+from menndl.data.text import plain_heading
 from menndl.errors import MenndlError, listing, warn
 
 _PIXEL_HEADING = re.compile(r"(pixel|pix|px|p)[ _.]?\d+(_\d+)?|\d+x\d+", re.IGNORECASE)
@@ -212,9 +213,9 @@ def _known_columns(header: Row, options: DataOptions, source: object) -> Channel
     known, places = options.known_columns, {heading: place for place, heading in enumerate(header)}
     if not (known and header):
         return {}
-    if len(set(map(_loosely, known))) == len(known):
-        loose = {_loosely(heading): place for heading, place in places.items()}
-        places = {each: loose[_loosely(each)] for each in known if _loosely(each) in loose} | places
+    if len(set(map(plain_heading, known))) == len(known):
+        loose = {plain_heading(heading): place for heading, place in places.items()}
+        places = {each: loose[plain_heading(each)] for each in known if plain_heading(each) in loose} | places
     if missing := [heading for heading in known if heading not in places]:
         if options.begun and options.begun.coordinates:
             # They are matched by their coordinates.
@@ -227,11 +228,6 @@ def _known_columns(header: Row, options: DataOptions, source: object) -> Channel
     if sum(map(len, channels.values())) < len(known):
         channels = {"": list(range(len(known)))}
     return {name: [places[known[each]] for each in own] for name, own in channels.items()}
-
-
-def _loosely(heading: str) -> str:
-    """Spell a heading without the differences in case and in spaces that retyping brings."""
-    return " ".join(heading.casefold().replace("_", " ").split())
 
 
 def _number_the_columns(header: Row, count: int) -> bool:
