@@ -128,12 +128,13 @@ class Assembler:
         """
         from_scratch = [each for each in members if not each.network.graph.has_trunk]
         whole = self._best_whole(members, max_macs)
-        trunks = self._best_whole([each for each in members if each not in from_scratch], max_macs)
         options = [whole] if whole else []
-        if from_scratch and not trunks:
-            options.append(self.merged(from_scratch, max_macs))
-        elif from_scratch and trunks:
-            options += self._beside_or_instead_of(trunks, from_scratch, max_macs)
+        if from_scratch:
+            on_trunks = [each for each in members if each.network.graph.has_trunk]
+            if trunks := self._best_whole(on_trunks, max_macs):
+                options += self._beside_or_instead_of(trunks, from_scratch, max_macs)
+            else:
+                options.append(self.merged(from_scratch, max_macs))
         return self._best_of(options)
 
     def _best_of(self, options: Sequence[Assembly]) -> Assembly:
