@@ -1,0 +1,93 @@
+"""Fit AutoGluon's MultiModalPredictor, with the budget as its `time_limit`. Its start-up comes on top.
+
+Its defaults are for a GPU and for hours, and would take a few steps here. So the backbone, the input size, the batch
+and the length of the schedule are set as a user with only a processor would set them.
+"""
+
+from protocol import Problem, read_problem  # isort: skip
+
+import io
+import math
+import tempfile
+import time
+
+import numpy as np
+import pandas as pd
+import timm
+import torch
+from autogluon.multimodal import MultiModalPredictor
+from PIL import Image
+
+BACKBONE, SIDES, BATCH_SIZE = "convnext_atto.d2_in1k", (64, 96, 128, 160, 224), 16
+LEAST_STEPS, MOST_EPOCHS, MOST_VALIDATED, VALIDATIONS = 250, 20, 300, 3
+# The share of the time that goes to training steps, and not to decoding, augmenting, validating and saving.
+TRAINING_SHARE = 0.7
+
+
+def frame(images: np.ndarray) -> pd.DataFrame:
+    """Put each image into a cell, as the bytes of an uncompressed file."""
+    cells = []
+    for image in images:
+        file = io.BytesIO()
+        Image.fromarray(image.squeeze()).save(file, "BMP")
+        cells.append(bytearray(file.getvalue()))
+    return pd.DataFrame({"image": cells})
+
+
+def side_and_steps(problem: Problem) -> tuple[int, int]:
+    """Choose the largest input that leaves enough steps, and give the steps that then fit in the time."""
+    model = timm.create_model(BACKBONE).to(memory_format=torch.channels_last)
+    # The first pass is slower than the rest.
+    for _ in range(2):
+        started = time.time()
+        model(torch.zeros(BATCH_SIZE, 3, SIDES[0], SIDES[0])).sum().backward()
+    at_smallest = TRAINING_SHARE * problem.seconds / (time.time() - started)
+    steps = {side: math.ceil(at_smallest * (SIDES[0] / side) ** 2) for side in SIDES}
+    fitting = [side for side in SIDES if steps[side] >= LEAST_STEPS and side <= 4 * max(problem.x.shape[1:3])]
+    side = max(fitting, default=SIDES[0])
+    return side, steps[side]
+
+
+def main() -> None:
+    problem = read_problem(__doc__)
+    held_out = min(0.2, MOST_VALIDATED / len(problem.y))
+    epoch = math.ceil((1 - held_out) * len(problem.y) / BATCH_SIZE)
+    side, steps = side_and_steps(problem)
+    steps = min(steps, MOST_EPOCHS * epoch)
+    settings = {
+        "model.names": ["timm_image"],
+        "model.timm_image.checkpoint_name": BACKBONE,
+        "model.timm_image.image_size": side,
+        # The default crops the middle square, which loses part of what is to be counted or measured.
+        "model.timm_image.train_transforms": ["resize_to_square", "random_horizontal_flip"],
+        "model.timm_image.val_transforms": ["resize_to_square"],
+        "optim.lr": 4e-4,
+        "optim.max_steps": steps,
+        "optim.val_check_interval": min(1.0, steps / VALIDATIONS / epoch),
+        "env.precision": 32,
+        "env.batch_size": BATCH_SIZE,
+        "env.per_gpu_batch_size": BATCH_SIZE,
+        "env.num_workers": 0,
+        "env.num_workers_inference": 0,
+    }
+    classes = "multiclass" if problem.y.max() > 1 else "binary"
+    with tempfile.TemporaryDirectory(dir=problem.out.parent) as folder:
+        predictor = MultiModalPredictor(
+            label="label",
+            problem_type="regression" if problem.task == "regression" else classes,
+            path=f"{folder}/model",
+        )
+        predictor.fit(
+            frame(problem.x).assign(label=problem.y),
+            hyperparameters=settings,
+            column_types={"image": "image_bytearray"},
+            holdout_frac=held_out,
+            time_limit=round(problem.seconds),
+            seed=problem.seed,
+        )
+        problem.fitted(f"{BACKBONE} at {side} pixels, for {steps} planned steps")
+        problem.answer(predictor.predict(frame(problem.test_x)).to_numpy())
+
+
+if __name__ == "__main__":
+    main()
