@@ -171,15 +171,13 @@ def _git(*arguments: str) -> str:
     ).stdout.strip()
 
 
-def named(text: str) -> list[Contender]:
-    """Find the contenders that a user means by `rivals`, a rival's name, or a git revision with flags for `fit`."""
-    if text == "rivals":
-        return list(_RIVALS)
+def named(text: str) -> Contender:
+    """Find the contender that a user means by a rival's name, or by a git revision with flags for `fit`."""
     if text in RIVALS:
-        return [RIVALS[text]]
+        return RIVALS[text]
     revision, *flags = shlex.split(text)
     try:
         commit = _git("rev-parse", "--verify", "--end-of-options", f"{revision}^{{commit}}")
     except subprocess.CalledProcessError:
         raise SystemExit(f"{revision} is neither a commit nor one of the rivals: {', '.join(RIVALS)}.") from None
-    return [Commit(commit[:7], tuple(flags))]
+    return Commit(commit[:7], tuple(flags))

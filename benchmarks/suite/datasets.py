@@ -131,6 +131,13 @@ def prepare(dataset: Dataset, downloads: Path, work: Path) -> None:
     unfinished.replace(file)
 
 
+def check_prepared(datasets: list[Dataset], work: Path) -> None:
+    """Stop if one of these data sets has not been prepared."""
+    for dataset in datasets:
+        if not dataset.file(work).exists():
+            raise SystemExit(f"{dataset.name} has not been prepared in {work}. Run `prepare` first.")
+
+
 def _truth_file(dataset: Dataset, work: Path) -> Path:
     return work / "data" / f"{dataset.name}.truth.npy"
 

@@ -68,10 +68,6 @@ class Recipe:
     frozen_pass: str = ""
     pass_macs: float = 0.0
 
-    @property
-    def family(self) -> str:
-        return self.name.split()[0]
-
 
 def recipes_for(problem: Problem, examples: int, predicts_classes: bool) -> Iterator[Recipe]:
     """List the recipes for classes or numbers, for this many labelled examples of the problem's shape."""

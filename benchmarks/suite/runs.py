@@ -11,9 +11,10 @@ import numpy as np
 import pandas as pd
 
 from benchmarks.suite.contenders import Contender, Job
-from benchmarks.suite.datasets import Dataset, constant_error, error, true_targets
+from benchmarks.suite.datasets import Dataset, check_prepared, constant_error, error, true_targets
 from benchmarks.suite.lanes import append_row, claim
 
+RUNS_FILE = "runs.csv"
 # What tells runs apart. The budget is 0 for a rival that takes none.
 KEY = ["machine", "dataset", "contender", "budget", "seed"]
 COLUMNS = [*KEY, "error", "failed", "fit_seconds", "total_seconds", "details"]
@@ -39,9 +40,7 @@ class Comparison:
 
     def check(self) -> None:
         """Stop before the first run if a data set or an environment is missing."""
-        for dataset in self.datasets:
-            if not dataset.file(self.work).exists():
-                raise SystemExit(f"{dataset.name} has not been prepared in {self.work}. Run `prepare` first.")
+        check_prepared(self.datasets, self.work)
         for contender, dataset in product(self.contenders, self.datasets):
             if contender.suits(dataset) and not contender.python(self.work).exists():
                 raise SystemExit(
