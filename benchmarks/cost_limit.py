@@ -7,7 +7,7 @@ import tempfile
 from itertools import product
 from pathlib import Path
 
-from contenders import timed
+from timing import timed
 
 from menndl.store.model_file import read_model
 

@@ -6,7 +6,6 @@ The files are those of rivals/published_suite.py. Each run is a row of the CSV f
 import argparse
 import json
 import os
-import re
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -15,9 +14,11 @@ from queue import SimpleQueue
 
 import numpy as np
 import pandas as pd
-from contenders import RIVALS, timed
+from sklearn.metrics import accuracy_score, r2_score
 from sklearn.model_selection import train_test_split
+from timing import timed
 
+LINEAR = Path(__file__).parent / "rivals" / "linear.py"
 UCR_SETS, UCR_SEED = 20, 0
 PUBLISHED = {"MultiRocket with Hydra": "MR-Hydra", "HIVE-COTE 2": "HC2", "MiniRocket": "MiniROCKET"}
 
@@ -33,18 +34,24 @@ def fit(data: Path, seconds: int, seed: int, *launcher: object) -> dict[str, flo
     return {"menndl": round(score, 4), "simple model": round(simple, 4), "wall_seconds": wall}
 
 
+def linear_score(data: Path, *launcher: object) -> float:
+    truth, predictions = np.load(data)["y_test"], data.with_name("predictions.npy")
+    task, score = ("regression", r2_score) if truth.dtype.kind == "f" else ("classification", accuracy_score)
+    timed(*launcher, sys.executable, "-W", "ignore", LINEAR, data, predictions, "--task", task, "--dims", 1)
+    return round(score(truth, np.load(predictions)), 4)
+
+
 def on_spectra(data: Path, split: int, seconds: int, cores: SimpleQueue[int]) -> dict[str, object]:
     """Hold out a random quarter, and run both on one core."""
     values, labels = np.load(data).values()
     stratify = None if labels.dtype.kind == "f" else labels
     parts = train_test_split(values, labels, test_size=0.25, random_state=split, stratify=stratify)
-    with tempfile.NamedTemporaryFile(suffix=".npz") as file:
-        np.savez(file.name, **dict(zip(("x_train", "x_test", "y_train", "y_test"), parts, strict=True)))
-        launcher = ("taskset", "-c", core := cores.get())
-        output, _ = timed(*launcher, sys.executable, "-W", "ignore", RIVALS / "linear.py", file.name)
-        row = {"linear.py": float(re.findall(r"test (\S+)", output)[-1])} | fit(
-            Path(file.name), seconds, split, *launcher
-        )
+    with tempfile.TemporaryDirectory() as folder:
+        file = Path(folder, "split.npz")
+        np.savez(file, **dict(zip(("x_train", "x_test", "y_train", "y_test"), parts, strict=True)))
+        core = cores.get()
+        launcher = ("taskset", "-c", core)
+        row = {"linear.py": linear_score(file, *launcher)} | fit(file, seconds, split, *launcher)
         cores.put(core)
     return {"data": data.stem, "split": split} | row
 

@@ -1,4 +1,4 @@
-"""What the rivals share: data, a tuned CPU training step, and a clock-driven schedule."""
+"""A small residual network with its training on a processor. cleanlab uses it whole, and the other rivals parts."""
 
 import time
 from collections.abc import Iterator
@@ -73,10 +73,3 @@ def fit_for(model: nn.Module, x: Tensor, y: Tensor, seconds: float, lr: float = 
         step(model, opt, x[i], y[i], lr, progress)
         seen += len(i)
     return seen / len(x)
-
-
-@torch.no_grad()
-def accuracy(model: nn.Module, x: Tensor, y: Tensor) -> float:
-    model.eval()
-    with torch.autocast("cpu", torch.bfloat16, enabled=BF16):
-        return (torch.cat([model(b) for b in x.split(250)]).argmax(1) == y).float().mean().item()

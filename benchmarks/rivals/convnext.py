@@ -12,9 +12,8 @@ import numpy as np
 import timm
 import torch
 from common import BF16
-from timed_training import output_size, predict, shifted, train
+from timed_training import imagenet_inputs, output_size, predict, shifted, train
 from torch import Tensor, nn
-from torch.nn import functional
 
 ATTO, TINY = "convnext_atto.d2_in1k", "convnext_tiny.fb_in22k"
 # Each is a model, the side of its input, and its work for one image beside that of the first.
@@ -22,8 +21,6 @@ SIZES = ((ATTO, 64, 1), (ATTO, 96, 2.25), (ATTO, 128, 4), (ATTO, 160, 6.25), (TI
 SIZES += ((TINY, 160, 42), (TINY, 224, 82))
 BATCH_SIZE, LEAST_STEPS = 16, 250
 HEAD_RATE, LAST_STAGE_RATE, STAGE_DECAY = 2e-3, 4e-4, 0.7
-MEAN = torch.tensor(timm.data.IMAGENET_DEFAULT_MEAN)[:, None, None]
-DEVIATION = torch.tensor(timm.data.IMAGENET_DEFAULT_STD)[:, None, None]
 
 
 def pretrained(name: str, problem: Problem) -> nn.Module:
@@ -58,9 +55,7 @@ def main() -> None:
     shape = [32 * max(1, round(side * each / math.sqrt(height * width) / 32)) for each in (height, width)]
 
     def inputs(images: np.ndarray) -> Tensor:
-        values = torch.from_numpy(images).permute(0, 3, 1, 2) / 255
-        values = functional.interpolate(values, shape, mode="bilinear", antialias=True)
-        return ((values - MEAN) / DEVIATION).contiguous(memory_format=torch.channels_last)
+        return imagenet_inputs(images, shape)
 
     def augmented(rows: Tensor) -> Tensor:
         batch = shifted(inputs(problem.x[rows.numpy()]))

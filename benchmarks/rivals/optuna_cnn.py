@@ -1,76 +1,46 @@
-"""Optuna as a careful user runs it: TPE with pruning on two processes for 60% of the budget,
-then the winner retrained on both cores for the rest.  usage: optuna_cnn.py DATA.npz SECONDS [SEED]"""
+"""Let Optuna's TPE choose the size and the training of one residual network, and train that for the other half.
 
-import multiprocessing as mp
-import sys
-import tempfile
-import time
+The search has half of the time. Its first trial has the settings of single_cnn.py.
+"""
 
+from protocol import read_problem  # isort: skip
+
+from dataclasses import asdict, replace
+
+import numpy as np
 import optuna
 import torch
-from common import accuracy, batches, conv, fit_for, head, load, step
-from optuna.storages.journal import JournalFileBackend, JournalStorage
-from torch import nn
+from single_cnn import Settings, fit
+from sklearn.model_selection import train_test_split
 
-STEPS, REPORTS = 240, 4
-
-
-def build(trial: optuna.trial.BaseTrial, channels: int, classes: int) -> tuple[nn.Module, float, float]:
-    layers, k = [], trial.suggest_categorical("kernel", [3, 5])
-    for stage in range(3):
-        width = 8 * trial.suggest_int(f"width{stage}", 2 << stage, 6 << stage)
-        for i in range(trial.suggest_int(f"depth{stage}", 1, 2)):
-            layers.append(conv(channels, width, pool=i == 0, k=3 if stage else k))
-            channels = width
-    lr, decay = trial.suggest_float("lr", 5e-4, 1e-2, log=True), trial.suggest_float("decay", 1e-2, 0.3, log=True)
-    return nn.Sequential(*layers, head(channels, classes)).to(memory_format=torch.channels_last), lr, decay
+SEARCH_SHARE, TRIALS, RANDOM_TRIALS, MOST_VALIDATED = 0.5, 10, 4, 500
 
 
-def study(journal: str, seed: int) -> optuna.Study:
-    return optuna.create_study(
-        study_name="cnn",
-        storage=JournalStorage(JournalFileBackend(journal)),
-        direction="maximize",
-        load_if_exists=True,
-        sampler=optuna.samplers.TPESampler(seed=seed, constant_liar=True),
-        pruner=optuna.pruners.MedianPruner(n_startup_trials=3),
-    )
+def main() -> None:
+    problem = read_problem(__doc__)
+    torch.manual_seed(problem.seed)
+    validated = min(MOST_VALIDATED, len(problem.y) // 5)
+    x, held_x, y, held_y = train_test_split(problem.x, problem.y, test_size=validated, random_state=problem.seed)
+    smaller = replace(problem, x=x, y=y, test_x=held_x)
 
+    def validation_error(trial: optuna.Trial) -> float:
+        settings = Settings(
+            trial.suggest_float("widening", 0.5, 2.0, log=True),
+            trial.suggest_int("blocks", 0, 2),
+            trial.suggest_float("learning_rate", 5e-4, 1e-2, log=True),
+            trial.suggest_float("weight_decay", 1e-2, 0.3, log=True),
+        )
+        _, predictions = fit(smaller.ending_in(SEARCH_SHARE * problem.seconds / TRIALS), settings)
+        errors = predictions() != held_y if problem.task == "classification" else (predictions() - held_y) ** 2
+        return float(np.mean(errors))
 
-def search(path: str, journal: str, deadline: float, seed: int) -> None:
-    torch.set_num_threads(1)
-    torch.manual_seed(seed)
-    optuna.logging.set_verbosity(optuna.logging.WARNING)
-    x, y, _, _ = load(path)
-
-    def objective(trial: optuna.Trial) -> float:
-        model, lr, decay = build(trial, x.shape[1], int(y.max()) + 1)
-        opt = torch.optim.AdamW(model.parameters(), lr, weight_decay=decay, fused=True)
-        for n, i in zip(range(1, STEPS + 1), batches(len(x) - 2000, 128), strict=False):
-            step(model.train(), opt, x[i], y[i], lr, n / STEPS)
-            if time.time() > deadline:
-                raise optuna.TrialPruned
-            if n % (STEPS // REPORTS) == 0:
-                score = accuracy(model, x[-2000:], y[-2000:])
-                trial.report(score, n)
-                if n < STEPS and trial.should_prune():
-                    raise optuna.TrialPruned
-        return score
-
-    study(journal, seed).optimize(objective, timeout=deadline - time.time())
+    study = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=problem.seed, n_startup_trials=RANDOM_TRIALS))
+    study.enqueue_trial(asdict(Settings()))
+    study.optimize(validation_error, timeout=SEARCH_SHARE * problem.seconds)
+    steps, predictions = fit(problem, Settings(**study.best_params))
+    problem.fitted(f"{len(study.trials)} trials, then {steps} steps")
+    problem.answer(predictions())
 
 
 if __name__ == "__main__":
-    path, seconds, seed = sys.argv[1], int(sys.argv[2]), int((sys.argv[3:] or [0])[0])
-    start, journal = time.time(), tempfile.mkdtemp() + "/journal"
-    shared = study(journal, seed)
-    jobs = [
-        mp.get_context("spawn").Process(target=search, args=(path, journal, start + 0.6 * seconds, 2 * seed + r))
-        for r in (0, 1)
-    ]
-    [j.start() for j in jobs]
-    [j.join() for j in jobs]
-    x, y, tx, ty = load(path)
-    model, lr, decay = build(optuna.trial.FixedTrial(shared.best_params), x.shape[1], int(y.max()) + 1)
-    fit_for(model, x, y, start + seconds - time.time(), lr, decay)
-    print(f"optuna: {len(shared.trials)} trials, test {accuracy(model, tx, ty):.4f}")
+    main()

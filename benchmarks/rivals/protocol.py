@@ -3,7 +3,7 @@
 import argparse
 import json
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -29,6 +29,10 @@ class Problem:
     def deadline(self) -> float:
         """The `time.time` at which the budget is spent, counted from the start of the script."""
         return _STARTED + self.seconds
+
+    def ending_in(self, seconds: float) -> "Problem":
+        """Give the same problem with a deadline this far from now."""
+        return replace(self, seconds=time.time() + seconds - _STARTED)
 
     def fitted(self, details: str) -> None:
         """Stop the clock, and say in a few words what was trained."""

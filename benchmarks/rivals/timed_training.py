@@ -1,4 +1,4 @@
-"""A plain training loop that ends at a deadline, for the rivals that train one network on classes or numbers."""
+"""A plain training loop that ends at a deadline, for the rivals that train a network themselves."""
 
 import math
 import time
@@ -11,11 +11,21 @@ from protocol import Problem
 from torch import Tensor, nn
 from torch.nn import functional
 
+LAYOUTS = {1: torch.contiguous_format, 2: torch.channels_last, 3: torch.channels_last_3d}
 _WARM_UP = 0.1
+_IMAGENET_MEAN = torch.tensor([0.485, 0.456, 0.406])[:, None, None]
+_IMAGENET_DEVIATION = torch.tensor([0.229, 0.224, 0.225])[:, None, None]
 
 
 def output_size(problem: Problem) -> int:
     return int(problem.y.max()) + 1 if problem.task == "classification" else 1
+
+
+def imagenet_inputs(images: np.ndarray, shape: list[int]) -> Tensor:
+    """Resize 8-bit images, and scale them as networks that were pretrained on ImageNet expect."""
+    values = torch.from_numpy(images).permute(0, 3, 1, 2) / 255
+    values = functional.interpolate(values, shape, mode="bilinear", antialias=True)
+    return ((values - _IMAGENET_MEAN) / _IMAGENET_DEVIATION).contiguous(memory_format=torch.channels_last)
 
 
 def shifted(batch: Tensor, share: float = 0.06) -> Tensor:
@@ -33,6 +43,26 @@ def _batches(count: int, size: int) -> Iterator[Tensor]:
         yield from torch.randperm(count)[: count - count % size].split(size)
 
 
+def train_on_losses(
+    model: nn.Module, optimiser: torch.optim.Optimizer, next_loss: Callable[[], Tensor], deadline: float
+) -> int:
+    """Train until the deadline, with a warm-up and a cosine decay of each group's rate. Return the steps taken."""
+    peak_rates = [group["lr"] for group in optimiser.param_groups]
+    started, steps = time.time(), 0
+    model.train()
+    while (now := time.time()) < deadline:
+        progress = (now - started) / (deadline - started)
+        factor = min(0.01 + progress / _WARM_UP, (1 + math.cos(math.pi * progress)) / 2)
+        for group, rate in zip(optimiser.param_groups, peak_rates, strict=True):
+            group["lr"] = factor * rate
+        optimiser.zero_grad()
+        next_loss().backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimiser.step()
+        steps += 1
+    return steps
+
+
 def train(
     problem: Problem,
     model: nn.Module,
@@ -40,7 +70,7 @@ def train(
     augmented: Callable[[Tensor], Tensor],
     batch_size: int,
 ) -> int:
-    """Train until the deadline, with a warm-up and a cosine decay of each group's rate. Return the steps taken.
+    """Train on classes or numbers until the problem's deadline, and return the steps taken.
 
     `augmented` gives the inputs for some rows of the training set.
     """
@@ -49,24 +79,15 @@ def train(
     else:
         standardised = (problem.y - problem.y.mean()) / problem.y.std()
         targets, loss = torch.tensor(standardised).float()[:, None], nn.MSELoss()
-    peak_rates = [group["lr"] for group in optimiser.param_groups]
     batches = _batches(len(targets), min(batch_size, len(targets)))
-    started, steps = time.time(), 0
-    model.train()
-    while (now := time.time()) < problem.deadline:
-        progress = (now - started) / (problem.deadline - started)
-        factor = min(0.01 + progress / _WARM_UP, (1 + math.cos(math.pi * progress)) / 2)
-        for group, rate in zip(optimiser.param_groups, peak_rates, strict=True):
-            group["lr"] = factor * rate
+
+    def next_loss() -> Tensor:
         rows = next(batches)
         with torch.autocast("cpu", torch.bfloat16, enabled=BF16):
             outputs = model(augmented(rows))
-        optimiser.zero_grad()
-        loss(outputs.float(), targets[rows]).backward()
-        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimiser.step()
-        steps += 1
-    return steps
+        return loss(outputs.float(), targets[rows])
+
+    return train_on_losses(model, optimiser, next_loss, problem.deadline)
 
 
 @torch.no_grad()

@@ -51,7 +51,8 @@ def prepare(given: argparse.Namespace) -> None:
 
 def run(given: argparse.Namespace) -> None:
     """Run commits and rivals. Runs that are already in the results are not repeated."""
-    names = [name for text in given.contenders for name in (contenders.RIVALS if text == "rivals" else [text])]
+    standard = [name for name, rival in contenders.RIVALS.items() if rival.is_standard]
+    names = [name for text in given.contenders for name in (standard if text == "rivals" else [text])]
     comparison = Comparison(
         _chosen_datasets(given),
         [contenders.named(name) for name in names],
@@ -120,7 +121,7 @@ def _parser() -> argparse.ArgumentParser:
             parsers[command].add_argument(name, **options)
 
     add("downloads", [prepare], type=Path, help="the folder that holds each download under its own name")
-    add("contenders", [run], nargs="+", help=f"`rivals` for all of those, {_CONTENDER}")
+    add("contenders", [run], nargs="+", help=f"`rivals` for the standard ones, {_CONTENDER}")
     add("contender", [score], help=_CONTENDER)
     add("others", [score], nargs="+", help=f"the same, {BEST_RIVAL} or {BEST_REPLAY}")
     add("order", [replay], nargs="+", help="entries, such as 'linear' or 'fine-tune atto 64px 3 stages for 15 s'")

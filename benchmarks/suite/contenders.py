@@ -71,6 +71,7 @@ class Rival:
         kinds: The kinds of data set that it is run on.
         environment: The virtual environment that it needs, under `environments` in the work folder.
         uses_budget: Whether it trains for a given time. One that does not is run once, and stands for every budget.
+        is_standard: Whether `run rivals` includes it. The others are run by name.
     """
 
     name: str
@@ -78,6 +79,7 @@ class Rival:
     kinds: tuple[Kind, ...]
     environment: str = "rivals"
     uses_budget: bool = True
+    is_standard: bool = True
 
     def suits(self, dataset: Dataset) -> bool:
         return dataset.kind in self.kinds
@@ -157,10 +159,13 @@ _RIVALS = (
     Rival("convnext", "convnext.py", ("images",)),
     Rival("autogluon", "multimodal_predictor.py", ("images",), "autogluon"),
     Rival("nnunet", "nnunet.py", ("masks",)),
+    Rival("unet", "unet.py", ("masks",)),
     Rival("multirocket-hydra", "multirocket_hydra.py", ("signals", "spectra"), uses_budget=False),
     Rival("forest", "forest.py", ("sound",), uses_budget=False),
     Rival("linear", "linear.py", ("spectra",), uses_budget=False),
     Rival("single-cnn", "single_cnn.py", ("volumes",)),
+    Rival("probe", "probe.py", ("images",), is_standard=False),
+    Rival("optuna", "optuna_cnn.py", ("images", "signals", "sound", "spectra", "volumes"), is_standard=False),
 )
 RIVALS = {each.name: each for each in _RIVALS}
 

@@ -99,8 +99,8 @@ def split(dataset: Dataset, examples: sources.Examples) -> tuple[np.ndarray, np.
     return order[~is_test][: dataset.train], order[is_test][: dataset.test]
 
 
-def prepare(dataset: Dataset, downloads: Path, work: Path) -> None:
-    """Write a data set's arrays, and beside them the copy that contenders get, whose test targets are shuffled.
+def read_arrays(dataset: Dataset, downloads: Path) -> dict[str, np.ndarray]:
+    """Read a data set as `x_train`, `y_train`, `x_test` and `y_test`, with the groups of both if it has any.
 
     Raises:
         FileNotFoundError: If its download is not in `downloads`.
@@ -121,7 +121,12 @@ def prepare(dataset: Dataset, downloads: Path, work: Path) -> None:
             arrays[f"y_{name}"] = np.stack([examples.read_mask(each) for each in targets[rows]])
         if examples.groups is not None:
             arrays[f"groups_{name}"] = np.asarray(examples.groups)[rows]
-    file = dataset.file(work)
+    return arrays
+
+
+def prepare(dataset: Dataset, downloads: Path, work: Path) -> None:
+    """Write the arrays that contenders get, whose test targets are shuffled, and beside them the true test targets."""
+    arrays, file = read_arrays(dataset, downloads), dataset.file(work)
     file.parent.mkdir(parents=True, exist_ok=True)
     np.save(_truth_file(dataset, work), arrays["y_test"])
     # menndl scores a test set within its time, so it is given one. No contender can learn from shuffled targets.
