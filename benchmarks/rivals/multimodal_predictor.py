@@ -34,7 +34,7 @@ def frame(images: np.ndarray) -> pd.DataFrame:
     return pd.DataFrame({"image": cells})
 
 
-def side_and_steps(problem: Problem) -> tuple[int, int]:
+def side_and_steps(problem: Problem, most_steps: int) -> tuple[int, int]:
     """Choose the largest input that leaves enough steps, and give the steps that then fit in the time."""
     model = timm.create_model(BACKBONE).to(memory_format=torch.channels_last)
     # The first pass is slower than the rest.
@@ -43,17 +43,18 @@ def side_and_steps(problem: Problem) -> tuple[int, int]:
         model(torch.zeros(BATCH_SIZE, 3, SIDES[0], SIDES[0])).sum().backward()
     at_smallest = TRAINING_SHARE * problem.seconds / (time.time() - started)
     steps = {side: math.ceil(at_smallest * (SIDES[0] / side) ** 2) for side in SIDES}
-    fitting = [side for side in SIDES if steps[side] >= LEAST_STEPS and side <= 4 * max(problem.x.shape[1:3])]
+    # A small set ends its epochs early, and the time that is left is better spent on a larger input.
+    enough = min(LEAST_STEPS, most_steps)
+    fitting = [side for side in SIDES if steps[side] >= enough and side <= 4 * max(problem.x.shape[1:3])]
     side = max(fitting, default=SIDES[0])
-    return side, steps[side]
+    return side, min(steps[side], most_steps)
 
 
 def main() -> None:
     problem = read_problem(__doc__)
     held_out = min(0.2, MOST_VALIDATED / len(problem.y))
     epoch = math.ceil((1 - held_out) * len(problem.y) / BATCH_SIZE)
-    side, steps = side_and_steps(problem)
-    steps = min(steps, MOST_EPOCHS * epoch)
+    side, steps = side_and_steps(problem, MOST_EPOCHS * epoch)
     settings = {
         "model.names": ["timm_image"],
         "model.timm_image.checkpoint_name": BACKBONE,
