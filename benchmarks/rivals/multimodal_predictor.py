@@ -1,7 +1,7 @@
 """Fit AutoGluon's MultiModalPredictor, with the budget as its `time_limit`. Its start-up comes on top.
 
-Its defaults are for a GPU and for hours, and would take a few steps here. So the backbone, the input size, the batch
-and the length of the schedule are set as a user with only a processor would set them.
+Its defaults are for a GPU and for hours, and would take a few steps here. So the backbone, the input size, the batch,
+the rates and the length of the schedule are set as a user with only a processor would set them.
 """
 
 from protocol import Problem, read_problem  # isort: skip
@@ -9,7 +9,7 @@ from protocol import Problem, read_problem  # isort: skip
 import io
 import math
 import tempfile
-import time
+from timeit import repeat
 
 import numpy as np
 import pandas as pd
@@ -19,9 +19,9 @@ from autogluon.multimodal import MultiModalPredictor
 from PIL import Image
 
 BACKBONE, SIDES, BATCH_SIZE = "convnext_atto.d2_in1k", (64, 96, 128, 160, 224), 16
-LEAST_STEPS, MOST_EPOCHS, MOST_VALIDATED, VALIDATIONS = 250, 20, 300, 3
-# The share of the time that goes to training steps, and not to decoding, augmenting, validating and saving.
-TRAINING_SHARE = 0.7
+LEAST_STEPS, MOST_EPOCHS, MOST_VALIDATED, VALIDATIONS = 400, 20, 300, 3
+# The share of the time, less a fixed part, that goes to steps and not to decoding, validating and saving.
+TRAINING_SHARE, FIXED_SECONDS = 0.85, 5
 
 
 def frame(images: np.ndarray) -> pd.DataFrame:
@@ -37,17 +37,23 @@ def frame(images: np.ndarray) -> pd.DataFrame:
 def side_and_steps(problem: Problem, most_steps: int) -> tuple[int, int]:
     """Choose the largest input that leaves enough steps, and give the steps that then fit in the time."""
     model = timm.create_model(BACKBONE).to(memory_format=torch.channels_last)
-    # The first pass is slower than the rest.
-    for _ in range(2):
-        started = time.time()
-        model(torch.zeros(BATCH_SIZE, 3, SIDES[0], SIDES[0])).sum().backward()
-    at_smallest = TRAINING_SHARE * problem.seconds / (time.time() - started)
-    steps = {side: math.ceil(at_smallest * (SIDES[0] / side) ** 2) for side in SIDES}
+
+    def affordable_steps(side: int) -> int:
+        # The first pass is slower than the rest.
+        seconds = min(
+            repeat(lambda: model(torch.zeros(BATCH_SIZE, 3, side, side)).sum().backward(), number=1, repeat=3)
+        )
+        return max(1, int((TRAINING_SHARE * problem.seconds - FIXED_SECONDS) / seconds))
+
     # A small set ends its epochs early, and the time that is left is better spent on a larger input.
     enough = min(LEAST_STEPS, most_steps)
-    fitting = [side for side in SIDES if steps[side] >= enough and side <= 4 * max(problem.x.shape[1:3])]
-    side = max(fitting, default=SIDES[0])
-    return side, min(steps[side], most_steps)
+    side, steps = SIDES[0], affordable_steps(SIDES[0])
+    for larger in SIDES[1:]:
+        fewer = affordable_steps(larger)
+        if fewer < enough or larger > 4 * max(problem.x.shape[1:3]):
+            break
+        side, steps = larger, fewer
+    return side, min(steps, most_steps)
 
 
 def main() -> None:
@@ -62,7 +68,9 @@ def main() -> None:
         # The default crops the middle square, which loses part of what is to be counted or measured.
         "model.timm_image.train_transforms": ["resize_to_square", "random_horizontal_flip"],
         "model.timm_image.val_transforms": ["resize_to_square"],
-        "optim.lr": 4e-4,
+        # In a few hundred steps, the new head needs a far higher rate than the early stages can bear.
+        "optim.lr": 3e-3,
+        "optim.lr_decay": 0.4,
         "optim.max_steps": steps,
         "optim.val_check_interval": min(1.0, steps / VALIDATIONS / epoch),
         "env.precision": 32,
