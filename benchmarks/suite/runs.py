@@ -10,7 +10,7 @@ from urllib.parse import quote_plus
 import numpy as np
 import pandas as pd
 
-from benchmarks.suite.contenders import Contender, Job
+from benchmarks.suite.contenders import Contender, Job, Outcome
 from benchmarks.suite.datasets import Dataset, check_prepared, constant_error, error, true_targets
 from benchmarks.suite.lanes import append_row, claim
 
@@ -74,21 +74,18 @@ def _measure(contender: Contender, job: Job) -> dict[str, object]:
         if _was_stopped(failure):
             raise KeyboardInterrupt from failure
         print(f"{contender.name} failed on {job.dataset.name}. See {log_file}.")
-        test_error, failed, fit_seconds, details = (
-            constant_error(job.dataset, job.work),
-            True,
-            time.time() - started,
-            "",
-        )
+        failed = True
+        outcome = Outcome(time.time() - started, "")
+        test_error = constant_error(job.dataset, job.work)
     else:
+        failed = False
         test_error = error(job.dataset.task, np.load(job.predictions), true_targets(job.dataset, job.work))
-        failed, fit_seconds, details = False, outcome.fit_seconds, outcome.details
     return {
         "error": float(f"{test_error:.5g}"),
         "failed": failed,
-        "fit_seconds": round(fit_seconds, 1),
+        "fit_seconds": round(outcome.fit_seconds, 1),
         "total_seconds": round(time.time() - started, 1),
-        "details": details,
+        "details": outcome.details,
     }
 
 
