@@ -37,7 +37,7 @@ def draw(by_budget: dict[int, pd.DataFrame], commit: str, out: Path) -> None:
     legend = {}
     for axes, (title, names, rivals) in zip(figure.subplots(1, len(panels)), panels, strict=True):
         _draw_panel(axes, by_budget, names, {each: lines[each] for each in (commit, *rivals, BEST_REPLAY)})
-        axes.set(title=title, xlabel="Seconds to a finished model", ylabel="Test error, relative to menndl's first")
+        axes.set(title=title, xlabel="Seconds to a finished model", ylabel="Test error, where menndl's first is 1")
         legend |= {line.get_label(): line for line in axes.lines}
     figure.legend(legend.values(), legend.keys(), loc="outside lower center", ncols=3, frameon=False)
     figure.savefig(out, dpi=110)
@@ -66,7 +66,7 @@ def _draw_panel(
         points = _points(shown, contender, names)
         relative = np.exp(points["log_error"] - reference["log_error"].iloc[0])
         axes.plot(points["fit_seconds"], relative, style, color=colour, label=label)
-    axes.set(xscale="log", ylim=0)
+    axes.set(xscale="log", ylim=(0, 1.1 * axes.dataLim.y1))
     axes.set_xticks(list(shown), [str(budget) for budget in shown])
     axes.minorticks_off()
     axes.grid(alpha=0.3)
