@@ -1,4 +1,4 @@
-"""A small residual network with its training on a processor. cleanlab uses it whole, and the other rivals parts."""
+"""The network and the training that cleanlab is given in label_errors.py, and two parts that other rivals use."""
 
 import time
 from collections.abc import Iterator

@@ -1,6 +1,6 @@
-"""Let Optuna's TPE choose the size and the training of one residual network, and train that for the other half.
+"""Tune one residual network with Optuna's TPE for half of the budget, and train the winner for the rest.
 
-The search has half of the time. Its first trial has the settings of single_cnn.py.
+The first trial has the settings of single_cnn.py.
 """
 
 from protocol import read_problem  # isort: skip

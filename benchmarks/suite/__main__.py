@@ -8,7 +8,7 @@ from benchmarks.suite import contenders, datasets
 from benchmarks.suite.datasets import DATASETS, SUBSETS, Dataset
 from benchmarks.suite.lanes import on_every_lane
 from benchmarks.suite.replay import Table
-from benchmarks.suite.report import all_runs, markdown_table, rows_by_budget, score_table, write_report
+from benchmarks.suite.report import markdown_table, rows_by_machine_and_budget, score_table, write_report
 from benchmarks.suite.runs import RUNS_FILE, Comparison
 from benchmarks.suite.score import BEST_RIVAL
 from benchmarks.suite.summary import BEST_REPLAY, replay_row, summarise
@@ -69,13 +69,8 @@ def run(given: argparse.Namespace) -> None:
 def score(given: argparse.Namespace) -> None:
     """Print a contender's score against others, for each machine on which it was run."""
     contender, others = _name_in_results(given.contender), [_name_in_results(each) for each in given.others]
-    runs = all_runs(given.results)
-    runs = runs[runs["dataset"].isin([each.name for each in _chosen_datasets(given)])]
-    machines = runs.loc[runs["contender"] == contender, "machine"].unique()
-    if len(machines) == 0:
-        raise SystemExit(f"{given.results / RUNS_FILE} has no run of {contender} on these sets.")
-    for machine in machines:
-        by_budget = rows_by_budget(runs[runs["machine"] == machine], contender)
+    names = [each.name for each in _chosen_datasets(given)]
+    for machine, by_budget in rows_by_machine_and_budget(given.results, contender, names).items():
         print(f"{contender}, on {machine}\n\n{score_table(by_budget, contender, others)}\n")
 
 
@@ -89,7 +84,8 @@ def table(given: argparse.Namespace) -> None:
 
 def replay(given: argparse.Namespace) -> None:
     """Print the test error of the ensemble that a search would end with, if it trained entries in a given order."""
-    read = {each: Table.read(each, processor(given.cores), given.work) for each in _chosen_datasets(given)}
+    machine = processor(given.cores)
+    read = {each: Table.read(each, machine, given.work) for each in _chosen_datasets(given)}
     tables = {dataset: each for dataset, each in read.items() if each is not None}
     known = {name for each in tables.values() for name in each.entries}
     if unknown := [name for name in given.order if name not in known]:

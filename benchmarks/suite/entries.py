@@ -48,7 +48,12 @@ class Entry:
 
     @property
     def family(self) -> str:
-        return self.recipe.split()[0]
+        return family_of(self.recipe)
+
+
+def family_of(recipe: str) -> str:
+    """Give a recipe's family, which is the first word of its name."""
+    return recipe.split()[0]
 
 
 def table_folder(dataset: Dataset, machine: str, work: Path) -> Path:

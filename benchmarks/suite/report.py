@@ -9,6 +9,7 @@ import pandas as pd
 from benchmarks.suite import plot
 from benchmarks.suite.contenders import RIVALS
 from benchmarks.suite.datasets import DATASETS
+from benchmarks.suite.entries import family_of
 from benchmarks.suite.runs import RUNS_FILE, read_runs
 from benchmarks.suite.score import BEST_RIVAL, at_budget, compare
 from benchmarks.suite.summary import BEST_REPLAY, ENTRIES_FILE, read_replays
@@ -17,15 +18,20 @@ _FAMILIES = {"linear": "Linear", "head": "Head", "fine-tune": "Fine-tune", "scra
 _MEASURES = {"classification": "Wrong, %", "regression": "RMSE", "segmentation": "1 - Dice, %"}
 
 
-def all_runs(results: Path) -> pd.DataFrame:
-    """Read the runs, with the best replays among them."""
-    return pd.concat([read_runs(results / RUNS_FILE), read_replays(results)], ignore_index=True)
-
-
-def rows_by_budget(runs: pd.DataFrame, contender: str) -> dict[int, pd.DataFrame]:
-    """Select one machine's rows for each budget at which a contender was run."""
-    budgets = sorted(set(runs.loc[runs["contender"] == contender, "budget"]))
-    return {budget: at_budget(runs, budget) for budget in budgets}
+def rows_by_machine_and_budget(
+    results: Path, contender: str, names: Sequence[str]
+) -> dict[str, dict[int, pd.DataFrame]]:
+    """Read the runs and best replays of some data sets, for each machine and budget at which a contender was run."""
+    runs = pd.concat([read_runs(results / RUNS_FILE), read_replays(results)], ignore_index=True)
+    runs = runs[runs["dataset"].isin(names)]
+    own = runs[runs["contender"] == contender]
+    if own.empty:
+        raise SystemExit(f"{results / RUNS_FILE} has no run of {contender} on these sets.")
+    by_machine = {}
+    for machine, budgets in own.groupby("machine", sort=False)["budget"]:
+        rows = runs[runs["machine"] == machine]
+        by_machine[machine] = {budget: at_budget(rows, budget) for budget in sorted(set(budgets))}
+    return by_machine
 
 
 def markdown_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
@@ -78,7 +84,7 @@ def _winner_table(entries: pd.DataFrame) -> str:
     lines = []
     for name, own in entries.groupby("dataset", sort=False):
         ranked = own.sort_values("validation_loss", kind="stable")
-        firsts = ranked.groupby(ranked["recipe"].str.split().str[0])["test_error"].first()
+        firsts = ranked.groupby(ranked["recipe"].map(family_of))["test_error"].first()
         errors = [_shown(firsts[family], name) if family in firsts else "" for family in _FAMILIES]
         best = ranked.iloc[0]
         lengths = ", ".join(str(each) for each in np.unique(own["length"]) if each)
@@ -87,8 +93,9 @@ def _winner_table(entries: pd.DataFrame) -> str:
     return markdown_table(header, lines)
 
 
-def _sections(machine: str, runs: pd.DataFrame, entries: pd.DataFrame, commit: str, picture: Path) -> Iterator[str]:
-    by_budget = rows_by_budget(runs, commit)
+def _sections(
+    machine: str, by_budget: dict[int, pd.DataFrame], entries: pd.DataFrame, commit: str, picture: Path
+) -> Iterator[str]:
     plot.draw(by_budget, commit, picture)
     yield f"## On {machine}"
     yield f"![Test error against time]({picture.name})"
@@ -107,16 +114,14 @@ def _sections(machine: str, runs: pd.DataFrame, entries: pd.DataFrame, commit: s
 
 def write_report(commit: str, results: Path) -> None:
     """Write README.md and the plots into the results' folder, with a section for each machine that ran the commit."""
-    runs, file = all_runs(results), results / ENTRIES_FILE
+    by_machine = rows_by_machine_and_budget(results, commit, list(DATASETS))
+    file = results / ENTRIES_FILE
     entries = pd.read_csv(file) if file.exists() else pd.DataFrame(columns=["machine"])
-    machines = runs.loc[runs["contender"] == commit, "machine"].unique()
-    if len(machines) == 0:
-        raise SystemExit(f"{results / RUNS_FILE} has no run of {commit}.")
     parts = [
         f"# The suite's figures for menndl at {commit}",
         f"`python -m benchmarks.suite report {commit}` writes this page. [The method](../suite.md) explains it.",
     ]
-    for number, machine in enumerate(machines, start=1):
-        own_runs, own_entries = runs[runs["machine"] == machine], entries[entries["machine"] == machine]
-        parts += _sections(machine, own_runs, own_entries, commit, results / f"errors-{number}.png")
+    for number, (machine, by_budget) in enumerate(by_machine.items(), start=1):
+        own_entries = entries[entries["machine"] == machine]
+        parts += _sections(machine, by_budget, own_entries, commit, results / f"errors-{number}.png")
     (results / "README.md").write_text("\n\n".join(parts) + "\n", encoding="utf-8")

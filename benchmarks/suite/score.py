@@ -52,7 +52,7 @@ def at_budget(runs: pd.DataFrame, budget: int) -> pd.DataFrame:
     means = rows[rows["contender"].isin(RIVALS)].groupby(["dataset", "contender"])["log_error"].mean()
     winners = list(means.groupby("dataset").idxmin())
     is_winner = pd.MultiIndex.from_frame(rows[["dataset", "contender"]]).isin(winners)
-    best = rows[is_winner].assign(details=rows["contender"][is_winner], contender=BEST_RIVAL)
+    best = rows[is_winner].assign(contender=BEST_RIVAL)
     return pd.concat([rows, best], ignore_index=True)
 
 
