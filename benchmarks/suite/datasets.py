@@ -73,7 +73,7 @@ DATASETS = {each.name: each for each in _ALL}
 SUBSETS = {
     "all": tuple(DATASETS),
     "quick": ("fashion", "leaves", "eurosat", "xrays", "plankton", "red-cells", "ecg", "spoken-digits"),
-    "long": ("cifar", "solar", "eurosat", "plankton", "ecg", "nuclei"),
+    "long": ("cifar", "plankton", "ecg", "spoken-digits", "hippocampus-volume", "nuclei"),
 }
 
 
