@@ -53,5 +53,5 @@ def breeding_by_nes(run: Run) -> Iterator[None]:
             parent, _ = population[rng.choice(forward_selection([each for _, each in population], PARENTS))]
             return Offspring(self._genomes.mutate(parent.genome, 1, rng).genome, (parent.id,))
 
-    with patch("menndl.evolution.from_scratch.Breeder", EnsembleSearch):
+    with patch("menndl.evolution.trained_arms.Breeder", EnsembleSearch):
         yield

@@ -34,7 +34,7 @@ LAYERS, CHOICES, CHECKPOINTS = 8, "012", (25, 50, 100, 200)
 class Digits(str):
     """A row of the table, as a genome that is trained from scratch."""
 
-    family, is_frozen = "cnn", False
+    family, is_frozen, spectrogram = "cnn", False, False
 
 
 class Table:
@@ -70,6 +70,9 @@ class Table:
 
     def describe(self, genome: str) -> str:
         return genome
+
+    def changes(self, parent: str, child: str) -> tuple[str, ...]:
+        return ()
 
     def batch_size(self, genome: str) -> int:
         return 128
@@ -147,7 +150,7 @@ class Tpe(RandomSearch):
 
 
 class Menndl(RandomSearch):
-    """The real plan, search, breeder and population. With the predictor it picks the leader, as the finals do."""
+    """The real plan, search, breeder and population. With the predictor it picks the leader, as a promotion does."""
 
     def __init__(self, table: Table, workers: int, seed: int, predictor: bool) -> None:
         super().__init__(table, workers, seed)

@@ -1,11 +1,12 @@
-"""Print the plans for large budgets. Nothing is trained: the GPU's speed is assumed."""
+"""Print the sizes of the top rung's networks for large budgets. Nothing is trained: the GPU's speed is assumed."""
 
-from menndl.evolution.plan import Planner, TimeLimit
+from menndl.evolution.plan import Planner
+from menndl.evolution.policy import Ladder, Promotions
 from menndl.genome.cnn import CnnFamily
 from menndl.genome.space import Problem
 from menndl.settings import Settings
 from menndl.store.trial import Speed
-from menndl.support.units import readable, readable_size
+from menndl.support.units import readable
 
 # A step of 128 images costs 4 ms, plus its multiply-adds at the rate of a ResNet-50 that trains 2,000 images a second.
 GPU = Speed(0.004 / 128, 1 / (2000 * 4.1e9))
@@ -13,22 +14,16 @@ DATA = {"CIFAR-10": ((3, 32, 32), 10, 45_000, 15_000), "ImageNet": ((3, 224, 224
 
 
 def main() -> None:
-    print("| Data | GPUs | Time | Explored | Finalists | Layers | Disk |\n" + "|---" * 7 + "|")
+    print("| Data | GPUs | Time | Multiply-adds | Epochs | Layers |\n" + "|---" * 6 + "|")
     for name, (shape, classes, images, scored) in DATA.items():
         for gpus, hours in ((8, 1), (768, 2), (768, 24)):
             settings = Settings(seed=0)
             genomes = CnnFamily(Problem(shape, classes, settings.searched_space()), images)
-            planner = Planner(settings, genomes, images, gpus, scored)
-            plan = planner.plan(0, None, TimeLimit(3600 * hours, GPU, scored))
-            last = plan.finals or plan
+            top_rung = (1 - 1 / Ladder.GROWTH) * 3600 * hours * gpus
+            plan = Planner(settings, genomes, images, gpus, scored).sized_for(top_rung / Promotions.MOST_IN_A_RUNG, GPU)
             design = next(genomes.limited_to(plan.largest_macs).designs(plan.macs, plan.epochs, timed=True))
-            finalist = genomes.limited_to(last.largest_macs).scale(design, last.macs, regularise=False)
-            explored, final = (
-                f"{each.networks:,} of {genomes.express(genome).cost().macs / 1e9:.2f}G for {each.epochs:.0f} epochs"
-                for each, genome in ((plan, design), (last, finalist))
-            )
-            disk = readable_size(planner.expected_bytes(plan, 0))
-            cells = name, gpus, readable(3600 * hours), explored if plan.finals else "none", final, finalist.depth, disk
+            macs = f"{genomes.express(design).cost().macs / 1e9:.2f}G"
+            cells = name, gpus, readable(3600 * hours), macs, f"{plan.epochs:,.0f}", design.depth
             print(f"| {' | '.join(map(str, cells))} |")
 
 

@@ -55,7 +55,7 @@ class Entry:
     Networks of one `lineage` have passed weights on to one another, so they are not independent. An `out_of_fold` one
     has logits for every labelled image, each from a fit without that image. `loss` is on those, or else on validation.
     The `baseline` is a simple model, which is ranked only if there is no network. If it `is_constant`, it has learnt
-    nothing, and never joins networks.
+    nothing, and never joins networks. One that `continues` is a longer training of an earlier network of its lineage.
     """
 
     id: str
@@ -70,6 +70,7 @@ class Entry:
     baseline: bool = False
     macs: int = 0
     is_constant: bool = False
+    continues: bool = False
 
 
 @dataclass(frozen=True)
@@ -88,11 +89,11 @@ class Pool:
     max_macs: int | None = None
 
     def ranking(self) -> list[Entry]:
-        """List the fittest network of each lineage, best first, without retrained copies."""
-        fittest: dict[str, Entry] = {}
+        """List the best network of each lineage, fittest first, without retrained copies."""
+        lineages: dict[str, list[Entry]] = {}
         for entry in by_fitness(entry for entry in self.entries if entry.copy_of is None and not entry.baseline):
-            fittest.setdefault(entry.lineage, entry)
-        return list(fittest.values()) or self.baselines()
+            lineages.setdefault(entry.lineage, []).append(entry)
+        return by_fitness(map(_best_of_lineage, lineages.values())) or self.baselines()
 
     def baselines(self) -> list[Entry]:
         """List the simple model, if there is one. Runs on the same data have the same."""
@@ -135,6 +136,13 @@ class Ensemble:
     def logits(self, split: Split) -> np.ndarray:
         """Read the members' logits, shaped (members, images, outputs)."""
         return np.stack([member.logits(split) for member in self.members])
+
+
+def _best_of_lineage(fittest_first: list[Entry]) -> Entry:
+    # The stages of one training make nearly the same mistakes, so only the loss tells them apart reliably.
+    if any(each.continues for each in fittest_first):
+        return min(fittest_first, key=lambda each: each.loss or 0.0)
+    return fittest_first[0]
 
 
 def by_fitness(entries: Iterable[Entry]) -> list[Entry]:

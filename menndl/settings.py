@@ -91,15 +91,19 @@ class Settings(BaseModel):
         return self.predictor and self.protocol == "fast"
 
     @property
+    def follows_portfolio(self) -> bool:
+        """Whether the search tries every kind of network. The controls train plain ones from scratch."""
+        return self.starts_from_designs and self.strategy == "evolution"
+
+    @property
     def may_use_pretrained(self) -> bool:
         """Whether pretrained networks may take part. The controls have them only by name."""
-        usual = self.starts_from_designs and self.strategy == "evolution"
-        return usual if self.pretrained == "auto" else self.pretrained != "none"
+        return self.follows_portfolio if self.pretrained == "auto" else self.pretrained != "none"
 
     @property
     def has_simple_models(self) -> bool:
         """Whether the simple models are fitted. The controls have none."""
-        return self.simple_models and self.starts_from_designs and self.strategy == "evolution"
+        return self.simple_models and self.follows_portfolio
 
     @property
     def may_bag(self) -> bool:
@@ -122,8 +126,9 @@ class Settings(BaseModel):
         return self.average_views and self.protocol == "fast" and self.trade_off == "none" and not self.space.max_macs
 
     @property
-    def may_have_finals(self) -> bool:
-        return self.finals and self.uses_predictor and self.epochs is None
+    def may_have_rungs(self) -> bool:
+        """Whether a timed search promotes its best genomes to longer trainings, which changes their size."""
+        return self.finals and self.uses_predictor and self.epochs is None and self.trade_off == "none"
 
     @property
     def shares_validation(self) -> bool:

@@ -1,6 +1,7 @@
 """Simulated workers and a simulated clock, for the real master loop and search."""
 
 import heapq
+import math
 from pathlib import Path
 
 from menndl.evolution.assembly import breeding_alone
@@ -62,9 +63,10 @@ class SimulatedWorkers(OnFakeClock):
         )
         steps = max(1, round(speed * seconds / step_seconds))
         self.slot_of[candidate.id] = slot
-        outcome = (
-            Failure("broken", blame="candidate") if fitness is None else Success(fitness, fitness, steps, cost, "")
-        )
+        outcome = Failure("broken", blame="candidate")
+        if fitness is not None:
+            loss = math.exp(-fitness / 10) if task.time_left else None
+            outcome = Success(fitness, fitness, steps, cost, "", loss=loss)
         if slot in self._broken:
             outcome, seconds = Failure("bad GPU"), 0.001
         return seconds, Trial(candidate.id, "", "", seconds, outcome)
@@ -98,7 +100,7 @@ def simulate(
 
 
 class Bits(str):
-    family, is_frozen = "cnn", False
+    family, is_frozen, spectrogram = "cnn", False, False
 
 
 class BitStrings:
@@ -114,7 +116,7 @@ class BitStrings:
     def cross(self, first, second, rng):
         return Child(first[:12] + second[12:], {})
 
-    def scale(self, genome, macs, regularise, longer):
+    def scale(self, genome, macs, regularise):
         return genome
 
     def features(self, genome):
@@ -125,6 +127,9 @@ class BitStrings:
 
     def describe(self, genome):
         return genome
+
+    def changes(self, parent, child):
+        return ()
 
     def batch_size(self, genome):
         return 64

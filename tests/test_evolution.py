@@ -32,7 +32,7 @@ def test_evolution_needs_only_the_genome_interface():
         return genome.count("1")
 
     assert simulate(120, ones, genomes=BitStrings(), protocol="fast", population=16).best()[1].fitness >= 23
-    assert len(timed(3, ones, genomes=BitStrings(), slots=1).trials) == 2
+    assert len(timed(3, ones, genomes=BitStrings(), slots=1, finals=False).trials) == 2
 
 
 def test_children_that_inherit_belong_to_their_founders_lineage_even_across_a_resume():
@@ -119,7 +119,7 @@ def test_augment_none_rules_out_shifts_and_flips():
 @pytest.mark.parametrize("slots", [1, 2, 3, 4])
 @pytest.mark.parametrize("seconds", [1, 5, 100, 1000])
 def test_timed_trainings_fill_the_budget_and_end_on_it(seconds, slots):
-    history = timed(seconds, slots=slots, predictor=slots == 2)
+    history = timed(seconds, slots=slots, finals=False, predictor=slots == 2)
     job = history.jobs[0]
     assert job.seconds == pytest.approx(seconds)
     assert job.busy_seconds == pytest.approx(slots * seconds)
@@ -132,8 +132,8 @@ def test_more_time_buys_more_and_larger_networks_and_more_workers_larger_teams()
 
     short, long, wide = plan(300, 2), plan(30_000, 2), plan(300, 1000)
     assert short.networks <= 4 < long.networks
-    assert short.macs < (long.finals or long).macs
-    assert short.epochs < (long.finals or long).epochs
+    assert short.macs < long.macs
+    assert short.epochs < long.epochs
     assert (wide.networks, wide.team) == (8, 125) and wide.macs > 10 * short.macs and wide.epochs > 10 * short.epochs
 
 
@@ -156,7 +156,7 @@ def test_a_longer_budget_never_gets_fewer_networks(slots, augment):
 @pytest.mark.parametrize(("scored", "starts"), [(0, True), (15_000, False)])
 def test_no_training_starts_that_could_not_be_scored_in_time(scored, starts):
     search, _ = breeding_alone(
-        Planner(Settings(seed=0), CIFAR, 45_000, 2), History(), None, TimeLimit(40, CORE, scored)
+        Planner(Settings(seed=0, finals=False), CIFAR, 45_000, 2), History(), None, TimeLimit(40, CORE, scored)
     )
     assert search.ask(time_left=40)
     assert (search.ask(time_left=5) is not None) == starts

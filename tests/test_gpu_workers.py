@@ -165,7 +165,7 @@ def calibrate(gpus, seconds, most_macs):
     )
     planner, speed = Calibration(master, lambda speed: TimeLimit(seconds, speed)).of(planner, first)
     plan = planner.plan(0, None, TimeLimit(seconds, speed))
-    largest = plan.finals or plan
+    largest = plan
     founder = next(planner.genomes.designs(largest.macs, largest.epochs, True))
     macs, true_seconds = gpus.seconds(founder, master.slots // gpus.slots)
     return CIFAR.batch_size(founder), planner.workers // gpus.slots, speed.seconds(macs) / true_seconds

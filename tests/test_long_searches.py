@@ -1,4 +1,4 @@
-"""The predictor, its controls, the finals and the trade-off, on simulated workers."""
+"""The predictor, its controls, the promotions and the trade-off, on simulated workers."""
 
 import statistics
 from collections import Counter
@@ -7,17 +7,15 @@ from random import Random
 
 import numpy as np
 import pytest
-from simulation import CIFAR, CORE, BitStrings, near_six_layers, simulate, timed
+from simulation import CIFAR, BitStrings, near_six_layers, simulate, timed
 
-from menndl.evolution.finals import finalist
-from menndl.evolution.plan import Planner, TimeLimit
+from menndl.evolution.plan import Planner
 from menndl.evolution.predictor import Observation, Predictor
+from menndl.evolution.trained_arms import with_evolved_settings
 from menndl.genome.cnn import CnnFamily
 from menndl.genome.expression import describe
 from menndl.genome.space import Problem, SearchSpace
 from menndl.settings import Settings
-from menndl.store.journal import Planned
-from menndl.store.plan import Plan
 from menndl.store.trial import Speed
 
 FAST = {"protocol": "fast", "slots": 2}
@@ -94,7 +92,12 @@ def test_a_wide_first_round_is_mostly_variations_of_the_designs():
 
 
 def phases(history):
-    return ([each for each in history.candidates.values() if each.finalist is final] for final in (False, True))
+    """Give the new genomes of a search with rungs, and the promotions of its top rung."""
+    candidates = history.candidates.values()
+    top = max(each.rung or 0 for each in candidates)
+    return [each for each in candidates if not each.finalist], [
+        each for each in candidates if each.finalist and each.rung == top
+    ]
 
 
 def worker_seconds(candidates):
@@ -106,67 +109,34 @@ def test_a_long_search_explores_and_then_trains_its_leaders_larger_and_longer():
     explored, finalists = phases(history)
     assert len(explored) >= 24 and 4 <= len(finalists) <= 8
     assert history.jobs[0].busy_seconds == pytest.approx(16 * 375, rel=0.01)
-    assert worker_seconds(finalists) == pytest.approx(0.65 * 16 * 375, rel=0.01)
+    assert worker_seconds(finalists) > 0.3 * 16 * 375
     outcomes = {name: trial.outcome for name, trial in history.trials.items()}
-    assert outcomes[finalists[0].id].cost.macs > 1.5 * outcomes[finalists[0].parents[0]].cost.macs
-    assert all(
-        outcomes[each.parents[0]].fitness >= statistics.median(outcomes[other.id].fitness for other in explored)
-        for each in finalists
-    )
+    usual_macs = statistics.median(outcomes[each.id].cost.macs for each in explored)
+    assert outcomes[finalists[0].id].cost.macs > 1.5 * usual_macs
+    # By the top rung, most new genomes are the best that there is. Varied ones are promoted beside those.
+    usual_fitness = statistics.median(outcomes[each.id].fitness for each in explored if each.design is not None)
+    for each in finalists:
+        while each.finalist:
+            each = history.candidates[each.parents[0]]
+        assert outcomes[each.id].fitness >= usual_fitness
     assert {bool(each.genome.training.erase) for each in finalists} == {False, True}
 
 
-@pytest.mark.parametrize("workers", [1, 2, 8])
-def test_few_workers_get_finals_only_where_one_phase_would_train_many_networks(workers):
-    def plan(seconds, **chosen):
-        return Planner(Settings(**chosen), CIFAR, 45_000, workers).plan(0, None, TimeLimit(seconds, CORE))
-
-    found = [(plan(each, finals=False).networks > 32, bool(plan(each).finals)) for each in np.geomspace(100, 1e6, 13)]
-    assert (False, True) not in found and found[-1] == (True, True)
-
-
-def test_a_search_that_is_requeued_in_its_finals_does_not_explore_again():
+def test_a_search_that_is_requeued_on_its_top_rung_does_not_explore_again():
     history = simulate(12, near_six_layers, **FAST)
     explored, finalists = phases(timed(125, slots=16, history=history, spent=250))
     assert (len(explored), worker_seconds(finalists)) == (12, pytest.approx(2000))
-
-
-@pytest.mark.parametrize("speed", [0.2, 0.01])
-def test_a_search_that_proves_slower_than_measured_keeps_its_finals(speed):
-    _, finalists = phases(timed(400, slots=16, speeds=dict.fromkeys(range(16), speed), strategy="founders"))
-    assert worker_seconds(finalists) > 0.55 * 16 * 400
-
-
-def test_a_search_that_is_requeued_on_slower_workers_keeps_its_finals():
-    history = simulate(12, near_six_layers, **FAST)
-    plan = Planner(Settings(), CIFAR, 45_000, 16).plan(0, None, TimeLimit(1e5, CORE))
-    history.apply(Planned(0, Plan(16, from_scratch=plan)))
-    assert list(phases(timed(100, slots=2, history=history, spent=50)))[1]
-
-
-def test_a_slow_worker_gets_longer_to_explore_and_a_smaller_finalist():
-    history = timed(2000, lambda genome: 0.0, slots=16, speeds={3: 0.25}, strategy="founders")
-    explored, _ = phases(history)
-    slow, quick = ([each for each in explored if (history.slot_of[each.id] == 3) is wanted] for wanted in (True, False))
-    assert max(each.schedule.seconds for each in slow) > 2 * max(each.schedule.seconds for each in quick)
-    model = Predictor(CIFAR, trades_off=False)
-    for number, genome in zip(range(4), CIFAR.designs(2e7, 5, timed=True), strict=False):
-        model.observe(Observation(str(number), genome, number, 1))
-    plan = Planner(Settings(), CIFAR, 45_000, 16).plan(0, None, TimeLimit(1e5, CORE))
-    small, large = (
-        CIFAR.express(finalist(0, model.model, CIFAR, plan, speed, False).genome).cost().macs for speed in (0.25, 1)
-    )
-    assert 0.3 < small / large < 0.6
 
 
 @pytest.mark.parametrize(("shape", "classes", "images"), [((3, 32, 32), 10, 45_000), ((3, 224, 224), 1000, 1_276_000)])
 def test_size_depth_and_length_keep_growing_with_the_budget(shape, classes, images):
     genomes, grown = CnnFamily(Problem(shape, classes, SearchSpace()), images), []
     for hours in (2, 20, 200):
-        finals = Planner(Settings(), genomes, images, 768).plan(0, None, TimeLimit(3600 * hours, GPU)).finals
-        genome = genomes.limited_to(finals.largest_macs).scale(genomes.reference(), finals.macs, regularise=False)
-        assert genomes.express(genome).cost().macs == pytest.approx(finals.macs, rel=0.25)
-        grown.append((finals.macs, genome.depth, finals.epochs))
+        # One of eight promotions on the top rung, with 768 workers.
+        plan = Planner(Settings(), genomes, images, 768).sized_for(2 / 3 * 3600 * hours * 768 / 8, GPU)
+        genome = genomes.limited_to(plan.largest_macs).scale(genomes.reference(), plan.macs, regularise=False)
+        assert genomes.express(genome).cost().macs == pytest.approx(plan.macs, rel=0.25)
+        grown.append((plan.macs, genome.depth, plan.epochs))
     assert (np.diff(grown, axis=0) >= 0).all() and (np.array(grown[2]) > 1.3 * np.array(grown[0])).all()
     assert grown[1][0] > 4.1e9
 
@@ -210,5 +180,7 @@ def test_a_founders_recipe_suits_the_length_of_its_training(augment, epochs, rec
     assert genomes.describe(next(genomes.designs(2e7, epochs, timed=True))).endswith(f"| muon {recipe}")
 
 
-def test_a_finalist_that_trains_four_times_as_long_gets_half_the_rate():
-    assert CIFAR.scale(CIFAR.reference(), 1e8, regularise=False, longer=4).training.learning_rate == 0.5
+def test_a_promotion_keeps_what_evolved_and_takes_the_rest_from_the_design_for_its_length():
+    short, long = (next(CIFAR.designs(2e7, epochs, timed=True)).training for epochs in (2, 10))
+    evolved = with_evolved_settings(long, short, replace(short, learning_rate=2, mix=0.2))
+    assert evolved == replace(long, learning_rate=2 * long.learning_rate, mix=0.2) and evolved.shift > short.shift

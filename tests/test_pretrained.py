@@ -22,9 +22,9 @@ import menndl
 from ensemble.pool import Ensemble
 from menndl import MenndlError
 from menndl.genome.backbones import BACKBONES
+from menndl.genome.fine_tunes import FineTuneFamily
 from menndl.genome.genes import Trunk
 from menndl.genome.space import Problem, SearchSpace
-from menndl.genome.transfer import TransferFamily
 from menndl.nn.backbone_modules import PointwiseLinear
 from menndl.nn.pretrained import feature_network, input_weights
 from menndl.store.backbone_file import read_backbone
@@ -367,18 +367,21 @@ def test_a_pointwise_layer_is_the_same_product_on_tokens_and_on_images(shape, mo
     torch.testing.assert_close(layer(values), torch.einsum("oc,nc...->no...", layer.weight, values))
 
 
-def test_every_gene_of_a_pretrained_network_evolves():
-    family, rng = TransferFamily(Problem((3, 100, 150), 10, SearchSpace()), BACKBONES, 2000, 1800), Random(0)
-    head, tuning = family.heads(whole := BACKBONES[SMALL].whole(160))[0], next(family.fine_tunings(whole, False, 10))
-    for genome, genes in ((head, ("bandwidth",)), (tuning, ("frozen",))):
-        line = [genome]
-        for _ in range(60):
-            line.append(family.mutate(line[-1], rng))
-            assert family.problem.graph(line[-1]).cost().macs > 0
-        assert {each.is_frozen for each in line} == {genome.is_frozen}
-        for gene in ("source", "side", "cut", "grid", *genes):
-            assert len({getattr(each.trunk, gene) for each in line}) > 1
-    assert len({each.training.learning_rate for each in line}) > 1
+def test_every_gene_of_a_fine_tune_evolves_and_each_change_is_named():
+    sizes = tuple(
+        BACKBONES[source].whole(side) for source in (SMALL, "timm/convnext_tiny.fb_in22k") for side in (64, 128)
+    )
+    family, rng = FineTuneFamily(Problem((3, 100, 150), 10, SearchSpace()), sizes, 1800), Random(0)
+    line, names = [next(family.designs(2e8, 10, timed=True))], set()
+    for _ in range(150):
+        line.append(family.mutate(line[-1], 1, rng).genome)
+        assert family.problem.graph(line[-1]).cost().macs > 0 and not line[-1].is_frozen
+        changes = family.changes(*line[-2:])
+        assert bool(changes) == (line[-1] != line[-2])
+        names |= set(changes)
+    for gene in ("source", "side", "cut", "grid", "frozen"):
+        assert len({getattr(each.trunk, gene) for each in line}) > 1
+    assert names >= {"input size up", "input size down", "learning rate up", "rotation up", f"backbone {SMALL}"}
 
 
 def test_the_rate_of_a_fine_tune_falls_from_the_classifier_to_the_first_layer():

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -13,12 +14,15 @@ from benchmarks.suite.contenders import Commit, Outcome, Rival, named
 from benchmarks.suite.datasets import DATASETS, SUBSETS, Dataset
 from benchmarks.suite.entries import Cost, Entry
 from benchmarks.suite.lanes import claim
+from benchmarks.suite.portfolio import greedy_order, learn_portfolio
 from benchmarks.suite.replay import Table, error_on_test
 from benchmarks.suite.report import write_report
 from benchmarks.suite.runs import COLUMNS, Comparison, read_runs
 from benchmarks.suite.score import BEST_RIVAL, at_budget, compare
 from benchmarks.suite.sources import Examples
 from benchmarks.suite.summary import summarise
+from menndl.evolution import portfolio
+from menndl.evolution.policy import Ladder
 
 
 def prepared(work, examples, train, test, name="strawberries", **facts):
@@ -245,3 +249,14 @@ def test_the_table_is_built_resumed_summarised_and_reported(spectra, tmp_path, m
     assert "| 30 s | best-rival | 0.25 | 1 of 1 | 2 |" in page
     assert "| strawberries | Wrong, % | 5.0, 20.0 | linear 40.0 | 0.0 |" in page
     assert (results / "errors-1.png").exists()
+
+
+def test_the_packages_portfolio_and_drift_are_those_that_the_table_gives(tmp_path):
+    lines = learn_portfolio(Path(__file__).parents[1] / "results/suite", tmp_path / "portfolio.json")
+    assert (tmp_path / "portfolio.json").read_text() == portfolio.FILE.read_text()
+    assert lines[-1] == f"The drift between rungs is {Ladder.DRIFT}."
+
+
+def test_the_portfolio_takes_the_step_that_helps_where_the_first_fails_before_a_near_copy_of_the_first():
+    excess = pd.DataFrame({"best": [0, 0, 1], "copy": [0.1, 0.1, 1], "other": [1, 1, 0]})
+    assert greedy_order(excess) == ["best", "other", "copy"]

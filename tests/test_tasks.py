@@ -252,8 +252,9 @@ def test_a_few_signals_are_learnt_through_random_filters(tmp_path):
     menndl.fit(data, run, networks=4, **options)
     menndl.fit(data, run, networks=7, **options)
     heads = menndl.networks(run).query("description.str.startswith('random-filters')")
-    assert len(heads) == 2
-    menndl.ensemble(run, network=heads.id[heads.description.str.contains("grid3")].item(), out=tmp_path / "head.h5")
+    # One pass serves two readouts, each at two bandwidths.
+    assert len(heads) == heads.description.nunique() == 4
+    menndl.ensemble(run, network=heads.id[heads.description.str.contains("grid3")].iloc[0], out=tmp_path / "head.h5")
     model = menndl.load_model(tmp_path / "head.h5")
     assert (model.predict(x[24:]) == y[24:]).mean() > 0.95
     assert menndl.predict(model, x[24:, ::-1]).unfamiliarity.min() > 0.8

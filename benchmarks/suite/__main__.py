@@ -7,12 +7,14 @@ from benchmarks.machine import processor
 from benchmarks.suite import contenders, datasets
 from benchmarks.suite.datasets import DATASETS, SUBSETS, Dataset
 from benchmarks.suite.lanes import on_every_lane
+from benchmarks.suite.portfolio import learn_portfolio
 from benchmarks.suite.replay import Table
 from benchmarks.suite.report import markdown_table, rows_by_machine_and_budget, score_table, write_report
 from benchmarks.suite.runs import RUNS_FILE, Comparison
 from benchmarks.suite.score import BEST_RIVAL
 from benchmarks.suite.summary import BEST_REPLAY, replay_row, summarise
 from benchmarks.suite.table import RUNGS, TableBuilder
+from menndl.evolution.portfolio import FILE as PORTFOLIO_FILE
 from menndl.support.units import to_seconds
 
 _CONTENDER = "a rival's name, or a git revision with any flags for `fit`, such as 'HEAD --pretrained none'"
@@ -99,6 +101,11 @@ def replay(given: argparse.Namespace) -> None:
     print(markdown_table(["Set", "Budget", "Test error", "Seconds", "Members"], lines))
 
 
+def portfolio(given: argparse.Namespace) -> None:
+    """Learn from the table's summary the order in which a search first tries its recipes, and store it in menndl."""
+    print("\n".join(learn_portfolio(given.results, PORTFOLIO_FILE)))
+
+
 def report(given: argparse.Namespace) -> None:
     """Write the page of figures, with its plot, for a commit."""
     write_report(_name_in_results(given.commit), given.results)
@@ -108,7 +115,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.suite", description=__doc__)
     commands = parser.add_subparsers(required=True)
     parsers = {}
-    for command in (prepare, run, score, table, replay, report):
+    for command in (prepare, run, score, table, replay, portfolio, report):
         parsers[command] = commands.add_parser(command.__name__, help=command.__doc__, description=command.__doc__)
         parsers[command].set_defaults(command=command)
 
@@ -130,7 +137,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--rungs", [table], type=int, choices=range(len(RUNGS) + 1), default=len(RUNGS), help="how many to build")
     add("--cores", [run, table, replay], type=int, default=1, help="for each run; the other cores take other runs")
     add("--work", with_data, type=Path, default=Path("runs/suite"), help="the folder for data and predictions")
-    add("--results", [run, score, table, report], type=Path, default=Path("results/suite"), help="the figures' folder")
+    with_results = [run, score, table, portfolio, report]
+    add("--results", with_results, type=Path, default=Path("results/suite"), help="the figures' folder")
     return parser
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import islice
 
 from menndl.genome.backbones import BACKBONES, shared_readouts, trunk_graph
-from menndl.genome.designs import DESIGNS, at_width
+from menndl.genome.designs import NAMED_DESIGNS, at_width
 from menndl.genome.genes import RANDOM_FILTERS, Genome, Training, Trunk
 from menndl.genome.random_filters import work_of_one_filter
 from menndl.genome.segmenters import SegmenterFamily, can_encode
@@ -36,7 +36,6 @@ _FINE_TUNES = (
     ("atto", 3, 128, False),
     ("resnet18", 3, 64, False),
 )
-_DESIGNS = {"plain": DESIGNS[0], "flat": DESIGNS[5], "residual": DESIGNS[6]}
 # By the number of axes. Each is a design, its width, about the side that it sees, and whether images are rotated.
 _FROM_SCRATCH = {
     1: (
@@ -118,7 +117,7 @@ def _from_scratch(problem: Problem) -> Iterator[Recipe]:
     training = replace(_MUON, batch_size=8) if problem.dims == 3 else _MUON
     for design, width, side, is_rotated in _FROM_SCRATCH[problem.dims]:
         shrink = 1 if side is None else min(problem.shrinks(), key=lambda each: abs(problem.side(each) - side))
-        genome = at_width(_DESIGNS[design], width, training, replace(problem, shrink=shrink))
+        genome = at_width(NAMED_DESIGNS[design], width, training, replace(problem, shrink=shrink))
         size = "" if side is None else f" {side}px"
         yield _rotated(f"scratch {design}{size} width {width}", genome, is_rotated)
 

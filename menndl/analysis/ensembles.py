@@ -12,12 +12,14 @@ from typing import cast
 import numpy as np
 
 from ensemble.combination import COMBINERS
+from ensemble.errors import EnsembleError
 from ensemble.evaluation import EnsembleReport, evaluate
 from ensemble.pool import Ensemble, Entry, Pool
 from ensemble.resampling import Choice
 from ensemble.selection import SELECTORS
 from ensemble.study import Study, run_study
 from menndl.analysis.held_out import HeldOut, hold_out
+from menndl.analysis.scoring_test_set import load_testable_pool
 from menndl.analysis.verification import require_reproducible
 from menndl.errors import DamagedFileError, MenndlError, look_up, require_positive, warn
 from menndl.runtime.slots import one_device
@@ -60,7 +62,7 @@ def build_ensemble(
 
         require_replaceable(out)
         renew_heads(runs)
-    whole = load_pool(runs)
+    whole = load_testable_pool(runs)
     if network is not None:
         whole = whole.only(lambda entry: entry.id == network and entry.copy_of is None)
         if not whole.entries:
@@ -92,6 +94,15 @@ def choose(pool: Pool, method: str | None, k: int | None, quietly: bool = False)
         pool = wider
     available = len(pool.copies_of(ranking[0]) if method == "top1x" else ranking)
     return look_up(SELECTORS, method, "method")(pool, k or min(DEFAULT_MEMBERS, available) or DEFAULT_MEMBERS)
+
+
+def members_so_far(run: Run) -> list[str]:
+    """Name the networks whose test scores `fit` would now report: the model's members, and the fittest."""
+    # Whatever is wrong with the run is reported when its model is chosen.
+    with suppress(MenndlError, EnsembleError):
+        pool = load_pool([run])
+        return [each.id for each in (*choose(pool, None, None, quietly=True).members, pool.ranking()[0])]
+    return []
 
 
 def _within_limit(pool: Pool, method: str, limit: int) -> Ensemble:

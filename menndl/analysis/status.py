@@ -22,7 +22,7 @@ _LATEST_FAILURES = 20
 _COLUMNS = (
     "run id role generation parents fitness validation_accuracy parameters macs depth cumulative_steps "
     "stopped_early seconds host description has_weights file finalist on_front seconds_per_image validation_score "
-    "workers cut_short"
+    "workers cut_short rung mutations"
 )
 
 
@@ -74,7 +74,7 @@ class RetiredWorker:
 
 @dataclass(frozen=True)
 class ArmStatus:
-    """The workers' seconds that an arm has had, its pilots included, and the best validation score of its networks."""
+    """The workers' seconds that an arm has had, and the best validation score of its networks."""
 
     seconds: float
     networks: int
@@ -240,4 +240,6 @@ def _rows(run: Run) -> Iterator[tuple[object, ...]]:
             *(describe(candidate.genome), candidate.id not in history.weightless, str(run.network(candidate.id))),
             *(candidate.finalist, candidate.id in front, success.latency, success.score, trial.workers),
             bool(success.cut_short),
+            None if candidate.rung is None else candidate.rung + 1,
+            candidate.mutations,
         )

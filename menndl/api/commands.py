@@ -3,12 +3,14 @@
 import os
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Literal
 
 import numpy as np
 
 from ensemble.evaluation import EnsembleReport
-from menndl.analysis.ensembles import build_ensemble
+from menndl.analysis.ensembles import build_ensemble, members_so_far
+from menndl.analysis.scoring_test_set import logits_on_test_set
 from menndl.analysis.status import RunStatus, read_status
 from menndl.analysis.weaknesses import weaknesses
 from menndl.api.arguments import (
@@ -26,7 +28,7 @@ from menndl.api.evidence import evaluate_in
 from menndl.batch.request import JobRequest, Launcher
 from menndl.batch.script import SchedulerName, write_script
 from menndl.data.readers.raw import DataOptions
-from menndl.errors import MenndlError, printable, require_positive, user_errors, warn
+from menndl.errors import DamagedFileError, MenndlError, printable, require_positive, user_errors, warn
 from menndl.evaluation import mask_testing
 from menndl.evaluation.estimates import with_baseline, with_estimates
 from menndl.evaluation.folds import CrossValidation, Fold, over_folds
@@ -38,6 +40,7 @@ from menndl.runtime.launch import launch
 from menndl.runtime.library import installed_launcher, is_cray_library
 from menndl.runtime.slots import HANG_SECONDS, Hardware, one_device
 from menndl.settings import Protocol
+from menndl.store.data_file import read_manifest
 from menndl.store.run import Run
 from menndl.supermodel.request import RecipeName, SkillSelection, SupermodelReport, supermodel_request
 from menndl.support.units import Duration, Size, to_seconds
@@ -258,6 +261,10 @@ def job(
 
 def _model_and_report(run: Run, device: str, with_distances: bool = False) -> tuple[EnsembleReport, MaskTesting | None]:
     """Write a run's model and its report. For masks, also give the model's beside the true ones."""
+    if (data := read_manifest(run)).test_images and not data.task.gives_masks:
+        # A damaged network is reported, and skipped, when the model is chosen.
+        with suppress(DamagedFileError):
+            logits_on_test_set(run, list(map(run.network, members_so_far(run))), device, trusted=True)
     built, evaluation = with_baseline(run, build_ensemble([run], None, None, "softmax", run.model)), None
     testing = (
         mask_testing.of_ensemble(run, built, with_distances, device) if TASKS[built.report.task].gives_masks else None

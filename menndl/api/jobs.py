@@ -12,28 +12,29 @@ from functools import partial
 from importlib import import_module
 from pathlib import Path
 
-import numpy as np
+import joblib
 import scipy.linalg  # noqa: F401  (threadpool_limits reaches only the libraries that are loaded)
 from threadpoolctl import threadpool_limits
 
-from ensemble.combination import calibrated_losses
+from menndl.analysis.ensembles import members_so_far
 from menndl.api.arguments import SearchRequest
 from menndl.data.dataset import Dataset, Manifest
-from menndl.errors import DamagedFileError, DiskFullError, MenndlError, printable, warn
+from menndl.errors import DiskFullError, MenndlError, printable, warn
+from menndl.evolution import portfolio
 from menndl.evolution.assembly import SearchJob
 from menndl.evolution.budget import BudgetAccount
 from menndl.evolution.master import Master
 from menndl.evolution.policy import Trunks
 from menndl.evolution.retraining import Retraining
-from menndl.evolution.standings import Standings
 from menndl.evolution.workers import Workers
 from menndl.genome.backbones import BACKBONES
 from menndl.genome.cnn import CnnFamily
+from menndl.genome.genes import SHORTEST_FOR_SPECTROGRAM
 from menndl.genome.repair import within_limits
 from menndl.genome.segmenters import SegmenterFamily, can_encode
 from menndl.genome.simple import MOST_OUTPUTS, simple_genome
-from menndl.genome.space import Problem
-from menndl.genome.transfer import TransferFamily
+from menndl.genome.space import Problem, spectrogram_problem
+from menndl.genome.transfer import HeadFamily
 from menndl.report.progress import Reporter, data_lines
 from menndl.settings import Settings, resolve_settings
 from menndl.store.claim import Claim, claiming
@@ -43,11 +44,10 @@ from menndl.store.history import History, best_genomes, load_history
 from menndl.store.image_cache import require_sound_cache
 from menndl.store.journal import Began, Budget, Ended, Event, Journal, Planned, Reported, WeightsDropped
 from menndl.store.migrations import load_for_run
-from menndl.store.network_file import read_logits
 from menndl.store.pooling import load_pool
 from menndl.store.run import Run, run_holding
 from menndl.store.run_weights import RunWeights
-from menndl.store.trial import Role, compared_rows
+from menndl.store.trial import Role
 from menndl.support.signals import Stopped
 from menndl.support.units import readable, readable_size
 
@@ -131,9 +131,11 @@ def run_search(request: SearchRequest, workers: Workers, reporter: Reporter, nee
             dataset = load_for_run(run, request.data, reading)
         found = {"task": dataset.manifest.task.kind, "seed": settings.seed}
         settings = resolve_settings(request.config, {**request.flags, **found}, fixed)
-        if settings.pretrained not in ("auto", "none") and dataset.manifest.preprocessing.dims == 1:
+        sides = dataset.manifest.preprocessing.image_shape[1:]
+        if settings.pretrained not in ("auto", "none") and len(sides) == 1 and sides[0] < SHORTEST_FOR_SPECTROGRAM:
             raise MenndlError(
-                "Pretrained networks take images or volumes, and these are signals. Leave out --pretrained."
+                f"Pretrained networks take images or volumes, or the spectrograms of signals of at least "
+                f"{SHORTEST_FOR_SPECTROGRAM} samples. These signals have {sides[0]}. Leave out --pretrained."
             )
         manifest = _open_run(run, dataset, settings if settings != stored else None, reporter)
         # The workers map the run's own copy.
@@ -144,7 +146,8 @@ def run_search(request: SearchRequest, workers: Workers, reporter: Reporter, nee
         job = _job(run, settings, manifest, history, BudgetAccount(request.budget, history), weights)
         for module in needed_after:
             import_module(module)
-        _search(replace(job, imported=imported), writer, request.began)
+        job = replace(job, imported=imported, cores=joblib.cpu_count(), may_lose_weights=disk is not None)
+        _search(job, writer, request.began)
 
 
 def _job(
@@ -154,29 +157,37 @@ def _job(
     if data.task.gives_masks:
         return _segmenting_job(settings, data, problem, history, account, weights)
     labelled, held_out = len(data.train_targets), len(data.validation_indices)
-    task, targets, compared = data.task, data.validation_targets, compared_rows(held_out)
-    importance = task.importance(targets) if settings.balances_classes else np.ones(held_out)
-    logits, trunks = (
-        partial(_validation_logits, run, data),
-        TransferFamily(problem, weights.stored, labelled, labelled - held_out),
-    )
+    steps = portfolio.portfolio_for(problem.dims, problem.has_spectrograms)
+
+    def family(own: Problem, arm: str) -> CnnFamily:
+        return CnnFamily(own, labelled - held_out, first_designs=portfolio.designs_of(arm, steps))
+
+    on_spectrograms = None
+    if problem.has_spectrograms and settings.follows_portfolio:
+        own = spectrogram_problem(problem.image_shape, problem.outputs, settings.searched_space())
+        # The user's limits may leave no room for a network beside the spectrogram.
+        with suppress(MenndlError):
+            next(family(own, portfolio.ON_SPECTROGRAMS).designs(1, 1, timed=False))
+            on_spectrograms = family(own, portfolio.ON_SPECTROGRAMS)
     # A run that an earlier release began on volumes had no random filters.
     has_trunks = settings.may_use_pretrained and (problem.dims < 3 or data.description)
     simple = simple_genome(problem.image_shape, labelled)
-    is_affordable = task.output_size <= MOST_OUTPUTS and within_limits(problem.cost(simple), problem)
+    is_affordable = data.task.output_size <= MOST_OUTPUTS and within_limits(problem.cost(simple), problem)
     return SearchJob(
         settings,
-        CnnFamily(problem, labelled - held_out),
+        family(problem, portfolio.FROM_SCRATCH),
         labelled - held_out,
-        held_out + data.test_images,
+        held_out,
+        data.test_images,
         history,
         account,
-        Standings(
-            task, lambda name: calibrated_losses(task, logits(name)[compared], targets[compared]), importance[compared]
-        ),
-        (trunks, weights) if has_trunks else None,
-        settings.refits(labelled, data.strata_count),
+        steps,
+        trunks=(HeadFamily(problem, labelled), weights) if has_trunks else None,
+        on_spectrograms=on_spectrograms,
+        refits=settings.refits(labelled, data.strata_count),
         simple=simple if settings.has_simple_models and is_affordable else None,
+        predicts_numbers=not data.task.gives_probabilities,
+        members=partial(members_so_far, run),
         reread=(lambda: (load_history(run), load_pool([run]))) if settings.distils else None,
     )
 
@@ -196,20 +207,13 @@ def _segmenting_job(
         settings.model_copy(update={"bags": False}),
         SegmenterFamily(problem, patches, spacing, backbone if has_backbone else None),
         patches,
-        math.ceil((layout.pixels[data.validation_indices].sum() + tested) / math.prod(patch)),
+        math.ceil(layout.pixels[data.validation_indices].sum() / math.prod(patch)),
+        math.ceil(tested / math.prod(patch)),
         history,
         account,
         refits=settings.refits(len(data.train_targets), data.task.output_size),
-        tested_at_the_end=math.ceil(tested / math.prod(patch)),
+        gives_masks=True,
     )
-
-
-def _validation_logits(run: Run, data: Manifest, network_id: str) -> np.ndarray:
-    try:
-        return read_logits(run.network(network_id), "validation")
-    except DamagedFileError as error:
-        warn(f"{error} It counts as adding nothing.")
-        return np.zeros((len(data.validation_indices), data.task.output_size))
 
 
 def _search(job: SearchJob, writer: RunWriter, began: float) -> None:

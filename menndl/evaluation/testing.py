@@ -11,6 +11,7 @@ import numpy as np
 from ensemble.evaluation import EnsembleReport
 from menndl.analysis.ensembles import mixture_of
 from menndl.analysis.held_out import HeldOut
+from menndl.analysis.scoring_test_set import logits_on_test_set
 from menndl.data.dataset import Manifest, SplitName
 from menndl.data.decoding.formats import Format
 from menndl.data.decoding.spool import spool
@@ -28,7 +29,6 @@ from menndl.evaluation.scores import Evaluation, PartScores, Tested, notes_on_pa
 from menndl.store.data_file import read_names, read_test_facts
 from menndl.store.image_cache import map_images, require_sound_cache
 from menndl.store.migrations import manifest_with_copies
-from menndl.store.network_file import read_logits
 from menndl.store.run import Run
 from menndl.store.seen import copies_among, in_filter, of_trained_units, was_trained_on
 from menndl.task.answers import Answers
@@ -107,7 +107,7 @@ def from_logits(run: Run, summaries: Sequence[EnsembleReport]) -> Testing:
     """Give some ensembles' answers for a run's test set, from their members' stored logits."""
     data, answers = manifest_with_copies(run), []
     for summary in summaries:
-        logits = np.stack([read_logits(Path(member.file), "test") for member in summary.member_details])
+        logits = np.stack(logits_on_test_set(run, [Path(member.file) for member in summary.member_details]))
         answers.append(Answers.of(data.task, logits, mixture_of(summary)))
     return _of_test_set(run, data, answers, "the test set")
 

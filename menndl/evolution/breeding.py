@@ -6,14 +6,14 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import takewhile
+from itertools import islice, takewhile
 from random import Random
 
 from menndl.errors import MenndlError
 from menndl.evolution.policy import Breeding
 from menndl.evolution.population import Individual, Population
 from menndl.evolution.predictor import Observation, Predictor
-from menndl.genome.interface import Child, Genome, GenomeFamily
+from menndl.genome.interface import Breedable, Child, Genome
 from menndl.settings import Settings
 from menndl.store.plan import Trainings
 from menndl.store.trial import Candidate, Success
@@ -21,9 +21,13 @@ from menndl.store.trial import Candidate, Success
 
 @dataclass(frozen=True)
 class Offspring:
+    """A genome to train. A founder has its place among the family's designs, and a child the genome `varied`."""
+
     genome: Genome
     parents: tuple[str, ...] = ()
     layer_map: dict[int, int] = field(default_factory=dict)
+    design: int | None = None
+    varied: Genome | None = None
 
 
 class Breeder:
@@ -35,7 +39,7 @@ class Breeder:
     def __init__(
         self,
         settings: Settings,
-        genomes: GenomeFamily,
+        genomes: Breedable,
         plan: Trainings,
         workers: int,
         imported: Sequence[Genome] = (),
@@ -43,18 +47,31 @@ class Breeder:
         self._settings, self._genomes, self._plan = settings, genomes.limited_to(plan.largest_macs), plan
         self._population = Population(plan.population, workers)
         self._imported = deque(imported[: plan.population // 2])
+        self._founded: set[int] = set()
         self._founders = self._designs()
-        self._first_genomes: list[Genome] = []
+        self._first_born: list[Offspring] = []
         self._tried: set[bytes] = set()
         self._brood = max(Breeding.SMALLEST_BROOD, min(Breeding.LARGEST_BROOD, Breeding.BROOD_TIMES_WORKERS // workers))
         self.predictor = Predictor(self._genomes, settings.trade_off != "none", refit_every=1 + workers // 64)
-        self.births, self._unlimited = 0, genomes
+        self.births = 0
 
-    def follow(self, plan: Trainings) -> None:
+    @property
+    def generation(self) -> int:
+        return self.births // self._plan.population
+
+    def follow(self, plan: Trainings, genomes: Breedable) -> None:
         """Breed for another size and length of training from now on. The population stays as it is."""
-        if (plan := replace(plan, population=self._plan.population)) != self._plan:
-            self._plan, self._genomes = plan, self._unlimited.limited_to(plan.largest_macs)
-            self._founders = self._designs()
+        self._plan = replace(plan, population=self._plan.population)
+        self._genomes = genomes.limited_to(plan.largest_macs)
+        self._founders = self._designs()
+        if self._settings.strategy == "founders":
+            # The control's founders grow with the plan, as children can.
+            numbered = self._genomes.designs(plan.macs, plan.epochs, plan.seconds is not None)
+            designs = dict(enumerate(islice(numbered, 1 + max(self._founded, default=-1))))
+            self._first_born = [
+                each if each.design is None else replace(each, genome=designs.get(each.design, each.genome))
+                for each in self._first_born
+            ]
 
     def propose(self, rng: Random) -> Offspring | None:
         """Propose a genome, or None if the space seems to hold no more. Only rivals and controls are repeats."""
@@ -69,7 +86,7 @@ class Breeder:
         if self.births < self._plan.population or (strategy == "evolution" and self._population.best is None):
             return self._untried(partial(self._founder, rng))
         if strategy == "founders":
-            return Offspring(self._first_genomes[self.births % len(self._first_genomes)])
+            return self._first_born[self.births % len(self._first_born)]
         if model is None:
             return self._untried(partial(self._child, rng))
         if self.births % Breeding.BIRTHS_FOR_EACH_RIVAL == 0 and (
@@ -79,11 +96,13 @@ class Breeder:
         brood = list(takewhile(bool, (self._untried(partial(self._child, rng)) for _ in range(self._brood))))
         return brood[model.most_promising([each.genome for each in brood if each])] if brood else None
 
-    def born(self, network_id: str, genome: Genome) -> None:
+    def born(self, network_id: str, genome: Genome, design: int | None = None) -> None:
         self._population.born(Individual(network_id, genome))
         self._tried.add(self._digest(genome))
         if self.births < self._plan.population:
-            self._first_genomes.append(genome)
+            self._first_born.append(Offspring(genome, design=design))
+        if design is not None:
+            self._founded.add(design)
         self.births += 1
 
     def report(self, candidate: Candidate, success: Success | None, seconds: float) -> None:
@@ -114,30 +133,30 @@ class Breeder:
 
     def _founder(self, rng: Random, attempt: int) -> Offspring:
         """Take the next design. When they run out in a wide first round, take a variation of one."""
-        if design := next(self._founders, None):
-            return Offspring(design)
-        if self._first_genomes and self._settings.starts_from_designs and self._settings.uses_predictor:
-            return Offspring(
-                self._genomes.mutate(rng.choice(self._first_genomes), _mutations(rng, attempt), rng).genome
-            )
+        if founder := next(self._founders, None):
+            return founder
+        if self._first_born and self._settings.starts_from_designs and self._settings.uses_predictor:
+            varied = rng.choice(self._first_born).genome
+            return Offspring(self._genomes.mutate(varied, _mutations(rng, attempt), rng).genome)
         return Offspring(self._genomes.sample(rng))
 
-    def _designs(self) -> Iterator[Genome | None]:
-        """Yield the designs at the planned cost, with a None wherever a random genome should come."""
+    def _designs(self) -> Iterator[Offspring | None]:
+        """Yield the untried designs at the planned cost, with a None wherever a random genome should come."""
         plan = self._plan
         with_random = plan.networks >= Breeding.NETWORKS_FOR_RANDOM_FOUNDERS and not self._settings.uses_predictor
         designs = self._genomes.designs(plan.macs, plan.epochs, plan.seconds is not None)
-        for position, design in enumerate(designs if self._settings.starts_from_designs else (), start=1):
-            yield design
-            if with_random and position % 3 == 0:
-                yield None
+        for position, design in enumerate(designs if self._settings.starts_from_designs else ()):
+            if position not in self._founded:
+                yield Offspring(design, design=position)
+                if with_random and position % 3 == 2:
+                    yield None
 
     def _child(self, rng: Random, attempt: int) -> Offspring:
         first = self._parent(rng)
         second = self._parent(rng) if rng.random() < Breeding.CROSSOVER_CHANCE else first
         parents = [first] if second.id == first.id else [first, second]
         child = vary(self._genomes, [parent.genome for parent in parents], _mutations(rng, attempt), rng)
-        return Offspring(child.genome, tuple(parent.id for parent in parents), child.layer_map)
+        return Offspring(child.genome, tuple(parent.id for parent in parents), child.layer_map, varied=first.genome)
 
     def _parent(self, rng: Random) -> Individual | Observation:
         """Choose one of the predictor's leaders, the better the likelier, or else by the population's tournament."""
@@ -159,7 +178,7 @@ def _mutations(rng: Random, attempt: int) -> int:
     return rng.choice((1, 2, 2, 3)) + attempt // 10
 
 
-def vary(genomes: GenomeFamily, parents: Sequence[Genome], mutations: int, rng: Random) -> Child:
+def vary(genomes: Breedable, parents: Sequence[Genome], mutations: int, rng: Random) -> Child:
     """Cross the parents if there are two, then mutate."""
     if len(parents) == 1:
         return genomes.mutate(parents[0], mutations, rng)

@@ -55,7 +55,7 @@ class Calibration:
 
     def _steps(self, planner: Planner, speed: Speed) -> float:
         plan = planner.plan(0, None, self.limit_at(speed))
-        return (plan.finals or plan).epochs * plan.images / planner.genomes.batch_size(planner.genomes.reference())
+        return plan.epochs * plan.images / planner.genomes.batch_size(planner.genomes.reference())
 
     def _at_planned_size(self, planner: Planner, speed: Speed) -> tuple[Speed, float, bool]:
         """Time ever wider networks, until one is as large as the plan's largest.
@@ -65,7 +65,7 @@ class Calibration:
         reference, width = (_macs(planner), speed.seconds(_macs(planner))), 1.0
         for _ in range(Gpus.MOST_DOUBLINGS):
             plan = planner.plan(0, None, self.limit_at(speed))
-            if (plan.finals or plan).macs <= Gpus.TRUSTED * _macs(planner, width):
+            if plan.macs <= Gpus.TRUSTED * _macs(planner, width):
                 break
             wider, macs = planner.genomes.reference(2 * width), _macs(planner, 2 * width)
             if not isinstance(measured := self.master.ask_one(Probe(self.master.folder, wider, wider)), Speed):

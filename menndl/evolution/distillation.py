@@ -62,7 +62,6 @@ def student_of(
         if shared.settings.epochs:
             schedule = Schedule(own.cumulative_steps, seconds, planned_steps=own.cumulative_steps)
     mix = shared.settings.distillation_mix((schedule.planned_steps or schedule.steps) * batch / planner.images)
-    layers = planner.genomes.mutate(parent.genome, 0, Random(0)).layer_map
     return Candidate(
         new_id := shared.new_id(),
         "search",
@@ -70,7 +69,7 @@ def student_of(
         Random(f"{shared.settings.seed}/student/{new_id}").getrandbits(31),
         schedule,
         parent.training_id,
-        Start(parent.id, layers, own.cumulative_steps, Students.LEARNING_RATE, resize=False, mix=mix),
+        Start(parent.id, None, own.cumulative_steps, Students.LEARNING_RATE, resize=False, mix=mix),
         parent.generation,
         (parent.id,),
         finalist=True,

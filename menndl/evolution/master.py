@@ -2,20 +2,18 @@
 
 import math
 import time
-from collections import deque
 from collections.abc import Callable
-from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
 from menndl.errors import MenndlError
 from menndl.evolution.distillation import Distillation
 from menndl.evolution.faults import FailureWatch, Retries
-from menndl.evolution.policy import Slices, Teams
+from menndl.evolution.policy import Teams, Timing
 from menndl.evolution.retraining import Retraining
 from menndl.evolution.scheduler import Scheduler
 from menndl.evolution.teams import Formation, Roster
-from menndl.evolution.workers import Assignment, Left, Paused, Pilot, Present, Probe, Reply, Request, RollCall, Workers
+from menndl.evolution.workers import Assignment, Left, Paused, Present, Probe, Reply, Request, RollCall, Workers
 from menndl.genome.interface import GenomeFamily
 from menndl.store.journal import (
     HEARTBEAT_SECONDS,
@@ -23,7 +21,6 @@ from menndl.store.journal import (
     Event,
     Heartbeat,
     Interrupted,
-    Piloted,
     Planned,
     Reported,
     Retired,
@@ -31,7 +28,7 @@ from menndl.store.journal import (
 )
 from menndl.store.plan import Plan
 from menndl.store.run import Run
-from menndl.store.trial import Candidate, Failure, PilotResult, Speed, Trial
+from menndl.store.trial import Candidate, Failure, Speed, Trial
 
 # How soon a signal is noticed. Open MPI kills a quarter of a second after SIGTERM.
 _POLL_SECONDS = 0.05
@@ -45,7 +42,7 @@ class Master:
     ) -> None:
         self.folder, self._workers, self._record, self.now = run, workers, record, clock
         self._last_heartbeat, self.slots = clock(), workers.slots
-        self._retries, self._pilots, self._pilot_failures = Retries(Run(run)), deque[Pilot](), 0
+        self._retries = Retries(Run(run))
         # What each busy slot was sent, and when. `_sound` lists the slots that have shown that they can train.
         self._busy: dict[int, tuple[Request, float]] = {}
         self._sound: list[int] = []
@@ -73,7 +70,7 @@ class Master:
         probe, failure = Probe.of(self.folder, genomes), None
         for _ in range(_MOST_PROBES):
             idle = [slot for slot in range(self.slots) if slot not in self._busy]
-            replies = self._ask(idle, probe, Slices.SECONDS_TO_AWAIT_WORKERS)
+            replies = self._ask(idle, probe, Timing.SECONDS_TO_AWAIT)
             if speeds := {slot: reply for slot, reply in replies.items() if isinstance(reply, Speed)}:
                 self._sound = sorted(speeds)
                 return speeds
@@ -121,19 +118,18 @@ class Master:
             if not (stop.cause or self._roster.teams or any(map(self._is_awaited, self._busy))):
                 return
             for slot, reply in self._receive() if self._busy else ():
-                request, sent_at = self._busy.pop(slot)
+                request, _ = self._busy.pop(slot)
                 if isinstance(reply, Paused):
                     paused.append(reply)
                 else:
-                    self._take(slot, request, reply, self.now() - sent_at)
+                    self._take(slot, request, reply)
         self._checkpoint()
         stop.raise_if_asked()
         raise MenndlError(paused[0].error)
 
     def _is_awaited(self, slot: int) -> bool:
         """Tell whether a slot has work to report. One that never started, or that its team has left, has none."""
-        request = self._busy[slot][0]
-        return isinstance(request, Pilot) or (isinstance(request, Assignment) and slot not in self._roster.left_behind)
+        return isinstance(self._busy[slot][0], Assignment) and slot not in self._roster.left_behind
 
     def _send(self, slot: int, request: Request) -> None:
         self._busy[slot] = request, self.now()
@@ -145,30 +141,27 @@ class Master:
     def _time_for(self, candidate: Candidate) -> float | None:
         return None if (left := self._time_left()) is None else left - self._source.kept_back_from(candidate)
 
-    def _next(self, slot: int) -> Assignment | Pilot | None:
+    def _next(self, slot: int) -> Assignment | None:
         time_left, retries = self._time_left(), self._retries
         if retries.waiting and (time_left is None or time_left > 0):
             graphs = (candidate := retries.waiting.popleft()).id not in retries.without_graphs
             return Assignment(self.folder, candidate, self._time_for(candidate), again=True, graphs=graphs)
         free = cache(lambda: len(self._free_for_team(slot)))
-        work = self._pilots.popleft() if self._pilots else self._source.ask(time_left, slot, free)
-        if isinstance(work, Pilot):
-            return replace(work, run=self.folder)
+        work = self._source.ask(time_left, slot, free)
         # Choosing may have taken a while, if it read a backbone's weights.
         return Assignment(self.folder, work, self._time_for(work)) if work else None
 
-    def _hand_out(self, slot: int, work: Assignment | Pilot) -> None:
-        wanted = self._source.workers_for(work.candidate) if isinstance(work, Assignment) else 1
+    def _hand_out(self, slot: int, work: Assignment) -> None:
+        wanted = self._source.workers_for(work.candidate)
         slots = self._free_for_team(slot)[:wanted] if wanted > 1 else [slot]
-        if isinstance(work, Assignment) and slots[1:]:
+        if slots[1:]:
             self._call_team(work, slots)
             return
-        if isinstance(work, Assignment):
-            self._record(Dispatched(self.now(), work.candidate))
+        self._record(Dispatched(self.now(), work.candidate))
         del self._idle[slot]
         self._send(slot, work)
 
-    def _take(self, slot: int, request: Request, reply: Reply, seconds: float) -> None:
+    def _take(self, slot: int, request: Request, reply: Reply) -> None:
         """Act on a slot's reply, and find the slot its next place."""
         team, was_left_behind = self._roster.team_of.get(slot), slot in self._roster.left_behind
         self._roster.left_behind.discard(slot)
@@ -181,8 +174,6 @@ class Master:
             self._learn(request.candidate, reply, [slot])
             self._free(slot, reply)
         else:
-            if isinstance(request, Pilot):
-                self._learn_from_pilot(request, reply, seconds)
             self._free(slot, reply)
 
     def _free(self, slot: int, reply: Reply) -> None:
@@ -196,19 +187,11 @@ class Master:
         elif team and slot in team.awaited:
             self._roster.team_of[slot] = team
             self._send(slot, RollCall(self.folder, team.one_host))
-        elif isinstance(reply, Trial | Failure) and (self._retries.waiting or self._pilots):
+        elif isinstance(reply, Trial | Failure) and self._retries.waiting:
             # A slot that has just failed is the last choice for trying again.
             self._idle = {slot: None} | self._idle
         else:
             self._idle[slot] = None
-
-    def _learn_from_pilot(self, pilot: Pilot, reply: Reply, seconds: float) -> None:
-        assert isinstance(reply, PilotResult | Failure) and isinstance(self._source, Scheduler)
-        if isinstance(reply, Failure) and reply.blame != "candidate" and self._pilot_failures < _MOST_PROBES:
-            self._pilot_failures += 1
-            self._pilots.append(pilot)
-        else:
-            self._record(Piloted(self.now(), self._source.tell_pilot(pilot, reply), seconds))
 
     def _learn(self, candidate: Candidate, trial: Trial, slots: list[int]) -> None:
         if isinstance(trial.outcome, Failure) and self._retries.got_further(candidate):
@@ -225,7 +208,7 @@ class Master:
         request, sent_at = self._busy.get(slot, (None, 0.0))
         if isinstance(request, Assignment) and not request.candidate.genome.is_frozen:
             return sent_at + min(request.candidate.schedule.seconds or math.inf, request.time_left or math.inf)
-        return sent_at + (request.seconds or 0.0 if isinstance(request, Pilot) else 0.0)
+        return sent_at
 
     def _free_for_team(self, first: int) -> list[int]:
         soon = self.now() + Teams.SOON * (self._time_left() or 0.0)

@@ -8,16 +8,12 @@ step takes this many times the reference's:
 
 So g is 0.4 for 40,000 images and 0.54 for a million. The rest of the length goes to more epochs.
 
-A short budget has one phase, of max(1, sqrt(A / (P + S))) trainings on each worker, and four networks or more in all.
+On a rung, that gives the size for each training's seconds. A search without rungs has max(1, sqrt(A / (P + S)))
+trainings on each worker, and four networks or more in all.
 If the four would be less than ample, or less than twice that with augmentation, two are trained.
 
 With more workers than networks, which are as many as two workers would train in all their time and at most eight, there
 is one round, in which each network gets a team and the length of all its members.
-
-One round breeds nothing, and of more than 32 networks few join the ensemble. So in either case a long budget explores
-for 0.35 of its time. If that holds E = 0.35 A W / (U + S) usual trainings, and E is 96 or more, it trains sqrt(24 E)
-networks, but at least eight to a worker if those can be of usual length. They cost at most a sixteenth of a finalist.
-The rest of the time goes to four to eight finalists, in teams or in rounds if need be.
 """
 
 import math
@@ -26,7 +22,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from menndl.errors import MenndlError
-from menndl.evolution.policy import Breeding, Finals, Lengths, Slices, Teams
+from menndl.evolution.policy import Breeding, Lengths, Teams, Timing
 from menndl.genome.interface import GenomeFamily
 from menndl.settings import Settings
 from menndl.store.plan import Trainings
@@ -35,22 +31,24 @@ from menndl.store.trial import Schedule, Speed
 
 @dataclass(frozen=True)
 class TimeLimit:
-    """The seconds left and `spent`, a worker's speed, and the number of validation and test images to score.
-
-    A search that `is_exploring` keeps its finals however slow it proves, since its networks so far are only cheap ones.
-    """
+    """The seconds left and `spent`, a worker's speed, and the number of validation and test images to score."""
 
     seconds: float
     speed: Speed
     scored: int = 0
     spent: float = 0.0
-    is_exploring: bool = False
 
 
 def affordable_views(plan: Trainings) -> int:
-    """Count the most mirror images that a network has time to be scored on. Exploring needs none."""
-    seconds = 0 if plan.finals else Lengths.MOST_TIME_ON_VIEWS * (plan.seconds or 0)
+    """Count the most mirror images that a network has time to be scored on."""
+    seconds = Lengths.MOST_TIME_ON_VIEWS * (plan.seconds or 0)
     return next((views for views in (4, 2) if 0 < views * plan.scoring_seconds <= seconds), 1)
+
+
+def is_like(plan: Trainings, other: Trainings) -> bool:
+    """Tell whether two plans' networks differ in size and length by no more than the noise of a timing."""
+    ratios = plan.macs / other.macs, plan.epochs / other.epochs
+    return all(1 / Timing.NOISE < ratio < Timing.NOISE for ratio in ratios)
 
 
 def schedule_of(plan: Trainings, batch_size: int, time_left: float | None) -> Schedule:
@@ -58,7 +56,7 @@ def schedule_of(plan: Trainings, batch_size: int, time_left: float | None) -> Sc
     if plan.seconds is None or time_left is None:
         return Schedule(max(1, round(steps)))
     # Whole shares of what is left, so that the last training ends at the deadline.
-    left = max(0.0, time_left - plan.finals_seconds)
+    left = max(0.0, time_left)
     seconds = left / max(1, round(left / plan.seconds))
     return Schedule(math.ceil(Lengths.MOST_EPOCHS_OVER_PLANNED * steps), seconds, planned_steps=math.ceil(steps))
 
@@ -81,6 +79,17 @@ class Planner:
     def reference_macs(self) -> float:
         return self.genomes.express(self.genomes.reference()).cost().macs
 
+    @cached_property
+    def smallest_batch(self) -> int:
+        """The batch size of the first design in the shortest of trainings."""
+        with suppress(MenndlError):
+            return self.genomes.batch_size(next(self.genomes.designs(0.1, 1e-6, timed=True), self.genomes.reference()))
+        return self.genomes.batch_size(self.genomes.reference())
+
+    @cached_property
+    def _usual(self) -> Trainings:
+        return self.plan(0, 1, None)
+
     @property
     def largest_team(self) -> int:
         return max(1, self.images // Teams.FEWEST_EXAMPLES) if self.settings.protocol == "fast" else 1
@@ -100,15 +109,19 @@ class Planner:
         population = settings.population or min(largest, max(Lengths.WANTED_NETWORKS, thirds * plan.networks // 3))
         return replace(plan, population=population)
 
-    def one_round(self, plan: Trainings, time_limit: TimeLimit) -> Trainings:
-        """Plan trainings that each take all of this time, for the population of another plan."""
-        usual = replace(self.plan(0, plan.networks, None), population=plan.population, speed=time_limit.speed)
-        return self._timed(usual, time_limit.seconds, time_limit)
+    def sized_for(self, seconds: float, speed: Speed) -> Trainings:
+        """Plan a training that learns for this many of one worker's seconds."""
+        with_enough_steps = speed.macs(seconds / (Lengths.STEPS_OF_A_TRIAL * self.smallest_batch))
+        most_macs = max(with_enough_steps, Lengths.SMALLEST_TRIAL * self._usual.macs)
+        return self._timed(self._usual, seconds, TimeLimit(seconds, speed), most_macs)
+
+    def ample_seconds(self, speed: Speed) -> float:
+        """Give the seconds of an ample training of the reference network."""
+        return self._epochs(*Lengths.AMPLE) * self.images * speed.seconds(self._usual.macs)
 
     def usual_macs(self) -> float:
         """Count the multiply-adds of one usual training, which is what a budget in networks stands for."""
-        plan = self.plan(0, 1, None)
-        return plan.macs * plan.epochs * self.images / Lengths.SCORING_COST
+        return self._usual.macs * self._usual.epochs * self.images / Lengths.SCORING_COST
 
     def shortage(self, time_limit: TimeLimit) -> float:
         """Say how many times too few steps, or how much too little memory, the reference network would have."""
@@ -118,7 +131,7 @@ class Planner:
         rounds = math.ceil(rounds) if rounds >= 1 else max(rounds, 1 / self.largest_team)
         seconds = Lengths.WANTED_STEPS * batch * speed.seconds(cost.macs) * rounds
         # Images shrink by up to twice the shortage, and memory must have room for a child of twice the cost.
-        memory = 4 * Slices.BYTES_PER_ACTIVATION * batch * cost.activations / (speed.free_bytes or math.inf)
+        memory = 4 * Timing.BYTES_PER_ACTIVATION * batch * cost.activations / (speed.free_bytes or math.inf)
         return max(seconds / (time_limit.seconds + time_limit.spent), memory)
 
     def expected_bytes(self, plan: Trainings, done: int) -> int:
@@ -129,9 +142,7 @@ class Planner:
             genome = next(self.genomes.limited_to(plan.largest_macs).designs(plan.macs, plan.epochs, False), genome)
         graph = self.genomes.express(genome)
         values = graph.cost().parameters + self.scored * graph.footprints()[graph.nodes[-1].name].shape[0]
-        return 4 * self.folds * values * (plan.networks - done) + (
-            self.expected_bytes(plan.finals, 0) if plan.finals else 0
-        )
+        return 4 * self.folds * values * (plan.networks - done)
 
     def _within(self, time_limit: TimeLimit, plan: Trainings, done: int, most: int | None) -> Trainings:
         settings, speed, fast = self.settings, time_limit.speed, self.settings.protocol == "fast"
@@ -140,16 +151,7 @@ class Planner:
             Lengths.SCORING_COST * time_limit.scored / self.images,
         )
         trainings = math.ceil(time_limit.seconds / epoch_seconds / plan.epochs)
-        explorable = (
-            Finals.EXPLORING_SHARE * (time_limit.seconds + time_limit.spent) / epoch_seconds / (plan.epochs + scoring)
-        )
-        long_enough = explorable >= Finals.FEWEST_ROUNDS and explorable * self.workers >= Finals.FEWEST_EXPLORED
-        total = time_limit.seconds + time_limit.spent
-        is_wasteful = self.workers * self._trainings(total / epoch_seconds, scoring) > Finals.MOST_IN_ONE_PHASE
-        needs_finals = long_enough and (is_wasteful or self._in_teams(plan, total, time_limit, None) is not None)
-        if settings.may_have_finals and most is None and (needs_finals or time_limit.is_exploring):
-            plan, trainings = self._with_finals(plan, time_limit, explorable)
-        elif fast and settings.epochs is None:
+        if fast and settings.epochs is None:
             trainings = self._trainings(time_limit.seconds / epoch_seconds, scoring)
             in_teams = self._in_teams(plan, time_limit.seconds, time_limit, most and most - done)
             plan = in_teams or self._timed(plan, time_limit.seconds / trainings, time_limit)
@@ -182,25 +184,6 @@ class Planner:
         epochs, largest = seconds / (self.images * speed.seconds(macs)), Lengths.MOST_MACS_OVER_PLANNED * macs
         scoring = Lengths.SCORING_COST * time_limit.scored * speed.seconds(macs)
         return replace(usual, macs=macs, largest_macs=largest, epochs=epochs, seconds=seconds, scoring_seconds=scoring)
-
-    def _with_finals(self, usual: Trainings, time_limit: TimeLimit, explorable: float) -> tuple[Trainings, int]:
-        """Plan both phases from the whole budget, so that a resume keeps to them. Also return the rounds to explore."""
-        workers, total = self.workers, time_limit.seconds + time_limit.spent
-        for_exploring, for_finals = Finals.EXPLORING_SHARE * total, (1 - Finals.EXPLORING_SHARE) * total
-        reserved = min(time_limit.seconds, for_finals)
-
-        ample = for_finals / (self._epochs(*Lengths.AMPLE) * self.images * time_limit.speed.seconds(usual.macs))
-        fewest, most = math.ceil(Lengths.WANTED_NETWORKS / workers), math.ceil(Finals.WANTED_FINALISTS / workers)
-        final_rounds = max(1, round(min(max(round(math.sqrt(ample)), fewest), most) * reserved / for_finals))
-        finals = replace(self._timed(usual, reserved / final_rounds, time_limit), networks=workers * final_rounds)
-        finals = self._in_teams(usual, reserved, time_limit, None) or finals
-
-        networks = math.sqrt(Finals.EXPLORED_FACTOR * explorable * workers)
-        rounds = max(1, round(networks / workers), min(Finals.WANTED_ROUNDS, int(explorable)))
-        cheap = max(Lengths.SMALLEST * usual.macs, Finals.EXPLORING_COST * finals.macs)
-        exploring = self._timed(usual, for_exploring / rounds, time_limit, cheap)
-        rounds_left = round(rounds * (time_limit.seconds - reserved) / for_exploring)
-        return replace(exploring, finals=finals, finals_seconds=reserved), rounds_left
 
     def _trainings(self, affordable_epochs: float, scoring: float) -> int:
         """Decide how many trainings share a worker's time."""

@@ -1,31 +1,47 @@
 """The numbers that steer a search, in one table for each decision. results/ has the benchmarks behind them."""
 
+import math
 from typing import NamedTuple
 
 
-class Slices:
-    """How the scheduler tries its arms, and forecasts them."""
+class Timing:
+    """Measuring the workers."""
 
-    # An arm's first slice, as a share of a worker's time and at most these seconds. It must tell a winner from a loser.
-    TRIAL_SHARE, LONGEST_TRIAL = 0.08, 300.0
-    # The simple models try further treatments for as long as a trial, or for these seconds.
-    LEAST_FOR_SIMPLE_MODELS = 2.0
-    # A stored trial lasts this many scorings at least, or it would learn nothing.
-    TRIAL_SCORINGS = 3
-    # An arm's loss falls as its time to the power of minus these, until the run has measured that.
-    EXPONENTS = {"heads": 0.28, "fine-tunes": 0.17, "from scratch": 0.25}  # noqa: RUF012
-    # They count as much as a measurement over this growth in the logarithm of time: one doubling.
-    PRIOR_WEIGHT = 0.7
-    # An arm is never written off, since a few validation examples can mislead.
-    LEAST_EXPONENT = 0.02
-    # An arm is judged by the mean of up to this many of its best networks.
-    LEADERS = 4
     # Workers that are still starting after this long join later.
-    SECONDS_TO_AWAIT_WORKERS = 10.0
-    # The plan is made again when trainings run this many times faster or slower than measured.
+    SECONDS_TO_AWAIT = 10.0
+    # A search without rungs is planned again when trainings run this many times faster or slower than measured.
     DRIFT = 2.0
     # Weights, gradients and the activations kept for them take about this many bytes for each activation of a batch.
     BYTES_PER_ACTIVATION = 6
+    # An arm's speed is the median of this many of its latest trainings.
+    TIMINGS = 5
+    # Timings of the same work differ by up to this factor.
+    NOISE = 1.3
+
+
+class Ladder:
+    """The rungs of a timed search, and how each is shared out."""
+
+    # Each rung ends this many times as late as the one before. So the top one has two thirds of the time.
+    GROWTH = 3
+    MOST_RUNGS = 4
+    # The simple models try further treatments for this share of the time, within these seconds.
+    SIMPLE_SHARE, SIMPLE_SECONDS = 0.03, (2.0, 300.0)
+    # The deviation of the change in the log ratio of two arms' losses, from one rung to the next.
+    # `python -m benchmarks.suite portfolio` measures it on the table.
+    DRIFT = 0.29
+    # An example's loss has a deviation of about this many times the mean loss.
+    SPREAD_OF_LOSSES = 1.5
+    # An arm with a smaller share of a rung gets none of it, since it could train nothing better than it has.
+    LEAST_SHARE = 0.12
+    # Arms that have not been tried may take this share of the next rung's time. A backbone that was named takes more.
+    NEWCOMERS_SHARE, NAMED_SHARE = 0.25, 0.9
+    # A training that would take more than this share of what is left of a rung takes all of it.
+    NEARLY_ALL = 0.75
+    # A rung waits for the results of the one before for at most this share of its time.
+    PATIENCE = 0.1
+    # Members that have not been run on the test set may take this share of the time, at the end.
+    MOST_SHARE_FOR_TESTING = 0.3
 
 
 class Closing:
@@ -59,6 +75,12 @@ class Lengths:
     MOST_TIME_ON_VIEWS = 0.12
     # A new network is not worth starting for less than this share of a planned training.
     SHORTEST = 0.1
+    # A network is not worth starting unless it can train for this many times as long as it takes to score it.
+    TRAINING_OVER_SCORING = 2
+    # A trial on the first rung takes at least these steps and seconds. A U-Net finds nothing in so few steps.
+    FEWEST_STEPS, FEWEST_STEPS_FOR_MASKS, FEWEST_SECONDS = 60, 200, 1.0
+    # A training too short for the steps below has a network down to this share of the reference's multiply-adds.
+    SMALLEST_TRIAL, STEPS_OF_A_TRIAL = 0.25, 300
 
 
 class Bags:
@@ -66,22 +88,27 @@ class Bags:
 
     # With more training examples than this, the validation split has thirty or more.
     MOST_EXAMPLES = 270
+    # On a rung, a training is a bag if each fold can then have this many times the shortest trial.
+    TRIALS_IN_A_FOLD = 1.5
 
 
-class Finals:
-    """Exploring with cheap networks, and then training the best at full size."""
+class Promotions:
+    """Training an arm's best genomes for longer, and at a larger size."""
 
-    # Exploring: its share of the time, the least E that is worth it, the factor under the root, and a network's cost.
-    EXPLORING_SHARE, FEWEST_EXPLORED, EXPLORED_FACTOR, EXPLORING_COST = 0.35, 96, 24, 1 / 16
-    # Beside a single phase of up to 23 networks, finals gave no gain.
-    MOST_IN_ONE_PHASE = 32
-    FEWEST_ROUNDS, WANTED_ROUNDS, WANTED_FINALISTS, MOST_LEADERS = 2, 8, 8, 16
-    # Finalists take turns at these: a share of the planned cost, and whether to use the recipe for long trainings.
+    MOST_IN_A_RUNG = 8
+    # A promotion trains for at least this share of what its genome has had.
+    LEAST_FURTHER_TRAINING = 0.5
+    # A promotion goes on from the weights of the rung below if those have had fewer epochs. Otherwise it has little
+    # to gain from them, and a new start gives the ensemble one more independent network.
+    MOST_EPOCHS_TO_GO_ON = 15
+    # A promotion that gained nothing shows that longer trainings do not pay, if it had at least these epochs.
+    EPOCHS_TO_STALL = 8
+    # With this many results, the predictor chooses the genomes, and they take turns at the variants below.
+    FEWEST_RESULTS_TO_PREDICT = 12
+    # Each is a share of the planned cost, and whether to use the recipe for long trainings.
     VARIANTS = ((1, True), (1 / 3, True), (1, False), (1 / 2, True))
-    # The part of a slower worker's loss that is taken from its network's size, as an exponent. The rest costs epochs.
-    SIZE_EXPONENT = 0.6
-    # A worker's speed is judged on networks that differ, so only a large and repeated gap counts.
-    FEWEST_TIMINGS, LEAST_GAP, LARGEST_GAP = 2, 1.5, 8.0
+    # With time for E ample trainings, an arm explores with at most the root of this many times E.
+    EXPLORED_FACTOR = 24
 
 
 class Students:
@@ -153,75 +180,83 @@ class Gpus:
 
 
 class Choice(NamedTuple):
-    """A backbone, and the range of input sizes at which it is worth its cost."""
+    """A backbone, and the range of input sizes at which it is worth its cost.
+
+    Images that are themselves smaller than the range may be seen at their own size, down to `smallest_of_all`.
+    None is enlarged more than `most_enlargement` times, unless the smallest size needs that.
+    """
 
     source: str
     smallest: int
     largest: int
+    smallest_of_all: int | None = None
+    most_enlargement: float = math.inf
 
 
-_FIRST, _ATTO, _TINY = "timm/efficientnet_b0.ra_in1k", "timm/convnext_atto.d2_in1k", "timm/convnext_tiny.fb_in22k"
-_SMALL_DINO, _BASE_DINO = Choice("facebook/dinov2-small", 154, 224), Choice("facebook/dinov2-base", 196, 224)
-_LARGE_DINO = Choice("facebook/dinov2-large", 224, 224)
+_ATTO, _TINY = "timm/convnext_atto.d2_in1k", "timm/convnext_tiny.fb_in22k"
+_SMALL_DINO, _BASE_DINO, _LARGE_DINO = (f"facebook/dinov2-{size}" for size in ("small", "base", "large"))
 
 
 class Trunks:
-    """Frozen passes, their heads, and fine-tuning."""
+    """Frozen passes, their heads, and fine-tuning. Each list of backbones runs from the least to the most valuable."""
 
-    # The pilot's backbone and side, and the most training images that it passes.
-    PILOT, PILOT_SIDE, PILOT_IMAGES = _FIRST, 128, 400
-    # Images are like photographs if its last stage has this share less loss than any other, by these standard errors.
-    CLEAR_GAIN, CLEAR_ERRORS = 0.08, 1.5
-    # On photographs, more time gains little without more examples or a larger backbone, so those forecast the loss.
-    # A head's goes as 1 + (50 x outputs / examples)^0.4, and as the backbone's multiply-adds to the power of -0.15.
-    EXAMPLES_PER_OUTPUT, HEAD_EXAMPLES_EXPONENT, BACKBONE_EXPONENT = 50, 0.4, 0.15
-    # A fine-tune's falls with these powers of its distinct examples and of its epochs.
-    TUNED_EXAMPLES_EXPONENT, EPOCHS_EXPONENT = 0.24, 0.05
-    # On photographs the best backbone that fits beats several lesser ones. On other images the best is not known.
-    FOR_PHOTOGRAPHS = (
-        _LARGE_DINO,
-        _BASE_DINO,
-        _SMALL_DINO._replace(smallest=112),
-        Choice(_TINY, 96, 160),
-        Choice(_FIRST, 96, 224),
+    # In the suite's table, a larger input gains more for its cost than a larger backbone does.
+    CONVOLUTIONAL = (Choice(_ATTO, 64, 224), Choice(_TINY, 128, 224, 64))
+    TRANSFORMERS = (Choice(_SMALL_DINO, 112, 224), Choice(_BASE_DINO, 196, 224), Choice(_LARGE_DINO, 224, 224))
+    FOR_FINE_TUNING = (
+        Choice(_ATTO, 64, 160, most_enlargement=2),
+        Choice(_TINY, 96, 224, 64),
+        Choice(_SMALL_DINO, 154, 224),
+        TRANSFORMERS[1],
     )
-    FOR_OTHER_IMAGES = (
-        Choice(_ATTO, 96, 160),
-        Choice(_TINY, 96, 224),
-        _SMALL_DINO,
-        Choice(_FIRST, 96, 160),
-        _BASE_DINO,
-        _LARGE_DINO,
-    )
-    # They follow the random filters, where there is a clock.
-    FOR_SLICES_OF_VOLUMES = (Choice(_ATTO, 64, 128), Choice(_TINY, 64, 128))
-    FOR_FINE_TUNING = (Choice(_TINY, 64, 224), Choice(_ATTO, 64, 224))
     FOR_SEGMENTING = "timm/resnet18.a1_in1k"
-    # Every second fine-tune is of one of these, if it can have an ample training.
-    FOR_LONG_FINE_TUNING = (_BASE_DINO, _SMALL_DINO)
+    # The least side at which a backbone that was named is used, and the largest for a slice of a volume.
+    SMALLEST_NAMED, LARGEST_SLICE = 56, 128
     # A backbone whose range reaches the first size may see larger images at their own size, up to the second.
     USUAL_SIDE, LARGEST_SIDE = 224, 448
-    # The most that one pass takes of the time that is left: on photographs, on other images, and of random filters.
-    PHOTOGRAPHS_SHARE, OTHERS_SHARE, FILTERS_SHARE = 0.95, 0.3, 0.45
-    # A pass has these many heads, or one for each worker up to a limit. Then heads are bred, a few to a pass.
-    FOUNDING_HEADS, MOST_HEADS, CHILDREN_PER_PASS = 4, 15, 2
+    # In the table no head wins on more examples than these, so there a late trial of heads gets only this share.
+    MANY_EXAMPLES, TRIAL_SHARE_ON_MANY = 4000, 0.1
+    # A further pass must cost this many times the costliest so far.
+    LEAST_GROWTH = 1.8
+    # A pass has from the first to the second number of heads.
+    FEWEST_HEADS, MOST_HEADS = 2, 4
+    # A head's fit takes at most this share of a worker's time, and this share of its pass or else these seconds.
+    FIT_SHARE, FIT_PER_PASS, FEWEST_FIT_SECONDS = 0.1, 0.25, 1.5
+    # A pass that skips the test set would take at most this many times its slice over it.
+    MOST_TESTING_OVER_SLICE = 2.0
     # A pass has at most this many parts to share out.
     MOST_SHARING = 128
-    # A head's fit takes at most this share of a worker's time, and the heads of a pass this share of the pass.
-    FIT_SHARE, FITS_PER_PASS = 0.1, 0.25
-    # A pass that has been begun stands in for one whose side is within this many pixels.
-    NEAR_SIDE = 32
-    # The fewest steps for which fine-tuning pays, the steps and epochs that it should have, and its cost in passes.
-    FEWEST_STEPS, AMPLE, TRAINING_COST = 200, (400, 4), 3.3
-    # Larger images gain more than further epochs do, as long as a fine-tune gets its ample steps and these epochs.
-    FEWEST_EPOCHS = 0.5
+    # A pass that takes this many times its estimate is ended, and its heads learn from the examples that have passed.
+    MOST_OVERRUN = 2.0
+    # A backbone takes as long as if it had this many more multiply-adds, as timed for ConvNeXts from 38M to 302M.
+    OVERHEAD_MACS = 16e6
+    # Until that has been timed, scoring an example is taken to cost this share of learning from it.
+    SCORING_COST = 0.4
+    # A fine-tune is as large as leaves it these examples in all, these for each output, and this share of an epoch.
+    # It never needs more than the epochs below. results/search.md has the trials behind these.
+    WANTED_EXAMPLES, WANTED_FOR_AN_OUTPUT, FEWEST_EPOCHS = 2500, 60, 0.1
+    MOST_WANTED_EPOCHS = 15
+    # Beyond the cost of ConvNeXt-Tiny at 64 pixels, those examples grow with the square root of the cost.
+    MIDDLING_MACS = 3e8
+    # A fine-tune is ample once it can have those examples, and these epochs, at twice that cost.
+    AMPLE_MACS, AMPLE_EPOCHS = 6e8, 4
+    FINE_TUNED_POPULATION = 4
     # Random filters, times the labelled signals, stay under this, so that their features fit in memory.
     MOST_FILTERS_TIMES_SIGNALS = 2**22
-    FILTER_BANDWIDTHS = (4.0, 1.4)
-    # Without a clock, pretrained networks are at most this share of the networks, and are taken to have this speed.
-    MOST_NETWORKS_SHARE, NOMINAL_SECONDS_PER_MAC = 2 / 3, 4e-11
-    FEWEST_NOMINAL_SECONDS = 25
 
 
-_CHOSEN = (each.source for each in (*Trunks.FOR_OTHER_IMAGES, *Trunks.FOR_FINE_TUNING))
-DEFAULT_SOURCES = (*dict.fromkeys(_CHOSEN), Trunks.FOR_SEGMENTING)
+class Turns:
+    """A search without rungs."""
+
+    # With a budget of networks, this share of them at most is on a trunk.
+    MOST_NETWORKS_SHARE = 2 / 3
+    # One pass or one fine-tune may take between these shares of what is left, by its arm's chance of being the best.
+    LEAST_SHARE, MOST_SHARE = 0.3, 0.9
+    # Without a clock, any budget pays for a pass at this side of a backbone that was named.
+    SIDE_OF_NAMED = 128
+    # Without a clock, a worker is taken to have this speed, and a budget to be worth at least these seconds.
+    NOMINAL_SECONDS_PER_MAC, FEWEST_NOMINAL_SECONDS = 4e-11, 25
+
+
+_CHOSEN = (each.source for each in (*Trunks.CONVOLUTIONAL, *Trunks.TRANSFORMERS))
+DEFAULT_SOURCES = (*_CHOSEN, Trunks.FOR_SEGMENTING)

@@ -13,7 +13,7 @@ import numpy as np
 from deap import base, tools
 
 from menndl.evolution.policy import Predicting
-from menndl.genome.interface import Genome, GenomeFamily
+from menndl.genome.interface import Breedable, Genome
 
 
 @dataclass(eq=False)
@@ -47,7 +47,7 @@ class Predictor:
     With `trades_off`, a result is good if few others are both better and cheaper.
     """
 
-    def __init__(self, genomes: GenomeFamily, trades_off: bool, refit_every: int = 1) -> None:
+    def __init__(self, genomes: Breedable, trades_off: bool, refit_every: int = 1) -> None:
         self._genomes, self._trades_off, self._refit_every = genomes, trades_off, refit_every
         self._results: list[Observation] = []
         self._count, self._next_tuning = 0, Predicting.FEWEST_RESULTS
@@ -74,7 +74,7 @@ class ScoreModel:
     """A Gaussian process from genomes' features to the normal scores of their ranks, which no outlier can sway."""
 
     def __init__(
-        self, genomes: GenomeFamily, results: list[Observation], trades_off: bool, tuned: "ScoreModel | None"
+        self, genomes: Breedable, results: list[Observation], trades_off: bool, tuned: "ScoreModel | None"
     ) -> None:
         self._genomes, self._results, self._trades_off, self._tuned = genomes, results, trades_off, tuned
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Protocol
 
 from menndl.genome.interface import Genome, GenomeFamily
-from menndl.store.trial import Candidate, Failure, PilotResult, Speed, Trial
+from menndl.store.trial import Candidate, Failure, Speed, Trial
 from menndl.support.signals import StopRequest
 
 
@@ -71,27 +71,14 @@ class Probe:
 
 
 @dataclass(frozen=True)
-class Pilot:
-    """A request to try a genome on at most this many examples, for about the `seconds`, and to store nothing.
-
-    It is answered with a `PilotResult` or a `Failure`. With no examples, a head's trunk is only timed.
-    """
-
-    genome: Genome
-    examples: int
-    seconds: float | None
-    run: Path = Path()
-
-
-@dataclass(frozen=True)
 class Paused:
     """A training that neither finished nor failed. `error` says why, if nobody asked for the pause."""
 
     error: str = ""
 
 
-Request = Assignment | Probe | Pilot | RollCall
-Reply = Trial | Paused | Speed | PilotResult | Present | Left | Failure
+Request = Assignment | Probe | RollCall
+Reply = Trial | Paused | Speed | Present | Left | Failure
 
 
 class Workers(Protocol):

@@ -102,6 +102,10 @@ BACKBONES = {
 }
 
 
+def is_transformer(trunk: Trunk) -> bool:
+    return ARCHITECTURES[trunk.architecture].has_tokens
+
+
 def input_size(trunk: Trunk, image_shape: Shape) -> tuple[int, int]:
     """Give the height and width that have about the image's shape, and the area of a square of the trunk's side."""
     step = ARCHITECTURES[trunk.architecture].step
@@ -113,6 +117,7 @@ def input_size(trunk: Trunk, image_shape: Shape) -> tuple[int, int]:
 def _stages(trunk: Trunk, image_shape: Shape, count: int) -> tuple[GraphBuilder, list[str]]:
     """Build this many stages, and name the last node of each."""
     builder = GraphBuilder(image_shape, "zeros", 0.0)
+    builder.add_spectrogram()
     if len(image_shape) == 4:
         builder.add("slices", "volume_slices", side=min(trunk.side, max(image_shape[1:])), count=_SLICES_ALONG_AN_AXIS)
     builder.add(INPUT_NODE, "backbone_input", size=input_size(trunk, image_shape))
@@ -177,7 +182,10 @@ def shared_readouts(trunk: Trunk, image_shape: Shape, images: int) -> list[Trunk
 
 def frozen_nodes(trunk: Trunk, image_shape: Shape) -> list[str]:
     """Name the nodes that keep their pretrained weights."""
-    early, every = (_stages(trunk, image_shape, count)[0].finish().nodes[1:] for count in (trunk.frozen, trunk.cut))
+    early, every = (_stages(trunk, image_shape, count)[0].finish().nodes for count in (trunk.frozen, trunk.cut))
+    after_input = every[1 + [each.name for each in every].index(INPUT_NODE) :]
     return [
-        each.name for each in every if each in early or (trunk.fixed_depthwise and each.operation == "depthwise_conv")
+        each.name
+        for each in after_input
+        if each in early or (trunk.fixed_depthwise and each.operation == "depthwise_conv")
     ]

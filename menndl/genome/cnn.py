@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import cycle
 from random import Random
 
+from menndl.genome.changes import changes
 from menndl.genome.designs import (
     DESIGNS,
     at_cost,
@@ -17,9 +18,9 @@ from menndl.genome.designs import (
     with_imaging_augmentation,
 )
 from menndl.genome.expression import describe
+from menndl.genome.family import Child
 from menndl.genome.features import features_of
-from menndl.genome.genes import STAGE, Genome
-from menndl.genome.interface import Child
+from menndl.genome.genes import STAGE, Gene, Genome
 from menndl.genome.repair import fit_depth, repair
 from menndl.genome.scaling import regularised, scaled
 from menndl.genome.space import Problem
@@ -38,11 +39,15 @@ _FEWEST_BATCHES = 10
 
 @dataclass(frozen=True)
 class CnnFamily:
-    """A `GenomeFamily`. `images` is the size of the training split, and `batch` a batch size for the designs."""
+    """A `GenomeFamily`. `images` is the size of the training split, and `batch` a batch size for the designs.
+
+    `first_designs` names those that are tried first.
+    """
 
     problem: Problem
     images: int
     batch: int | None = None
+    first_designs: tuple[str, ...] = ()
 
     @property
     def reference_shrink(self) -> int:
@@ -66,9 +71,8 @@ class CnnFamily:
     def cross(self, first: Genome, second: Genome, rng: Random) -> Child:
         return _child(fit_depth(crossover(first, second, rng), self.problem.space), _layers(first))
 
-    def scale(self, genome: Genome, macs: float, regularise: bool, longer: float = 1) -> Genome:
-        rate = genome.training.learning_rate / math.sqrt(longer if genome.training.optimiser == "muon" else 1)
-        genome = scaled(replace(genome, training=replace(genome.training, learning_rate=rate)), macs, self.problem)
+    def scale(self, genome: Genome, macs: float, regularise: bool) -> Genome:
+        genome = scaled(genome, macs, self.problem)
         return regularised(genome, self.problem) if regularise else genome
 
     def features(self, genome: Genome) -> list[float]:
@@ -79,6 +83,16 @@ class CnnFamily:
 
     def describe(self, genome: Genome) -> str:
         return describe(genome)
+
+    def changes(self, parent: Genome, child: Genome) -> tuple[str, ...]:
+        return changes(parent, child)
+
+    def can_go_on(self, trained: Genome, genome: Genome) -> bool:
+        """Tell whether a genome has the trained one's layers, in the same order, none of them narrower."""
+        kept = [gene for gene in genome.genes if (gene.id, gene.kind) in _layers(trained)]
+        if [(gene.id, gene.kind) for gene in kept] != [(gene.id, gene.kind) for gene in trained.genes]:
+            return False
+        return genome.shrink == trained.shrink and all(map(_is_as_large, kept, trained.genes))
 
     def batch_size(self, genome: Genome) -> int:
         return genome.training.batch_size
@@ -96,7 +110,7 @@ class CnnFamily:
             _WIDEST_DESIGN * self.problem.cost(self.reference()).macs if self.problem.space.allows(STAGE) else math.inf
         )
         for cost in (macs, macs / 2, 2 * macs):
-            for design in designs_for(self.problem):
+            for design in designs_for(self.problem, self.first_designs):
                 if design.block is None or self.problem.space.allows(STAGE):
                     genome = at_cost(design, min(cost, widest), next(recipes), self.problem)
                     yield scaled(genome, cost, self.problem) if cost > widest else genome
@@ -117,6 +131,13 @@ class CnnFamily:
 
     def with_memory_for(self, activations: float) -> "CnnFamily":
         return replace(self, problem=replace(self.problem, batch_activations=activations))
+
+
+def _is_as_large(gene: Gene, other: Gene) -> bool:
+    return all(
+        int(gene.settings[name]) >= int(value) if name in ("channels", "blocks") else gene.settings.get(name) == value
+        for name, value in other.settings.items()
+    )
 
 
 def _layers(genome: Genome) -> set[tuple[int, str]]:

@@ -13,6 +13,8 @@ _FINAL_SIDES, _KERNELS = {1: 8, 2: 4, 3: 4}, {1: 7, 2: 3, 3: 3}
 # Whitening more channels than this amplifies their noise, and makes the next layer very costly.
 _MOST_WHITENED_CHANNELS = 8
 _MANY_IMAGES = 10_000
+# A short training has smaller batches, down to those of the suite's table, so as to take this many steps.
+_SMALLEST_BATCH, _FEWEST_STEPS_OF_A_BATCH = 32, 300
 # Muon moves a filter equally far in every step, so its best rate falls with the square root of their number.
 STEPS_AT_USUAL_RATE = 800
 # Shifts slow a network's learning, and pay that back only in a long training. A shorter one needs steps instead.
@@ -53,15 +55,17 @@ DESIGNS = (
 )
 
 
-def designs_for(problem: Problem) -> list[Design]:
-    """List the designs in the order in which they are tried.
+NAMED_DESIGNS = {"plain": DESIGNS[0], "flat": DESIGNS[5], "residual": DESIGNS[6]}
 
-    A spectrum's meaning lies in where its peaks are, which global pooling throws away. So for signals the second has a
-    flat readout.
+
+def designs_for(problem: Problem, first: tuple[str, ...] = ()) -> list[Design]:
+    """List the designs in the order in which they are tried, from those that are named `first`.
+
+    A spectrum's meaning lies in where its peaks are, which global pooling throws away. So for signals the flat readout
+    comes early in any case.
     """
-    first, *rest = DESIGNS
-    flat = next(each for each in reversed(rest) if each.readout == "flatten")
-    return [first, *sorted(rest, key=lambda each: problem.dims == 1 and each is not flat)]
+    names = (*first, "plain", "flat") if problem.dims == 1 else first
+    return list(dict.fromkeys([*(NAMED_DESIGNS[name] for name in names), *DESIGNS]))
 
 
 def usual_training(images: int, batch_size: int | None = None) -> Training:
@@ -74,6 +78,10 @@ def training_for(
 ) -> Training:
     """Adapt the usual recipe to a training's length. Without augmentation, a high rate guards against overfitting."""
     usual = usual_training(images, batch_size)
+    while timed and not batch_size and usual.batch_size > _SMALLEST_BATCH:
+        if epochs * images >= _FEWEST_STEPS_OF_A_BATCH * usual.batch_size:
+            break
+        usual = replace(usual, batch_size=usual.batch_size // 2)
     steps, shifted = epochs * images / usual.batch_size, augmented and shifts and epochs >= _FEWEST_EPOCHS_WITH_SHIFTS
     return replace(
         usual,
@@ -121,7 +129,7 @@ def at_width(design: Design, width: int, training: Training, problem: Problem) -
     # Few signals mean the same when they run backwards.
     training = replace(training, flip=training.flip and problem.dims > 1)
     genome = Genome(features, readout, head, training, shrink=problem.shrink)
-    return repair(genome, replace(problem, space=unlimited))
+    return repair(genome, replace(problem, space=unlimited, affordable_macs=math.inf))
 
 
 def _features(design: Design, width: int, problem: Problem) -> list[Layer]:

@@ -7,7 +7,7 @@ from menndl.genome.encoder_decoder import LEVEL, level_label, map_graph
 from menndl.genome.genes import MAP, SIMPLE, Gene, Genome, Trunk
 from menndl.genome.layers import LAYER_TYPES, GraphBuilder
 from menndl.genome.random_filters import has_random_filters
-from menndl.graph.graph import Graph, Node
+from menndl.graph.graph import SHRINK, Graph, Node
 from menndl.graph.operations import Shape
 
 READOUTS = {"max": "global_max", "mean": "global_mean", "flatten": "flatten"}
@@ -27,8 +27,10 @@ def to_graph(genome: Genome, image_shape: Shape, outputs: int) -> Graph:
     if genome.trunk:
         return _on_trunk(genome.trunk, image_shape, outputs)
     builder = GraphBuilder(image_shape, genome.padding, genome.training.drop_path)
+    if genome.spectrogram:
+        builder.add_spectrogram()
     if genome.shrink > 1:
-        builder.add("shrink", "mean_pool", size=genome.shrink)
+        builder.add(SHRINK, "mean_pool", size=genome.shrink)
     for gene in genome.features:
         LAYER_TYPES[gene.kind].emit(builder, node_name(gene), **gene.settings)
     builder.close_link()
@@ -63,7 +65,7 @@ def _on_trunk(trunk: Trunk, image_shape: Shape, outputs: int) -> Graph:
         return largest_head_graph(trunk, image_shape, outputs)
     builder.add("head_norm", "batch_norm")
     builder.add("classifier", "linear", units=outputs)
-    builder.add("logits", "scale", factor=1 / trunk.grid)
+    builder.add("logits", "scale", factor=trunk.output_scale / trunk.grid)
     return builder.finish()
 
 
@@ -100,6 +102,7 @@ def trunk_label(trunk: Trunk) -> str:
     return (
         f"{trunk.source} at{trunk.side} stages{trunk.cut} {frozen} grid{trunk.grid}"
         + " every-stage" * trunk.every_stage
+        + (f" outputs*{trunk.output_scale:g}" if trunk.output_scale != 1 else "")
     )
 
 
@@ -130,11 +133,13 @@ def describe(genome: Genome) -> str:
         training.anneal: training.anneal != "linear",
     }
     padding = [f"pad-{genome.padding}"] * (genome.padding != "zeros")
-    shrink = [f"shrink{genome.shrink}"] * (genome.shrink > 1)
+    front_end = ["spectrogram"] if genome.spectrogram else []
+    if genome.shrink > 1:
+        front_end.append(f"shrink{genome.shrink}")
     if genome.readout == MAP:
         layers = [*([f"{trunk.source} stages{trunk.cut} frozen{trunk.frozen}"] if trunk else []), *features]
     else:
-        layers = [trunk_label(trunk)] if trunk else [*shrink, *padding, *features, READOUTS[genome.readout], *head]
+        layers = [trunk_label(trunk)] if trunk else [*front_end, *padding, *features, READOUTS[genome.readout], *head]
     return " ".join(
         [
             *(*layers, "|", training.optimiser),

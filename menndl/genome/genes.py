@@ -10,6 +10,9 @@ Family = Literal["cnn", "head", "fine-tune", "simple", "encoder-decoder"]
 # The trunks that have no pretrained weights.
 RANDOM_FILTERS, SIMPLE = "random-filters", "simple-model"
 SHORTEST_RESIZED_SIDE, SHORTEST_SHRUNK_SIDE = 14, 24
+SPECTROGRAM_SIDE = 64
+# A shorter signal would hardly fill two of a spectrogram's frames.
+SHORTEST_FOR_SPECTROGRAM = 512
 STAGE, MAP = "block_stage", "map"
 _CONVOLUTIONS_IN_BLOCK = {"plain": 1, "residual": 2, "bottleneck": 3, "inverted": 3}
 
@@ -69,7 +72,7 @@ class Trunk:
 
     It sees images at the area of a square of `side` pixels. Its output is averaged in `grid` by `grid` cells.
     If it is frozen whole, its head is a ridge regression with a Gaussian kernel of this `bandwidth`.
-    For signals, it is a bank of `side` random filters instead. A simple model's is the input, `side` times smaller.
+    It may be a bank of `side` random filters instead. A simple model's is the input, `side` times smaller.
     """
 
     source: str
@@ -83,6 +86,8 @@ class Trunk:
     fixed_depthwise: bool = False
     # Whether a head also gets the mean of every earlier stage, which has the textures that later ones forget.
     every_stage: bool = False
+    # A fine-tune's outputs are multiplied by this, so that its classifier learns as much more slowly.
+    output_scale: float = 1.0
 
     @property
     def is_frozen(self) -> bool:
@@ -115,6 +120,8 @@ class Genome:
     shrink: int = 1
     trunk: Trunk | None = None
     family: Family = "cnn"
+    # Whether a network from scratch sees a signal as its spectrogram. A pretrained trunk always does.
+    spectrogram: bool = False
 
     def __post_init__(self) -> None:
         if self.readout == MAP:

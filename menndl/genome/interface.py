@@ -1,87 +1,28 @@
-"""All that evolution may do with genomes. It never looks at their layers."""
+"""All that evolution may use of genomes. It never looks at their layers."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from random import Random
-from typing import Protocol
-
-from menndl.genome.backbones import BACKBONES, Backbone
-from menndl.genome.genes import RANDOM_FILTERS, SHORTEST_SHRUNK_SIDE, SIMPLE, Genome, Trunk
-from menndl.genome.random_filters import FILTER_COUNTS, work_of_one_filter
-from menndl.genome.transfer import BANDWIDTHS, TransferFamily, exact_head_macs
-from menndl.graph.graph import Graph
+from menndl.genome.backbones import BACKBONES, Backbone, is_transformer
+from menndl.genome.family import Breedable, Child, GenomeFamily
+from menndl.genome.fine_tunes import FineTuneFamily
+from menndl.genome.genes import RANDOM_FILTERS, SHORTEST_SHRUNK_SIDE, SIMPLE, SPECTROGRAM_SIDE, Genome, Training, Trunk
+from menndl.genome.random_filters import FILTER_COUNTS
+from menndl.genome.transfer import HeadFamily, exact_head_macs
 
 __all__ = [
     "BACKBONES",
-    "BANDWIDTHS",
     "FILTER_COUNTS",
     "RANDOM_FILTERS",
     "SHORTEST_SHRUNK_SIDE",
     "SIMPLE",
+    "SPECTROGRAM_SIDE",
     "Backbone",
+    "Breedable",
     "Child",
+    "FineTuneFamily",
     "Genome",
     "GenomeFamily",
-    "TransferFamily",
+    "HeadFamily",
+    "Training",
     "Trunk",
     "exact_head_macs",
-    "work_of_one_filter",
+    "is_transformer",
 ]
-
-
-@dataclass(frozen=True)
-class Child:
-    """A new genome. `layer_map` takes the id of a layer in its first parent to that layer's id in the child."""
-
-    genome: Genome
-    layer_map: dict[int, int]
-
-
-class GenomeFamily(Protocol):
-    """The genomes that suit one data set and search space."""
-
-    @property
-    def reference_shrink(self) -> int:
-        """How many times smaller the designs see the images."""
-
-    def sample(self, rng: Random) -> Genome:
-        """Draw a valid genome at random."""
-
-    def mutate(self, genome: Genome, mutations: int, rng: Random) -> Child:
-        """Make this many random changes, and repair the result."""
-
-    def cross(self, first: Genome, second: Genome, rng: Random) -> Child:
-        """Combine two parents. The child is valid only once it has been through `mutate`."""
-
-    def scale(self, genome: Genome, macs: float, regularise: bool, longer: float = 1) -> Genome:
-        """Bring a genome to about this cost, for `longer` times as many steps, and if asked regularise it more."""
-
-    def features(self, genome: Genome) -> Sequence[float]:
-        """Describe a genome by a fixed number of values, in which one mutation is a distance of about 1."""
-
-    def express(self, genome: Genome) -> Graph:
-        """Build the network's graph."""
-
-    def describe(self, genome: Genome) -> str:
-        """Print a genome as one line. Equal lines mean equal trainings."""
-
-    def batch_size(self, genome: Genome) -> int:
-        """Say how many images one step of training takes."""
-
-    def reference(self, width: float = 1) -> Genome:
-        """Give the genome whose cost is the plan's unit, or one that is this many times as wide."""
-
-    def designs(self, macs: float, epochs: float, timed: bool) -> Iterator[Genome]:
-        """Yield known good genomes for a training of this length, first those nearest to this cost."""
-
-    def shrunk_for(self, shortage: float) -> "GenomeFamily":
-        """Give the same family, with designs that see smaller images if a training is this many times too short."""
-
-    def with_larger_batches(self) -> "GenomeFamily | None":
-        """Give the same family with the next batch size for its designs, if there is one."""
-
-    def limited_to(self, macs: float) -> "GenomeFamily":
-        """Give the same family, with new genomes shrunk to this cost where they can be."""
-
-    def with_memory_for(self, activations: float) -> "GenomeFamily":
-        """Give the same family, with batches of new genomes made small enough for this many activations."""

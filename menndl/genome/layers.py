@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from menndl.genome.genes import STAGE
-from menndl.graph.graph import INPUT, Argument, Graph, Node
+from menndl.genome.genes import SPECTROGRAM_SIDE, STAGE
+from menndl.graph.graph import INPUT, SPECTROGRAM, Argument, Graph, Node
 from menndl.graph.operations import Shape
 
 
@@ -36,6 +36,11 @@ class GraphBuilder:
         self._nodes.append(node)
         self._shapes[name] = node.footprint(self._shapes[node.inputs[0]]).shape
         self._last = name
+
+    def add_spectrogram(self) -> None:
+        """Turn a signal into an image. An input that is one already stays as it is."""
+        if len(self.shape) == 2:
+            self.add(SPECTROGRAM, "log_spectrogram", side=SPECTROGRAM_SIDE)
 
     @property
     def last(self) -> str:

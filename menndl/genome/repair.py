@@ -23,6 +23,7 @@ _MACS_PER_ACTIVATION = 100
 def repair(genome: Genome, problem: Problem) -> Genome:
     """Make a genome valid, and leave a valid one as it is."""
     genome = _tidy(fit_depth(_clamp(genome, problem.space), problem.space), problem)
+    genome = replace(genome, spectrogram=problem.of_spectrograms)
     # This loop is most of the master's work, so each step builds one graph.
     while True:
         footprints = problem.graph(genome).footprints()

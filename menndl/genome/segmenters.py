@@ -12,11 +12,12 @@ import numpy as np
 from menndl.errors import MenndlError
 from menndl.genome.architectures import ARCHITECTURES, STAGES
 from menndl.genome.backbones import Backbone
+from menndl.genome.changes import changes
 from menndl.genome.designs import STEPS_AT_USUAL_RATE
 from menndl.genome.encoder_decoder import LEVEL, as_setting, strides_of
 from menndl.genome.expression import describe
+from menndl.genome.family import Child
 from menndl.genome.genes import MAP, Gene, Genome, Training, Trunk
-from menndl.genome.interface import Child
 from menndl.genome.repair import within_limits
 from menndl.genome.space import Problem, neighbour
 from menndl.graph.graph import Graph
@@ -78,10 +79,9 @@ class SegmenterFamily:
         levels = first.features if first.trunk else first.features[:cut] + second.features[cut:]
         return Child(replace(first, features=levels, training=rng.choice((first, second)).training), {})
 
-    def scale(self, genome: Genome, macs: float, regularise: bool, longer: float = 1) -> Genome:
-        own = genome.training
-        training = replace(own, learning_rate=own.learning_rate / math.sqrt(longer))
-        return self._at_cost(replace(genome, training=_distorted(training) if regularise else training), macs)
+    def scale(self, genome: Genome, macs: float, regularise: bool) -> Genome:
+        training = _distorted(genome.training) if regularise else genome.training
+        return self._at_cost(replace(genome, training=training), macs)
 
     def features(self, genome: Genome) -> list[float]:
         levels, training, cost = genome.features, genome.training, self.problem.cost(genome)
@@ -107,6 +107,13 @@ class SegmenterFamily:
 
     def describe(self, genome: Genome) -> str:
         return describe(genome)
+
+    def changes(self, parent: Genome, child: Genome) -> tuple[str, ...]:
+        return changes(parent, child)
+
+    def can_go_on(self, trained: Genome, genome: Genome) -> bool:
+        """Tell whether the two have the same layers. A wider level would mix up the channels that its skip joins."""
+        return (trained.features, trained.trunk) == (genome.features, genome.trunk)
 
     def batch_size(self, genome: Genome) -> int:
         return genome.training.batch_size

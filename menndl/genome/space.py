@@ -8,7 +8,15 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PositiveInt, model_validator
 
 from menndl.genome.expression import to_graph
-from menndl.genome.genes import SHORTEST_SHRUNK_SIDE, STAGE, Genome, Setting, Training
+from menndl.genome.genes import (
+    SHORTEST_FOR_SPECTROGRAM,
+    SHORTEST_SHRUNK_SIDE,
+    STAGE,
+    Genome,
+    Setting,
+    Training,
+)
+from menndl.genome.layers import GraphBuilder
 from menndl.graph.graph import Cost, Graph
 from menndl.graph.operations import Shape
 
@@ -189,6 +197,7 @@ class Problem:
     """The data's shape and the space. `affordable_macs` is the plan's wish, which a valid genome may miss.
 
     The designs see images that are `shrink` times smaller. A worker has memory for `batch_activations`.
+    The images of a problem `of_spectrograms` are made from the data's signals.
     """
 
     image_shape: Shape
@@ -197,6 +206,7 @@ class Problem:
     affordable_macs: float = float("inf")
     shrink: int = 1
     batch_activations: float = 4e9
+    of_spectrograms: bool = False
 
     def __post_init__(self) -> None:
         """Adapt the default choices to the input, so that no mutation is spent on those that mean nothing for it."""
@@ -209,6 +219,11 @@ class Problem:
     @property
     def dims(self) -> int:
         return len(self.image_shape) - 1
+
+    @property
+    def has_spectrograms(self) -> bool:
+        """Whether the examples are signals that are long enough to be seen as spectrograms too."""
+        return self.dims == 1 and self.image_shape[1] >= SHORTEST_FOR_SPECTROGRAM
 
     def side(self, shrink: int) -> int:
         """Give the longer side of the images once they are shrunk."""
@@ -229,3 +244,15 @@ class Problem:
 
     def cost(self, genome: Genome) -> Cost:
         return self.graph(genome).cost()
+
+
+def spectrogram_problem(signal_shape: Shape, outputs: int, space: SearchSpace) -> Problem:
+    """Give the problem of networks that see signals as spectrograms, which cannot be mirrored, turned or resized."""
+    front_end = GraphBuilder(signal_shape, "zeros", 0.0)
+    front_end.add_spectrogram()
+    changed: dict[str, Any] = {name: (off,) for name, off in IMAGING_OPTIONS.items()}
+    changed |= {"flip": (False,), "resize": (False,)}
+    if space.max_macs:
+        # The problem's own networks begin after the spectrogram, whose cost counts towards the limit too.
+        changed["max_macs"] = max(1, space.max_macs - front_end.finish().cost().macs)
+    return Problem(front_end.shape, outputs, space.model_copy(update=changed), of_spectrograms=True)

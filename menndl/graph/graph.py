@@ -1,14 +1,19 @@
 """A network's structure, apart from its weights and from torch."""
 
+import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import takewhile
 
 from menndl.errors import PLUGIN_HINT, look_up
 from menndl.graph.operations import OPERATIONS, Footprint, Shape
 
 INPUT = "input"
-_OF_TRUNKS = ("backbone_input", "radial_basis", "kernel_features", "flat_values")
+# The names of the nodes with which a network may begin.
+SPECTROGRAM = "spectrogram"
+SHRINK = "shrink"
+_OF_TRUNKS = ("backbone_input", "radial_basis", "kernel_features", "flat_values", "log_spectrogram")
 Argument = bool | int | float | tuple[int, ...]
 
 
@@ -63,8 +68,20 @@ class Graph:
 
     @property
     def has_trunk(self) -> bool:
-        """Whether it is built on pretrained weights or on random filters, or is a simple model."""
+        """Whether it is built on pretrained weights, on random filters or on a spectrogram, or is a simple model."""
         return any(node.operation in _OF_TRUNKS for node in self.nodes)
+
+    @property
+    def sees_spectrogram(self) -> bool:
+        return any(node.operation == "log_spectrogram" for node in self.nodes)
+
+    def front_end(self) -> list[str]:
+        """Name the first nodes, if those only make a smaller image of the input and learn nothing."""
+        first = self.nodes[0]
+        if first.operation == "backbone_input":
+            is_smaller = math.prod(first.footprint(self.input_shape).shape[1:]) < math.prod(self.input_shape[1:])
+            return [first.name] if is_smaller else []
+        return [node.name for node in takewhile(lambda node: node.name in (SPECTROGRAM, SHRINK), self.nodes)]
 
     @property
     def holds_examples(self) -> bool:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 Shape = tuple[int, ...]
 FILTER_TAPS = 9
+FRAMES_IN_A_COLUMN = 2
 _INTERVAL_DEPTHS, _QUANTILES_AT_A_DEPTH = 6, 64
 
 
@@ -147,6 +148,18 @@ def _interval_quantiles(shape: Shape) -> Footprint:
     return Footprint((4 * channels * count,), 0, 2 * channels * length**2)
 
 
+def spectrogram_window(length: int, side: int) -> int:
+    """Give the samples in one frame of a spectrogram: a power of two, and enough that neighbouring frames overlap."""
+    return 2 ** math.ceil(math.log2(max(4 * side, length / side)))
+
+
+def _spectrogram(shape: Shape, side: int) -> Footprint:
+    channels, length = shape
+    frames, window = channels * FRAMES_IN_A_COLUMN * side, spectrogram_window(length, side)
+    transform = 2 * window * round(math.log2(window))
+    return Footprint((channels, side, side), 0, frames * (transform + side * window // 2), inner=2 * frames * window)
+
+
 def _coarser(shape: Shape, factors: Shape, channels: int = 1) -> Footprint:
     return Footprint((shape[0] * channels, *(side // each for side, each in zip(shape[1:], factors, strict=True))))
 
@@ -201,6 +214,7 @@ OPERATIONS: dict[str, Callable[..., Footprint]] = {
     "kernel_features": _kernel_features,
     "filter_bank": _filter_bank,
     "interval_quantiles": _interval_quantiles,
+    "log_spectrogram": _spectrogram,
     "volume_slices": lambda shape, side, count: Footprint((shape[0], side, side), views=3 * count),
     "flat_values": lambda shape, variates: Footprint(((1 + variates) * math.prod(shape),)),
     "side_by_side": lambda shape, width: Footprint((width,)),

@@ -25,7 +25,7 @@ def _averaging(old: int, new: int) -> Tensor:
     return functional.adaptive_avg_pool1d(torch.eye(old), new).T
 
 
-def _in_float32(pixels: Tensor) -> AbstractContextManager[object]:
+def in_float32(pixels: Tensor) -> AbstractContextManager[object]:
     """Keep pixels out of autocast. A backbone's first layer takes their rounding for texture."""
     device = pixels.device.type
     return torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else nullcontext()
@@ -56,7 +56,7 @@ class BackboneInput(_Resampling):
         self.register_buffer("bias", torch.zeros(3))
 
     def forward(self, images: Tensor) -> Tensor:
-        with _in_float32(images):
+        with in_float32(images):
             colours = functional.linear(images.movedim(1, -1), self.weight, self.bias).movedim(-1, 1)
             return super().forward(colours).permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2)
 
@@ -73,7 +73,7 @@ class BackboneColours(nn.Module):
         self.register_buffer("bias", torch.zeros(3))
 
     def forward(self, images: Tensor) -> Tensor:
-        with _in_float32(images):
+        with in_float32(images):
             return functional.linear(images.movedim(1, -1), self.weight, self.bias).movedim(-1, 1)
 
 
@@ -88,7 +88,7 @@ class VolumeSlices(nn.Module):
 
     def forward(self, volumes: Tensor) -> Tensor:
         slices = []
-        with _in_float32(volumes):
+        with in_float32(volumes):
             for axis in range(3):
                 rows, columns = (self.get_buffer(f"pixels_{other}") for other in range(3) if other != axis)
                 slabs = (volumes.movedim(2 + axis, -1) @ self.get_buffer(f"slabs_{axis}")).movedim(-1, 1)
@@ -98,7 +98,7 @@ class VolumeSlices(nn.Module):
 
 class PatchConv(nn.Conv2d):
     def forward(self, input: Tensor) -> Tensor:
-        with _in_float32(input) if self.in_channels == 3 else nullcontext():
+        with in_float32(input) if self.in_channels == 3 else nullcontext():
             return super().forward(input)
 
 

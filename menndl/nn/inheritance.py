@@ -12,8 +12,8 @@ from menndl.store.files import Arrays
 
 
 @torch.no_grad()
-def inherit(network: Network, parent: Arrays, layer_map: Mapping[int, int]) -> None:
-    """Copy what each mapped layer has in common with the parent's.
+def inherit(network: Network, parent: Arrays, layer_map: Mapping[int, int] | None) -> None:
+    """Copy what each mapped layer has in common with the parent's. Without a map, every layer keeps its name.
 
     Inputs and kernel taps that the parent lacked start at zero in the inherited units, so a wider child computes what
     its parent did. New units keep their fresh weights, and so can learn. A new residual projection is the identity.
@@ -24,7 +24,7 @@ def inherit(network: Network, parent: Arrays, layer_map: Mapping[int, int]) -> N
         if name.endswith("_projection.weight"):
             torch.nn.init.dirac_(state[name])
     for name, array in parent.items():
-        target = state.get(child_name := _name_in_child(name, layer_map))
+        target = state.get(child_name := name if layer_map is None else _name_in_child(name, layer_map))
         source = torch.tensor(array)
         # Whitening filters of another patch size have nothing in common.
         if target is None or target.ndim != source.ndim or (name.startswith("whiten") and target.shape != source.shape):

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from menndl.graph.graph import INPUT, Graph
+from menndl.graph.graph import INPUT, SHRINK, SPECTROGRAM, Graph
 from menndl.graph.joining import join
 from menndl.nn.modules import MODULES, Whiten
 from menndl.store.files import Arrays
@@ -59,7 +59,7 @@ class Network(nn.Module):
     def initialise(self, sample: Tensor, as_identity: bool = True) -> None:
         """Fit the whitening, and start convolutions as the identity where they can be: deep stacks learn sooner."""
         for node, module in zip(self.graph.nodes, self.children(), strict=True):
-            if node.name == "shrink":
+            if node.name in (SPECTROGRAM, SHRINK):
                 sample = module(sample)
             elif isinstance(module, Whiten):
                 module.fit(sample)
@@ -67,7 +67,7 @@ class Network(nn.Module):
                 as_identity
                 and isinstance(module, nn.Conv2d | nn.Conv3d)
                 and module.groups == 1
-                and node.inputs not in ((INPUT,), ("shrink",))
+                and node.inputs not in ((INPUT,), (SPECTROGRAM,), (SHRINK,))
                 and module.out_channels >= module.in_channels
             ):
                 nn.init.dirac_(module.weight.data[: module.in_channels])

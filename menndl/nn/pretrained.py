@@ -23,6 +23,10 @@ def input_weights(preprocessing: Preprocessing, backbone: Backbone) -> Arrays:
 
     One channel becomes grey, two become red and blue, and more than three are averaged in three neighbouring groups.
     """
+    if preprocessing.dims == 1:
+        # A backbone sees a signal's spectrogram, which has a scale of its own.
+        channels = len(preprocessing.mean)
+        preprocessing = Preprocessing(preprocessing.image_shape, (0.0,) * channels, (1.0,) * channels)
     mean, std = np.array(preprocessing.mean), np.array(preprocessing.std)
     darkest, brightest = preprocessing.value_range or (-np.inf, np.inf)
     if preprocessing.pixel_type == "uint8" and brightest > 127:

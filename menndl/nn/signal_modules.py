@@ -2,18 +2,27 @@
 
 import math
 from collections.abc import Callable
+from itertools import pairwise
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from menndl.graph.operations import FILTER_TAPS, Shape, intervals_of
+from menndl.graph.operations import FILTER_TAPS, FRAMES_IN_A_COLUMN, Shape, intervals_of, spectrogram_window
+from menndl.nn.backbone_modules import in_float32
 
 # A response counts as above its threshold by degrees, over this many deviations, so that rounding flips no count.
 _RAMP = 0.1
 # Shares of a signal vary less than the other statistics, and a head plays down what hardly varies.
 _SHARE_SCALE = 3.0
 _SLOPE_SMOOTHING, _FLAT_VARIANCE = 5, 1e-8
+# A spectrogram shows power down to 60 dB below the signal's own mean, and silence as this much.
+_RELATIVE_FLOOR = 1e-6
+_SILENCE = 1e-10
+# The natural logarithm of a standardised recording's power has about this mean and this deviation.
+_USUAL_LOG_POWER = -4.0
+_LOG_POWER_DEVIATION = 4.0
 
 
 class FilterBank(nn.Module):
@@ -101,6 +110,44 @@ class IntervalQuantiles(nn.Module):
         return torch.cat([each.flatten(1) for each in found], 1)
 
 
+class LogSpectrogram(nn.Module):
+    """Turn each channel into a square image of log power: rows are bands that widen with frequency, columns time."""
+
+    taper: Tensor
+    bands: Tensor
+
+    def __init__(self, shape: Shape, side: int) -> None:
+        super().__init__()
+        length = shape[1]
+        frames = FRAMES_IN_A_COLUMN * side
+        self._window = spectrogram_window(length, side)
+        self._hop = math.ceil(length / frames)
+        missing = (frames - 1) * self._hop + self._window - length
+        self._padding = (missing // 2, missing - missing // 2)
+        taper = torch.hann_window(self._window)
+        self.register_buffer("taper", taper / taper.norm(), persistent=False)
+        self.register_buffer("bands", _band_means(self._window // 2 + 1, side), persistent=False)
+
+    def forward(self, signals: Tensor) -> Tensor:
+        with in_float32(signals):
+            frames = functional.pad(signals[:, :, 0], self._padding).unfold(-1, self._window, self._hop)
+            spectra = torch.view_as_real(torch.fft.rfft(frames * self.taper))
+            power = (spectra[..., 0].square() + spectra[..., 1].square()) @ self.bands
+            power = power.unflatten(2, (-1, FRAMES_IN_A_COLUMN)).mean(3).mT
+            floor = _RELATIVE_FLOOR * power.mean((2, 3), keepdim=True) + _SILENCE
+            return ((power + floor).log() - _USUAL_LOG_POWER) / _LOG_POWER_DEVIATION
+
+
+def _band_means(frequencies: int, bands: int) -> Tensor:
+    """Give the matrix that averages a spectrum in bands, of which the highest is five times as wide as the lowest."""
+    edges = np.round(frequencies / 4 * (np.geomspace(1, 5, bands + 1) - 1)).astype(int)
+    matrix = torch.zeros(frequencies, bands)
+    for band, (low, high) in enumerate(pairwise(edges.tolist())):
+        width = max(1, high - low)
+        matrix[low : low + width, band] = 1 / width
+    return matrix
+
+
 class FlatValues(nn.Module):
     """Give the values as a vector. With `variates`, each channel follows again, standardised by itself."""
 
@@ -119,5 +166,6 @@ class FlatValues(nn.Module):
 SIGNAL_MODULES: dict[str, Callable[..., nn.Module]] = {
     "filter_bank": FilterBank,
     "interval_quantiles": IntervalQuantiles,
+    "log_spectrogram": LogSpectrogram,
     "flat_values": FlatValues,
 }

@@ -7,10 +7,12 @@ from collections.abc import Sequence
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator, NullFormatter
 from PIL import Image, ImageDraw
 
+from menndl.report.evolution import Relative
 from menndl.report.timeline import Point
 from menndl.task.scoring import score_title
 
@@ -53,7 +55,7 @@ def _time_unit(seconds: float) -> tuple[int, str]:
     return (1, "Seconds") if seconds < 300 else (60, "Minutes") if seconds < 18_000 else (3600, "Hours")
 
 
-def _networks(axes: Axes, points: Sequence[Point], x: Sequence[float], y: Sequence[float]) -> None:
+def _networks(axes: Axes, points: Sequence[Point | Relative], x: Sequence[float], y: Sequence[float]) -> None:
     members, xs, ys = np.array([each.is_member for each in points]), np.array(x), np.array(y)
     crowded = len(points) > 200
     axes.plot(xs[~members], ys[~members], "o", color=_GREY, ms=2 if crowded else 5, alpha=0.4 if crowded else 1, mew=0)
@@ -69,6 +71,27 @@ def fitness_over_time(points: Sequence[Point]) -> str:
     axes.step(times, np.maximum.accumulate(fitnesses), where="post", color=_BLUE, label="best so far")
     _networks(axes, points, times, fitnesses)
     axes.set_xlim(left=0)
+    return data_uri(rendered(figure))
+
+
+def family_tree(trees: Sequence[Sequence[Relative]], score_name: str) -> str:
+    """Draw each network at its number of ancestors and its validation score, with a line from its parent."""
+    figure, axes = new_chart("Steps from a founder", f"Validation {score_title(score_name)}")
+    for is_promoted, colour, label in ((False, _GREY, "bred"), (True, _BLUE, "promoted")):
+        lines = []
+        for tree in trees:
+            places = {each.id: (each.depth, each.score) for each in tree}
+            lines += [
+                (places[each.parent], places[each.id])
+                for each in tree
+                if each.parent and each.is_promoted == is_promoted
+            ]
+        if lines:
+            axes.add_collection(LineCollection(lines, colors=colour, linewidths=0.8, label=label))
+    relatives = [each for tree in trees for each in tree]
+    _networks(axes, relatives, [each.depth for each in relatives], [each.score for each in relatives])
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    format_scores(axes, score_name)
     return data_uri(rendered(figure))
 
 

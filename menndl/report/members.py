@@ -11,7 +11,7 @@ from menndl.genome.genes import MAP, STAGE, Genome
 from menndl.genome.layers import LAYER_TYPES
 from menndl.graph.graph import INPUT
 from menndl.store.history import History
-from menndl.store.trial import Success
+from menndl.store.trial import Candidate, Success
 
 _MOST_ANCESTORS = 6
 
@@ -53,24 +53,27 @@ def member_view(network_id: str, history: History, data: Manifest) -> MemberView
     line, child = [], candidate
     while child.parents and child.parents[0] in history.candidates:
         parent = history.trials.get(child.parents[0])
-        link = (
-            "distilled"
-            if child.teachers
-            else "went on"
-            if child.start and child.genome == history.candidates[child.parents[0]].genome
-            else "retrained"
-            if child.role == "retrain" or child.genome == history.candidates[child.parents[0]].genome
-            else "scaled up"
-            if child.finalist
-            else f"crossed with {child.parents[1]}"
-            if child.parents[1:]
-            else "mutated"
-        )
+        link = _link(child, history.candidates[child.parents[0]])
         fitness = parent.outcome.fitness if parent and isinstance(parent.outcome, Success) else None
         line.append(Ancestor(child.parents[0], fitness, link + ", weights kept" * bool(child.start)))
         child = history.candidates[child.parents[0]]
     blocks = _blocks(candidate.genome, data)
     return MemberView(success, describe(candidate.genome), blocks, line[:_MOST_ANCESTORS], len(line[_MOST_ANCESTORS:]))
+
+
+def _link(child: Candidate, parent: Candidate) -> str:
+    """Say how a network came from its first parent."""
+    if child.teachers:
+        return "distilled"
+    if child.genome == parent.genome and child.start:
+        return "went on"
+    if child.role == "retrain" or (child.genome == parent.genome and not child.finalist):
+        return "retrained"
+    if child.finalist:
+        return "promoted"
+    if child.parents[1:]:
+        return f"crossed with {child.parents[1]}"
+    return f"mutated ({', '.join(child.mutations)})" if child.mutations else "mutated"
 
 
 def _blocks(genome: Genome, data: Manifest) -> list[Block]:

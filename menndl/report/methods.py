@@ -1,6 +1,5 @@
 """The paragraph of methods for a paper, from what a run's journal and its members' files record."""
 
-import json
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,14 +12,15 @@ from menndl.data.dataset import Manifest
 from menndl.data.masks.splitting import count_scenes
 from menndl.genome.genes import MAP
 from menndl.genome.random_filters import has_random_filters
+from menndl.graph.graph import Graph
 from menndl.report.augmentations import AUGMENTATIONS
 from menndl.store.backbone_file import Origin
 from menndl.store.data_file import read_names, read_versions
-from menndl.store.files import reading_hdf5
+from menndl.store.files import from_json, reading_hdf5
 from menndl.store.history import load_history
 from menndl.store.migrations import manifest_with_copies
 from menndl.store.model_file import StoredModel
-from menndl.store.network_file import origins_in, read_record, was_refitted
+from menndl.store.network_file import origins_in, read_augmentation_verdicts, read_record, was_refitted
 from menndl.store.run import Run
 from menndl.store.trial import Success
 from menndl.support.units import readable
@@ -44,7 +44,8 @@ class _Member:
         assert isinstance(trial.outcome, Success)
         with reading_hdf5(file, "network file", check=False) as stored:
             origins, genome = tuple(origins_in(stored)), candidate.genome
-            decided = json.loads(stored.attrs.get("symmetries", "{}")) | {"flip": stored.attrs["flipped"]}
+            sees_spectrogram = from_json(Graph, stored.attrs["graph"]).sees_spectrogram
+        decided = read_augmentation_verdicts(file)
         if genome.readout == MAP:
             kind = f"U-Net(s) on a pretrained {genome.trunk.source}" if genome.trunk else "U-Net(s) from scratch"
         elif not (trunk := genome.trunk):
@@ -57,6 +58,10 @@ class _Member:
             kind = "head(s) fitted on random convolutional filters"
         else:
             kind = f"head(s) fitted on frozen {trunk.source}" if genome.is_frozen else f"fine-tuned {trunk.source}"
+            if candidate.folds > 1:
+                kind = f"bag(s) of {candidate.folds} {kind}, each without one fold"
+        if sees_spectrogram:
+            kind += " on log spectrograms"
         used = [name for name in AUGMENTATIONS if getattr(candidate.training, name, False) and decided.get(name, True)]
         # Earlier releases did not record what the checks of these decided.
         used = [f"{name}?" if name in _CHECKED and name not in decided else name for name in used]
@@ -132,8 +137,8 @@ def _data(data: Manifest, shares_validation: bool, scenes: Mapping[str, int]) ->
 def _search(runs: Sequence[Run]) -> Iterator[str]:
     settings, statuses = [run.read_settings() for run in runs], list(map(read_status, runs))
     histories, own = [load_history(run, skim=True) for run in runs], settings[0]
-    trained = [(history.candidates, each) for history in histories for each, _ in history.trained_in_outline("search")]
-    bred = sum(bool(each.parents) and not (each.start and whole[each.id].teachers) for whole, each in trained)
+    trained = [each for history in histories for each, _ in history.trained_in_outline("search")]
+    bred = sum(len(history.bred()) for history in histories)
     versions = ", ".join(f"{name} {version}" for name, version in read_versions(runs[0]).items()) or "menndl"
     yield (
         f"A search with {versions} ({own.protocol} protocol, seed {', '.join(str(each.seed) for each in settings)}) "
@@ -143,6 +148,8 @@ def _search(runs: Sequence[Run]) -> Iterator[str]:
     if short := sum(bool(own.cut_short) for history in histories for _, own in history.trained_in_outline("search")):
         yield f"The time ran out for {short:,} of them after only a few of their steps."
     yield f"Of those, {bred:,} were bred from others by evolution." if bred else "None was bred from another."
+    if promoted := sum(each.finalist for each in trained):
+        yield f"{promoted:,} of the trainings were longer ones of networks that had done well on validation."
 
 
 def _model(members: Sequence[_Member]) -> Iterator[str]:

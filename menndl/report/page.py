@@ -16,6 +16,7 @@ from ensemble.pool import Ensemble, Pool, Split
 from ensemble.study import Study
 from menndl.analysis.ensembles import Built, beside_baseline, choice_like, measure, model_of, study_pool
 from menndl.analysis.held_out import HeldOut
+from menndl.analysis.scoring_test_set import is_tested, load_testable_pool
 from menndl.analysis.status import read_status
 from menndl.data.masks.splitting import count_scenes
 from menndl.errors import DamagedFileError, MenndlError, printable, warn
@@ -26,6 +27,7 @@ from menndl.evaluation.scores import Evaluation
 from menndl.evaluation.testing import pictures_in
 from menndl.report import charts
 from menndl.report.evidence import evidence, thumbnails
+from menndl.report.evolution import family_tree, mutation_gains
 from menndl.report.members import MemberView, member_view
 from menndl.report.methods import methods_of
 from menndl.report.rendering import keep_unrecorded_report, require_replaceable_page, write_page
@@ -33,7 +35,7 @@ from menndl.report.study import LEGEND, plots, text_tables
 from menndl.report.timeline import Timeline, utilisation_over_time
 from menndl.store.data_file import read_manifest, read_names
 from menndl.store.history import History, load_history
-from menndl.store.pooling import load_pool, skipping_damaged
+from menndl.store.pooling import skipping_damaged
 from menndl.store.run import Run
 from menndl.task import TASKS
 from menndl.task.inputs import INPUT_NOUNS
@@ -48,7 +50,7 @@ def write_report(
 
     A model of masks need not be run again if its `testing` is given.
     """
-    whole, page = load_pool(runs), out or (runs[0].report if len(runs) == 1 else Path("report.html"))
+    whole, page = load_testable_pool(runs), out or (runs[0].report if len(runs) == 1 else Path("report.html"))
     if page == runs[0].report:
         keep_unrecorded_report(runs[0])
     require_replaceable_page(page)
@@ -81,6 +83,8 @@ def _study(runs: Sequence[Run], pool: Pool) -> Study | None:
 def _best_alone(run: Run, pool: Pool, combine: str = "softmax") -> Built:
     """Measure the pool's fittest network, calibrated as a model is, so that an ensemble gets no credit for that."""
     best = Ensemble.uniform(pool.ranking()[:1])
+    if not is_tested(best.members[0]):
+        pool = replace(pool, test_targets=None)
     return measure(run, pool, best, choice_like(best, "top-k", 1), combine)
 
 
@@ -98,7 +102,15 @@ def _search(runs: Sequence[Run], pool: Pool, model: Built) -> dict[str, Any]:
     points = [point for each in timelines for point in each.points({member.file for member in summary.member_details})]
     macs, busy = sum(each.success.cost.macs for each in members), utilisation_over_time(timelines)
     point = None if summary.validation_score is None else (macs, summary.validation_score)
+    files = [Path(member.file) for member in summary.member_details]
+    trees = [
+        family_tree(history, {file.stem for file in files if run.network(file.stem) == file})
+        for run, history in zip(runs, histories, strict=True)
+    ]
+    has_descendants = any(each.parent for tree in trees for each in tree)
     return {
+        "tree_chart": has_descendants and charts.family_tree(trees, summary.score_name),
+        "mutations": mutation_gains(histories),
         "runs": [(printable(run.folder.resolve().name), read_status(run)) for run in runs],
         "data": manifest,
         "summary": summary,
@@ -117,11 +129,10 @@ def _search(runs: Sequence[Run], pool: Pool, model: Built) -> dict[str, Any]:
 
 def _gains(runs: Sequence[Run], histories: Sequence[History], pool: Pool, model: Built) -> list[tuple[Any, ...]]:
     """Give the held-out and the test scores of the best founder, of the best descendant and of the model."""
-    bred = {
-        str(run.network(each.id)): bool(each.parents)
-        for run, history in zip(runs, histories, strict=True)
-        for each, _ in history.trained_in_outline("search")
-    }
+    bred: dict[str, bool] = {}
+    for run, history in zip(runs, histories, strict=True):
+        descendants = history.bred()
+        bred |= {str(run.network(each.id)): each.id in descendants for each, _ in history.trained_in_outline("search")}
     # All are scored on the validation examples, which every network has held out.
     pool, validation = replace(pool, out_of_fold_targets=None), read_manifest(runs[0]).validation_indices
     kinds = {
@@ -152,15 +163,19 @@ def _studied(study: Study) -> dict[str, Any]:
 def _measured(run: Run, pool: Pool, model: Built, split: Split) -> dict[str, Any]:
     summary, ranking = model.report, pool.ranking()
     rivals = [_best_alone(run, pool, summary.combine)] if summary.members != [ranking[0].id] else []
+    # The chart is not worth running further networks on the test set.
+    if not all(map(is_tested, ranking[:_LARGEST_TOP])) and pool.validation_targets is not None:
+        split = "validation"
     whole = testing_of(run, [model, *rivals])
     assert whole
-    found = {"size_chart": _size_chart(pool, model, split), "rival": "the best single network"}
+    found = {"size_chart": _size_chart(pool, model, split), "size_split": split, "rival": "the best single network"}
     return evidence(*whole.scored()) | found | {"simple": summary.baseline}
 
 
 def _measured_masks(pool: Pool, model: Built, testing: MaskTesting | None) -> dict[str, Any]:
     split = model.report.measured_on
-    return (evidence(*testing.scored()) if testing else {}) | {"size_chart": split and _size_chart(pool, model, split)}
+    chart = {"size_chart": split and _size_chart(pool, model, split), "size_split": split}
+    return (evidence(*testing.scored()) if testing else {}) | chart
 
 
 def _size_chart(pool: Pool, model: Built, split: Split) -> str:

@@ -81,7 +81,8 @@ class Reporter:
         if isinstance(event, Dispatched):
             candidate, team = event.candidate, f" on {len(event.team)} workers" * bool(event.team)
             bag = f" as a bag of {candidate.folds}" * (candidate.folds > 1)
-            self.say(f"{readable(elapsed):>7} {candidate.id} starts{bag}{team}: {describe(candidate.genome)}")
+            origin = f" from the weights of {candidate.start.network}" if candidate.start else ""
+            self.say(f"{readable(elapsed):>7} {candidate.id} starts{origin}{bag}{team}: {describe(candidate.genome)}")
         elif isinstance(event, Reported):
             trial = event.trial
             self._trained += isinstance(trial.outcome, Success) and trial.id != SIMPLE
@@ -144,9 +145,9 @@ def plan_lines(plan: Plan) -> list[str]:
     lines = []
     if speeds := ", ".join(f"{rate:,.0f} examples a second on {kind}" for kind, rate in plan.speeds.items()):
         lines.append(f"the reference network trains at {speeds}.")
-    if plan.like_photographs is not None:
-        likeness = "like" if plan.like_photographs else "unlike"
-        lines.append(f"the images seem {likeness} the photographs that the backbones learnt from.")
+    for rung in plan.rungs:
+        shares = listing([f"{arm} {share:.0%}" for arm, share in rung.shares.items()])
+        lines.append(f"rung {rung.number} of {rung.of} has {readable(rung.seconds)}: {shares}.")
     lines += [
         f"heads on {_trunk(each)}{f', in about {readable(each.seconds)} of work' * bool(speeds)}."
         for each in plan.passes
@@ -156,13 +157,10 @@ def plan_lines(plan: Plan) -> list[str]:
     if tuning := plan.fine_tuning:
         lines.append(f"fine-tune {_trunk(tuning)}, for about {tuning.epochs:.3g} epochs{_team(tuning.team)}.")
     if own := plan.from_scratch:
-        text = f"{'explore ' * bool(own.finals)}{_phase(own)}, on {plan.workers} worker(s) while that pays."
-        text += f" To train for enough steps, they start with images {plan.shrink} times smaller." * (plan.shrink > 1)
-        if own.finals:
-            text += f" For the last {readable(own.finals_seconds)}, the best are scaled up: {_phase(own.finals)}."
-        lines.append(
-            f"{text} They will take about {readable_size(plan.expected_bytes)} of disk. Population {own.population}."
-        )
+        text = f"from scratch, {_phase(own)}."
+        if plan.shrink > 1:
+            text += f" To train for enough steps, they start with images {plan.shrink} times smaller."
+        lines.append(f"{text} They will take about {readable_size(plan.expected_bytes)} of disk.")
     return lines
 
 

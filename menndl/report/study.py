@@ -11,11 +11,12 @@ from matplotlib.figure import Figure
 from ensemble.draws import SIZES
 from ensemble.study import Study
 from menndl.analysis.ensembles import study_pool
+from menndl.analysis.scoring_test_set import load_testable_pool
 from menndl.errors import MenndlError
 from menndl.report.charts import axis_title, format_scores, new_chart, rendered
 from menndl.report.tables import write_csv
 from menndl.store.outputs import require_replaceable_output, writing_output
-from menndl.store.pooling import load_pool, skipping_damaged
+from menndl.store.pooling import skipping_damaged
 from menndl.store.run import Run
 
 LEGEND = "Mean ± standard deviation over the pools. In brackets: different ensembles / pools that gave one."
@@ -28,7 +29,7 @@ def study_runs(runs: Sequence[Run], repeats: int, seed: int, out: Path | None) -
         raise MenndlError(f"--repeats is {repeats:,}, and the limit is {MOST_REPEATS:,}.")
     if out:
         _require_replaceable(out)
-    study = skipping_damaged(load_pool(runs), lambda pool: study_pool(runs, pool, repeats, seed))
+    study = skipping_damaged(load_testable_pool(runs), lambda pool: study_pool(runs, pool, repeats, seed))
     if out:
         _write(study, out)
     return study

@@ -11,7 +11,7 @@ from contextlib import closing
 import torch
 
 from menndl.errors import DiskFullError, first_line
-from menndl.evolution.workers import Assignment, Left, Paused, Pilot, Present, Probe, Reply, Request, RollCall
+from menndl.evolution.workers import Assignment, Left, Paused, Present, Probe, Reply, Request, RollCall
 from menndl.runtime.devices import identity, why_unusable
 from menndl.runtime.local import PLAIN_STEPS, failed
 from menndl.runtime.slots import Slot
@@ -95,8 +95,6 @@ class Executor:
     def _answer(self, runner: TrialRunner, request: Request, began: float, sent_at: float) -> Reply:
         if isinstance(request, Probe):
             return runner.measure_speed(request.small, request.large, request.seconds)
-        if isinstance(request, Pilot):
-            return runner.pilot(request.genome, request.examples, request.seconds, self._pausing)
         if isinstance(request, RollCall):
             self._meeting_point = MeetingPoint(request.one_host)
             return Present(self._meeting_point.address, identity(self._device.index) if self._slot.is_gpu else "")

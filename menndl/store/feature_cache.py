@@ -35,12 +35,12 @@ class FeatureCache:
     The parts to be scored come first, and the rest in random order, so that a head can learn from an unfinished pass.
     """
 
-    def __init__(self, run: Run, trunk: Trunk, data: Manifest) -> None:
+    def __init__(self, run: Run, trunk: Trunk, data: Manifest, with_test_set: bool = True) -> None:
         self._folder = run.features / f"{file_name_for(trunk.source)}-{trunk.side}-shuffled"
         self._name, labelled = readout_name(trunk), np.arange(len(data.train_targets))
         size = max(_FEWEST_IMAGES_IN_A_PART, math.ceil((len(labelled) + data.test_images) / _MOST_PARTS))
         sets = {
-            "test": np.arange(data.test_images),
+            "test": np.arange(data.test_images if with_test_set else 0),
             "validation": data.validation_indices,
             "training": np.random.default_rng(0).permutation(np.delete(labelled, data.validation_indices)),
         }

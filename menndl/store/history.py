@@ -183,6 +183,14 @@ class History:
             lineages[name] = lineages.get(parent, parent)
         return lineages
 
+    def bred(self) -> set[str]:
+        """Name the trained networks of the search that are children, or were promoted or distilled from one."""
+        found: set[str] = set()
+        for each, _ in sorted(self.trained_in_outline("search"), key=lambda pair: network_number(pair[0].id)):
+            if each.parents and (not each.finalist or each.parents[0] in found):
+                found.add(each.id)
+        return found
+
     def genome_from_scratch(self, network_id: str, settings: Settings) -> Genome:
         """Give a network's genome. Released runs wrote an heir's lowered learning rate into it, so undo that."""
         candidate = self.candidates[network_id]
@@ -240,7 +248,7 @@ def best_genomes(run: Run, count: int = 4) -> list[Genome]:
     genomes: list[Genome] = []
     for candidate, _ in sorted(history.trained_in_outline("search"), key=_place, reverse=True):
         if len(genomes) < count and (genome := history.genome_from_scratch(candidate.id, settings)) not in genomes:
-            genomes += [] if genome.trunk else [genome]
+            genomes += [] if genome.trunk or genome.spectrogram else [genome]
     if not history.best():
         raise MenndlError(f"No network has finished training in {run.folder}, so --from has nothing to start from.")
     return genomes

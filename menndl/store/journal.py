@@ -89,7 +89,7 @@ class Planned:
 
 @dataclass(frozen=True)
 class Piloted:
-    """A worker has spent these seconds on an arm's pilot, which stores no network."""
+    """A worker spent these seconds on a trial that stored no network. Only earlier releases wrote this."""
 
     at: float
     arm: str

@@ -26,7 +26,7 @@ from menndl.store.files import (
     write_task,
     writing_hdf5,
 )
-from menndl.store.trial import Candidate, Success, Trial
+from menndl.store.trial import Candidate, Pace, Success, Trial
 
 _LARGEST_CHECKED_WHOLE = 2**22
 # A network that has learnt from the validation examples stores its own logits for this many, as `check`.
@@ -51,6 +51,7 @@ class TrainedNetwork:
     symmetries: Mapping[str, bool] = field(default_factory=dict)
     method: str = ""
     cut_short: tuple[int, int] | None = None
+    pace: Pace | None = None
 
 
 def write_network(path: Path, candidate: Candidate, trial: Trial, trained: TrainedNetwork, data: Manifest) -> None:
@@ -69,6 +70,7 @@ def write_network(path: Path, candidate: Candidate, trial: Trial, trained: Train
             training_id=candidate.training_id,
             cumulative_steps=trial.outcome.cumulative_steps,
             parents=" ".join(candidate.parents),
+            mutations=json.dumps(candidate.mutations),
             seed=candidate.seed,
             parameters=trial.outcome.cost.parameters,
             macs=trial.outcome.cost.macs,
@@ -113,6 +115,23 @@ def read_logits(path: Path, split: str) -> np.ndarray:
         return logits
 
 
+def has_test_logits(path: Path) -> bool:
+    with reading_hdf5(path, "network file", check=False) as file:
+        return "test" in file["logits"]
+
+
+def add_test_logits(path: Path, logits: np.ndarray) -> None:
+    """Rewrite a network's file with its logits for the test set."""
+    with writing_hdf5(path) as tested, reading_hdf5(path, "network file") as untested:
+        tested.attrs.update(untested.attrs, format_version=FORMAT_VERSION)
+        for name in untested:
+            untested.copy(name, tested)
+        # Another command may have added them meanwhile.
+        if "test" not in tested["logits"]:
+            tested["logits/test"] = logits
+            tested["logits/test"].attrs["crc32"] = checksum_of(logits)
+
+
 def read_validation_indices(path: Path) -> np.ndarray:
     with reading_hdf5(path, "network file") as file:
         return file["validation_indices"][:]
@@ -121,6 +140,12 @@ def read_validation_indices(path: Path) -> np.ndarray:
 def was_flipped(path: Path) -> bool:
     with reading_hdf5(path, "network file") as file:
         return bool(file.attrs["flipped"])
+
+
+def read_augmentation_verdicts(path: Path) -> dict[str, bool]:
+    """Tell, for each flip, turn and shift that needed a check on validation, whether a training used it."""
+    with reading_hdf5(path, "network file", check=False) as file:
+        return json.loads(file.attrs.get("symmetries", "{}")) | {"flip": bool(file.attrs["flipped"])}
 
 
 def was_refitted(path: Path) -> bool:

@@ -9,7 +9,6 @@ from menndl.store.trial import Speed
 class Trainings:
     """The networks to train from scratch. `networks` is an estimate, and `seconds` one's share of a time budget.
 
-    With `finals`, this is the phase that explores, and the last `finals_seconds` belong to that second phase.
     Each network has a `team` of this many workers.
     """
 
@@ -22,9 +21,10 @@ class Trainings:
     seconds: float | None = None
     scoring_seconds: float = 0.0
     speed: Speed | None = None
+    team: int = 1
+    # Only runs of earlier releases have a second phase, to which their last seconds went.
     finals: "Trainings | None" = None
     finals_seconds: float = 0.0
-    team: int = 1
 
 
 @dataclass(frozen=True)
@@ -39,11 +39,18 @@ class TrunkWork:
 
 
 @dataclass(frozen=True)
-class Plan:
-    """What each arm has been given to do. `speeds` has the reference network's images a second on each kind of device.
+class Rung:
+    """One rung of a timed search: its `number` from 1, of how many, its length, and each arm's share of it."""
 
-    `gains` has each arm's expected fall in the ensemble's validation loss for a minute's work, when last compared.
-    """
+    number: int
+    of: int
+    seconds: float
+    shares: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What each arm has been given to do. `speeds` has the reference network's images a second, by kind of device."""
 
     workers: int
     speeds: dict[str, float] = field(default_factory=dict)
@@ -52,7 +59,9 @@ class Plan:
     expected_bytes: int = 0
     # Of the images that backbones are given.
     channels: int = 0
-    like_photographs: bool | None = None
     passes: tuple[TrunkWork, ...] = ()
     fine_tuning: TrunkWork | None = None
+    rungs: tuple[Rung, ...] = ()
+    # Only runs of earlier releases have these: a guess about the images, and the gain that each arm was forecast.
+    like_photographs: bool | None = None
     gains: dict[str, float] = field(default_factory=dict)

@@ -112,6 +112,7 @@ def _entries(runs: Sequence[Run], fresh_test_rows: np.ndarray) -> tuple[Entry, .
                 baseline=candidate.role == "baseline",
                 macs=success.cost.macs,
                 is_constant=success.method == CONSTANT,
+                continues=candidate.finalist and candidate.start is not None,
             )
             entries.setdefault(entry.id, entry)
         earlier_runs |= {success.digest: names[candidate.id] for candidate, success in trained}

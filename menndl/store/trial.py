@@ -1,11 +1,10 @@
 """What to train, and what came of it."""
 
-import math
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from ensemble.pool import if_accuracy
-from menndl.genome.genes import Genome, Training, Trunk
+from menndl.genome.genes import Genome, Training
 from menndl.graph.graph import Cost
 
 Role = Literal["search", "retrain", "baseline"]
@@ -14,12 +13,6 @@ SIMPLE_MODELS, HEADS, FINE_TUNES, FROM_SCRATCH = "simple models", "heads", "fine
 _ARMS = {"simple": SIMPLE_MODELS, "head": HEADS, "fine-tune": FINE_TUNES, "cnn": FROM_SCRATCH}
 _ARMS["encoder-decoder"] = FROM_SCRATCH
 BAG_FOLDS = 5
-# The arms are compared on at most this many validation examples, which a pilot can score in a moment.
-_MOST_COMPARED = 256
-
-
-def compared_rows(validation_examples: int) -> slice:
-    return slice(None, None, math.ceil(validation_examples / _MOST_COMPARED))
 
 
 @dataclass(frozen=True)
@@ -27,25 +20,28 @@ class Schedule:
     """A training's length. The learning rate anneals over the steps or the seconds, whichever run out first.
 
     The network may average its predictions over `most_views` mirror images. A head takes no steps, and its `seconds`
-    are those for its fit. A team's batch depends on the `planned_steps`.
+    are those for its fit. A team's batch depends on the `planned_steps`. A training that `skips_test_set` leaves
+    that to whichever command needs its logits for it.
     """
 
     steps: int
     seconds: float | None = None
     most_views: int = 1
     planned_steps: int = 0
+    skips_test_set: bool = False
 
 
 @dataclass(frozen=True)
 class Start:
     """The stored network whose weights a training begins with, and the steps that they have been trained for.
 
+    Without a `layer_map`, every weight keeps its name.
     `learning_rate` multiplies the genome's, `resize` can turn the genome's off, and `mix` can raise it. None is
     passed on to copies.
     """
 
     network: str
-    layer_map: dict[int, int]
+    layer_map: dict[int, int] | None
     steps: int
     learning_rate: float = 1.0
     resize: bool = True
@@ -65,6 +61,7 @@ class Candidate:
     start: Start | None = None
     generation: int = 0
     parents: tuple[str, ...] = ()
+    # Whether it was promoted: it is its parent's recipe, at the size and length of a higher rung.
     finalist: bool = False
     # Its share of the time on a worker of the usual speed. A longer search plans longer trainings.
     planned_seconds: float | None = None
@@ -76,6 +73,12 @@ class Candidate:
     folds: int = 1
     # The networks whose answers it learns from too, with their weights.
     teachers: dict[str, float] = field(default_factory=dict)
+    # Its rung, from 0, in a search that has rungs.
+    rung: int | None = None
+    # A founder's place among its family's designs.
+    design: int | None = None
+    # How a child differs from its first parent.
+    mutations: tuple[str, ...] = ()
 
     @property
     def arm(self) -> str:
@@ -100,6 +103,15 @@ class Outline:
     start: Start | None = None
     generation: int = 0
     parents: tuple[str, ...] = ()
+    finalist: bool = False
+
+
+@dataclass(frozen=True)
+class Pace:
+    """The seconds that one worker took to learn from one example, and to score one."""
+
+    learning: float
+    scoring: float
 
 
 @dataclass(frozen=True)
@@ -118,6 +130,7 @@ class Success:
     latency: float | None = None
     # Whether it has logits for every labelled image, each from a fit without that image. `loss` is then theirs.
     out_of_fold: bool = False
+    # Whether its graph `has_trunk`, and so is only ever used whole.
     pretrained: bool = False
     score_name: str = "accuracy"
     # For a simple model, the method and the treatment that have the largest share in it.
@@ -126,6 +139,10 @@ class Success:
     cut_short: tuple[int, int] | None = None
     # The genome's flips, turns and shifts that it did without, as no check on validation showed them to be harmless.
     unused_augmentations: tuple[str, ...] = ()
+    # The loss on the shared validation examples, by which arms are compared, where `loss` is another or is missing.
+    validation_loss: float | None = None
+    # Only a timed search measures it.
+    pace: Pace | None = None
 
     @property
     def score(self) -> float:
@@ -188,22 +205,6 @@ class Trial:
     def latest_seconds(self) -> float:
         """The seconds since it was last handed to a worker."""
         return self.seconds - self.earlier_seconds
-
-
-@dataclass(frozen=True)
-class PilotResult:
-    """What a pilot measured: the seconds that it learnt for, and those to learn from and to score one example.
-
-    `losses` are those of the compared validation examples, after learning from this many `examples`. A head's pilot has
-    each readout's out-of-fold losses too.
-    """
-
-    seconds: float
-    learning_seconds: float
-    scoring_seconds: float
-    losses: tuple[float, ...] = ()
-    readouts: dict[Trunk, tuple[float, ...]] = field(default_factory=dict)
-    examples: int = 0
 
 
 @dataclass(frozen=True)

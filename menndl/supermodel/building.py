@@ -18,6 +18,7 @@ from ensemble.supermodel.paper.recipes import RECIPES, MemberTrainer
 from ensemble.supermodel.paper.selection import Selection, SelectionTuner
 from menndl.analysis import ensembles
 from menndl.analysis.ensembles import choose, model_of
+from menndl.analysis.scoring_test_set import load_testable_pool
 from menndl.analysis.verification import require_reproducible
 from menndl.errors import MenndlError
 from menndl.genome.genes import SIMPLE
@@ -30,7 +31,7 @@ from menndl.store.image_cache import require_sound_cache
 from menndl.store.migrations import manifest_with_copies
 from menndl.store.model_file import Familiarity, Member, StoredModel, read_model, require_replaceable, write_supermodel
 from menndl.store.network_file import read_record, was_flipped, was_refitted
-from menndl.store.pooling import load_pool, skipping_damaged
+from menndl.store.pooling import skipping_damaged
 from menndl.store.run import Run, run_holding
 from menndl.store.seen import training_filter
 from menndl.store.trial import Success
@@ -59,11 +60,11 @@ def build_supermodel(
     runs: Sequence[Run], out: Path, request: SupermodelRequest, device: str, reporter: Reporter
 ) -> SupermodelReport:
     require_replaceable(out)
-    if TASKS[load_pool(runs).task.kind].gives_masks:
+    if TASKS[load_testable_pool(runs).task.kind].gives_masks:
         return join_segmenters(runs, out, request, device, reporter)
     renew_heads(runs)
     unusable = _unusable_pretrained(runs, request)
-    whole = load_pool(runs).only(lambda entry: entry.has_weights)
+    whole = load_testable_pool(runs).only(lambda entry: entry.has_weights)
     if not whole.only(lambda entry: entry.source not in unusable).ranking():
         raise MenndlError(
             "Every network here is pretrained or on random filters, and those cannot be pruned, trained by a recipe "

@@ -1,16 +1,13 @@
-"""Run frozen trunks: compute their features once for a run, fit heads on them, and try a backbone on a sample."""
+"""Run frozen trunks: compute their features once for a run, and fit heads on them."""
 
-import math
+import statistics
 import time
-import timeit
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from functools import cache, cached_property, partial
 
 import numpy as np
 import torch
 
-from ensemble.combination import calibrated_losses
 from menndl.data.dataset import Manifest
 from menndl.data.decoding.spool import spool
 from menndl.data.folds import linked_examples
@@ -28,14 +25,14 @@ from menndl.store.files import Arrays
 from menndl.store.image_cache import map_images
 from menndl.store.network_file import CHECKED_EXAMPLES, TrainedNetwork
 from menndl.store.run import Run
-from menndl.store.trial import Candidate, PilotResult, compared_rows
+from menndl.store.trial import Candidate, Pace
 from menndl.training.examples import Examples
 from menndl.training.hooks import require_finite
 from menndl.training.kernel_head import HeadProblem
 from menndl.training.speed import seconds_per_mac
 from menndl.training.step import autocast, training_dtype
 
-_SIGNALS_FOR_THRESHOLDS, _PILOT_BATCH = 32, 16
+_SIGNALS_FOR_THRESHOLDS = 32
 # A fit has little chance in it, so a copy differs from its original by the features that it does without.
 _FEATURES_DROPPED_BY_COPIES = 0.3
 # Training examples pass in the device's fast number type, if that moves their features by no more than this share.
@@ -82,6 +79,8 @@ class FrozenTrunks:
         self._run, self._data, self._splits, self._tick = run, data, splits, tick
         self._importance, self._device = importance, splits["train"].source.device
         self._drawn: dict[Trunk, Arrays] = {}
+        # For each part of the pass in hand: whether it is scored, and the seconds for one of its examples.
+        self._seconds_for_one: list[tuple[bool, float]] = []
 
     @cached_property
     def problem(self) -> HeadProblem:
@@ -101,7 +100,8 @@ class FrozenTrunks:
         if deadline is not None and (seconds := candidate.schedule.seconds):
             most_macs = seconds / seconds_per_mac(self._device)
             deadline -= seconds * min(1, problem.exact_macs() / most_macs)
-        stored, compute = self.run_pass(trunk, candidate.seed, deadline)
+        self._seconds_for_one = []
+        stored, compute = self.run_pass(trunk, candidate.seed, deadline, not candidate.schedule.skips_test_set)
         rows, features = stored.read("train", compute)
         if len(rows) < len(problem.targets):
             problem = self._problem_on(rows, np.searchsorted(rows, problem.validation), None)
@@ -112,24 +112,38 @@ class FrozenTrunks:
         if head.out_of_fold is not None:
             check = head.logits(features[problem.validation[:CHECKED_EXAMPLES]])
             logits |= {"out_of_fold": require_finite(head.out_of_fold), "check": check}
-        if "test" in self._splits:
+        if "test" in self._splits and not candidate.schedule.skips_test_set:
             logits["test"] = require_finite(head.logits(stored.read("test", compute)[1]), "test")
         waves, axes = head.basis.frequencies.shape
         graph = head_graph(trunk, data.preprocessing.image_shape, data.task.output_size, axes, waves)
         weights = {**self.own_weights(trunk), **head.weights()}
-        return TrainedNetwork(graph, weights, logits, data.validation_indices, np.empty((0, 2)), False)
+        pace = self._pace() if deadline is not None else None
+        return TrainedNetwork(graph, weights, logits, data.validation_indices, np.empty((0, 2)), False, pace=pace)
+
+    def _pace(self) -> Pace | None:
+        """Give the pace of the latest fit's pass, unless that found all its features stored."""
+        if not self._seconds_for_one:
+            return None
+        every_part = [seconds for _, seconds in self._seconds_for_one]
+        learnt = [seconds for is_scored, seconds in self._seconds_for_one if not is_scored]
+        scored = [seconds for is_scored, seconds in self._seconds_for_one if is_scored]
+        return Pace(statistics.median(learnt or every_part), statistics.median_low(scored or every_part))
 
     def run_pass(
-        self, trunk: Trunk, seed: int, deadline: float | None
+        self, trunk: Trunk, seed: int, deadline: float | None, with_test_set: bool = True
     ) -> tuple[FeatureCache, Callable[[Part], Arrays]]:
         """Compute the features that the run lacks, as far as the time allows. They are kept part by part."""
-        stored = FeatureCache(self._run, trunk, self._data)
+        stored = FeatureCache(self._run, trunk, self._data, with_test_set)
         extractor = cache(partial(self._extractor, self._readouts(trunk)))
 
         def compute(part: Part) -> Arrays:
             # Without a clock speed buys nothing, and a seed repeats on any machine.
             fast = deadline is not None and not part.scored and not has_random_filters(trunk)
-            return extractor()(self._splits[part.split].only(part.rows), fast)
+            extract = extractor()
+            began = time.time()
+            features = extract(self._splits[part.split].only(part.rows), fast)
+            self._seconds_for_one.append((part.scored, (time.time() - began) / len(part.rows)))
+            return features
 
         for part in stored.missing(seed):
             self._tick()
@@ -159,39 +173,6 @@ class FrozenTrunks:
             self._drawn[fullest] = draw_filters(trunk_graph(fullest, preprocessing.image_shape), sample.read())
         nodes = {node.name for node in trunk_graph(trunk, preprocessing.image_shape).nodes}
         return {name: each for name, each in self._drawn[fullest].items() if name.partition(".")[0] in nodes}
-
-    def pilot(self, trunk: Trunk, examples: int, seconds: float | None) -> PilotResult:
-        """Time a trunk. With `examples`, also fit each readout's head on as many as pass in the `seconds`."""
-        data, labelled, readouts = self._data, self._splits["train"], self._readouts(trunk)
-        extract, fast = self._extractor(readouts), seconds is not None and not has_random_filters(trunk)
-        compared = data.validation_indices[compared_rows(len(data.validation_indices))]
-        training = np.random.default_rng(0).permutation(np.delete(labelled.positions, data.validation_indices))
-
-        def seconds_for_one(fast: bool) -> float:
-            sample = labelled.only(training[:_PILOT_BATCH])
-            return min(timeit.repeat(partial(extract, sample, fast), number=1, repeat=1 + fast)) / len(sample)
-
-        extract(labelled.only(training[:1]), fast)
-        timed = PilotResult(0.0, seconds_for_one(fast), seconds_for_one(False))
-        if not examples:
-            return timed
-        affordable = (seconds or math.inf) / timed.learning_seconds - len(compared)
-        rows = np.append(compared, training[: int(max(min(examples, affordable), 3 * _PILOT_BATCH))])
-        features, losses, best = extract(labelled.only(rows), fast), {}, (math.inf, np.empty(0))
-        problem = self._problem_on(rows, np.arange(len(compared)), units_among(self._run, data, rows))
-        for readout in readouts:
-            blocks = feature_blocks(readout, data.preprocessing.image_shape)
-            head = problem.fit(features[readout_name(readout)], 1.0, 0, quick=True, blocks=blocks)
-            assert head.out_of_fold is not None
-            losses[readout] = problem.importance * data.task.losses(data.task.link(head.out_of_fold), problem.targets)
-            best = min(best, (losses[readout].mean(), head.validation), key=lambda each: each[0])
-        return replace(
-            timed,
-            seconds=len(rows) * timed.learning_seconds,
-            losses=tuple(calibrated_losses(data.task, best[1], data.train_targets[compared]).tolist()),
-            readouts={readout: tuple(each.tolist()) for readout, each in losses.items()},
-            examples=len(rows) - len(compared),
-        )
 
     def _problem_on(self, rows: np.ndarray, validation: np.ndarray, units: np.ndarray | None) -> HeadProblem:
         targets, task = self._data.train_targets[rows], self._data.task

@@ -72,22 +72,24 @@ class Recorder:
             exactly = partial(task.of_overlaps, trained.logits["overlaps"])
             fitness, score = exactly(metric) if metric in task.fitness_metrics else fitness, exactly(task.score_name)
         checked = ({"flip": trained.flipped} if candidate.training.flip else {}) | state.symmetries
+        has_loss = self.settings.uses_predictor or trunk is not None or out_of_fold
+        needs_validation_loss = self.settings.shares_validation and (out_of_fold or not has_loss)
         success = Success(
             fitness,
             score,
             state.step,
             trained.graph.cost(),
             hashlib.sha256(logits.tobytes()).hexdigest()[:16],
-            loss=self.calibrated_loss(trained.logits[judged], positions)
-            if self.settings.uses_predictor or trunk or out_of_fold
-            else None,
+            loss=self.calibrated_loss(trained.logits[judged], positions) if has_loss else None,
             latency=latency,
             out_of_fold=out_of_fold,
-            pretrained=trunk is not None,
+            pretrained=trunk is not None or candidate.genome.spectrogram,
             score_name=task.score_name,
             method=trained.method,
             cut_short=trained.cut_short,
             unused_augmentations=tuple(name for name, used in checked.items() if not used),
+            validation_loss=self.calibrated_loss(logits, trained.validation_indices) if needs_validation_loss else None,
+            pace=trained.pace,
         )
         trained = replace(trained, symmetries={name: bool(used) for name, used in state.symmetries.items()})
         if trunk and trunk.is_pretrained:

@@ -1,9 +1,9 @@
-"""Run a worker's trials: train a candidate and store it, run a pilot, or measure the speed of training."""
+"""Run a worker's trials: train a candidate and store it, or measure the speed of training."""
 
 import math
 import secrets
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -14,7 +14,6 @@ import numpy as np
 import torch
 from torch import nn
 
-from ensemble.combination import calibrated_losses
 from menndl.data.folds import folds_around
 from menndl.data.splits import random_split
 from menndl.errors import MenndlError, warn
@@ -29,10 +28,10 @@ from menndl.nn.pretrained import load_trunk
 from menndl.store.checkpoint_file import TrainingState, checkpointed_seconds, read_checkpoint
 from menndl.store.data_file import read_manifest
 from menndl.store.image_cache import map_images
-from menndl.store.network_file import CHECKED_EXAMPLES, TrainedNetwork, read_weights, was_flipped
+from menndl.store.network_file import CHECKED_EXAMPLES, TrainedNetwork, read_augmentation_verdicts, read_weights
 from menndl.store.run import Run
 from menndl.store.staging import map_staged_images
-from menndl.store.trial import Candidate, PilotResult, Speed, Trial, compared_rows
+from menndl.store.trial import Candidate, Pace, Speed, Trial
 from menndl.training.bags import Fold, bag_of
 from menndl.training.baseline import fit_baseline
 from menndl.training.distillation import stored_teachers, taught
@@ -49,7 +48,7 @@ from menndl.training.invariance import (
 from menndl.training.losses import EXAMPLE_LOSSES, Loss, supervised_loss, weighted_loss
 from menndl.training.recording import Recorder
 from menndl.training.speed import clock_for, kind_of, scoring_seconds, training_seconds
-from menndl.training.step import Acceleration, TrainingStep, autocast, training_dtype, tune_kernels_for
+from menndl.training.step import Acceleration, TrainingStep, tune_kernels_for
 from menndl.training.stopwatch import Stopwatch
 from menndl.training.team import ALONE, Team
 from menndl.training.trainer import Hook, Trainer
@@ -67,14 +66,17 @@ _LEAST_SHARE_OF_PLAN, _FEWEST_TIMED_STEPS = 0.25, 10
 
 @dataclass
 class _Allowance:
-    """A training's `seconds` and `deadline`, which include scoring it. What `training_share` leaves is for a refit."""
+    """A training's `seconds` and `deadline`, which include scoring it. What `training_share` leaves is for a refit.
+
+    `scoring_pace` is the seconds in which its workers score one example.
+    """
 
     seconds: float
     deadline: float
     seconds_for_one_view: float
     most_views: int
     training_share: float
-    is_confirmed: bool = False
+    scoring_pace: float = 0.0
 
     def scoring(self, state: TrainingState) -> float:
         return self.seconds_for_one_view * min(self.most_views, possible_views(state))
@@ -89,6 +91,7 @@ class _Trained(NamedTuple):
     acceleration: Acceleration
     inherited_steps: int
     is_saved: bool
+    pace: Pace | None
 
 
 def _if_cut_short(steps: int, candidate: Candidate) -> tuple[int, int] | None:
@@ -138,6 +141,10 @@ class TrialRunner:
         """Whether shifts must prove harmless. They are known to keep only the class of an image or a volume."""
         return not self.data.task.survives_shifts or self.data.preprocessing.dims == 1
 
+    def _checks_shifts_for(self, network: Network) -> bool:
+        """Tell the same for one network. A spectrogram is shifted as any image is."""
+        return not self.data.task.survives_shifts if network.graph.sees_spectrogram else self.checks_shifts
+
     def split(self, seed: int, team: Team = ALONE) -> tuple[Examples, Examples]:
         """Divide the labelled images into those for training and those for validation."""
         data, held_out = self.data, self.data.validation_indices
@@ -183,7 +190,7 @@ class TrialRunner:
             examples, validation = self.split(candidate.seed, team)
             done = self._trained(candidate, examples, validation, deadline, pausing, graphs)
             trained, latency = self._score(done, candidate, validation, done.is_saved and pausing)
-            trained = replace(trained, cut_short=_if_cut_short(done.state.step, candidate))
+            trained = replace(trained, cut_short=_if_cut_short(done.state.step, candidate), pace=done.pace)
             state = replace(done.state, step=done.inherited_steps + done.state.step)
         return self._recorder.store(candidate, trained, state, latency, self._stopwatch) if team.is_leader else None
 
@@ -191,28 +198,8 @@ class TrialRunner:
         """Compute some of the features for another worker's head."""
         assert candidate.genome.trunk
         with self._interrupted_by(pausing), suppress(OutOfTimeError):
-            self.frozen.run_pass(candidate.genome.trunk, secrets.randbits(31), deadline)
-
-    def pilot(self, genome: Genome, examples: int, seconds: float | None, pausing: Callable[[], bool]) -> PilotResult:
-        """Learn from at most this many examples, for about the `seconds`, and store nothing. It raises to pause."""
-        with self._interrupted_by(pausing):
-            if genome.trunk and genome.is_frozen:
-                return self.frozen.pilot(genome.trunk, examples, seconds)
-            training, validation = self.split(seed=0)
-            network, compared = self.fresh_network(genome, 0, training), validation.only(compared_rows(len(validation)))
-            recipe = replace(genome.training, flip=False, flip_vertical=False, quarter_turns=False, shift=0.0)
-            trainer = Trainer(network, training, recipe, self._loss(recipe), 0, acceleration=self._acceleration)
-            times, steps = [time.monotonic()], math.ceil(examples / recipe.batch_size)
-            trainer.train(steps, seconds or math.inf, after_step=[lambda _: times.append(time.monotonic())])
-            with autocast(self.device, training_dtype(self.device)):
-                logits = require_finite(compared.logits(network))
-            step_seconds = np.diff(times)
-            return PilotResult(
-                times[-1] - times[0],
-                float(np.median(step_seconds[1:] if step_seconds[1:].size else step_seconds)) / recipe.batch_size,
-                scoring_seconds(network, compared),
-                tuple(calibrated_losses(self.data.task, logits, compared.targets).tolist()),
-                examples=len(step_seconds) * recipe.batch_size,
+            self.frozen.run_pass(
+                candidate.genome.trunk, secrets.randbits(31), deadline, not candidate.schedule.skips_test_set
             )
 
     def measure_speed(self, small: Genome, large: Genome, seconds: float) -> Speed:
@@ -240,15 +227,19 @@ class TrialRunner:
 
     @contextmanager
     def _shrinking_beforehand(self, network: Network, *splits: Examples) -> Iterator[list[Examples]]:
-        """Have a CPU shrink each image once, and not at every step after it has been augmented at full size."""
-        if self.device.type != "cpu" or not (shrink := getattr(network, "shrink", None)):
+        """Have a CPU run a network's front end once for each example, and not at every step."""
+        front_end = {name: network.get_submodule(name) for name in network.graph.front_end()}
+        if self.device.type != "cpu" or not front_end:
             yield list(splits)
             return
-        source, network.shrink = ShrunkSource(self._labelled.source, shrink), nn.Identity()
+        source = ShrunkSource(self._labelled.source, nn.Sequential(*front_end.values()))
+        for name in front_end:
+            setattr(network, name, nn.Identity())
         try:
             yield [replace(each, source=source) for each in splits]
         finally:
-            network.shrink = shrink
+            for name, module in front_end.items():
+                setattr(network, name, module)
 
     def _trained(
         self,
@@ -264,7 +255,7 @@ class TrialRunner:
         network = self.fresh_network(candidate.genome, candidate.seed, examples)
         acceleration = self._acceleration_for(network, graphs and not candidate.teachers)
         path = self.run.checkpoints(candidate.id)[fold]
-        inherited_steps, parent_flipped = self._inherit(network, candidate)
+        inherited_steps, verdicts = self._inherit(network, candidate)
         allowance = self._allowance(network, candidate, validation, deadline)
         later = (candidate.folds - 1 - fold) * (candidate.schedule.seconds or 0.0)
         teachers = stored_teachers(self.run, candidate, self.device)
@@ -275,13 +266,16 @@ class TrialRunner:
             else self._shrinking_beforehand(network, examples, validation) as (smaller, checked),
             taught(network, teachers, self.data.task, self._loss(candidate.training)) as loss,
         ):
-            trainer = self._trainer(
-                network, candidate, smaller, loss, inherited_steps > 0, parent_flipped, acceleration
-            )
+            trainer = self._trainer(network, candidate, smaller, loss, inherited_steps > 0, verdicts, acceleration)
             if checkpoint := read_checkpoint(path, candidate):
                 trainer.restore(checkpoint)
+            first_step, began = trainer.state.step, time.monotonic()
             is_saved = self._train(trainer, candidate, checked, allowance, pausing, path, later)
-        return _Trained(network, trainer.state, allowance, acceleration, inherited_steps, is_saved)
+        pace = None
+        if deadline is not None and (learnt := (trainer.state.step - first_step) * candidate.training.batch_size):
+            workers = examples.team.size
+            pace = Pace(workers * (time.monotonic() - began) / learnt, workers * allowance.scoring_pace)
+        return _Trained(network, trainer.state, allowance, acceleration, inherited_steps, is_saved, pace)
 
     def _folds(self, count: int) -> np.ndarray | None:
         data, units = self.data, self.frozen.problem.units
@@ -307,8 +301,9 @@ class TrialRunner:
             due = deadline and deadline - (deadline - time.time()) * (1 - 1 / (count - fold))
             held_out = labelled.only(folds == fold)
             done = self._trained(own, labelled.only(folds != fold), held_out, due, pausing, graphs, fold)
-            trained.append(Fold.scored(done.network, done.state, held_out, self.test))
-        return bag_of(trained, self._labelled.only(self.data.validation_indices))
+            trained.append(Fold.scored(done.network, done.state, held_out, self._test_set_of(candidate)))
+        bag, state = bag_of(trained, self._labelled.only(self.data.validation_indices))
+        return replace(bag, pace=done.pace), state
 
     def _allowance(
         self, network: Network, candidate: Candidate, validation: Examples, deadline: float | None
@@ -317,11 +312,12 @@ class TrialRunner:
         if deadline is None:
             return _Allowance(math.inf, math.inf, 0.0, schedule.most_views, share)
         seconds = math.inf if schedule.seconds is None else schedule.seconds
-        return _Allowance(seconds, deadline, self._one_view(network, validation), schedule.most_views, share)
+        pace = scoring_seconds(network, validation)
+        one_view = 1.1 * pace * (len(validation) + len(self._test_set_of(candidate) or ()))
+        return _Allowance(seconds, deadline, one_view, schedule.most_views, share, pace)
 
-    def _one_view(self, network: nn.Module, validation: Examples) -> float:
-        assert isinstance(network, Network)
-        return 1.1 * scoring_seconds(network, validation) * (len(validation) + len(self.test or ()))
+    def _test_set_of(self, candidate: Candidate) -> Examples | None:
+        return None if candidate.schedule.skips_test_set else self.test
 
     def _trainer(
         self,
@@ -330,18 +326,19 @@ class TrialRunner:
         examples: Examples,
         loss: Loss,
         trained_before: bool,
-        parent_flipped: bool,
+        verdicts: Mapping[str, bool],
         acceleration: Acceleration,
     ) -> Trainer:
-        """Make a trainer that has yet to decide on its flips and shifts."""
+        """Make a trainer that has yet to decide on the flips and shifts which its parent's `verdicts` did not allow."""
         training, example_losses = candidate.training, EXAMPLE_LOSSES.get(self.data.task.loss)
         seed, steps = candidate.seed, candidate.schedule.planned_steps
         trainer = Trainer(network, examples, training, loss, seed, trained_before, example_losses, acceleration, steps)
-        if training.flip and not parent_flipped:
+        if training.flip and not verdicts.get("flip"):
             trainer.state.flip = None
-        trainer.state.symmetries = dict.fromkeys(
-            [*trainer.state.symmetries, *["shift"] * (self.checks_shifts and training.shift > 0)]
-        )
+        checked = [*trainer.state.symmetries]
+        if training.shift and self._checks_shifts_for(network):
+            checked.append("shift")
+        trainer.state.symmetries = {name: verdicts.get(name) or None for name in checked}
         return trainer
 
     def _invariance_checks(self, validation: Examples, shift: float) -> tuple[list[Hook], list[Hook]]:
@@ -375,20 +372,13 @@ class TrialRunner:
         most_seconds = share * (allowance.deadline - allowance.scoring(state) - started)
         tune_kernels_for(min(seconds, most_seconds), schedule.steps)
 
-        def confirm_scoring(trainer: Trainer) -> None:
-            # The other workers may still have been idle when it was first timed.
-            first, is_due = allowance.seconds_for_one_view, state.progress > 0.5
-            if is_due and first > _LONGEST_WHOLE_SCORING and not allowance.is_confirmed:
-                allowance.seconds_for_one_view = max(first, self._one_view(trainer.network, validation))
-                allowance.is_confirmed = True
-
         step_checks, epoch_checks = self._invariance_checks(validation, candidate.training.shift)
         with checkpointing.saving_if_the_team_breaks(trainer):
             trainer.train(
                 schedule.steps,
                 seconds,
                 most_seconds=most_seconds,
-                after_step=(confirm_scoring, *step_checks, checkpointing),
+                after_step=(*step_checks, checkpointing),
                 after_epoch=epoch_checks,
                 reserved=lambda: share * allowance.scoring(state),
                 pausing=pausing,
@@ -413,9 +403,9 @@ class TrialRunner:
             self._refit(network, candidate, state, validation, acceleration, limits, pausing or None)
             load_weights(scoring, network.weights())
             outputs |= self._checks(scoring, validation)
-        if self.test:
+        if test := self._test_set_of(candidate):
             with interrupted():
-                outputs["test"] = require_finite(replace(self.test, team=validation.team).logits(scoring), "test")
+                outputs["test"] = require_finite(replace(test, team=validation.team).logits(scoring), "test")
         frozen = frozen_nodes(trunk, network.graph.input_shape) if (trunk := candidate.genome.trunk) else ()
         weights = {name: array for name, array in network.weights().items() if name.partition(".")[0] not in frozen}
         curve = np.array(state.learning_curve)
@@ -431,18 +421,18 @@ class TrialRunner:
         has_plugins = any(node.operation in CUSTOM_LAYERS for node in network.graph.nodes)
         return self._acceleration if graphs and not has_plugins else min(self._acceleration, Acceleration.BATCHED)
 
-    def _inherit(self, network: Network, candidate: Candidate) -> tuple[int, bool]:
-        """Copy the parent's weights, if there is a parent. Return its steps, and whether it trained with flips."""
+    def _inherit(self, network: Network, candidate: Candidate) -> tuple[int, dict[str, bool]]:
+        """Copy the parent's weights, if there is a parent. Return its steps, and its verdicts on augmentations."""
         if not (start := candidate.start):
-            return 0, False
+            return 0, {}
         parent = self.run.network(start.network)
         try:
-            weights, flipped = read_weights(parent), was_flipped(parent)
+            weights, verdicts = read_weights(parent), read_augmentation_verdicts(parent)
         except MenndlError as error:
             warn(f"{error} {candidate.id} starts without its parent's weights.")
-            return 0, False
+            return 0, {}
         inherit(network, weights, start.layer_map)
-        return start.steps, flipped
+        return start.steps, verdicts
 
     def _loss(self, training: Training) -> Loss:
         if not self._settings.balances_classes:
