@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 
 from benchmarks.suite import datasets, table
-from benchmarks.suite.contenders import Commit, Outcome, Rival, named
+from benchmarks.suite.contenders import REPOSITORY, Commit, Job, Outcome, Rival, named
 from benchmarks.suite.datasets import DATASETS, SUBSETS, Dataset
 from benchmarks.suite.entries import Cost, Entry
 from benchmarks.suite.lanes import claim
@@ -71,6 +71,27 @@ def test_contenders_get_shuffled_test_targets(spectra, tmp_path):
     has_peak = given["x_test"].mean(axis=1) > 1.5
     assert np.array_equal(has_peak, truth)
     assert np.mean(has_peak == given["y_test"]) < 0.8
+
+
+def test_a_shrunk_set_averages_blocks_of_pixels_and_keeps_the_channels(tmp_path):
+    image = np.dstack([np.kron([[0, 40], [80, 120]], [[1, 0], [0, 1]]), np.full((4, 4), 7)]).astype("u1")
+    dataset = prepared(tmp_path, Examples([image] * 8, np.arange(8) % 2), 4, 4, shrink=2)
+    assert np.load(dataset.file(tmp_path))["x_test"][0].tolist() == [[[0, 7], [20, 7]], [[40, 7], [60, 7]]]
+
+
+def test_an_extended_run_is_made_in_three_jobs_with_the_repositorys_settings_file(spectra, tmp_path, monkeypatch):
+    commands = []
+
+    def record(job, command, log, environment):
+        commands.append([str(part) for part in command])
+        return '{"members": []}'
+
+    monkeypatch.setattr(Job, "call", record)
+    contender = named("HEAD extended --config benchmarks/suite/founders.toml")
+    contender.run(Job(spectra, 120, 0, tmp_path, tmp_path), None)
+    assert contender.name.endswith(" extended --config benchmarks/suite/founders.toml")
+    assert [each[-1] for each in commands[:-1]] == ["30s", "60s", "120s"]
+    assert commands[0][-3] == str(REPOSITORY / "benchmarks" / "suite" / "founders.toml")
 
 
 def test_the_three_errors():

@@ -20,6 +20,8 @@ REPOSITORY = Path(__file__).parents[2]
 _RIVAL_SCRIPTS = REPOSITORY / "benchmarks" / "rivals"
 # A contender that takes this long beyond its budget has hung.
 _MOST_EXTRA_SECONDS = 1800
+# The word after a revision that asks for a run in three jobs, and the share of the budget at which each job ends.
+EXTENDED, _ENDS_OF_JOBS = "extended", (0.25, 0.5, 1)
 
 
 @dataclass(frozen=True)
@@ -106,15 +108,23 @@ numpy.save(out, menndl.load_model(model).predict(numpy.load(data)["x_test"]))
 
 @dataclass(frozen=True)
 class Commit:
-    """menndl at a commit of this repository, with further flags for `fit`. It uses this environment's libraries."""
+    """menndl at a commit of this repository. It uses this environment's libraries.
+
+    Attributes:
+        commit: Its short hash.
+        flags: Further flags for `fit`. A file among them is named by its path in the repository.
+        is_extended: Whether the run is made with a quarter of the budget, and is then extended twice.
+    """
 
     commit: str
     flags: tuple[str, ...] = ()
+    is_extended: bool = False
     uses_budget = True
 
     @property
     def name(self) -> str:
-        return shlex.join([self.commit, *self.flags])
+        words = [self.commit, EXTENDED] if self.is_extended else [self.commit]
+        return shlex.join([*words, *self.flags])
 
     def suits(self, dataset: Dataset) -> bool:
         return True
@@ -145,9 +155,11 @@ class Commit:
             run = Path(scratch, "run")
             command = [sys.executable, "-m", "menndl", "fit", data, "--out", run, "--json"]
             command += ["--task", dataset.task, "--dims", dataset.dims]
-            command += ["--time", f"{job.budget}s", "--seed", job.seed, *self.flags]
+            command += ["--seed", job.seed]
+            command += [REPOSITORY / flag if (REPOSITORY / flag).is_file() else flag for flag in self.flags]
             started = time.time()
-            report = job.call(command, log, environment)
+            for share in _ENDS_OF_JOBS if self.is_extended else [1]:
+                report = job.call([*command, "--time", f"{share * job.budget:g}s"], log, environment)
             seconds = time.time() - started
             (job.folder / "report.json").write_text(report)
             job.call([sys.executable, "-c", _PREDICT, run / "model.h5", data, job.predictions], log, environment)
@@ -185,4 +197,6 @@ def named(text: str) -> Contender:
         commit = _git("rev-parse", "--verify", "--end-of-options", f"{revision}^{{commit}}")
     except subprocess.CalledProcessError:
         raise SystemExit(f"{revision} is neither a commit nor one of the rivals: {', '.join(RIVALS)}.") from None
+    if flags[:1] == [EXTENDED]:
+        return Commit(commit[:7], tuple(flags[1:]), is_extended=True)
     return Commit(commit[:7], tuple(flags))

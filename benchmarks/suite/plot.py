@@ -11,8 +11,8 @@ from benchmarks.suite.datasets import DATASETS, SUBSETS
 from benchmarks.suite.score import BEST_RIVAL
 from benchmarks.suite.summary import BEST_REPLAY
 
-_IMAGES = [name for name, dataset in DATASETS.items() if dataset.kind == "images"]
-_OTHERS = [name for name in DATASETS if name not in _IMAGES]
+_IMAGES = [name for name in SUBSETS["all"] if DATASETS[name].kind == "images"]
+_OTHERS = [name for name in SUBSETS["all"] if name not in _IMAGES]
 # Each contender's label, colour and line.
 _LINES = {
     "convnext": ("A fine-tuned ConvNeXt", "C1", "s-"),
@@ -30,7 +30,7 @@ def draw(by_budget: dict[int, pd.DataFrame], commit: str, out: Path) -> None:
     panels = [(f"{len(_IMAGES)} sets of images", _IMAGES, ["convnext", "autogluon"])]
     panels.append((f"{len(_OTHERS)} sets of signals, volumes and masks", _OTHERS, [BEST_RIVAL]))
     long = list(SUBSETS["long"])
-    if len(_points(by_budget, commit, long)) > len(_points(by_budget, commit, list(DATASETS))):
+    if len(_points(by_budget, commit, long)) > len(_points(by_budget, commit, list(SUBSETS["all"]))):
         panels.append((f"{len(long)} sets with longer runs", long, [BEST_RIVAL]))
     figure = Figure(figsize=(4.5 * len(panels), 4.4), layout="constrained")
     lines = {commit: (f"menndl at {commit}", "C0", "o-")} | _LINES

@@ -8,7 +8,7 @@ import pandas as pd
 
 from benchmarks.suite import plot
 from benchmarks.suite.contenders import RIVALS
-from benchmarks.suite.datasets import DATASETS
+from benchmarks.suite.datasets import DATASETS, SUBSETS
 from benchmarks.suite.entries import family_of
 from benchmarks.suite.runs import RUNS_FILE, read_runs
 from benchmarks.suite.score import BEST_RIVAL, at_budget, compare
@@ -114,7 +114,7 @@ def _sections(
 
 def write_report(commit: str, results: Path) -> None:
     """Write README.md and the plots into the results' folder, with a section for each machine that ran the commit."""
-    by_machine = rows_by_machine_and_budget(results, commit, list(DATASETS))
+    by_machine = rows_by_machine_and_budget(results, commit, SUBSETS["all"])
     file = results / ENTRIES_FILE
     entries = pd.read_csv(file) if file.exists() else pd.DataFrame(columns=["machine"])
     parts = [
