@@ -17,7 +17,7 @@ from menndl.task import TASKS, require_metric
 Protocol = Literal["fast", "paper"]
 Augment = Literal["auto", "none"]
 _PAPER_BATCH_SIZE = 64
-_MOST_REFITTED_PER_CLASS = 20
+_MOST_REFITTED_PER_CLASS, _LARGE_VALIDATION_SHARE = 20, 0.2
 _STUDENTS_MIX, _EPOCHS_FOR_MIXING = 1.0, 10
 
 
@@ -143,10 +143,13 @@ class Settings(BaseModel):
         """Whether all children inherit. Without a shared split, a parent has seen its child's validation."""
         return self.inherit == "always" and self.shares_validation
 
-    def refits(self, images: int, classes: int) -> bool:
-        """Tell whether networks end by learning from the validation images, which pays where a class has few."""
-        few = images <= _MOST_REFITTED_PER_CLASS * classes
-        return self.refit and few and self.shares_validation and not (self.children_inherit or self.distils)
+    def refits(self, images: int, classes: int, in_held_out_groups: int = 0) -> bool:
+        """Tell whether networks end by learning from the validation images too.
+
+        That pays where a class has few images, or where groups are so few that those held out are a large part of all.
+        """
+        pays = images <= _MOST_REFITTED_PER_CLASS * classes or in_held_out_groups >= _LARGE_VALIDATION_SHARE * images
+        return self.refit and pays and self.shares_validation and not (self.children_inherit or self.distils)
 
     @property
     def distils(self) -> bool:

@@ -184,7 +184,7 @@ def _job(
         steps,
         trunks=(HeadFamily(problem, labelled), weights) if has_trunks else None,
         on_spectrograms=on_spectrograms,
-        refits=settings.refits(labelled, data.strata_count),
+        refits=settings.refits(labelled, data.strata_count, 0 if data.groups is None else held_out),
         simple=simple if settings.has_simple_models and is_affordable else None,
         predicts_numbers=not data.task.gives_probabilities,
         members=partial(members_so_far, run),

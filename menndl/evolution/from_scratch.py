@@ -65,7 +65,8 @@ class FromScratch(TrainedArm):
         return genome.family in ("cnn", "encoder-decoder") and genome.spectrogram == (self.name == ON_SPECTROGRAMS)
 
     def ample_seconds(self) -> float:
-        seconds = max(self._planner.ample_seconds(self.speed), self.least_seconds())
+        # In the suite's table, a network that has had ample epochs on a few thousand examples gains no more from time.
+        seconds = max(self._planner.ample_seconds(self.speed, self._macs_of_best), self.least_seconds())
         return seconds * self._folds_for(math.inf)
 
     def work_in_turn(self, moment: Moment, seconds: float) -> Work | None:

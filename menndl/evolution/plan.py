@@ -115,9 +115,9 @@ class Planner:
         most_macs = max(with_enough_steps, Lengths.SMALLEST_TRIAL * self._usual.macs)
         return self._timed(self._usual, seconds, TimeLimit(seconds, speed), most_macs)
 
-    def ample_seconds(self, speed: Speed) -> float:
-        """Give the seconds of an ample training of the reference network."""
-        return self._epochs(*Lengths.AMPLE) * self.images * speed.seconds(self._usual.macs)
+    def ample_seconds(self, speed: Speed, most_macs: float = math.inf) -> float:
+        """Give the seconds of an ample training of the reference network, or of one with `most_macs` if that is less."""
+        return self._epochs(*Lengths.AMPLE) * self.images * speed.seconds(min(self._usual.macs, most_macs))
 
     def usual_macs(self) -> float:
         """Count the multiply-adds of one usual training, which is what a budget in networks stands for."""

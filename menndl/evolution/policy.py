@@ -40,8 +40,8 @@ class Ladder:
     NEARLY_ALL = 0.75
     # A rung waits for the results of the one before for at most this share of its time.
     PATIENCE = 0.1
-    # Members that have not been run on the test set may take this share of the time, at the end.
-    MOST_SHARE_FOR_TESTING = 0.3
+    # Members that have not been run on the test set may take this share of the top rung, at its end.
+    MOST_SHARE_FOR_TESTING = 0.6
 
 
 class Closing:
@@ -77,8 +77,9 @@ class Lengths:
     SHORTEST = 0.1
     # A network is not worth starting unless it can train for this many times as long as it takes to score it.
     TRAINING_OVER_SCORING = 2
-    # A trial on the first rung takes at least these steps and seconds. A U-Net finds nothing in so few steps.
-    FEWEST_STEPS, FEWEST_STEPS_FOR_MASKS, FEWEST_SECONDS = 60, 200, 1.0
+    # A trial on the first rung takes at least these steps and seconds.
+    # A U-Net needs more: on the suite's hippocampus, two trials of about 200 steps had a Dice of 0.43 and of 0.
+    FEWEST_STEPS, FEWEST_STEPS_FOR_MASKS, FEWEST_SECONDS = 60, 400, 1.0
     # A training too short for the steps below has a network down to this share of the reference's multiply-adds.
     SMALLEST_TRIAL, STEPS_OF_A_TRIAL = 0.25, 300
 

@@ -147,7 +147,7 @@ class TrainedArm(Arm):
         if not self._leaders:
             return 0.0
         latest = self._latest_of_line(self._leaders[0].candidate.id) or self._leaders[0]
-        macs = self._genomes.express(latest.candidate.genome).cost().macs
+        macs = self._macs_of_best
         had = min(latest.epochs, Promotions.MOST_EPOCHS_TO_GO_ON) * self._images * self.speed.seconds(macs)
         scoring = self._scoring_seconds(macs, self._shared.scored(Slice(0, promotes=True, is_top=is_top)))
         return Promotions.LEAST_FURTHER_TRAINING * had + scoring
@@ -226,6 +226,12 @@ class TrainedArm(Arm):
     def _latest_of_line(self, first: str) -> _Result | None:
         line = self._promotions.get(first) or [each for each in self._leaders if each.candidate.id == first]
         return line[-1] if line else None
+
+    @property
+    def _macs_of_best(self) -> float:
+        """The cost of the best line's latest network, or infinity before any has been trained."""
+        latest = self._latest_of_line(self._leaders[0].candidate.id) if self._leaders else None
+        return self._genomes.express(latest.candidate.genome).cost().macs if latest else math.inf
 
     @property
     def _scoring_cost(self) -> float:

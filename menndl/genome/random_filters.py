@@ -9,7 +9,7 @@ from itertools import product
 
 import numpy as np
 
-from menndl.genome.genes import RANDOM_FILTERS, Trunk
+from menndl.genome.genes import RANDOM_FILTERS, SHORTEST_FOR_SPECTROGRAM, Trunk
 from menndl.genome.layers import GraphBuilder
 from menndl.graph.graph import INPUT
 from menndl.graph.operations import FILTER_TAPS, Shape
@@ -27,7 +27,8 @@ _LANES = 16
 # Intervals are sorted, so they see a signal with no more channels and samples than these.
 _INTERVAL_SHAPE = (4, 1024)
 # Padding, thresholding and averaging a filter's response take as long as about this many multiply-adds at each sample.
-_OVERHEAD = 60
+# The responses to a long signal outgrow the processor's cache, as timed on signals of 900 to 55,000 samples.
+_OVERHEAD, _OVERHEAD_ON_LONG_SIGNALS = 60, 150
 
 
 def has_random_filters(trunk: Trunk) -> bool:
@@ -37,7 +38,8 @@ def has_random_filters(trunk: Trunk) -> bool:
 def work_of_one_filter(shape: Shape) -> int:
     channels, *size = shape
     if len(size) == 1:
-        return size[0] * (FILTER_TAPS * channels + _OVERHEAD)
+        overhead = _OVERHEAD_ON_LONG_SIGNALS if size[0] >= SHORTEST_FOR_SPECTROGRAM else _OVERHEAD
+        return size[0] * (FILTER_TAPS * channels + overhead)
     places = math.prod(math.ceil(side / _shrink(shape)) for side in size)
     return places * (_VOLUME_KERNEL**3 * channels + _OVERHEAD)
 
