@@ -116,7 +116,7 @@ class Planner:
         return self._timed(self._usual, seconds, TimeLimit(seconds, speed), most_macs)
 
     def ample_seconds(self, speed: Speed, most_macs: float = math.inf) -> float:
-        """Give the seconds of an ample training of the reference network, or of one with `most_macs` if that is less."""
+        """Give the seconds of an ample training of the reference network, or of a cheaper one with `most_macs`."""
         return self._epochs(*Lengths.AMPLE) * self.images * speed.seconds(min(self._usual.macs, most_macs))
 
     def usual_macs(self) -> float:
