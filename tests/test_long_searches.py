@@ -142,9 +142,13 @@ def test_size_depth_and_length_keep_growing_with_the_budget(shape, classes, imag
 
 
 def test_a_trade_off_reaches_the_same_fitness_with_cheaper_networks():
+    def good_enough(genome):
+        return min(0, near_six_layers(genome))
+
     def cheapest_good(trade_off):
-        history = simulate(50, lambda genome: min(0, near_six_layers(genome)), trade_off=trade_off, **FAST)
-        return history.front()[-1][1].cost.macs
+        # One seed's ratio of the two is anywhere from 2 to 35.
+        histories = (simulate(50, good_enough, trade_off=trade_off, seed=seed, **FAST) for seed in range(4))
+        return statistics.geometric_mean(each.front()[-1][1].cost.macs for each in histories)
 
     assert cheapest_good("macs") < cheapest_good("none") / 3
 

@@ -242,9 +242,8 @@ def test_most_of_the_time_goes_to_the_arm_that_wins(family, arm):
 
 
 def test_fewer_validation_examples_leave_an_arm_that_is_behind_a_better_chance():
-    leader, other, untried = arms = [Arm(name, None) for name in "abc"]
-    leader.best_loss, other.best_loss = 0.2, 0.3
-    few, many = (chances(arms, validated) for validated in (10, 5000))
+    leader, other, untried = (Arm(name, None) for name in "abc")
+    few, many = (chances({leader: 0.2, other: 0.3, untried: math.inf}, validated) for validated in (10, 5000))
     assert untried not in few and sum(few.values()) == pytest.approx(1)
     assert 0.05 < many[other] < 0.1 < 0.25 < few[other] < 0.5
 

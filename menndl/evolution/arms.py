@@ -1,7 +1,7 @@
 """What the scheduler and its arms tell one another. An arm is one kind of network, with its sizes and its results."""
 
 import math
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -173,10 +173,10 @@ class Arm:
             self.best_loss = min(self.best_loss, next(each for each in losses if each is not None))
 
 
-def chances(arms: Collection[Arm], validated: int) -> dict[Arm, float]:
-    """Give each arm that has a result about its chance of being the best on the next rung."""
+def chances(best_losses: Mapping[Arm, float], validated: int) -> dict[Arm, float]:
+    """Give each arm whose loss is finite about its chance of being the best on the next rung."""
     # One more mistake is allowed for, since a few examples can all be right by luck.
-    losses = {arm: arm.best_loss + 1 / max(1, validated) for arm in arms if arm.best_loss < math.inf}
+    losses = {arm: loss + 1 / max(1, validated) for arm, loss in best_losses.items() if loss < math.inf}
     deviation = math.hypot(Ladder.DRIFT, Ladder.SPREAD_OF_LOSSES / math.sqrt(max(1, validated)))
     # A logistic function of 1.7 x is close to the normal distribution's at x.
     odds = {arm: (min(losses.values()) / loss) ** (1.7 / deviation) for arm, loss in losses.items()}

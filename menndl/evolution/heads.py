@@ -46,12 +46,18 @@ class Heads(Arm):
         self._best_out_of_fold = (math.inf, "")
         # The least loss of each kind of readout, on whichever pass.
         self._readout_losses: dict[tuple[int, bool, bool], float] = {}
+        self._best_pass: Trunk | None = None
         # How many times longer than expected its latest passes took.
         self._slowness: deque[Pace] = deque(maxlen=Timing.TIMINGS)
 
     @property
     def is_downloading(self) -> bool:
         return self._backbones.weights.is_downloading
+
+    @property
+    def has_stalled(self) -> bool:
+        """Whether its best head is on a smaller pass than the largest that it has tried."""
+        return self._best_pass is not None and self._best_pass != max(self._passes, key=self._family.work)
 
     @property
     def trial_share(self) -> float:
@@ -103,9 +109,12 @@ class Heads(Arm):
         self._passes.add(_whole_of(candidate.genome))
 
     def learn(self, candidate: Candidate, trial: Trial, speed: float | None) -> None:
+        best_before = self.best_loss
         super().learn(candidate, trial, speed)
         outcome, trunk, whole = trial.outcome, candidate.genome.trunk, _whole_of(candidate.genome)
         assert trunk
+        if self.best_loss < best_before:
+            self._best_pass = whole
         if speed:
             self._backbones.note(trunk, outcome if isinstance(outcome, Failure) else None)
         if not isinstance(outcome, Success):

@@ -32,6 +32,9 @@ class Ladder:
     DRIFT = 0.29
     # An example's loss has a deviation of about this many times the mean loss.
     SPREAD_OF_LOSSES = 1.5
+    # A head is at its best at once, and a brief training is not. On three sets, the loss of a fine-tune's first trial
+    # was about this many times that of its first promotion.
+    HANDICAP_OF_HEADS = 1.4
     # An arm with a smaller share of a rung gets none of it, since it could train nothing better than it has.
     LEAST_SHARE = 0.12
     # Arms that have not been tried may take this share of the next rung's time. A backbone that was named takes more.

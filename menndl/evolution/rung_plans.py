@@ -200,7 +200,7 @@ class RungPlanner:
 
     def _shares(self, is_top: bool, time_left: float) -> dict[Arm, float]:
         """Give the shares of the arms that stay in the race, the best first. One that trains always stays."""
-        found = chances(self.arms, self._shared.validated)
+        found = chances(self._losses_to_compare(), self._shared.validated)
         # What the top rung gives to a runner-up can no longer reveal a winner, so it favours the leader more.
         weights = {arm: chance**2 if is_top else chance for arm, chance in found.items()}
         ranked = sorted(weights, key=lambda arm: -weights[arm])
@@ -209,6 +209,19 @@ class RungPlanner:
             arm = next((each for each in ranked if isinstance(each, TrainedArm)), self.trained_steps(time_left)[0])
             kept[arm] = Ladder.LEAST_SHARE * sum(kept.values()) or 1.0
         return {arm: weight / sum(kept.values()) for arm, weight in kept.items()}
+
+    def _losses_to_compare(self) -> dict[Arm, float]:
+        """Give each arm's least loss, with a handicap for heads where more time would gain them less than the others.
+
+        That is so once a larger pass has gained nothing, and while the best training has yet to see every example.
+        """
+        trained = [arm for arm in self.arms if isinstance(arm, TrainedArm)]
+        is_early = min(trained, key=lambda arm: arm.best_loss).epochs_of_best < 1
+        losses = {arm: arm.best_loss for arm in self.arms}
+        for arm in self.arms:
+            if isinstance(arm, Heads) and (is_early or arm.has_stalled):
+                losses[arm] *= Ladder.HANDICAP_OF_HEADS
+        return losses
 
     def _testing_seconds(
         self, plan: RungPlan, trained: Mapping[TrainedArm, float], capacity: float, time_left: float

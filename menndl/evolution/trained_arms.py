@@ -146,9 +146,8 @@ class TrainedArm(Arm):
         """Give the least time in which a promotion can gain. Starting again at the full rate first undoes some work."""
         if not self._leaders:
             return 0.0
-        latest = self._latest_of_line(self._leaders[0].candidate.id) or self._leaders[0]
         macs = self._macs_of_best
-        had = min(latest.epochs, Promotions.MOST_EPOCHS_TO_GO_ON) * self._images * self.speed.seconds(macs)
+        had = min(self.epochs_of_best, Promotions.MOST_EPOCHS_TO_GO_ON) * self._images * self.speed.seconds(macs)
         scoring = self._scoring_seconds(macs, self._shared.scored(Slice(0, promotes=True, is_top=is_top)))
         return Promotions.LEAST_FURTHER_TRAINING * had + scoring
 
@@ -228,9 +227,18 @@ class TrainedArm(Arm):
         return line[-1] if line else None
 
     @property
+    def _latest_of_best(self) -> _Result | None:
+        return self._latest_of_line(self._leaders[0].candidate.id) if self._leaders else None
+
+    @property
+    def epochs_of_best(self) -> float:
+        """The epochs that the best genome's latest network has had, with those of the networks it went on from."""
+        return self._latest_of_best.epochs if self._latest_of_best else 0.0
+
+    @property
     def _macs_of_best(self) -> float:
-        """The cost of the best line's latest network, or infinity before any has been trained."""
-        latest = self._latest_of_line(self._leaders[0].candidate.id) if self._leaders else None
+        """The cost of the best genome's latest network, or infinity before any has been trained."""
+        latest = self._latest_of_best
         return self._genomes.express(latest.candidate.genome).cost().macs if latest else math.inf
 
     @property

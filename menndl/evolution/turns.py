@@ -31,7 +31,7 @@ class InTurns:
         for arm in arms:
             if work := arm.due():
                 return work
-        shares = chances(arms, self._shared.validated)
+        shares = chances({arm: arm.best_loss for arm in arms}, self._shared.validated)
         seconds_left = moment.capacity * (self._nominal_seconds if moment.time_left is None else 1)
 
         def place_in_queue(arm: Arm) -> tuple[bool, float]:

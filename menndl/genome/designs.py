@@ -112,7 +112,9 @@ def reference_width(problem: Problem) -> int:
 def at_cost(design: Design, macs: float, training: Training, problem: Problem) -> Genome:
     """Scale a design to the allowed width whose multiply-adds are nearest to `macs`."""
     widths = [at_width(design, width, training, problem) for width in _WIDTHS]
-    allowed = [genome for genome in widths if within_limits(problem.cost(genome), problem)] or widths[:1]
+    allowed = [genome for genome in widths if within_limits(problem.cost(genome), problem)]
+    # Repair narrows the costliest layers first, so under a tight limit a wider design keeps more of its cheap ones.
+    allowed = allowed or [repair(genome, problem) for genome in widths]
     return repair(min(allowed, key=lambda genome: abs(math.log(problem.cost(genome).macs / macs))), problem)
 
 
