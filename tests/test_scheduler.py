@@ -1,6 +1,7 @@
 """The whole scheduler on a fake clock, with workers that replay the losses and costs of the suite's table."""
 
 import math
+import statistics
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from functools import cache
@@ -248,6 +249,31 @@ def test_fewer_validation_examples_leave_an_arm_that_is_behind_a_better_chance()
     assert 0.05 < many[other] < 0.1 < 0.25 < few[other] < 0.5
 
 
+def test_heads_that_gain_nothing_from_a_larger_pass_make_way_for_a_training_that_is_a_little_behind(monkeypatch):
+    usual = loss_in_table
+
+    def with_steady_heads(dataset, genome, seconds):
+        return 0.125 if genome.is_frozen else usual(dataset, genome, seconds)
+
+    monkeypatch.setitem(globals(), "loss_in_table", with_steady_heads)
+    history = World("eurosat", slots=1, sizes=((3, 64, 64), 10, 2000, 200), speed=0.4).search(240)
+    assert best_first(history)[0].genome.is_frozen
+    assert history.plan.rungs[-1].shares[portfolio.FINE_TUNES] > 0.5
+
+
+@pytest.mark.parametrize(("dataset", "seconds", "folds"), [("eurosat", 3600, 1), ("sounds", 1200, 5)])
+def test_fine_tunes_are_bred_cheaply_and_the_winner_so_far_is_promoted_first(dataset, seconds, folds):
+    history = World(dataset).search(seconds)
+    tuned = [each for each in history.candidates.values() if each.genome.family == "fine-tune"]
+    children = [each for each in tuned if each.mutations]
+    first_on_top = next(each for each in tuned if each.rung == 3)
+    assert len(children) >= 10
+    assert statistics.median(each.folds for each in children) == folds
+    assert max(each.planned_seconds for each in children) < first_on_top.planned_seconds / 3
+    earlier = [each for each in best_first(history) if each in tuned and each.rung < 3]
+    assert first_on_top.genome.trunk.cut == earlier[0].genome.trunk.cut
+
+
 def test_only_the_promotions_of_the_top_rung_score_the_test_set_and_time_is_left_for_the_other_members():
     world = World("leaves", slots=1)
     history = world.search(120)
@@ -269,7 +295,7 @@ def test_an_extended_search_goes_on_from_the_weights_of_its_best_network():
 
 
 def test_a_long_search_of_small_data_breeds_on_its_lower_rungs_and_names_the_mutations():
-    history = World("ecg", slots=1, sizes=((1, 100), 4, 500, 100)).search(60, pretrained="none")
+    history = World("ecg", slots=1, sizes=((1, 100), 4, 500, 100)).search(120, pretrained="none")
     children = [each for each in history.candidates.values() if each.parents and not each.finalist]
     assert len(children) > 10 and min(each.rung for each in children) < len(history.plan.rungs) - 1
     assert Counter(bool(each.mutations) for each in children)[True] > len(children) / 2

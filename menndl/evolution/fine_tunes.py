@@ -40,8 +40,11 @@ class FineTunes(TrainedArm):
         return genome.family == "fine-tune"
 
     def ample_seconds(self) -> float:
+        return self._ample_seconds_at(math.inf)
+
+    def _ample_seconds_at(self, most_macs: float) -> float:
         examples = max(self._wanted_examples(), Trunks.AMPLE_EPOCHS * self._images)
-        return examples * self.speed.seconds(Trunks.AMPLE_MACS)
+        return examples * self.speed.seconds(min(Trunks.AMPLE_MACS, most_macs))
 
     def work_for(self, own: Slice) -> Work | None:
         return super().work_for(own) if self._genomes.smallest else None

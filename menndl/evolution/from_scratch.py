@@ -66,8 +66,11 @@ class FromScratch(TrainedArm):
 
     def ample_seconds(self) -> float:
         # In the suite's table, a network that has had ample epochs on a few thousand examples gains no more from time.
-        seconds = max(self._planner.ample_seconds(self.speed, self._macs_of_best), self.least_seconds())
+        seconds = max(self._ample_seconds_at(self._macs_of_best), self.least_seconds())
         return seconds * self._folds_for(math.inf)
+
+    def _ample_seconds_at(self, most_macs: float) -> float:
+        return self._planner.ample_seconds(self.speed, most_macs)
 
     def work_in_turn(self, moment: Moment, seconds: float) -> Work | None:
         time_left = moment.time_left

@@ -233,7 +233,7 @@ class RungPlanner:
         for arm, share in trained.items():
             length = share * capacity / self._promotions(arm, share * capacity, time_left)
             members.discard(arm.goes_on_from(plan.slice(length, promotes=True)) or "")
-            if arm.has_stalled:
+            if arm.breeds_on_top_rung:
                 seconds += Promotions.MOST_IN_A_RUNG * arm.least_testing_seconds()
         seconds += sum(arm.testing_seconds(members) for arm in self.arms)
         return min(seconds / self._ending.cores, Ladder.MOST_SHARE_FOR_TESTING * time_left)
@@ -241,6 +241,9 @@ class RungPlanner:
     def _promotions(self, arm: TrainedArm, seconds: float, wall: float) -> int:
         """Count the trainings that these seconds are best divided into. Both their number and their length grow."""
         worth = round(math.sqrt(seconds / arm.ample_seconds()))
+        if arm.has_stalled and not arm.breeds_on_top_rung:
+            # Its last promotion gained nothing from its length, so more and shorter ones are the better bet.
+            worth *= 2
         needed = round(seconds / (wall * self._shared.largest_team))
         return min(max(1, worth, needed), Promotions.MOST_IN_A_RUNG)
 
@@ -252,8 +255,7 @@ class RungPlanner:
         length = min(seconds / count, wall * self._shared.largest_team)
         if not plan.is_top:
             count = 1
-        elif arm.has_stalled:
-            # Its last promotion gained nothing, so other genomes are as good a bet as longer trainings.
+        elif arm.breeds_on_top_rung:
             count = math.ceil(count / 2)
         plan.slices += [Planned(arm, length, promotes=True, count=count)] * count
         rest = seconds - count * length
@@ -281,8 +283,8 @@ def _worth_promoting(shares: Mapping[TrainedArm, float], seconds: float, is_top:
 
 def _breeding_length(arm: TrainedArm, seconds: float) -> float:
     """Give the length of each new genome's training, if an arm has these seconds for them."""
-    ample = arm.ample_seconds()
-    return max(ample, math.sqrt(max(seconds, 0.0) * ample / Promotions.EXPLORED_FACTOR))
+    least = arm.least_breeding_seconds()
+    return max(least, math.sqrt(max(seconds, 0.0) * least / Promotions.EXPLORED_FACTOR))
 
 
 def _equal_share(least: Sequence[float], total: float) -> float:

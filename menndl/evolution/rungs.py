@@ -149,7 +149,7 @@ class Rungs:
         for arm in arms:
             breeding, least = plan.breeding.get(arm), arm.least_seconds()
             # Slices that are still planned wait for a download, and then for this training.
-            length = breeding.length if breeding else least if plan.slices else arm.ample_seconds()
+            length = breeding.length if breeding else least if plan.slices else arm.least_breeding_seconds()
             if plan.is_top and not plan.slices:
                 # No rung is left on which a brief training could grow, so it must be able to join the model as it is.
                 least = max(least, min(length / 2, arm.least_promotion_seconds(is_top=False)))

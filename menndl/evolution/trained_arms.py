@@ -19,6 +19,8 @@ from menndl.store.history import History
 from menndl.store.plan import Trainings
 from menndl.store.trial import BAG_FOLDS, Candidate, Schedule, Speed, Start, Success, Trial
 
+_WORST_RANK = (True, math.inf)
+
 
 class _Origin(NamedTuple):
     """The founder that a genome descends from, and its place among the designs if it is one of them."""
@@ -114,6 +116,10 @@ class TrainedArm(Arm):
         """Give the time from which on a second network gains about as much as a longer training."""
         raise NotImplementedError
 
+    def _ample_seconds_at(self, most_macs: float) -> float:
+        """Give the time of an ample training of the usual network, or of a cheaper one with `most_macs`."""
+        raise NotImplementedError
+
     def _is_ready(self, genome: Genome) -> bool:
         """Tell whether a genome's pretrained weights are in the run, and have them fetched if not."""
         return True
@@ -132,6 +138,15 @@ class TrainedArm(Arm):
         scoring = self._scoring_seconds(macs, self._shared.scored(Slice(0, is_top=False)))
         learning = max(examples * self.speed.seconds(macs), Lengths.TRAINING_OVER_SCORING * scoring)
         return max(learning + scoring, Lengths.FEWEST_SECONDS)
+
+    def least_breeding_seconds(self) -> float:
+        """Give the time in which a child can be judged. It is about as large as its parents, and not as a promotion."""
+        macs = self._macs_of(self._leaders[0]) if self._leaders else math.inf
+        folds, least = self._folds_for(math.inf), self.least_seconds()
+        if folds > 1:
+            # So few validation examples could not tell children apart, so each gets enough time to be a bag.
+            least *= Bags.TRIALS_IN_A_FOLD * Timing.NOISE
+        return folds * max(self._ample_seconds_at(macs), least)
 
     def least_testing_seconds(self) -> float:
         return self._scoring_seconds(self._shortest_training()[0], self._shared.tested)
@@ -238,8 +253,20 @@ class TrainedArm(Arm):
     @property
     def _macs_of_best(self) -> float:
         """The cost of the best genome's latest network, or infinity before any has been trained."""
-        latest = self._latest_of_best
-        return self._genomes.express(latest.candidate.genome).cost().macs if latest else math.inf
+        return self._macs_of(self._latest_of_best) if self._latest_of_best else math.inf
+
+    def _macs_of(self, result: _Result) -> float:
+        return self._genomes.express(result.candidate.genome).cost().macs
+
+    @property
+    def _is_best_unpromoted(self) -> bool:
+        promoted = (each.rank for line in self._promotions.values() for each in line)
+        return bool(self._leaders) and min(each.rank for each in self._leaders) < min(promoted, default=_WORST_RANK)
+
+    @property
+    def breeds_on_top_rung(self) -> bool:
+        """Whether longer trainings have stopped gaining, and none of them has beaten the best short one."""
+        return self.has_stalled and self._is_best_unpromoted
 
     @property
     def _scoring_cost(self) -> float:
@@ -324,16 +351,22 @@ class TrainedArm(Arm):
         number = self._promoted_on_rung.get(own.rung, 0)
         macs, regularise = plan.macs, False
         if (model := self.model) and len(self._cumulative_steps) >= Promotions.FEWEST_RESULTS_TO_PREDICT:
-            leaders = [(each.id, each.genome) for each in model.varied_leaders(len(Promotions.VARIANTS))]
+            # The predictor knows only the short trainings, so the genome that has won so far comes first.
+            best = self._leaders[0].candidate
+            others = [each for each in model.varied_leaders(len(Promotions.VARIANTS)) if each.genome != best.genome]
+            leaders = [(best.id, best.genome), *((each.id, each.genome) for each in others)]
+            leaders = leaders[: len(Promotions.VARIANTS)]
             turn, place = divmod(number, len(leaders))
             if own.count >= len(Promotions.VARIANTS):
                 share, regularise = Promotions.VARIANTS[(turn + place) % len(Promotions.VARIANTS)]
                 macs *= share
         else:
             better_half = self._leaders[: math.ceil(len(self._leaders) / 2)]
-            leaders, place = [(each.candidate.id, each.candidate.genome) for each in better_half], number
-        if place >= len(leaders):
-            return None
+            leaders = [(each.candidate.id, each.candidate.genome) for each in better_half]
+            # A further founder is built at the planned size. A child would be as small as its parents.
+            if not leaders or (number >= len(leaders) and self._breeder.generation == 0):
+                return None
+            place = number % len(leaders)
         first, genome = leaders[place]
         genome = self._grown(genome, self._origins[first], replace(plan, macs=macs), regularise)
         latest = self._latest_of_line(first)
