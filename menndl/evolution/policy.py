@@ -115,6 +115,15 @@ class Promotions:
     EXPLORED_FACTOR = 24
 
 
+class Evolving:
+    """Taking time from the top rung to breed for longer."""
+
+    # results/evolution.md shows a gain of five points after this many networks, and of little more after 600.
+    WANTED_NETWORKS = 150
+    # The top rung keeps at least the rest of its time, and four promotions of three ample trainings each.
+    MOST_OF_TOP_RUNG, AMPLE_TRAININGS_KEPT = 0.5, 12
+
+
 class Students:
     """Distilling the ensemble into its best network, where the model's cost is limited."""
 

@@ -17,6 +17,8 @@ _MANY_IMAGES = 10_000
 _SMALLEST_BATCH, _FEWEST_STEPS_OF_A_BATCH = 32, 300
 # Muon moves a filter equally far in every step, so its best rate falls with the square root of their number.
 STEPS_AT_USUAL_RATE = 800
+# On few images a higher rate guards against overfitting. results/search.md has the trials.
+_HIGHEST_RATE = 2.0
 # Shifts slow a network's learning, and pay that back only in a long training. A shorter one needs steps instead.
 _SHIFT, _FEWEST_EPOCHS_WITH_SHIFTS, _MOST_EPOCHS_RESIZED = 0.07, 6, 10
 _FEWEST_EPOCHS_WITH_FOCUS = 4
@@ -83,9 +85,11 @@ def training_for(
             break
         usual = replace(usual, batch_size=usual.batch_size // 2)
     steps, shifted = epochs * images / usual.batch_size, augmented and shifts and epochs >= _FEWEST_EPOCHS_WITH_SHIFTS
+    rate_for_steps = min(1, math.sqrt(STEPS_AT_USUAL_RATE / steps))
+    scarcity = max(1, _MANY_IMAGES / images)
     return replace(
         usual,
-        learning_rate=min(1, math.sqrt(STEPS_AT_USUAL_RATE / steps)) if augmented else 1,
+        learning_rate=min(_HIGHEST_RATE, scarcity * rate_for_steps) if augmented else 1,
         shift=_SHIFT * shifted,
         # Smaller images buy more steps only when the clock ends a training.
         resize=timed and epochs < _MOST_EPOCHS_RESIZED * (1 + shifted),

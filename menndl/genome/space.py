@@ -55,6 +55,8 @@ BASIC_SPACE: dict[str, Any] = {
     **{name: (off,) for name, off in OPTIONAL.items()},
 }
 _USUAL_PARAMETERS, _MACS_PER_PARAMETER = 30_000_000, 16
+# An image with a shorter side is more likely a few rows of measurements than a picture that can be turned.
+_SHORTEST_TURNED_SIDE = 12
 
 
 class SearchSpace(BaseModel):
@@ -210,8 +212,11 @@ class Problem:
 
     def __post_init__(self) -> None:
         """Adapt the default choices to the input, so that no mutation is spent on those that mean nothing for it."""
-        useless = [*IMAGING_OPTIONS] * (self.dims == 1 or min(self.image_shape[-2:]) < SHORTEST_SHRUNK_SIDE)
-        useless += ["shrink"] * (self.side(2) < SHORTEST_SHRUNK_SIDE)
+        useless = []
+        if self.dims == 1 or min(self.image_shape[-2:]) < _SHORTEST_TURNED_SIDE:
+            useless += IMAGING_OPTIONS
+        if self.side(2) < SHORTEST_SHRUNK_SIDE:
+            useless.append("shrink")
         adapted = {name: (OPTIONAL[name],) for name in useless} | _DEFAULTS_BY_DIMS.get(self.dims, {})
         if changed := {name: choices for name, choices in adapted.items() if self.space.is_default(name)}:
             object.__setattr__(self, "space", self.space.model_copy(update=changed))

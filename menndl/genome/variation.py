@@ -1,7 +1,7 @@
 """Sample, mutate and cross genomes."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from itertools import count, pairwise
 from random import Random
@@ -21,6 +21,7 @@ _DEEPEST_FOUNDER = 8
 _OPTIONAL_CHANCE = 0.25
 # Larger layers are reached by mutation and scaling. Drawn at random, they would only be shrunk again.
 _MOST_DRAWN = {"channels": 512, "blocks": 2}
+_AUGMENTATIONS = ("shift", "mix", "erase", "rotate", "zoom", "brightness")
 
 
 def random_gene(kind: str, gene_id: int, space: SearchSpace, rng: Random, **fixed: Setting) -> Gene:
@@ -92,8 +93,25 @@ def change_width(genome: Genome, space: SearchSpace, rng: Random) -> Genome:
 
 
 def change_training(genome: Genome, space: SearchSpace, rng: Random) -> Genome:
-    value = getattr(genome.training, setting := rng.choice(list(filter(space.has, SEARCHED_TRAINING))))
-    return replace(genome, training=replace(genome.training, **{setting: neighbour(setting, value, space, rng)}))
+    return _with_another(rng.choice(list(filter(space.has, SEARCHED_TRAINING))), genome, space, rng)
+
+
+def change_augmentation(genome: Genome, space: SearchSpace, rng: Random) -> Genome:
+    return _with_another(rng.choice(_evolving(_AUGMENTATIONS, space)), genome, space, rng)
+
+
+def change_rate_or_batch(genome: Genome, space: SearchSpace, rng: Random) -> Genome:
+    return _with_another(rng.choice(("learning_rate", "batch_size")), genome, space, rng)
+
+
+def _evolving(settings: Iterable[str], space: SearchSpace) -> list[str]:
+    return [setting for setting in settings if len(space.choices(setting)) > 1]
+
+
+def _with_another(setting: str, genome: Genome, space: SearchSpace, rng: Random) -> Genome:
+    """Move one setting of the training to a neighbouring value."""
+    value = neighbour(setting, getattr(genome.training, setting), space, rng)
+    return replace(genome, training=replace(genome.training, **{setting: value}))
 
 
 def change_readout(genome: Genome, space: SearchSpace, rng: Random) -> Genome:
@@ -145,8 +163,8 @@ def change_shrink(genome: Genome, space: SearchSpace, rng: Random) -> Genome:
 
 
 def change_throughout(genome: Genome, space: SearchSpace, rng: Random) -> Genome:
-    """Give every layer another activation or kernel, which does more than changing one and so shows through noise."""
-    setting = rng.choice(("activation", "kernel"))
+    """Give every layer another activation, kernel or pooling, which does more than changing one layer."""
+    setting = rng.choice(("activation", "kernel", "pooling"))
     value = rng.choice([each for each in space.choices(setting) if each != 1] or [1])
     return replace(
         genome,
@@ -154,6 +172,16 @@ def change_throughout(genome: Genome, space: SearchSpace, rng: Random) -> Genome
             gene.having(**{setting: value}) if setting in gene.settings else gene for gene in genome.features
         ),
     )
+
+
+def change_all_widths(genome: Genome, space: SearchSpace, rng: Random) -> Genome:
+    """Make every convolution one step wider, or every one narrower."""
+    widths, step = space.channels, rng.choice((-1, 1))
+    for gene in genome.features:
+        if gene.convolutions:
+            position = widths.index(space.nearest("channels", gene.settings["channels"])) + step
+            genome = genome.with_gene(gene.having(channels=widths[min(max(position, 0), len(widths) - 1)]))
+    return genome
 
 
 def add_stage(genome: Genome, space: SearchSpace, rng: Random) -> Genome:
@@ -169,15 +197,15 @@ def add_stage(genome: Genome, space: SearchSpace, rng: Random) -> Genome:
 
 def mutations_in(space: SearchSpace) -> dict[Mutation, float]:
     """Weigh the mutations that can do anything in this space."""
-    stages = space.allows(STAGE)
-    optional: dict[Mutation, float] = {
-        change_dilation: 1.5 * space.has("dilation"),
-        change_padding: 0.7 * space.has("padding"),
-        change_shrink: 0.7 * space.has("shrink"),
-        change_throughout: 0.7 * stages,
-        add_stage: 0.7 * stages,
-    }
-    return {each: weight for each, weight in (MUTATIONS | optional).items() if weight}
+    weights = dict(MUTATIONS)
+    for mutation, setting, weight in _OF_OPTIONAL_SETTINGS:
+        if space.has(setting):
+            weights[mutation] = weight
+    if space.allows(STAGE):
+        weights |= _BEYOND_THE_BASIC_SPACE
+        if _evolving(_AUGMENTATIONS, space):
+            weights[change_augmentation] = _WEIGHT_OF_AUGMENTATION
+    return weights
 
 
 MUTATIONS: dict[Mutation, float] = {
@@ -190,6 +218,21 @@ MUTATIONS: dict[Mutation, float] = {
     add_block: 1,
     remove_block: 1,
 }
+_OF_OPTIONAL_SETTINGS: tuple[tuple[Mutation, str, float], ...] = (
+    (change_dilation, "dilation", 1.5),
+    (change_padding, "padding", 0.7),
+    (change_shrink, "shrink", 0.7),
+)
+# A search of a few dozen children can only detect large effects, so half of its mutations change the whole network or
+# its training. results/search.md has the sizes of those effects.
+_BEYOND_THE_BASIC_SPACE: dict[Mutation, float] = {
+    change_throughout: 1.5,
+    add_stage: 0.7,
+    change_all_widths: 2,
+    change_rate_or_batch: 3,
+    change_readout: 1.5,
+}
+_WEIGHT_OF_AUGMENTATION = 6
 
 
 def crossover(first: Genome, second: Genome, rng: Random) -> Genome:
