@@ -2,6 +2,7 @@ import math
 import random
 import subprocess
 import sys
+from collections import Counter
 from dataclasses import astuple, replace
 from itertools import islice
 from random import Random
@@ -16,7 +17,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from menndl import MenndlError
 from menndl.evolution import breeding
 from menndl.genome.cnn import CnnFamily
-from menndl.genome.designs import DESIGNS, at_cost, at_width, usual_training
+from menndl.genome.designs import DESIGNS, at_cost, at_width, training_for, usual_training
 from menndl.genome.expression import describe
 from menndl.genome.genes import STAGE, Genome
 from menndl.genome.layers import LAYER_TYPES
@@ -220,3 +221,32 @@ def test_a_space_that_has_a_setting_always_on_gives_it_to_every_genome():
     for genome in [*islice(CnnFamily(problem, 1000).designs(1e6, 5, timed=False), 9), descendant(problem, Random(0))]:
         assert {gene.settings["dilation"] for gene in genome.genes if gene.convolutions} == {2}
         assert (genome.padding, genome.training.mix, genome.convolutions <= 7) == ("circular", 0.5, True)
+
+
+@pytest.mark.parametrize(
+    ("images", "epochs", "rate"), [(300, 50, 2), (3000, 40, 2), (8000, 6, 1.25), (45_000, 1, 1), (51_200, 8, 0.5)]
+)
+def test_a_founders_rate_is_higher_on_few_images_and_lower_in_a_long_training(images, epochs, rate):
+    assert training_for(images, epochs, False, True, True).learning_rate == pytest.approx(rate)
+    assert training_for(images, epochs, False, False, True).learning_rate == 1
+
+
+@pytest.mark.parametrize(("shape", "is_turned"), [((1, 12, 12), True), ((1, 4, 100), False), ((3, 100), False)])
+def test_small_images_may_be_turned_and_rows_of_measurements_may_not(shape, is_turned):
+    founder = next(CnnFamily(Problem(shape, 10, SearchSpace()), 1000).designs(1e6, 10, timed=True))
+    assert founder.training.quarter_turns == founder.training.flip_vertical == is_turned
+
+
+def test_a_few_dozen_children_try_every_kind_of_change_that_has_a_large_effect():
+    family, rng = CnnFamily(Problem((3, 32, 32), 10, SearchSpace()), 1000), Random(0)
+    parent = family.reference()
+    names = Counter(name for _ in range(200) for name in family.changes(parent, family.mutate(parent, 2, rng).genome))
+    for word in ("mixup", "erasing", "rotation", "shift", "learning rate", "batch size", "readout"):
+        assert sum(count for name, count in names.items() if name.startswith(word)) >= 10, word
+
+
+def test_no_mutation_turns_on_an_augmentation_that_is_forbidden():
+    family, rng = CnnFamily(Problem((3, 32, 32), 10, Settings(augment="none").searched_space()), 1000), Random(0)
+    for _ in range(20):
+        training = family.mutate(family.reference(), 8, rng).genome.training
+        assert not any((training.shift, training.mix, training.erase, training.rotate, training.zoom, training.flip))

@@ -79,3 +79,10 @@ def test_durations(duration, seconds):
 def test_unclear_durations_are_refused(duration):
     with pytest.raises(MenndlError, match="such as 90s"):
         to_seconds(duration)
+
+
+def test_networks_learn_from_the_validation_split_where_classes_are_small_or_groups_are_few():
+    settings = Settings()
+    assert settings.refits(200, 10) and not settings.refits(1000, 10)
+    assert settings.refits(1000, 10, in_held_out_groups=250) and not settings.refits(1000, 10, in_held_out_groups=100)
+    assert not Settings(refit=False).refits(1000, 10, in_held_out_groups=250)

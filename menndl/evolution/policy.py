@@ -94,6 +94,11 @@ class Bags:
     MOST_EXAMPLES = 270
     # On a rung, a training is a bag if each fold can then have this many times the shortest trial.
     TRIALS_IN_A_FOLD = 1.5
+    # On a few thousand examples, a training from scratch is a bag if each fold can have this many ample trainings.
+    # On the suite's shrunk sets, single networks were no better after eight minutes than after two.
+    AMPLE_TRAININGS_IN_A_FOLD = 1.5
+    # Fewer bags than this would lack the variety of the single networks that their time could buy.
+    FEWEST = 3
 
 
 class Promotions:
@@ -113,15 +118,6 @@ class Promotions:
     VARIANTS = ((1, True), (1 / 3, True), (1, False), (1 / 2, True))
     # With time for E ample trainings, an arm explores with at most the root of this many times E.
     EXPLORED_FACTOR = 24
-
-
-class Evolving:
-    """Taking time from the top rung to breed for longer."""
-
-    # results/evolution.md shows a gain of five points after this many networks, and of little more after 600.
-    WANTED_NETWORKS = 150
-    # The top rung keeps at least the rest of its time, and four promotions of three ample trainings each.
-    MOST_OF_TOP_RUNG, AMPLE_TRAININGS_KEPT = 0.5, 12
 
 
 class Students:

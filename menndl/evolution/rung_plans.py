@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from menndl.evolution.arms import Arm, Shared, Slice, chances
 from menndl.evolution.heads import Heads
-from menndl.evolution.policy import Evolving, Ladder, Promotions, Trunks
+from menndl.evolution.policy import Bags, Ladder, Promotions, Trunks
 from menndl.evolution.portfolio import FROM_SCRATCH
 from menndl.evolution.trained_arms import TrainedArm
 
@@ -37,21 +37,17 @@ class RungPlan:
 
     Attributes:
         number: Its place, from 0.
-        rungs_above: How many follow it.
+        is_top: Whether it is the last.
         end: The time that should be left of the search when it ends.
         slices: The trials, passes and promotions, in order.
         breeding: The time for new genomes, which follows those.
     """
 
     number: int
-    rungs_above: int
+    is_top: bool
     end: float
     slices: deque[Planned] = field(default_factory=deque)
     breeding: dict[TrainedArm, Breeding] = field(default_factory=dict)
-
-    @property
-    def is_top(self) -> bool:
-        return self.rungs_above == 0
 
     def slice(self, seconds: float, workers: int = 1, promotes: bool = False, count: int = 1) -> Slice:
         return Slice(seconds, workers, self.number, promotes, self.is_top, count)
@@ -201,21 +197,6 @@ class RungPlanner:
         promoted = promoted or {next(iter(trained)): 1.0}
         for arm, share in promoted.items():
             self._trainings(plan, arm, rest * share / sum(promoted.values()), wall)
-        if plan.rungs_above == 1 and self._shared.settings.strategy != "founders":
-            self._prolong_evolution(plan, next_rung)
-
-    def _prolong_evolution(self, plan: RungPlan, top_rung: float) -> None:
-        """Go on breeding for a part of the top rung's time, if children are few and its promotions would be long."""
-        if not plan.breeding:
-            return
-        arm = min(plan.breeding, key=lambda each: each.best_loss)
-        breeding, capacity = plan.breeding[arm], top_rung * self._workers
-        wanted = (Evolving.WANTED_NETWORKS - arm.births - breeding.count) * breeding.length
-        spare = capacity - Evolving.AMPLE_TRAININGS_KEPT * arm.ample_seconds()
-        seconds = min(wanted, spare, Evolving.MOST_OF_TOP_RUNG * capacity)
-        if seconds >= breeding.length:
-            plan.breed(arm, seconds, breeding.length)
-            plan.end -= seconds / self._workers
 
     def _shares(self, is_top: bool, time_left: float) -> dict[Arm, float]:
         """Give the shares of the arms that stay in the race, the best first. One that trains always stays."""
@@ -260,7 +241,10 @@ class RungPlanner:
     def _promotions(self, arm: TrainedArm, seconds: float, wall: float) -> int:
         """Count the trainings that these seconds are best divided into. Both their number and their length grow."""
         worth = round(math.sqrt(seconds / arm.ample_seconds()))
-        if arm.has_stalled and not arm.breeds_on_top_rung:
+        bags = seconds / arm.saturated_seconds()
+        if bags >= Bags.FEWEST:
+            worth = math.floor(math.sqrt(Bags.FEWEST * bags))
+        elif arm.has_stalled and not arm.breeds_on_top_rung:
             # Its last promotion gained nothing from its length, so more and shorter ones are the better bet.
             worth *= 2
         needed = round(seconds / (wall * self._shared.largest_team))

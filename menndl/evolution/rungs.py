@@ -89,7 +89,7 @@ class Rungs:
         # A job that takes up a run skips the rungs of which less than half is left.
         while number < top and time_left < self._bounds[number + 1] + self._length_of(number) / 2:
             number += 1
-        plan = RungPlan(number, top - number, self._bounds[number + 1])
+        plan = RungPlan(number, number == top, self._bounds[number + 1])
         next_rung = time_left if plan.is_top else self._length_of(number + 1)
         self._planner.fill(plan, self._capacity(plan, moment), time_left, next_rung)
         seconds = plan.seconds_by_arm()
