@@ -301,19 +301,6 @@ def test_a_long_search_of_small_data_breeds_on_its_lower_rungs_and_names_the_mut
     assert Counter(bool(each.mutations) for each in children)[True] > len(children) / 2
 
 
-@pytest.mark.parametrize(
-    ("labelled", "seconds", "chosen", "folds"),
-    [(2000, 30, {}, 1), (2000, 240, {}, 5), (2000, 240, {"bags": False}, 1), (5000, 600, {}, 1)],
-)
-def test_time_that_single_networks_cannot_use_on_small_data_goes_to_bags(labelled, seconds, chosen, folds):
-    world = World("ecg", slots=1, sizes=((1, 100), 4, labelled, 100), handicaps={"cnn": 0.1})
-    history = world.search(seconds, pretrained="none", **chosen)
-    top = len(history.plan.rungs) - 1
-    promotions = [each for each in history.candidates.values() if each.finalist and each.rung == top]
-    assert {each.folds for each in promotions} == {folds}
-    assert folds == 1 or len(promotions) >= 3
-
-
 def test_the_plan_is_stored_with_the_speed_of_each_kind_of_device_as_measured_together():
     world = World(slots=4, slowness={3: 5})
     plan = world.search(120).plan

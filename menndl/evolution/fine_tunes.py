@@ -87,6 +87,9 @@ class FineTunes(TrainedArm):
                 return Promotion(usual.parent, transformer, None)
         return usual
 
+    def _folds_for(self, seconds: float) -> int:
+        return super()._folds_for(seconds) if self._shared.is_timed else 1
+
     def _wanted_examples(self, growth: float = 1.0) -> float:
         if epochs := self._settings.epochs:
             return epochs * self._images

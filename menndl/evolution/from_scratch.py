@@ -8,13 +8,13 @@ from dataclasses import replace
 
 from menndl.evolution.arms import Moment, Shared, Work
 from menndl.evolution.plan import Planner, TimeLimit, affordable_views, is_like, schedule_of
-from menndl.evolution.policy import Bags, Lengths, Timing, Turns
+from menndl.evolution.policy import Lengths, Timing, Turns
 from menndl.evolution.portfolio import FROM_SCRATCH, ON_SPECTROGRAMS
 from menndl.evolution.trained_arms import TrainedArm
-from menndl.genome.interface import MOST_OUT_OF_FOLD, Genome, GenomeFamily
+from menndl.genome.interface import Genome, GenomeFamily
 from menndl.store.history import History
 from menndl.store.plan import Trainings
-from menndl.store.trial import BAG_FOLDS, Candidate, Schedule, Speed, Success, Trial
+from menndl.store.trial import Candidate, Schedule, Speed, Success, Trial
 
 _NOMINAL_SPEED = Speed(0.0, Turns.NOMINAL_SECONDS_PER_MAC / Lengths.SCORING_COST)
 
@@ -67,11 +67,7 @@ class FromScratch(TrainedArm):
     def ample_seconds(self) -> float:
         # In the suite's table, a network that has had ample epochs on a few thousand examples gains no more from time.
         seconds = max(self._ample_seconds_at(self._macs_of_best), self.least_seconds())
-        return seconds * self._least_folds
-
-    def saturated_seconds(self) -> float:
-        has_folds = self._settings.may_bag and self._images + self._shared.validated <= MOST_OUT_OF_FOLD
-        return BAG_FOLDS * Bags.AMPLE_TRAININGS_IN_A_FOLD * self.ample_seconds() if has_folds else math.inf
+        return seconds * self._folds_for(math.inf)
 
     def _ample_seconds_at(self, most_macs: float) -> float:
         return self._planner.ample_seconds(self.speed, most_macs)

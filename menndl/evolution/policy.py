@@ -94,11 +94,6 @@ class Bags:
     MOST_EXAMPLES = 270
     # On a rung, a training is a bag if each fold can then have this many times the shortest trial.
     TRIALS_IN_A_FOLD = 1.5
-    # On a few thousand examples, a training from scratch is a bag if each fold can have this many ample trainings.
-    # On the suite's shrunk sets, single networks were no better after eight minutes than after two.
-    AMPLE_TRAININGS_IN_A_FOLD = 1.5
-    # Fewer bags than this would lack the variety of the single networks that their time could buy.
-    FEWEST = 3
 
 
 class Promotions:
@@ -116,6 +111,8 @@ class Promotions:
     FEWEST_RESULTS_TO_PREDICT = 12
     # Each is a share of the planned cost, and whether to use the recipe for long trainings.
     VARIANTS = ((1, True), (1 / 3, True), (1, False), (1 / 2, True))
+    # On the suite's shrunk sets, that recipe lost two to five points at 14 to 16 epochs, and none from about 30 on.
+    FEWEST_EPOCHS_REGULARISED = 30
     # With time for E ample trainings, an arm explores with at most the root of this many times E.
     EXPLORED_FACTOR = 24
 

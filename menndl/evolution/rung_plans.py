@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from menndl.evolution.arms import Arm, Shared, Slice, chances
 from menndl.evolution.heads import Heads
-from menndl.evolution.policy import Bags, Ladder, Promotions, Trunks
+from menndl.evolution.policy import Ladder, Promotions, Trunks
 from menndl.evolution.portfolio import FROM_SCRATCH
 from menndl.evolution.trained_arms import TrainedArm
 
@@ -241,10 +241,7 @@ class RungPlanner:
     def _promotions(self, arm: TrainedArm, seconds: float, wall: float) -> int:
         """Count the trainings that these seconds are best divided into. Both their number and their length grow."""
         worth = round(math.sqrt(seconds / arm.ample_seconds()))
-        bags = seconds / arm.saturated_seconds()
-        if bags >= Bags.FEWEST:
-            worth = math.floor(math.sqrt(Bags.FEWEST * bags))
-        elif arm.has_stalled and not arm.breeds_on_top_rung:
+        if arm.has_stalled and not arm.breeds_on_top_rung:
             # Its last promotion gained nothing from its length, so more and shorter ones are the better bet.
             worth *= 2
         needed = round(seconds / (wall * self._shared.largest_team))

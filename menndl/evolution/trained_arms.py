@@ -142,7 +142,7 @@ class TrainedArm(Arm):
     def least_breeding_seconds(self) -> float:
         """Give the time in which a child can be judged. It is about as large as its parents, and not as a promotion."""
         macs = self._macs_of(self._leaders[0]) if self._leaders else math.inf
-        folds, least = self._least_folds, self.least_seconds()
+        folds, least = self._folds_for(math.inf), self.least_seconds()
         if folds > 1:
             # So few validation examples could not tell children apart, so each gets enough time to be a bag.
             least *= Bags.TRIALS_IN_A_FOLD * Timing.NOISE
@@ -275,21 +275,10 @@ class TrainedArm(Arm):
     def _scoring_seconds(self, macs: float, examples: int) -> float:
         return examples * self._scoring_cost * self.speed.seconds(macs)
 
-    @property
-    def _least_folds(self) -> int:
-        """The folds of a training that can be judged. It must be a bag if the validation split is too small."""
-        is_few = self._images <= Bags.MOST_EXAMPLES
-        return BAG_FOLDS if is_few and self._settings.may_bag and self._shared.is_timed else 1
-
-    def saturated_seconds(self) -> float:
-        """Give the time from which on a bag of shorter trainings is better than one long training, if there is any."""
-        return math.inf
-
     def _folds_for(self, seconds: float) -> int:
-        """Make a training a bag, if it could not be judged otherwise or would be too long, and each fold can learn."""
-        if self._least_folds > 1:
-            return BAG_FOLDS if seconds >= BAG_FOLDS * Bags.TRIALS_IN_A_FOLD * self.least_seconds() else 1
-        return BAG_FOLDS if seconds >= self.saturated_seconds() else 1
+        """Make a training a bag, if the validation split is too small to judge by and each fold can learn enough."""
+        is_long = seconds >= BAG_FOLDS * Bags.TRIALS_IN_A_FOLD * self.least_seconds()
+        return BAG_FOLDS if self._settings.may_bag and self._images <= Bags.MOST_EXAMPLES and is_long else 1
 
     def _plan_for(self, own: Slice) -> tuple[Trainings, int]:
         """Plan one training of a slice, or one fold of it, and give the number of folds."""
@@ -369,8 +358,9 @@ class TrainedArm(Arm):
             leaders = leaders[: len(Promotions.VARIANTS)]
             turn, place = divmod(number, len(leaders))
             if own.count >= len(Promotions.VARIANTS):
-                share, regularise = Promotions.VARIANTS[(turn + place) % len(Promotions.VARIANTS)]
+                share, may_regularise = Promotions.VARIANTS[(turn + place) % len(Promotions.VARIANTS)]
                 macs *= share
+                regularise = may_regularise and plan.epochs / share >= Promotions.FEWEST_EPOCHS_REGULARISED
         else:
             better_half = self._leaders[: math.ceil(len(self._leaders) / 2)]
             leaders = [(each.candidate.id, each.candidate.genome) for each in better_half]

@@ -5,12 +5,11 @@ from menndl.genome.family import Breedable, Child, GenomeFamily
 from menndl.genome.fine_tunes import FineTuneFamily
 from menndl.genome.genes import RANDOM_FILTERS, SHORTEST_SHRUNK_SIDE, SIMPLE, SPECTROGRAM_SIDE, Genome, Training, Trunk
 from menndl.genome.random_filters import FILTER_COUNTS
-from menndl.genome.transfer import MOST_OUT_OF_FOLD, HeadFamily, exact_head_macs
+from menndl.genome.transfer import HeadFamily, exact_head_macs
 
 __all__ = [
     "BACKBONES",
     "FILTER_COUNTS",
-    "MOST_OUT_OF_FOLD",
     "RANDOM_FILTERS",
     "SHORTEST_SHRUNK_SIDE",
     "SIMPLE",
