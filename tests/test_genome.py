@@ -237,11 +237,11 @@ def test_small_images_may_be_turned_and_rows_of_measurements_may_not(shape, is_t
     assert founder.training.quarter_turns == founder.training.flip_vertical == is_turned
 
 
-def test_a_few_dozen_children_try_every_kind_of_change_that_has_a_large_effect():
+def test_every_kind_of_augmentation_is_tried_by_one_child_in_twenty():
     family, rng = CnnFamily(Problem((3, 32, 32), 10, SearchSpace()), 1000), Random(0)
     parent = family.reference()
     names = Counter(name for _ in range(200) for name in family.changes(parent, family.mutate(parent, 2, rng).genome))
-    for word in ("mixup", "erasing", "rotation", "shift", "learning rate", "batch size", "readout"):
+    for word in ("mixup", "erasing", "rotation", "shift", "zoom", "brightness"):
         assert sum(count for name, count in names.items() if name.startswith(word)) >= 10, word
 
 

@@ -1,7 +1,7 @@
 """Sample, mutate and cross genomes."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import count, pairwise
 from random import Random
@@ -21,6 +21,7 @@ _DEEPEST_FOUNDER = 8
 _OPTIONAL_CHANCE = 0.25
 # Larger layers are reached by mutation and scaling. Drawn at random, they would only be shrunk again.
 _MOST_DRAWN = {"channels": 512, "blocks": 2}
+# These have a mutation of their own, since the best ones differ much between data sets (see results/search.md).
 _AUGMENTATIONS = ("shift", "mix", "erase", "rotate", "zoom", "brightness")
 
 
@@ -97,15 +98,11 @@ def change_training(genome: Genome, space: SearchSpace, rng: Random) -> Genome:
 
 
 def change_augmentation(genome: Genome, space: SearchSpace, rng: Random) -> Genome:
-    return _with_another(rng.choice(_evolving(_AUGMENTATIONS, space)), genome, space, rng)
+    return _with_another(rng.choice(_searched_augmentations(space)), genome, space, rng)
 
 
-def change_rate_or_batch(genome: Genome, space: SearchSpace, rng: Random) -> Genome:
-    return _with_another(rng.choice(("learning_rate", "batch_size")), genome, space, rng)
-
-
-def _evolving(settings: Iterable[str], space: SearchSpace) -> list[str]:
-    return [setting for setting in settings if len(space.choices(setting)) > 1]
+def _searched_augmentations(space: SearchSpace) -> list[str]:
+    return [setting for setting in _AUGMENTATIONS if len(space.choices(setting)) > 1]
 
 
 def _with_another(setting: str, genome: Genome, space: SearchSpace, rng: Random) -> Genome:
@@ -163,8 +160,8 @@ def change_shrink(genome: Genome, space: SearchSpace, rng: Random) -> Genome:
 
 
 def change_throughout(genome: Genome, space: SearchSpace, rng: Random) -> Genome:
-    """Give every layer another activation, kernel or pooling, which does more than changing one layer."""
-    setting = rng.choice(("activation", "kernel", "pooling"))
+    """Give every layer another activation or kernel, which does more than changing one and so shows through noise."""
+    setting = rng.choice(("activation", "kernel"))
     value = rng.choice([each for each in space.choices(setting) if each != 1] or [1])
     return replace(
         genome,
@@ -172,16 +169,6 @@ def change_throughout(genome: Genome, space: SearchSpace, rng: Random) -> Genome
             gene.having(**{setting: value}) if setting in gene.settings else gene for gene in genome.features
         ),
     )
-
-
-def change_all_widths(genome: Genome, space: SearchSpace, rng: Random) -> Genome:
-    """Make every convolution one step wider, or every one narrower."""
-    widths, step = space.channels, rng.choice((-1, 1))
-    for gene in genome.features:
-        if gene.convolutions:
-            position = widths.index(space.nearest("channels", gene.settings["channels"])) + step
-            genome = genome.with_gene(gene.having(channels=widths[min(max(position, 0), len(widths) - 1)]))
-    return genome
 
 
 def add_stage(genome: Genome, space: SearchSpace, rng: Random) -> Genome:
@@ -197,15 +184,16 @@ def add_stage(genome: Genome, space: SearchSpace, rng: Random) -> Genome:
 
 def mutations_in(space: SearchSpace) -> dict[Mutation, float]:
     """Weigh the mutations that can do anything in this space."""
-    weights = dict(MUTATIONS)
-    for mutation, setting, weight in _OF_OPTIONAL_SETTINGS:
-        if space.has(setting):
-            weights[mutation] = weight
-    if space.allows(STAGE):
-        weights |= _BEYOND_THE_BASIC_SPACE
-        if _evolving(_AUGMENTATIONS, space):
-            weights[change_augmentation] = _WEIGHT_OF_AUGMENTATION
-    return weights
+    stages = space.allows(STAGE)
+    optional: dict[Mutation, float] = {
+        change_dilation: 1.5 * space.has("dilation"),
+        change_padding: 0.7 * space.has("padding"),
+        change_shrink: 0.7 * space.has("shrink"),
+        change_throughout: 0.7 * stages,
+        add_stage: 0.7 * stages,
+        change_augmentation: 4 if _searched_augmentations(space) else 0,
+    }
+    return {each: weight for each, weight in (MUTATIONS | optional).items() if weight}
 
 
 MUTATIONS: dict[Mutation, float] = {
@@ -218,21 +206,6 @@ MUTATIONS: dict[Mutation, float] = {
     add_block: 1,
     remove_block: 1,
 }
-_OF_OPTIONAL_SETTINGS: tuple[tuple[Mutation, str, float], ...] = (
-    (change_dilation, "dilation", 1.5),
-    (change_padding, "padding", 0.7),
-    (change_shrink, "shrink", 0.7),
-)
-# A search of a few dozen children can only detect large effects, so half of its mutations change the whole network or
-# its training. results/search.md has the sizes of those effects.
-_BEYOND_THE_BASIC_SPACE: dict[Mutation, float] = {
-    change_throughout: 1.5,
-    add_stage: 0.7,
-    change_all_widths: 2,
-    change_rate_or_batch: 3,
-    change_readout: 1.5,
-}
-_WEIGHT_OF_AUGMENTATION = 6
 
 
 def crossover(first: Genome, second: Genome, rng: Random) -> Genome:
