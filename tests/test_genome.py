@@ -2,7 +2,6 @@ import math
 import random
 import subprocess
 import sys
-from collections import Counter
 from dataclasses import astuple, replace
 from itertools import islice
 from random import Random
@@ -237,16 +236,10 @@ def test_small_images_may_be_turned_and_rows_of_measurements_may_not(shape, is_t
     assert founder.training.quarter_turns == founder.training.flip_vertical == is_turned
 
 
-def test_every_kind_of_augmentation_is_tried_by_one_child_in_twenty():
-    family, rng = CnnFamily(Problem((3, 32, 32), 10, SearchSpace()), 1000), Random(0)
-    parent = family.reference()
-    names = Counter(name for _ in range(200) for name in family.changes(parent, family.mutate(parent, 2, rng).genome))
-    for word in ("mixup", "erasing", "rotation", "shift", "zoom", "brightness"):
-        assert sum(count for name, count in names.items() if name.startswith(word)) >= 10, word
-
-
-def test_no_mutation_turns_on_an_augmentation_that_is_forbidden():
-    family, rng = CnnFamily(Problem((3, 32, 32), 10, Settings(augment="none").searched_space()), 1000), Random(0)
-    for _ in range(20):
-        training = family.mutate(family.reference(), 8, rng).genome.training
-        assert not any((training.shift, training.mix, training.erase, training.rotate, training.zoom, training.flip))
+def test_a_genome_that_lacks_memory_for_its_smallest_batch_is_narrowed():
+    roomy = Problem((3, 32, 32), 10, SearchSpace())
+    genome = at_width(DESIGNS[0], 64, usual_training(1000), roomy)
+    cramped = replace(roomy, batch_activations=20 * roomy.cost(genome).activations)
+    repaired = repair(genome, cramped)
+    assert repaired.training.batch_size * roomy.cost(repaired).activations <= cramped.batch_activations
+    assert repair(repaired, cramped) == repaired

@@ -16,6 +16,8 @@ from ensemble.draws import draw_pools
 from ensemble.errors import EnsembleError
 from ensemble.pool import Entry, Pool
 from ensemble.study import run_study
+from menndl.store.pooling import load_pool
+from menndl.store.run import Run
 
 
 def network(name, fitness, votes, copy_of=None):
@@ -81,7 +83,9 @@ def test_draws_are_seeded_and_distinct(runs, size, repeats, seed):
 def test_the_command_on_two_small_searches(two_runs, digits, tmp_path):
     def accuracy_of_top_two(runs):
         networks = [each for run in runs for each in stored(run).values()]
-        best = sorted(networks, key=lambda each: (-each["fitness"], each["id"]))[:2]
+        # Ties in fitness go to the lower loss.
+        losses = {each.id: each.loss for each in load_pool([Run(run) for run in runs]).entries}
+        best = sorted(networks, key=lambda each: (-each["fitness"], losses[each["id"]]))[:2]
         return np.mean(sum(softmax(each["test"].astype(float), axis=1) for each in best).argmax(1) == digits["y_test"])
 
     done = command("study", *two_runs, cwd=tmp_path)

@@ -24,11 +24,17 @@ def repair(genome: Genome, problem: Problem) -> Genome:
     """Make a genome valid, and leave a valid one as it is."""
     genome = _tidy(fit_depth(_clamp(genome, problem.space), problem.space), problem)
     genome = replace(genome, spectrogram=problem.of_spectrograms)
+    sizes = problem.space.choices("batch_size")
     # This loop is most of the master's work, so each step builds one graph.
     while True:
         footprints = problem.graph(genome).footprints()
         cost = Cost.of(footprints.values())
-        if fits(cost, problem) or not (shrunk := next(_reductions(genome, footprints, cost, problem), None)):
+        # Images are shrunk as they are read.
+        activations = cost.activations - math.prod(problem.image_shape) * (genome.shrink > 1)
+        has_memory = min(sizes) * activations <= problem.batch_activations
+        if has_memory and fits(cost, problem):
+            break
+        if not (shrunk := next(_reductions(genome, footprints, cost, problem), None)):
             break
         genome = _tidy(shrunk, problem)
     if not within_limits(cost, problem):
@@ -36,11 +42,8 @@ def repair(genome: Genome, problem: Problem) -> Genome:
             f"The space holds no network within max_parameters and max_macs: shrinking ends at {cost.parameters:,} "
             f"parameters and {cost.macs:,} multiply-adds for these images. Raise the limit, or allow fewer channels."
         )
-    # Images are shrunk as they are read.
-    activations = cost.activations - math.prod(problem.image_shape) * (genome.shrink > 1)
     if genome.training.batch_size * activations <= problem.batch_activations:
         return genome
-    sizes = problem.space.choices("batch_size")
     size = max((each for each in sizes if each * activations <= problem.batch_activations), default=min(sizes))
     return replace(genome, training=replace(genome.training, batch_size=size))
 
@@ -50,7 +53,7 @@ def within_limits(cost: Cost, problem: Problem) -> bool:
 
 
 def fits(cost: Cost, problem: Problem) -> bool:
-    """Tell whether a cost is within the user's limits, the plan's limit and a worker's memory."""
+    """Tell whether a cost is within the user's limits, the plan's limit and the usual limit on activations."""
     channels, *size = problem.image_shape
     activations = max(_AFFORDABLE_ACTIVATIONS, _AFFORDABLE_ACTIVATIONS_PER_VALUE * max(3, channels) * math.prod(size))
     if problem.affordable_macs < math.inf:

@@ -212,7 +212,7 @@ class Problem:
 
     def __post_init__(self) -> None:
         """Adapt the default choices to the input, so that no mutation is spent on those that mean nothing for it."""
-        useless = []
+        useless: list[str] = []
         if self.dims == 1 or min(self.image_shape[-2:]) < _SHORTEST_TURNED_SIDE:
             useless += IMAGING_OPTIONS
         if self.side(2) < SHORTEST_SHRUNK_SIDE:

@@ -21,8 +21,6 @@ _DEEPEST_FOUNDER = 8
 _OPTIONAL_CHANCE = 0.25
 # Larger layers are reached by mutation and scaling. Drawn at random, they would only be shrunk again.
 _MOST_DRAWN = {"channels": 512, "blocks": 2}
-# These have a mutation of their own, since the best ones differ much between data sets (see results/search.md).
-_AUGMENTATIONS = ("shift", "mix", "erase", "rotate", "zoom", "brightness")
 
 
 def random_gene(kind: str, gene_id: int, space: SearchSpace, rng: Random, **fixed: Setting) -> Gene:
@@ -94,21 +92,8 @@ def change_width(genome: Genome, space: SearchSpace, rng: Random) -> Genome:
 
 
 def change_training(genome: Genome, space: SearchSpace, rng: Random) -> Genome:
-    return _with_another(rng.choice(list(filter(space.has, SEARCHED_TRAINING))), genome, space, rng)
-
-
-def change_augmentation(genome: Genome, space: SearchSpace, rng: Random) -> Genome:
-    return _with_another(rng.choice(_searched_augmentations(space)), genome, space, rng)
-
-
-def _searched_augmentations(space: SearchSpace) -> list[str]:
-    return [setting for setting in _AUGMENTATIONS if len(space.choices(setting)) > 1]
-
-
-def _with_another(setting: str, genome: Genome, space: SearchSpace, rng: Random) -> Genome:
-    """Move one setting of the training to a neighbouring value."""
-    value = neighbour(setting, getattr(genome.training, setting), space, rng)
-    return replace(genome, training=replace(genome.training, **{setting: value}))
+    value = getattr(genome.training, setting := rng.choice(list(filter(space.has, SEARCHED_TRAINING))))
+    return replace(genome, training=replace(genome.training, **{setting: neighbour(setting, value, space, rng)}))
 
 
 def change_readout(genome: Genome, space: SearchSpace, rng: Random) -> Genome:
@@ -191,7 +176,6 @@ def mutations_in(space: SearchSpace) -> dict[Mutation, float]:
         change_shrink: 0.7 * space.has("shrink"),
         change_throughout: 0.7 * stages,
         add_stage: 0.7 * stages,
-        change_augmentation: 4 if _searched_augmentations(space) else 0,
     }
     return {each: weight for each, weight in (MUTATIONS | optional).items() if weight}
 
