@@ -1,4 +1,7 @@
-"""The numbers that steer a search, in one table for each decision. results/ has the benchmarks behind them."""
+"""The numbers that steer a search, in one table for each decision.
+
+A comment names the measurement behind a number, and results/ has the benchmarks. A number without one is a judgement.
+"""
 
 import math
 from typing import NamedTuple
