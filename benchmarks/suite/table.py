@@ -141,8 +141,8 @@ class Workshop:
     def _patches(self) -> int:
         return self._data.layouts["train"].patches_in_an_epoch(self._problem.image_shape[1:])
 
-    def train(self, recipe: Recipe, length: int) -> Entry:
-        """Train a recipe for this many seconds, or fit it in closed form, and predict both held-out sets."""
+    def train(self, recipe: Recipe, length: int, most_steps: int | None = None) -> Entry:
+        """Train a recipe for this many seconds or steps, or fit it in closed form, and predict both held-out sets."""
         genome, shared = recipe.genome, dict(self._shared)
         trunk = genome.trunk
         if trunk and trunk.is_pretrained and not backbone_path(self._run.folder, trunk.source).exists():
@@ -150,7 +150,7 @@ class Workshop:
         if recipe.frozen_pass:
             shared[recipe.frozen_pass + self._suffix] = self._pass_cost(recipe)
         examples = self._patches() if self._task == "segmentation" else len(self._data.train_targets)
-        most_steps = math.ceil(_MOST_EPOCHS * examples / max(1, genome.training.batch_size))
+        most_steps = most_steps or math.ceil(_MOST_EPOCHS * examples / max(1, genome.training.batch_size))
         name = f"network-{time.time_ns()}"
         candidate = Candidate(name, "search", genome, 0, Schedule(most_steps, length or _HEAD_SECONDS), name)
         started = time.time()
