@@ -264,12 +264,15 @@ def test_the_table_is_built_resumed_summarised_and_reported(spectra, tmp_path, m
         summarise([spectra], "a machine", tmp_path, results)
     assert len(pd.read_csv(results / "table.csv")) == len(stored.entries)
     runs = runs_of({"abc1234": [[0.05, 0.2]], "linear": [[0.4]]}).assign(dataset=spectra.name)
-    runs.to_csv(results / "runs.csv", index=False)
-    write_report("abc1234", results)
+    elsewhere = runs_of({"def5678": [[0.1]]}).assign(dataset=spectra.name, machine="another machine")
+    pd.concat([runs, elsewhere]).to_csv(results / "runs.csv", index=False)
+    write_report(["abc1234", "def5678"], results)
     page = (results / "README.md").read_text()
     assert "| 30 s | best-rival | 0.25 | 1 of 1 | 2 |" in page
     assert "| strawberries | Wrong, % | 5.0, 20.0 | linear 40.0 | 0.0 |" in page
-    assert (results / "errors-1.png").exists()
+    # That machine has neither rivals nor a table, and borrows none.
+    assert page.endswith("| strawberries | Wrong, % | 10.0 |  |\n")
+    assert sorted(each.name for each in results.glob("*.png")) == ["errors-1.png", "errors-2.png"]
 
 
 def test_the_packages_portfolio_and_drift_are_those_that_the_table_gives(tmp_path):

@@ -107,8 +107,8 @@ def portfolio(given: argparse.Namespace) -> None:
 
 
 def report(given: argparse.Namespace) -> None:
-    """Write the page of figures, with its plot, for a commit."""
-    write_report(_name_in_results(given.commit), given.results)
+    """Write the page of figures, with its plots, for some commits."""
+    write_report([_name_in_results(each) for each in given.commits], given.results)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -128,7 +128,7 @@ def _parser() -> argparse.ArgumentParser:
     add("contender", [score], help=_CONTENDER)
     add("others", [score], nargs="+", help=f"the same, {BEST_RIVAL} or {BEST_REPLAY}")
     add("order", [replay], nargs="+", help="entries, such as 'linear' or 'fine-tune atto 64px 3 stages for 15 s'")
-    add("commit", [report], help="a git revision")
+    add("commits", [report], nargs="+", help="git revisions")
     sets = [*SUBSETS, *DATASETS]
     with_data = [prepare, run, table, replay]
     add("--sets", [*with_data, score], nargs="+", choices=sets, default=["all"], metavar="SET", help=", ".join(sets))

@@ -64,6 +64,8 @@ def _draw_panel(
     shown = {budget: by_budget[budget] for budget in reference.index}
     for contender, (label, colour, style) in lines.items():
         points = _points(shown, contender, names)
+        if points.empty:
+            continue
         relative = np.exp(points["log_error"] - reference["log_error"].iloc[0])
         axes.plot(points["fit_seconds"], relative, style, color=colour, label=label)
     axes.set(xscale="log", ylim=(0, 1.1 * axes.dataLim.y1))

@@ -1,6 +1,7 @@
-"""Write the page of the suite's figures, and its plot, from the CSV files alone."""
+"""Write the page of the suite's figures, and its plots, from the CSV files alone."""
 
 from collections.abc import Iterator, Sequence
+from itertools import count
 from pathlib import Path
 
 import numpy as np
@@ -77,7 +78,8 @@ def _error_table(rows: pd.DataFrame, commit: str) -> str:
         listed = "; ".join(f"{rival} {errors}" for rival, errors in rivals.items() if errors)
         ratio = f"{regret.ratios[name]:.2f}" if regret and name in regret.ratios else ""
         lines.append([name, _MEASURES[dataset.task], own, listed, _errors(rows, name, BEST_REPLAY), ratio])
-    return markdown_table(["Set", "Error", "menndl", "Rivals", "Best replay", "Regret"], lines)
+    header = ["Set", "Error", "menndl", "Rivals"] + (["Best replay", "Regret"] if regret else [])
+    return markdown_table(header, [line[: len(header)] for line in lines])
 
 
 def _winner_table(entries: pd.DataFrame) -> str:
@@ -97,14 +99,14 @@ def _sections(
     machine: str, by_budget: dict[int, pd.DataFrame], entries: pd.DataFrame, commit: str, picture: Path
 ) -> Iterator[str]:
     plot.draw(by_budget, commit, picture)
-    yield f"## On {machine}"
+    yield f"## menndl at {commit}, on {machine}"
     yield f"![Test error against time]({picture.name})"
     yield "### Scores"
-    yield "A ratio below 1 means that menndl makes fewer errors. The score against `best-replay` is the regret."
+    yield "A ratio below 1 means that menndl makes fewer errors. A score against `best-replay` is the regret."
     yield score_table(by_budget, commit, [BEST_RIVAL, *RIVALS, BEST_REPLAY])
     for budget, rows in by_budget.items():
         yield f"### Test errors at {budget} seconds"
-        yield "A cell has one error for each seed. The regret is menndl's error divided by that of the best replay."
+        yield "A cell has one error for each seed."
         yield _error_table(rows, commit)
     if not entries.empty:
         yield "### The best recipes"
@@ -112,16 +114,15 @@ def _sections(
         yield _winner_table(entries)
 
 
-def write_report(commit: str, results: Path) -> None:
-    """Write README.md and the plots into the results' folder, with a section for each machine that ran the commit."""
-    by_machine = rows_by_machine_and_budget(results, commit, SUBSETS["all"])
+def write_report(commits: Sequence[str], results: Path) -> None:
+    """Write README.md and the plots into the results' folder, with a section for each commit and machine."""
     file = results / ENTRIES_FILE
     entries = pd.read_csv(file) if file.exists() else pd.DataFrame(columns=["machine"])
-    parts = [
-        f"# The suite's figures for menndl at {commit}",
-        f"`python -m benchmarks.suite report {commit}` writes this page. [The method](../suite.md) explains it.",
-    ]
-    for number, (machine, by_budget) in enumerate(by_machine.items(), start=1):
-        own_entries = entries[entries["machine"] == machine]
-        parts += _sections(machine, by_budget, own_entries, commit, results / f"errors-{number}.png")
+    command = " ".join(["python -m benchmarks.suite report", *commits])
+    parts = ["# The suite's figures", f"`{command}` writes this page. [The method](../suite.md) explains it."]
+    pictures = (results / f"errors-{number}.png" for number in count(1))
+    for commit in commits:
+        for machine, by_budget in rows_by_machine_and_budget(results, commit, SUBSETS["all"]).items():
+            own_entries = entries[entries["machine"] == machine]
+            parts += _sections(machine, by_budget, own_entries, commit, next(pictures))
     (results / "README.md").write_text("\n\n".join(parts) + "\n", encoding="utf-8")
