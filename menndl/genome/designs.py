@@ -17,7 +17,7 @@ _MANY_IMAGES = 10_000
 _SMALLEST_BATCH, _FEWEST_STEPS_OF_A_BATCH = 32, 300
 # Muon moves a filter equally far in every step, so its best rate falls with the square root of their number.
 STEPS_AT_USUAL_RATE = 800
-# On few images a higher rate guards against overfitting. results/search.md has the trials.
+# On few examples, twice the usual rate had the least held-out loss in 7 of 11 trials. See results/search.md.
 _HIGHEST_RATE = 2.0
 # Shifts slow a network's learning, and pay that back only in a long training. A shorter one needs steps instead.
 _SHIFT, _FEWEST_EPOCHS_WITH_SHIFTS, _MOST_EPOCHS_RESIZED = 0.07, 6, 10
