@@ -153,14 +153,17 @@ def test_a_trade_off_reaches_the_same_fitness_with_cheaper_networks():
     assert cheapest_good("macs") < cheapest_good("none") / 3
 
 
-def test_finalists_come_from_good_genomes_that_differ():
+def test_promotions_come_from_the_best_descendants_of_different_founders():
     predictor, best = Predictor(BitStrings(), trades_off=False), "1" * 24
     neighbours = [best[:place] + "0" + best[place + 1 :] for place in range(6)]
     other, poor = "0" * 12 + "1" * 12, ["1" * place + "0" * (24 - place) for place in range(10)]
     for score, genome in enumerate([*poor, other, *neighbours, best]):
         predictor.observe(Observation(genome, genome, score, 1))
     assert {each.genome for each in predictor.model.leaders(4)} < {best, *neighbours}
-    assert predictor.model.varied_leaders(4)[1].genome == other
+    founders = dict.fromkeys([best, *neighbours], best) | dict.fromkeys([other, *poor], other)
+    first, second, *rest = (each.genome for each in predictor.model.varied_leaders(4, founders.get))
+    assert second == other
+    assert len({first, *rest} & {best, *neighbours}) == 3
 
 
 def test_of_equally_good_children_the_quicker_to_train_is_chosen():

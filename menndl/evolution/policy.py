@@ -158,8 +158,6 @@ class Predicting:
     SLOWNESS_PENALTY = 0.5
     # The least variance, of the scores' 1, that is a genome's own. Without it, repeats could not tell neighbours apart.
     OWN = 0.03
-    # The distance between genomes that are several mutations apart.
-    UNLIKE = 3.0
 
 
 class Teams:

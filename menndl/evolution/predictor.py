@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from statistics import NormalDist
@@ -82,14 +82,17 @@ class ScoreModel:
         """List the best distinct genomes by their predicted score, which a lucky seed moves little."""
         return self._ranking[:count]
 
-    def varied_leaders(self, count: int) -> list[Observation]:
-        """List leaders for an ensemble: first those of the better half that are unlike every better one listed."""
-        varied: list[Observation] = []
-        for each in self._ranking[: len(self._ranking) // 2]:
-            if len(varied) < count and all(
-                math.dist(self._key(each), self._key(other)) > Predicting.UNLIKE for other in varied
-            ):
-                varied.append(each)
+    def varied_leaders(self, count: int, founder_of: Callable[[str], str]) -> list[Observation]:
+        """List leaders for an ensemble: first the best descendant of each founder, and then the others.
+
+        Args:
+            count: How many to list.
+            founder_of: Gives, for a network's id, the id of the founder that it descends from.
+        """
+        best_of_founder: dict[str, Observation] = {}
+        for each in self._ranking:
+            best_of_founder.setdefault(founder_of(each.id), each)
+        varied = list(best_of_founder.values())[:count]
         return [*varied, *(each for each in self._ranking if each not in varied)][:count]
 
     def most_promising(self, children: Sequence[Genome]) -> int:

@@ -25,6 +25,7 @@ _WORST_RANK = (True, math.inf)
 class _Origin(NamedTuple):
     """The founder that a genome descends from, and its place among the designs if it is one of them."""
 
+    id: str
     design: int | None
     genome: Genome
 
@@ -199,7 +200,7 @@ class TrainedArm(Arm):
         else:
             self._breeder.born(candidate.id, candidate.genome, candidate.design)
             if self._settings.may_have_rungs:
-                own = _Origin(candidate.design, candidate.genome)
+                own = _Origin(candidate.id, candidate.design, candidate.genome)
                 self._origins[candidate.id] = self._origins.get(parent, own)
         if candidate.start:
             self._lineages.setdefault(candidate.id, candidate.training_id)
@@ -353,7 +354,9 @@ class TrainedArm(Arm):
         if (model := self.model) and len(self._cumulative_steps) >= Promotions.FEWEST_RESULTS_TO_PREDICT:
             # The predictor knows only the short trainings, so the genome that has won so far comes first.
             best = self._leaders[0].candidate
-            others = [each for each in model.varied_leaders(len(Promotions.VARIANTS)) if each.genome != best.genome]
+            # The family that wins short trainings may gain least from long ones, so other families get a turn too.
+            varied = model.varied_leaders(len(Promotions.VARIANTS), lambda name: self._origins[name].id)
+            others = [each for each in varied if each.genome != best.genome]
             leaders = [(best.id, best.genome), *((each.id, each.genome) for each in others)]
             leaders = leaders[: len(Promotions.VARIANTS)]
             turn, place = divmod(number, len(leaders))
